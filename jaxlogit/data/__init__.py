@@ -1,0 +1,1 @@
+"""Formulas, outcomes, weights and files, turned into checked numbers. No JAX."""

@@ -1,0 +1,77 @@
+"""What a model is fitted to, once formulas, labels and weights have been checked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+
+class Block(NamedTuple):
+    """Some rows as finite numbers. None stands for ones (trials, weights) or for zeros."""
+
+    X: Any  # float64 array or SciPy CSR array, with no intercept column; may be the caller's memory
+    y: np.ndarray  # float64: the position in `Outcome.labels`, or successes beside `trials`
+    trials: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    offset: np.ndarray | None = None
+    cluster: np.ndarray | None = None  # integer codes from zero
+
+
+class Design(Protocol):
+    """The columns of a model, and how to build them for new rows."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """One name for each coefficient, "Intercept" first if there is one."""
+        ...
+
+    @property
+    def intercept(self) -> bool: ...
+
+    @property
+    def terms(self) -> Mapping[str, tuple[int, ...]]:
+        """Each term but the intercept, with its positions in `names`."""
+        ...
+
+    @property
+    def variables(self) -> Mapping[str, tuple[str, ...]]:
+        """The data columns that each term reads."""
+        ...
+
+    @property
+    def levels(self) -> Mapping[str, tuple[Any, ...]]:
+        """The levels of each data column that is used as a category, its reference first."""
+        ...
+
+    def matrix(self, new: Any) -> Any:
+        """`Block.X` for new rows. A row with a missing value is NaN throughout."""
+        ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    labels: tuple[Any, ...]  # (non-event, event), or the classes with the reference first
+    multiclass: bool = False
+
+
+@dataclass(frozen=True)
+class Dataset:
+    design: Design
+    outcome: Outcome
+    blocks: Iterable[Block]  # a tuple of one block in memory; a stream reads them again each time
+    n_rows: int  # used
+    n_dropped: int = 0  # for a missing value
+    weight_kind: Literal["frequency", "sampling"] | None = None
+    n_clusters: int | None = None
+    has_trials: bool = False
+    has_offset: bool = False
+    offset_column: str | None = None  # lets prediction find the offset in new rows
+    formula: str | None = None
+    frame: pd.DataFrame | None = None  # the used rows of the caller's table, every column
+    kept: np.ndarray | None = None  # which of the caller's rows were used, if any was dropped
+
+
+Progress = Callable[[int], None]

@@ -1,0 +1,1 @@
+"""Derivatives by hand, to compare with autodiff."""

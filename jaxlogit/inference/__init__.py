@@ -1,0 +1,1 @@
+"""Estimates and their uncertainty, on plain arrays."""

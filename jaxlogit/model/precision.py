@@ -1,0 +1,21 @@
+"""float64 for the length of one call, so that no global setting of JAX changes."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def in_float64(function: Callable[P, R]) -> Callable[P, R]:
+    """The function must return NumPy or pandas: outside, JAX arrays fall back to float32."""
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+            return function(*args, **kwargs)
+
+    return scoped
