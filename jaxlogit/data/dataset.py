@@ -1,6 +1,6 @@
 """What a model is fitted to, once formulas, labels and weights have been checked."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -72,6 +72,3 @@ class Dataset:
     formula: str | None = None
     frame: pd.DataFrame | None = None  # the used rows of the caller's table, every column
     kept: np.ndarray | None = None  # which of the caller's rows were used, if any was dropped
-
-
-Progress = Callable[[int], None]

@@ -1,0 +1,80 @@
+"""The outcome and the design of a formula, learned from a table in memory or on disk."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from jaxlogit.data.dataset import Block
+from jaxlogit.data.design import FormulaDesign, learn_design
+from jaxlogit.data.expressions import Expression
+from jaxlogit.data.factors import evaluate, learn_expression
+from jaxlogit.data.formula import parse
+from jaxlogit.data.frames import column_of, require_columns
+from jaxlogit.data.response import Request, Response, Values, learn_response
+from jaxlogit.data.tables import CompleteRows, Table
+from jaxlogit.errors import DataError
+
+
+@dataclass(frozen=True)
+class _PerRow:
+    """Where the outcome and the per-row arguments come from."""
+
+    outcome: Expression
+    named: Mapping[str, str]
+    given: Values  # only beside a frame in memory, which is one chunk
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.outcome.columns, *self.named.values()]
+
+    def values(self, chunk: pd.DataFrame) -> Values:
+        named = {role: column_of(chunk, name) for role, name in self.named.items()}
+        return {"y": evaluate(self.outcome, chunk).first, **named, **self.given}
+
+
+@dataclass(frozen=True)
+class FormulaBlocks:
+    """One block for each chunk with a complete row, built afresh on each pass."""
+
+    rows: CompleteRows
+    design: FormulaDesign
+    response: Response
+    per_row: _PerRow
+
+    def __len__(self) -> int:
+        return len(self.rows.chunk_sizes)
+
+    def __iter__(self) -> Iterator[Block]:
+        for chunk in self.rows.chunks([*self.design.columns, *self.per_row.columns]):
+            yield self.response.block(self.design.build(chunk), self.per_row.values(chunk))
+
+
+def learn_formula(
+    formula: str,
+    table: Table,
+    intercept: bool,
+    request: Request,
+    given: Values,
+    also_required: Sequence[str],
+) -> FormulaBlocks:
+    """`given` holds the per-row arguments that are not columns, for all of the table's rows."""
+    named = {role: value for role, value in request.per_row.items() if isinstance(value, str)}
+    for role, name in named.items():
+        require_columns([name], table.columns, role)
+    require_columns(also_required, table.columns, "this fit")
+    reserved = [*named.values(), *also_required]
+    parsed = parse(formula, table.columns, reserved)
+    rows = CompleteRows(table, list(dict.fromkeys([*parsed.columns, *reserved])))
+    if rows.kept is not None:
+        given = {role: values.loc[rows.kept] for role, values in given.items()}
+
+    outcome, sample = learn_expression(parsed.outcome, rows)
+    if len(sample.columns) != 1:
+        raise DataError(f"The outcome {outcome.name} must be one column.")
+    per_row = _PerRow(outcome, named, given)
+    chunks = map(per_row.values, rows.chunks(per_row.columns))
+    response = learn_response(chunks, outcome.name, request, sample.category is not None)
+    intercept = intercept and parsed.intercept
+    design = learn_design(parsed.terms, intercept, rows, response.n_observations)
+    return FormulaBlocks(rows, design, response, per_row)

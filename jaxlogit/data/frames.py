@@ -1,0 +1,168 @@
+"""Any data frame as a pandas one, and what its columns hold."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.names import require_distinct, unknown_column
+from jaxlogit.errors import DataError
+
+# Smaller inputs are copied, so that changing them later cannot change a fit.
+COPY_BELOW_CELLS = 2_000_000
+
+Kind = Literal["number", "label", "time", "complex"]
+_NUMBER_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_TIME_OBJECTS = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
+
+
+def is_frame(data: Any) -> bool:
+    if isinstance(data, (pd.DataFrame, Mapping)):
+        return True
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    if not (hasattr(data, "columns") or hasattr(data, "collect_schema")):
+        return False
+    import narwhals as nw
+
+    return isinstance(nw.from_native(data, pass_through=True), (nw.DataFrame, nw.LazyFrame))
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    """A data frame of any library, or a dict of columns, as pandas with distinct text names."""
+    if not is_frame(frame):
+        raise DataError(
+            f"The data must be a data frame or a dict of columns, not {type(frame).__name__}."
+        )
+    if isinstance(frame, (Mapping, np.ndarray)):
+        frame = _from_columns(frame)
+    elif not isinstance(frame, pd.DataFrame):
+        frame = _from_other_library(frame)
+    names = frame.columns.tolist()
+    require_distinct(map(str, names))
+    if not all(isinstance(name, str) for name in names):
+        frame = frame.copy(deep=False)
+        frame.columns = [str(name) for name in names]
+    return frame
+
+
+def _from_columns(columns: Any) -> pd.DataFrame:
+    if isinstance(columns, np.ndarray):
+        return pd.DataFrame(columns)
+    lengths = {
+        name: len(values) for name, values in columns.items() if pd.api.types.is_list_like(values)
+    }
+    if len(set(lengths.values())) > 1:
+        short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
+        raise DataError(
+            f"The columns differ in length: {short!r} has {lengths[short]:,} values "
+            f"and {long!r} has {lengths[long]:,}."
+        )
+    try:
+        return pd.DataFrame(dict(columns), index=None if lengths or not columns else pd.Index([0]))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The dict does not hold columns of a table: {error}") from error
+
+
+def _from_other_library(native: Any) -> pd.DataFrame:
+    import narwhals as nw
+
+    table = nw.from_native(native)
+    if isinstance(table, nw.LazyFrame):
+        table = table.collect()
+    frame = table.to_pandas()
+    if table.implementation.is_polars():
+        # Unlike an Enum, a polars Categorical lists its levels in the order it happened on them.
+        for name, dtype in table.schema.items():
+            if dtype == nw.Categorical:
+                levels = sorted(frame[name].cat.categories)
+                frame[name] = frame[name].cat.reorder_categories(levels)
+    return frame
+
+
+def snapshot(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.copy(deep=bool(frame.size < COPY_BELOW_CELLS))
+
+
+def require_columns(names: Iterable[str], columns: Iterable[str], wanted_by: str) -> None:
+    present = dict.fromkeys(columns)
+    for name in names:
+        if name not in present:
+            raise unknown_column(name, present, wanted_by)
+
+
+def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
+    column = frame[name]
+    assert isinstance(column, pd.Series)  # names are distinct
+    return column
+
+
+def is_missing(column: pd.Series) -> np.ndarray:
+    if column.dtype.kind == "f":
+        # Nullable and Arrow floats can hold NaN beside their own mark, and `isna` overlooks it.
+        return np.isnan(column.to_numpy(np.float64, na_value=np.nan))
+    return column.isna().to_numpy()
+
+
+def kind_of(column: pd.Series) -> Kind:
+    if isinstance(column.dtype, (pd.CategoricalDtype, pd.StringDtype)):
+        return "label"
+    if column.dtype.kind in "biuf":
+        return "number"
+    if column.dtype.kind in "mM":
+        return "time"
+    held = pd.api.types.infer_dtype(column.to_numpy(object), skipna=True)
+    if held.startswith("mixed") and all(map(pd.api.types.is_number, column)):
+        held = "complex" if any(map(pd.api.types.is_complex, column)) else "floating"
+    if held == "complex":
+        return "complex"
+    if held in _NUMBER_OBJECTS:
+        return "number"
+    return "time" if held in _TIME_OBJECTS else "label"
+
+
+def as_numbers(column: pd.Series, what: str) -> np.ndarray:
+    """A column's finite numbers, as a NumPy array that keeps booleans and integers."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    kind = kind_of(column)
+    if kind != "number":
+        raise _not_numbers(column, kind, what)
+    values = column.to_numpy()
+    if values.dtype.kind not in "biuf":
+        values = column.astype(object).infer_objects().to_numpy()
+    if values.dtype.kind not in "biuf":
+        values = np.where(column.isna(), np.nan, values).astype(np.float64)
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        first = int(finite.argmin())
+        raise not_finite(what, values[first], column.index[first])
+    return values
+
+
+def not_finite(what: str, value: float, row: Any) -> DataError:
+    if np.isnan(value):
+        return DataError(
+            f"{what} has a missing value (NaN) in row {row}. Drop or fill such rows, "
+            "or use a formula and column names, which drop them."
+        )
+    return DataError(f"{what} is infinite ({value}) in row {row}. Correct or drop such rows.")
+
+
+def _not_numbers(column: pd.Series, kind: Kind, what: str) -> DataError:
+    if kind == "complex":
+        return DataError(f"{what} holds complex numbers. Use their real part or their modulus.")
+    if kind == "time":
+        return DataError(
+            f"{what} holds dates or durations. Convert them to numbers in a unit of your choice, "
+            "as with (dates - dates.min()).dt.days, or to a category such as dates.dt.year."
+        )
+    present = column.dropna()
+    if present.empty:
+        return not_finite(what, np.nan, column.index[0])
+    unreadable = pd.isna(pd.to_numeric(present.map(str), errors="coerce"))
+    first = int(np.argmax(unreadable))
+    return DataError(
+        f"{what} must hold numbers, but has the text {present.iloc[first]!r} in row "
+        f"{present.index[first]}. Correct it, or convert the column with pandas.to_numeric."
+    )

@@ -1,0 +1,79 @@
+"""Which outcome is the event, or which class is the reference."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxlogit.data.labels import Levels, Tally, plain, truth_of
+from jaxlogit.data.names import listing, nearest
+from jaxlogit.errors import DataError
+
+_EVENT_CODINGS = ({0: False, 1: True}, {-1: False, 1: True}, {"0": False, "1": True})
+
+
+def outcome_levels(tally: Tally, multiclass: bool, event: Any, reference: Any) -> Levels:
+    """The labels as (non-event, event), or the classes with the reference first."""
+    levels = tally.levels()
+    name, labels = levels.name, levels.labels
+    if len(labels) == 1:
+        raise DataError(
+            f"The outcome {name!r} has one class only: every row is {labels[0]!r}. "
+            "A model needs rows with another outcome too."
+        )
+    if multiclass:
+        first = 0 if reference is None else _position(reference, levels, "reference")
+    elif len(labels) > 2:
+        raise _more_than_two(tally, levels)
+    else:
+        first = 1 - (_usual_event(levels) if event is None else _position(event, levels, "event"))
+    return replace(levels, labels=(labels[first], *labels[:first], *labels[first + 1 :]))
+
+
+def _usual_event(levels: Levels) -> int:
+    labels = levels.labels
+    truths = [truth_of(label) for label in labels]
+    for meanings in (truths, *([coding.get(each) for each in labels] for coding in _EVENT_CODINGS)):
+        if set(meanings) == {False, True}:
+            return meanings.index(True)
+    raise DataError(
+        f"The outcome {levels.name!r} is {labels[0]!r} or {labels[1]!r}, and either could be the "
+        f"event. Say which, with event={labels[0]!r} or event={labels[1]!r}."
+    )
+
+
+def _position(chosen: Any, levels: Levels, role: str) -> int:
+    chosen = plain(chosen)
+    if getattr(chosen, "__hash__", None) is not None:
+        for candidate in _readings(chosen):
+            if (position := levels.position(candidate)) is not None:
+                return position
+        printed = [str(label) for label in levels.labels]
+        if str(chosen) in printed:
+            return printed.index(str(chosen))
+    raise DataError(
+        f"{role}={chosen!r} is not a value of the outcome {levels.name!r}, whose values are "
+        f"{listing(levels.labels)}.{nearest(chosen, levels.labels)}"
+    )
+
+
+def _readings(chosen: Any) -> list[Any]:
+    """The value itself, and what it may stand for as text from a command line."""
+    try:
+        number = plain(float(chosen))
+    except (TypeError, ValueError):
+        return [chosen]
+    return [chosen, number, bool(number)] if number in (0, 1) else [chosen, number]
+
+
+def _more_than_two(tally: Tally, levels: Levels) -> DataError:
+    counts = dict.fromkeys(levels.labels, 0)
+    for spelling, count in tally.counts.items():
+        counts[levels.labels[levels.position(spelling) or 0]] += count
+    by_count = sorted(counts.items(), key=lambda item: -item[1])
+    shown = listing(by_count, lambda item: f"{item[0]!r} ({item[1]:,})", limit=10)
+    hint = ""
+    if all(isinstance(label, (int, float)) for label in counts):
+        hint = " For counts of successes, give trials=; for a threshold, use I(y > 10)."
+    return DataError(
+        f"The outcome {levels.name!r} has {len(counts):,} different values, not two: {shown}. "
+        f'Correct any that are mistyped, or use loss="softmax" for several classes.{hint}'
+    )

@@ -1,0 +1,212 @@
+"""From what the caller passes to a checked `Dataset`.
+
+formulaic is imported only for a formula or a frame with categories: it is slow to load.
+"""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data import arrays, frames
+from jaxlogit.data.dataset import Block, Dataset, Design, Outcome
+from jaxlogit.data.names import require_distinct
+from jaxlogit.data.parquet import ParquetFiles
+from jaxlogit.data.response import Request, Response, learn_response
+from jaxlogit.data.rows import as_series
+from jaxlogit.data.tables import CompleteRows, MemoryTable, require_rows
+from jaxlogit.errors import DataError, DataWarning
+
+_ZERO_ONE, _FALSE_TRUE = Outcome("y", (0, 1)), Outcome("y", (False, True))
+
+
+def prepare(
+    model: Any,
+    data: Any,
+    *,
+    intercept: bool = True,
+    multiclass: bool = False,
+    event: Any = None,
+    reference: Any = None,
+    trials: Any = None,
+    offset: Any = None,
+    freq_weights: Any = None,
+    sampling_weights: Any = None,
+    cluster: Any = None,
+    also_required: Sequence[str] = (),
+) -> Dataset:
+    """Check a formula and its table, or X and y, and turn them into numbers.
+
+    Per-row values are arrays or column names. `also_required` names further columns that must not
+    be missing and are not predictors.
+
+    >>> table = {"ill": ["no", "yes", "yes"], "dose": [1, 2, 4], "sex": ["f", "m", "f"]}
+    >>> dataset = prepare("ill ~ dose + sex", table)
+    >>> dataset.design.names, dataset.outcome.labels
+    (('Intercept', 'dose', 'sex[T.m]'), ('no', 'yes'))
+    """
+    per_row = {
+        "trials": trials,
+        "offset": offset,
+        "freq_weights": freq_weights,
+        "sampling_weights": sampling_weights,
+        "cluster": cluster,
+    }
+    given = {role: value for role, value in per_row.items() if value is not None}
+    request = Request(given, multiclass, event, reference)
+    intercept = bool(intercept)
+    also_required = [also_required] if isinstance(also_required, str) else also_required
+    if isinstance(model, str):
+        dataset = _from_formula(model, data, intercept, request, also_required)
+    elif isinstance(data, ParquetFiles) or isinstance(model, ParquetFiles):
+        raise DataError("Parquet files need a formula first, as in fit('y ~ .', files).")
+    elif isinstance(model, pd.Series):
+        frame = model.to_frame("x0" if model.name is None else model.name)
+        dataset = _from_frame(frame, data, intercept, request, also_required)
+    elif frames.is_frame(model):
+        dataset = _from_frame(model, data, intercept, request, also_required)
+    else:
+        frames.require_columns(also_required, (), "this fit")
+        dataset = _from_array(arrays.as_matrix(model), data, intercept, request)
+    if not intercept and not dataset.design.names:
+        raise _nothing_to_fit()
+    return dataset
+
+
+def _from_array(X: Any, y: Any, intercept: bool, request: Request) -> Dataset:
+    n_rows, width = X.shape
+    require_rows(n_rows)
+    design = arrays.ArrayDesign(width, intercept)
+    plain = not request.per_row and not request.multiclass and request.event is None
+    if plain and _has_zeros_and_ones(y, n_rows):
+        # The commonest call skips pandas, which would take longer than a small fit.
+        outcome = _FALSE_TRUE if y.dtype.kind == "b" else _ZERO_ONE
+        return Dataset(design, outcome, (Block(X, y.astype(np.float64)),), n_rows)
+    arguments = {"y": y, **request.per_row}
+    index = next((v.index for v in arguments.values() if isinstance(v, pd.Series)), None)
+    values = {role: as_series(v, None, n_rows, role, index) for role, v in arguments.items()}
+    response = learn_response([values], _name_of(values["y"]), request)
+    return _dataset(design, response, (response.block(X, values),), n_rows)
+
+
+def _has_zeros_and_ones(y: Any, n_rows: int) -> bool:
+    if type(y) is not np.ndarray or y.shape != (n_rows,) or y.dtype.kind not in "biuf":
+        return False
+    return bool(0 < np.count_nonzero(y) == np.count_nonzero(y == 1) < n_rows)
+
+
+def _from_frame(
+    X: Any, y: Any, intercept: bool, request: Request, also_required: Sequence[str]
+) -> Dataset:
+    if isinstance(y, str) and "~" in y:
+        raise DataError(f"The formula comes first, as in fit({y!r}, data).")
+    frame = frames.snapshot(frames.as_pandas(X))
+    require_rows(len(frame))
+    frames.require_columns(also_required, frame.columns, "this fit")
+    index = frame.index if isinstance(X, pd.DataFrame) else None
+    arguments = {"y": y, **request.per_row}
+    values = {role: as_series(v, frame, len(frame), role, index) for role, v in arguments.items()}
+    response = learn_response([values], _name_of(values["y"]), request)
+
+    taken = {*also_required, *(v for v in arguments.values() if isinstance(v, str))}
+    for name in also_required:
+        if (missing := frames.is_missing(column := frames.column_of(frame, name))).any():
+            raise frames.not_finite(f"Column {name!r}", np.nan, column.index[missing.argmax()])
+    predictors = frame.drop(columns=list(taken)) if taken else frame
+    columns = tuple(predictors.columns.tolist())
+    require_distinct(columns, intercept)
+    _refuse_outcome_among(predictors, values["y"])
+    if arrays.has_plain_numbers(predictors) or all(
+        frames.kind_of(column) != "label" for _, column in predictors.items()
+    ):
+        design = arrays.ArrayDesign(len(columns), intercept, columns)
+    else:
+        from jaxlogit.data.design import learn_design
+        from jaxlogit.data.expressions import Expression
+
+        terms = [[Expression.of_column(name)] for name in columns]
+        rows = CompleteRows(MemoryTable(predictors), ())
+        design = learn_design(terms, intercept, rows, response.n_observations, from_formula=False)
+    block = response.block(design.matrix(predictors), values)
+    return _dataset(design, response, (block,), len(frame), frame=frame)
+
+
+def _refuse_outcome_among(predictors: pd.DataFrame, y: pd.Series) -> None:
+    name = str(y.name)
+    if name in predictors.columns and frames.column_of(predictors, name).equals(y):
+        raise DataError(
+            f"The outcome {name!r} is also a column of X, so it would predict itself. "
+            f"Pass X.drop(columns={name!r}), or the name {name!r} in place of y."
+        )
+
+
+def _from_formula(
+    formula: str, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
+) -> Dataset:
+    from jaxlogit.data.formula_data import learn_formula
+
+    arguments = {role: v for role, v in request.per_row.items() if not isinstance(v, str)}
+    if isinstance(data, (str, os.PathLike)):
+        data = ParquetFiles.from_path(data)
+    if isinstance(data, ParquetFiles):
+        if arguments:
+            raise DataError(f"With Parquet files, {next(iter(arguments))} must name a column.")
+        table, given = data, {}
+    else:
+        frame = frames.as_pandas(data)
+        index = frame.index if isinstance(data, pd.DataFrame) else None
+        table = MemoryTable(frame)
+        given = {
+            role: as_series(v, frame, len(frame), role, index) for role, v in arguments.items()
+        }
+    blocks = learn_formula(formula, table, intercept, request, given, also_required)
+    rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
+    if not blocks.design.names:
+        raise _nothing_to_fit()
+    dataset = _dataset(
+        blocks.design,
+        blocks.response,
+        tuple(blocks) if in_memory else blocks,
+        rows.n_rows,
+        n_dropped=rows.n_dropped,
+        formula=formula,
+        frame=frames.snapshot(rows.first_chunk) if in_memory else None,
+        kept=rows.kept,
+    )
+    if rows.n_dropped:
+        message = (
+            f"Dropped {rows.n_dropped:,} of {table.n_rows:,} rows "
+            f"for missing values in {rows.gaps}."
+        )
+        warnings.warn(message, DataWarning, stacklevel=4)  # the line that called fit()
+    return dataset
+
+
+def _dataset(
+    design: Design, response: Response, blocks: Iterable[Block], n_rows: int, **source: Any
+) -> Dataset:
+    request = response.request
+    offset = request.per_row.get("offset")
+    return Dataset(
+        design,
+        response.outcome,
+        blocks,
+        n_rows,
+        weight_kind=request.weight_kind,
+        n_clusters=None if response.clusters is None else len(response.clusters),
+        has_trials="trials" in request.per_row,
+        has_offset=offset is not None,
+        offset_column=offset if isinstance(offset, str) else None,
+        **source,
+    )
+
+
+def _name_of(y: pd.Series) -> str:
+    return y.name if isinstance(y.name, str) and y.name else "y"
+
+
+def _nothing_to_fit() -> DataError:
+    return DataError("The model has no predictors and no intercept, so there is nothing to fit.")
