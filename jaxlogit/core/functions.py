@@ -1,0 +1,218 @@
+"""The objective, its derivatives and its minimum, as pure functions of arrays."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxlogit.core import first_order, newton
+from jaxlogit.core.arguments import build
+from jaxlogit.core.implicit import as_solution
+from jaxlogit.core.losses import Loss
+from jaxlogit.core.penalties import Firth
+from jaxlogit.core.problem import Problem, approximate, l1_value
+from jaxlogit.core.status import RUNNING, Status
+
+Coef = Float[ArrayLike, "columns *classes"]
+Predictors = Float[ArrayLike, "rows columns"]
+
+
+class Solution(NamedTuple):
+    coef: Array
+    status: Array
+    n_steps: Array
+
+
+class Trace(NamedTuple):
+    """Entry k is the state after k steps, so entry 0 is the start."""
+
+    coef: Array
+    loss: Array
+
+
+def objective(
+    coef: Coef,
+    X: Predictors,
+    y: ArrayLike,
+    *,
+    loss: str | Loss = "logistic",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty: Any = None,
+) -> Array:
+    """Σ wᵢ·loss(xᵢ·b + offsetᵢ, yᵢ) / Σ wᵢ + penalty(b).
+
+    X is used as given, so a column of ones is penalised like any other unless its alpha is zero.
+    For binomial counts, pass the proportion of successes as y and the trials as weights.
+
+    >>> X, y = jnp.array([[1.0, -2.0], [1.0, 3.0]]), jnp.array([0.0, 1.0])
+    >>> round(float(objective(jnp.zeros(2), X, y)), 4)  # ln 2
+    0.6931
+    """
+    return _value(*build(coef, X, y, loss, weights, offset, penalty))
+
+
+def gradient(
+    coef: Coef,
+    X: Predictors,
+    y: ArrayLike,
+    *,
+    loss: str | Loss = "logistic",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty: Any = None,
+) -> Array:
+    """The gradient that the solvers use. An L1 penalty adds alpha·sign(b)."""
+    problem, at = build(coef, X, y, loss, weights, offset, penalty)
+    smooth = approximate(problem, at, order=1).gradient
+    return smooth if problem.l1 is None else smooth + problem.l1 * jnp.sign(at)
+
+
+def hessian(
+    coef: Coef,
+    X: Predictors,
+    y: ArrayLike,
+    *,
+    loss: str | Loss = "logistic",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty: Any = None,
+) -> Array:
+    """The Hessian that the solvers use, shaped as `jax.hessian` shapes it."""
+    problem, at = build(coef, X, y, loss, weights, offset, penalty)
+    return approximate(problem, at).hessian.reshape(at.shape * 2)
+
+
+def solve(
+    X: Predictors,
+    y: ArrayLike,
+    *,
+    loss: str | Loss = "logistic",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty: Any = None,
+    solver: Any = "newton",
+    init: Coef | None = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Solution:
+    """Minimise `objective`, by Newton's method or any optax optimizer.
+
+    The coefficients can be differentiated, to any order, with respect to the data, the penalty and
+    whatever the loss closes over. Unless `status` is zero, those derivatives are NaN.
+
+    >>> X, y = jnp.ones((4, 1)), jnp.array([1.0, 1.0, 1.0, 0.0])
+    >>> round(float(solve(X, y).coef[0]), 4)  # ln 3
+    1.0986
+    """
+    problem, start = build(init, X, y, loss, weights, offset, penalty)
+    check_solver(solver, problem, batch_size)
+    frozen = jax.lax.stop_gradient((problem, start))
+    found = minimize(*frozen, max_steps, tol, seed, len(jnp.asarray(y)), solver, batch_size)
+    return found._replace(coef=as_solution(problem, found.coef, found.status == Status.CONVERGED))
+
+
+def trace(
+    X: Predictors,
+    y: ArrayLike,
+    *,
+    steps: int,
+    loss: str | Loss = "logistic",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty: Any = None,
+    solver: Any = "newton",
+    init: Coef | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Trace:
+    """Take exactly `steps` steps, and record the coefficients and the objective after each."""
+    problem, start = build(init, X, y, loss, weights, offset, penalty)
+    check_solver(solver, problem, batch_size)
+    return _trace(problem, start, seed, len(jnp.asarray(y)), solver, batch_size, steps)
+
+
+def check_solver(solver: Any, problem: Problem, batch_size: int | None) -> None:
+    if isinstance(solver, str) and solver == "newton":
+        if batch_size is not None:
+            raise ValueError("batch_size needs an optax solver: Newton's method uses every row.")
+    elif not (hasattr(solver, "init") and hasattr(solver, "update")):
+        raise ValueError(
+            f"solver must be 'newton' or an optax optimizer such as optax.lbfgs(), not {solver!r}."
+        )
+    elif problem.l1 is not None:
+        raise ValueError("An L1 penalty needs solver='newton': optax cannot reach exact zeros.")
+    elif batch_size is not None and isinstance(problem.penalty, Firth):
+        raise ValueError("Firth's penalty needs every row at each step: leave out batch_size.")
+    elif batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+
+
+@functools.partial(jax.jit, static_argnames=("solver", "batch_size"))
+def minimize(
+    problem: Problem,
+    start: Array,
+    max_steps: int | None,
+    tol: float | None,
+    seed: int,
+    n_rows: int,
+    solver: Any,
+    batch_size: int | None,
+) -> Solution:
+    if isinstance(solver, str):
+        steps = newton.MAX_STEPS if max_steps is None else max_steps
+        end = newton.minimize(functools.partial(approximate, problem), problem, start, steps, tol)
+        return Solution(end.estimate, end.status, end.n_steps)
+    batches = _batches(problem, batch_size, n_rows, seed)
+    if max_steps is None:
+        max_steps = first_order.MAX_STEPS * (1 if batches is None else 10)
+    return Solution(*first_order.minimize(solver, problem, start, max_steps, tol, batches))
+
+
+@functools.partial(jax.jit, static_argnames=("solver", "batch_size", "steps"))
+def _trace(
+    problem: Problem,
+    start: Array,
+    seed: int,
+    n_rows: int,
+    solver: Any,
+    batch_size: int | None,
+    steps: int,
+) -> Trace:
+    def newton_step(state: newton.State) -> newton.State:
+        def attempt(s: newton.State) -> newton.State:
+            return newton.advance(s, approximate(problem, s.trial), problem, steps + 1, 0.0)
+
+        def unmoved(s: newton.State) -> Array:
+            return (s.status == RUNNING) & (s.n_steps == state.n_steps)
+
+        return jax.lax.while_loop(unmoved, attempt, state)
+
+    if isinstance(solver, str):
+        first, step = newton_step(newton.start(start)), newton_step
+    else:
+        batches = _batches(problem, batch_size, n_rows, seed)
+        first = first_order.start(solver, start)
+        step = functools.partial(first_order.advance, solver, problem, batches=batches)
+
+    def record(state: Any, _: None) -> tuple[Any, Trace]:
+        return step(state), Trace(state.coef, _value(problem, state.coef))
+
+    return jax.lax.scan(record, first, length=steps + 1)[1]
+
+
+def _value(problem: Problem, coef: Array) -> Array:
+    return approximate(problem, coef, order=0).value + l1_value(problem.l1, coef)
+
+
+def _batches(
+    problem: Problem, size: int | None, n_rows: int, seed: int
+) -> first_order.Minibatches | None:
+    (rows,) = problem.blocks
+    if size is None or size >= len(rows.y):
+        return None
+    return first_order.Minibatches(size, n_rows, jax.random.key(seed))

@@ -1,0 +1,38 @@
+"""Derivatives of the solution, by the implicit function theorem.
+
+At the minimum the gradient g(b, data) is zero, and stays zero as the data move, so
+db = −H⁻¹·(∂g/∂data)·d(data). The solver's steps are never differentiated. The rule is written in
+terms of the solution itself, so it can be differentiated again.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxlogit.core import curvature
+from jaxlogit.core.problem import Problem, approximate
+
+
+@jax.custom_jvp
+def as_solution(problem: Problem, coef: Array, converged: Array) -> Array:
+    """`coef` unchanged, with the derivatives of the minimum of `problem`."""
+    return coef
+
+
+@as_solution.defjvp
+def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    problem, _, converged = primals
+    coef = as_solution(*primals)
+    # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
+    moving = (
+        problem.free if problem.l1 is None else problem.free & ((coef != 0) | (problem.l1 == 0))
+    )
+
+    def optimality(problem: Problem) -> Array:
+        gradient = approximate(problem, coef, order=1).gradient
+        return gradient if problem.l1 is None else gradient + problem.l1 * jnp.sign(coef)
+
+    _, push = jax.jvp(optimality, (problem,), (tangents[0],))
+    # The observed Hessian: for probit or cloglog the expected information would be wrong here.
+    change = -curvature.solve(approximate(problem, coef).hessian, push.ravel(), moving.ravel())
+    return coef, change.reshape(coef.shape) * jnp.where(converged, 1, jnp.nan).astype(coef.dtype)

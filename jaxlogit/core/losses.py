@@ -1,0 +1,107 @@
+"""Losses for one row: z is the linear predictor x·b, and y the outcome.
+
+A model is nothing more than its loss. Gradients, IRLS weights, probabilities and standard errors
+all come from these functions by autodiff, so each is spelled for its *derivatives* to be accurate.
+
+>>> round(float(jax.grad(logistic)(0.0, 1.0)), 6)  # p − y
+-0.5
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import erfc
+from jaxtyping import Array, Float
+
+__all__ = ["cloglog", "focal", "label_smoothing", "logistic", "probit", "softmax", "squared_error"]
+
+Scalar = Float[Array, ""]
+Loss = Callable[[Array, Array], Array]
+
+
+def logistic(z: Scalar, y: Scalar) -> Scalar:
+    """Cross-entropy −y·log(p) − (1 − y)·log(1 − p), where p = 1 / (1 + exp(−z)).
+
+    Each branch only exponentiates a negative number, so the tails lose no digits. Both are the
+    same smooth function, so z = 0 is right too, where `abs` or `maximum` would put a kink.
+    """
+    positive = z > 0
+    linear = jnp.where(positive, (1 - y) * z, -y * z)
+    return linear + jnp.log1p(jnp.exp(jnp.where(positive, -z, z)))
+
+
+def softmax(z: Float[Array, " classes"], y: Float[Array, " classes"]) -> Scalar:
+    """Cross-entropy −Σ yₖ·log(pₖ), where pₖ ∝ exp(zₖ) and y is one-hot.
+
+    The winning class is kept out of the sum: inside it, 1 + tiny would round its gradient away.
+    """
+    winner = jnp.arange(z.size) == jnp.argmax(z)
+    behind = jnp.where(winner, 0, z - jnp.sum(jnp.where(winner, z, 0)))
+    return jnp.log1p(jnp.sum(jnp.where(winner, 0, jnp.exp(behind)))) - jnp.sum(y * behind)
+
+
+def probit(z: Scalar, y: Scalar) -> Scalar:
+    """Cross-entropy where p = Φ(z), the normal distribution function."""
+    return -y * _log_normal_cdf(z) - (1 - y) * _log_normal_cdf(-z)
+
+
+def cloglog(z: Scalar, y: Scalar) -> Scalar:
+    """Cross-entropy where p = 1 − exp(−exp(z))."""
+    # Near overflow the hazard goes on along its tangent, so that 0 × hazard is still 0.
+    limit = 0.8 * math.log(jnp.finfo(jnp.result_type(z)).max)
+    capped = jnp.where(z > limit, limit, z)
+    hazard = jnp.exp(capped) * (1 + jnp.where(z > limit, z - limit, 0))
+
+    # 1 − exp(−hazard) cancels for a small hazard, where the series of its logarithm takes over.
+    rare = hazard < 0.1
+    t = jnp.where(rare, hazard, 0)
+    series = z - t / 2 + t**2 / 24 - t**4 / 2880 + t**6 / 181440 - t**8 / 9676800
+    direct = jnp.log1p(-jnp.exp(-jnp.where(rare, 1, hazard)))
+    return -y * jnp.where(rare, series, direct) + (1 - y) * hazard
+
+
+def focal(gamma: float = 2.0) -> Loss:
+    """Cross-entropy × (probability of the wrong outcome)^gamma. Lin et al. (2017)."""
+    return jax.tree_util.Partial(_focal, gamma)
+
+
+def label_smoothing(epsilon: float = 0.1) -> Loss:
+    """Cross-entropy against the target (1 − epsilon)·y + epsilon/2. Szegedy et al. (2016)."""
+    return jax.tree_util.Partial(_label_smoothing, epsilon)
+
+
+def squared_error(z: Scalar, y: Scalar) -> Scalar:
+    """(p − y)² for y of 0 or 1. Not convex, and flat where the model is confidently wrong."""
+    return jnp.exp(-2 * logistic(z, 1 - y))
+
+
+def _focal(gamma: float, z: Scalar, y: Scalar) -> Scalar:
+    return jnp.exp(-gamma * logistic(z, 1 - y)) * logistic(z, y)
+
+
+def _label_smoothing(epsilon: float, z: Scalar, y: Scalar) -> Scalar:
+    return logistic(z, (1 - epsilon) * y + epsilon / 2)
+
+
+def _log_normal_cdf(z: Scalar) -> Scalar:
+    # The second derivative divides by Φ², so the asymptotic series starts before that underflows.
+    far = z < (-10 if jnp.result_type(z) == jnp.float64 else -6)
+    near, t = jnp.where(far, 0, z), jnp.where(far, -z, 10)
+    tail = erfc(jnp.where(near > 0, near, -near) / math.sqrt(2)) / 2
+    central = jnp.where(near > 0, jnp.log1p(-tail), jnp.log(jnp.where(near > 0, 1, tail)))
+
+    terms = jnp.asarray(
+        [math.prod(range(-1, -2 * k, -2)) * 1.0 for k in range(18, -1, -1)], t.dtype
+    )
+    series = jnp.log(jnp.polyval(terms, t**-2) / t) - (t**2 + math.log(2 * math.pi)) / 2
+    return jnp.where(far, series, central)
+
+
+BY_NAME: dict[str, Loss] = {
+    "logistic": logistic,
+    "softmax": softmax,
+    "probit": probit,
+    "cloglog": cloglog,
+}

@@ -1,0 +1,141 @@
+"""Newton's method. For the logistic loss it is iteratively reweighted least squares (IRLS).
+
+At each point, solve H·d = −g and try b + d. If the objective has not fallen, halve the step:
+the full one can overshoot and diverge even where a finite minimum exists.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxlogit.core import curvature
+from jaxlogit.core.control import choose, repeat
+from jaxlogit.core.problem import Problem, Quadratic, l1_value
+from jaxlogit.core.proximal import proximal_step
+from jaxlogit.core.status import RUNNING, Status
+
+MAX_STEPS = 200
+
+
+class State(NamedTuple):
+    coef: Array  # the best point so far
+    here: Quadratic  # the objective around it
+    step: Array  # Newton's step from it
+    length: Array  # the fraction of that step to try next
+    n_steps: Array
+    status: Array
+
+    @property
+    def trial(self) -> Array:
+        return self.coef + self.length * self.step
+
+    @property
+    def estimate(self) -> Array:
+        """The last step is free, and doubles the number of correct digits."""
+        return jnp.where(self.status == Status.CONVERGED, self.coef + self.step, self.coef)
+
+
+def minimize(
+    evaluate: Callable[[Array], Quadratic],
+    problem: Problem,
+    coef: Array,
+    max_steps: Any = MAX_STEPS,
+    tolerance: Any = None,
+    hessian: Any = None,
+) -> State:
+    """Run to the end. If `evaluate` gives no Hessian, BFGS updates keep `hessian` current."""
+    geometry = problem._replace(blocks=(), loss=None, penalty=None)
+    run = advance if isinstance(hessian, curvature.Products) else _advance_compiled
+
+    def step(state: State) -> State:
+        return run(state, evaluate(state.trial), geometry, max_steps, tolerance)
+
+    return repeat(lambda state: state.status == RUNNING, step, start(coef, hessian))
+
+
+def start(coef: Array, hessian: Any = None) -> State:
+    coef = jnp.asarray(coef)
+    hessian = jnp.zeros((coef.size, coef.size), coef.dtype) if hessian is None else hessian
+    nowhere = Quadratic(jnp.full((), jnp.inf, coef.dtype), jnp.zeros_like(coef), hessian)
+    one = jnp.ones((), coef.dtype)
+    return State(coef, nowhere, jnp.zeros_like(coef), one, jnp.int32(-1), jnp.int32(RUNNING))
+
+
+def advance(
+    state: State, there: Quadratic, problem: Problem, max_steps: Any, tolerance: Any
+) -> State:
+    """Move to the trial point or shorten the step, given the objective `there`."""
+    if there.hessian is None:
+        moved, change = state.trial - state.coef, there.gradient - state.here.gradient
+        updated = curvature.secant_update(state.here.hessian, moved.ravel(), change.ravel())
+        there = there._replace(hessian=updated)
+
+    accepted = (state.n_steps < 0) | _is_better(state, there, problem.l1)
+    coef, here = choose(accepted, (state.trial, there), (state.coef, state.here))
+    step, trusted = direction(coef, here, problem)
+    n_steps = state.n_steps + accepted.astype(jnp.int32)
+
+    # Where curvature has all but vanished the step is astronomical: cap it in units of z.
+    reach = 10 + 2 * jnp.max(jnp.abs(problem.scale * coef))
+    full = jnp.minimum(1, reach / jnp.max(jnp.abs(problem.scale * step)))
+    length = jnp.where(accepted, full, state.length / 2)
+
+    limits = jnp.finfo(coef.dtype)
+    size, before = (relative_size(d, coef, problem.scale) for d in (step, state.step))
+    at_rounding_level = (size <= limits.eps**0.37) & (size > before / 2) & (n_steps > 0)
+    arrived = (size <= (limits.eps**0.5 if tolerance is None else tolerance)) | at_rounding_level
+    stuck = length * size < limits.eps
+    endings = [
+        (~jnp.isfinite(here.value + size), Status.NOT_FINITE),
+        (arrived & trusted, Status.CONVERGED),
+        (arrived, Status.SINGULAR),
+        (stuck, Status.STALLED),
+        (n_steps >= max_steps, Status.MAX_STEPS),
+    ]
+    status = jnp.int32(RUNNING)
+    for happened, ending in reversed(endings):
+        status = jnp.where(happened, jnp.int32(ending), status)
+    return State(coef, here, step, length, n_steps, status)
+
+
+_advance_compiled = jax.jit(advance)
+
+
+def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Array]:
+    """Newton's step, and whether it is the true one: not damped, and not cut short."""
+    free, gradient, hessian = problem.free.ravel(), here.gradient.ravel(), here.hessian
+    if problem.l1 is not None and not isinstance(hessian, curvature.Products):
+        # An L1 optimum is well defined with a singular Hessian, as with more columns than rows.
+        lift = jnp.finfo(coef.dtype).eps ** (2 / 3) * jnp.diag(hessian)
+        unused = (jnp.diag(hessian) == 0) & (problem.l1.ravel() > 0)
+        hessian = hessian + jnp.diag(jnp.where(unused, 1, lift))
+    matrix, factor, damping = curvature.make_definite(hessian, free, problem.scale.ravel())
+    if problem.l1 is None:
+        return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0
+    step, finished = proximal_step(coef.ravel(), gradient, matrix, problem.l1.ravel(), free)
+    return step.reshape(coef.shape), finished & (damping == 0)
+
+
+def relative_size(step: Array, coef: Array, scale: Array) -> Array:
+    """How far a step moves z. Convergence is judged by this alone.
+
+    A small gradient or a small change in the loss proves nothing: both also occur with rare events,
+    with uneven weights, and under separation, where Newton's step stays near 1 for ever.
+    """
+    return jnp.max(jnp.abs(scale * step) / (1 + jnp.abs(scale * coef)))
+
+
+def _is_better(state: State, there: Quadratic, l1: Array | None) -> Array:
+    moved = state.trial - state.coef
+    l1_change = 0 if l1 is None else jnp.sum(l1 * (jnp.abs(state.trial) - jnp.abs(state.coef)))
+    promised = jnp.sum(state.here.gradient * moved) + l1_change
+    change = there.value - state.here.value + l1_change
+    # Rounding hides a small change in the value, but the mean of the two slopes still measures it.
+    size = jnp.abs(state.here.value) + l1_value(l1, state.coef)
+    hidden = jnp.abs(change) <= jnp.finfo(moved.dtype).eps ** 0.5 * size
+    by_slopes = (promised + jnp.sum(there.gradient * moved) + l1_change) / 2
+    finite = jnp.isfinite(there.value + jnp.sum(there.gradient) + jnp.sum(there.hessian.diagonal()))
+    return finite & (jnp.where(hidden, by_slopes, change) <= 1e-4 * promised)

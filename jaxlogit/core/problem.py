@@ -1,0 +1,158 @@
+"""The objective: a weighted sum of one loss over rows, and a penalty added once.
+
+Autodiff is applied to the loss of one row, and the chain rule through z = X·b is two matrix
+products. That takes less time and memory than differentiating with respect to b directly.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxlogit.core.curvature import Products, restrict
+from jaxlogit.core.likelihood import information
+from jaxlogit.core.losses import Loss
+from jaxlogit.core.matrix import Matrix
+from jaxlogit.core.penalties import Firth
+
+
+class Rows(NamedTuple):
+    X: Matrix
+    y: Any
+    weights: Any
+    offset: Any = None
+
+
+class Problem(NamedTuple):
+    blocks: Iterable[Rows]  # chunks of rows only add
+    total: Any  # the sum of their weights
+    loss: Loss
+    free: Any  # which coefficients may move; it has their shape
+    scale: Any  # a typical |x| for each coefficient, which puts steps in units of z
+    penalty: Callable[[Array], Array] | Firth | None = None  # the smooth part
+    l1: Any = None  # the factor of each |b|
+
+
+class Quadratic(NamedTuple):
+    """The smooth part of the objective around one point."""
+
+    value: Any
+    gradient: Any = None
+    hessian: Any = None  # square, over the flattened coefficients
+
+
+def approximate(problem: Problem, coef: Array, order: int = 2) -> Quadratic:
+    """The value and the first `order` derivatives at `coef`, in one pass over the rows."""
+
+    def of_block(rows: Rows) -> Quadratic:
+        z = rows.X.times(coef)
+        by_row = row_derivatives(problem.loss, z, rows.y, rows.weights, rows.offset, order)
+        return Quadratic(
+            by_row.value,
+            rows.X.transposed_times(by_row.gradient) if order >= 1 else None,
+            rows.X.gram(by_row.hessian) if order >= 2 else None,
+        )
+
+    summed = functools.reduce(_add, map(of_block, problem.blocks))
+    mean = jax.tree.map(lambda part: part / problem.total, summed)
+    if problem.penalty is None:
+        return mean
+    seen = problem if isinstance(problem.penalty, Firth) else problem._replace(blocks=())
+    return _add(mean, _approximate_penalty(seen, coef, order))
+
+
+def approximate_by_products(problem: Problem, coef: Array) -> Quadratic:
+    """As `approximate`, with v ↦ Xᵀ(W·(X·v)) in place of a Hessian too large to hold."""
+    curvatures = [
+        (rows.X, row_derivatives(problem.loss, rows.X.times(coef), *rows[1:], 2).hessian)
+        for rows in problem.blocks
+    ]
+    # Wide problems take only penalties that act on each coefficient alone: a diagonal Hessian.
+    penalty_gradient = jax.grad(functools.partial(penalty_value, problem))
+    diagonal = jax.jvp(penalty_gradient, (coef,), (jnp.ones_like(coef),))[1].ravel()
+
+    def times(v: Array) -> Array:
+        v = v.reshape(coef.shape)
+        parts = (X.transposed_times(_row_products(W, X.times(v))) for X, W in curvatures)
+        return (
+            jnp.ravel(functools.reduce(operator.add, parts)) / problem.total + diagonal * v.ravel()
+        )
+
+    summed = sum(jnp.sum(W, axis=0) for _, W in curvatures) / problem.total
+    typical = summed if coef.ndim == 1 else jnp.diag(summed)[None, :]
+    hessian = Products(times, jnp.ravel(typical * problem.scale**2) + diagonal)
+    return approximate(problem, coef, order=1)._replace(hessian=hessian)
+
+
+@functools.partial(jax.jit, static_argnames="order")
+def row_derivatives(
+    loss: Loss, z: Array, y: Array, weights: Array, offset: Array | None, order: int
+) -> Quadratic:
+    """The weighted sum of losses, each row's residual ∂ℓ/∂z and each row's IRLS weight ∂²ℓ/∂z²."""
+    z = z if offset is None else z + offset
+
+    def weighted(function: Loss) -> Array:
+        return jax.vmap(lambda z, y, w: w * function(z, y))(z, y, weights)
+
+    return Quadratic(
+        jnp.sum(weighted(loss)),
+        weighted(jax.grad(loss)) if order >= 1 else None,
+        weighted(jax.hessian(loss)) if order >= 2 else None,
+    )
+
+
+def expected_information(problem: Problem, coef: Array) -> Array:
+    """XᵀWX, with the curvature that the model expects in place of the observed one."""
+
+    def of_block(rows: Rows) -> Array:
+        z = rows.X.times(coef)
+        return rows.X.gram(_row_information(problem.loss, z, rows.weights, rows.offset))
+
+    return functools.reduce(operator.add, map(of_block, problem.blocks))
+
+
+def penalty_value(problem: Problem, coef: Array) -> Array:
+    """The smooth part of the penalty."""
+    if problem.penalty is None:
+        return jnp.zeros((), coef.dtype)
+    if isinstance(problem.penalty, Firth):
+        matrix = restrict(expected_information(problem, coef), problem.free.ravel())
+        half_log_determinant = jnp.sum(jnp.log(jnp.diag(jnp.linalg.cholesky(matrix))))
+        return -half_log_determinant / problem.total
+    return problem.penalty(coef)
+
+
+def l1_value(l1: Array | None, coef: Array) -> Array:
+    # b·sign(b) and not abs(b), whose derivative JAX sets to 1 at zero.
+    return jnp.zeros((), coef.dtype) if l1 is None else jnp.sum(l1 * coef * jnp.sign(coef))
+
+
+@functools.partial(jax.jit, static_argnames="order")
+def _approximate_penalty(problem: Problem, coef: Array, order: int) -> Quadratic:
+    value_and_grad = jax.value_and_grad(functools.partial(penalty_value, problem))
+    if order < 2:
+        value, gradient = value_and_grad(coef)
+        return Quadratic(value, gradient if order else None)
+    (value, gradient), along = jax.linearize(value_and_grad, coef)
+    axes = jnp.eye(coef.size, dtype=coef.dtype).reshape(-1, *coef.shape)
+    # Firth's penalty holds a copy of X for each direction, so it takes them one at a time.
+    together = None if isinstance(problem.penalty, Firth) else coef.size
+    hessian = jax.lax.map(lambda axis: along(axis)[1].ravel(), axes, batch_size=together)
+    return Quadratic(value, gradient, hessian)
+
+
+@jax.jit
+def _row_information(loss: Loss, z: Array, weights: Array, offset: Array | None) -> Array:
+    z = z if offset is None else z + offset
+    return jax.vmap(lambda z, w: w * information(loss, z))(z, weights)
+
+
+_row_products = jax.jit(jax.vmap(jnp.dot))
+
+
+def _add(a: Quadratic, b: Quadratic) -> Quadratic:
+    return jax.tree.map(operator.add, a, b)

@@ -1,0 +1,44 @@
+"""How a solver ended. Compiled code cannot raise, so it returns one of these codes."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    CONVERGED = 0
+    MAX_STEPS = 1
+    SINGULAR = 2
+    STALLED = 3
+    NOT_FINITE = 4
+    # The next two take an exact test outside compiled code: only batches of fits report them.
+    SEPARATED = 5
+    RANK_DEFICIENT = 6
+
+    @property
+    def advice(self) -> str:
+        """What happened, and what to try."""
+        return _ADVICE[self]
+
+
+RUNNING = -1
+
+_ADVICE = {
+    Status.CONVERGED: "The solver converged.",
+    Status.MAX_STEPS: (
+        "The solver ran out of steps. Raise max_steps or, with an optax optimizer, change the "
+        "learning rate. If the coefficients keep growing, add a penalty."
+    ),
+    Status.SINGULAR: (
+        "The Hessian is not positive definite, so the minimum is not unique or not finite. "
+        "Remove columns that are nearly redundant, or add an L2 penalty."
+    ),
+    Status.STALLED: (
+        "No step lowers the objective. A custom loss or penalty must be smooth: "
+        "jl.check_derivatives finds kinks and overflow."
+    ),
+    Status.NOT_FINITE: (
+        "The objective or its derivatives became NaN or infinite. Check a custom loss for "
+        "overflow, start nearer zero, or lower the learning rate."
+    ),
+    Status.SEPARATED: "No finite estimate exists. Use jl.Firth() or jl.L2(alpha).",
+    Status.RANK_DEFICIENT: "The rows do not determine every coefficient.",
+}

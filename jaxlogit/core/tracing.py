@@ -1,0 +1,42 @@
+"""Users' functions as pytrees, so that what they close over is data and not compiled in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+
+@dataclass(frozen=True)
+class _Program:
+    """Equal when it computes the same thing, which is when compiled code may be reused."""
+
+    origin: Any
+    text: str
+    jaxpr: Any = field(compare=False)
+
+    def __call__(self, constants: list[Array], *arguments: Array) -> Array:
+        wanted = (variable.aval.dtype for variable in self.jaxpr.invars)
+        cast = [jnp.asarray(a).astype(dtype) for a, dtype in zip(arguments, wanted, strict=True)]
+        closed = jax.extend.core.ClosedJaxpr(self.jaxpr, constants)
+        (result,) = jax.extend.core.jaxpr_as_fun(closed)(*cast)
+        return result.astype(jnp.result_type(arguments[0]))
+
+
+def as_pytree(function: Callable[..., Array], role: str, *examples: Any) -> Partial:
+    """Trace `function` now, and lift out the arrays and tracers that it closes over.
+
+    Derivatives then reach those values, and a global that has changed since the last call is seen.
+    """
+    # JAX caches traces by function, so a new lambda is what forces a fresh look.
+    closed, result = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
+    if getattr(result, "shape", None) != ():
+        got = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)
+        raise TypeError(f"The {role} must return a scalar, but it returned {got}.")
+    origin = getattr(function, "func", function)
+    program = _Program(getattr(origin, "__code__", None), str(closed.jaxpr), closed.jaxpr)
+    return Partial(program, list(closed.consts))
