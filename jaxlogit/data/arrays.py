@@ -24,16 +24,24 @@ class ArrayDesign:
     intercept: bool
     columns: tuple[str, ...] | None = None
 
-    @cached_property
+    @property
     def names(self) -> tuple[str, ...]:
+        return self._names
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
         columns = self.columns or tuple([f"x{j}" for j in range(self.width)])
         return ("Intercept", *columns) if self.intercept else columns
 
-    @cached_property
+    @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
-        return {self.names[j]: (j,) for j in range(self.intercept, len(self.names))}
+        return self._terms
 
     @cached_property
+    def _terms(self) -> Mapping[str, tuple[int, ...]]:
+        return {self.names[j]: (j,) for j in range(self.intercept, len(self.names))}
+
+    @property
     def variables(self) -> Mapping[str, tuple[str, ...]]:
         return {name: (name,) for name in self.terms}
 
@@ -46,7 +54,7 @@ class ArrayDesign:
             frame, names = frames.as_pandas(new), list(self.terms)
             if self.columns is not None or set(names) <= set(frame.columns):
                 frames.require_columns(names, frame.columns, "the model")
-                frame = frame.loc[:, names]
+                frame = frame if frame.columns.tolist() == names else frame.loc[:, names]
             X = frame_matrix(frame)
         else:
             X = as_matrix(new)

@@ -85,7 +85,7 @@ class FormulaDesign:
                         X[:, j] *= other
                 if not (finite := np.isfinite(X[:, j])).all():
                     name = self.names[j + self.intercept]
-                    raise frames.not_finite(name, np.inf, frame.index[finite.argmin()])
+                    raise frames.not_finite(name, np.inf, frames.first_row(frame, ~finite))
         return X
 
 
@@ -132,7 +132,7 @@ def _layout(
         f"f{i}": pd.Categorical(["a", "b"]) if factor.spans_intercept else [0.0, 1.0]
         for i, factor in enumerate(factors)
     }
-    formula = [Names([Name("1", eval_method="literal")])] if intercept else []
+    formula: list[Any] = [Names([Name("1", eval_method="literal")])] if intercept else []
     formula += [Names([Name(f"f{i}", eval_method="lookup") for i in term]) for term in terms]
     spec: Any = ModelSpec.from_spec(formula, output="numpy")
     structure = spec.get_model_matrix(pd.DataFrame(stand_ins)).model_spec.structure

@@ -153,6 +153,19 @@ class _Learner(ast.NodeTransformer):
         is_short = isinstance(value, (np.ndarray, pd.Series)) and value.shape[:1] != (self.n_rows,)
         return self._remembered(value) if is_short or pd.api.types.is_scalar(value) else node
 
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """Make smoke == "yes" hold for the label that all spellings of yes became."""
+        self.generic_visit(node)
+        sides = [node.left, *node.comparators]
+        for alias, name in self.expression.aliases.items():
+            text = self.expression.texts.get(name)
+            if text is not None and any(_is_name(side, [alias]) for side in sides):
+                for side in sides:
+                    if isinstance(side, ast.Constant) and isinstance(side.value, str):
+                        code = text.levels.position(side.value)
+                        side.value = side.value if code is None else text.levels.labels[code]
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, (ast.Add, ast.Sub)):

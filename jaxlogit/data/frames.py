@@ -22,7 +22,7 @@ def is_frame(data: Any) -> bool:
         return True
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
-    if not (hasattr(data, "columns") or hasattr(data, "collect_schema")):
+    if not (hasattr(data, "collect_schema") or hasattr(data, "columns")):
         return False
     import narwhals as nw
 
@@ -103,6 +103,16 @@ def is_missing(column: pd.Series) -> np.ndarray:
         # Nullable and Arrow floats can hold NaN beside their own mark, and `isna` overlooks it.
         return np.isnan(column.to_numpy(np.float64, na_value=np.nan))
     return column.isna().to_numpy()
+
+
+def first_row(data: pd.Series | pd.DataFrame, where: np.ndarray) -> Any:
+    """How a message names the first row that `where` marks: by its label in the index."""
+    return data.index[int(where.argmax())]
+
+
+def require_present(column: pd.Series, what: str) -> None:
+    if (missing := is_missing(column)).any():
+        raise not_finite(what, np.nan, first_row(column, missing))
 
 
 def kind_of(column: pd.Series) -> Kind:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.frames import not_finite
+from jaxlogit.data.frames import first_row, not_finite
 from jaxlogit.data.limits import MAX_LEVELS
 from jaxlogit.data.names import listing, nearest, quoted
 from jaxlogit.errors import DataError
@@ -46,10 +46,10 @@ def _distinct(values: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
         raise DataError(f"{name!r} must hold one number or label in each row: {error}") from error
     labels = [plain(label) for label in uniques.tolist()]
     if len(codes) and codes.min() < 0:
-        raise not_finite(repr(name), np.nan, values.index[codes.argmin()])
+        raise not_finite(repr(name), np.nan, first_row(values, codes < 0))
     for code, label in enumerate(labels):
         if isinstance(label, float) and not math.isfinite(label):
-            raise not_finite(repr(name), label, values.index[np.argmax(codes == code)])
+            raise not_finite(repr(name), label, first_row(values, codes == code))
         if isinstance(label, complex):
             raise DataError(f"{name!r} holds complex numbers, which cannot be labels.")
     return codes, labels
@@ -77,7 +77,7 @@ class Levels:
             unseen = positions.index(None)
             raise DataError(
                 f"{self.name!r} is {seen[unseen]!r} in row "
-                f"{values.index[np.argmax(codes == unseen)]}, a level that the model has not seen. "
+                f"{first_row(values, codes == unseen)}, a level that the model has not seen. "
                 f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}"
             )
         return np.array(positions, dtype=np.intp)[codes]
@@ -121,9 +121,6 @@ class Tally:
         spelling = _spelling_among_truths if only_truths else _spelling_among_others
         if self.declared:
             ordered = [label for label in self.declared if label in self.counts]
-        elif only_truths:
-            # Sorted as text, "Yes" would come before "no".
-            ordered = sorted(_sorted(self.counts), key=lambda label: _TRUTH[_folded(label)])
         else:
             ordered = _sorted(self.counts)
         labels = []
@@ -132,6 +129,9 @@ class Tally:
             is_truth = isinstance(commonest, str) and truth_of(commonest) is not None
             strip = is_truth and spelling(commonest.strip()) == spelling(commonest)
             labels.append(commonest.strip() if strip else commonest)
+        if not self.declared:
+            # Sorted as text, "Yes" would come before "no".
+            labels = sorted(labels, key=spelling) if only_truths else _sorted(labels)
         return Levels(self.name, tuple(labels), spelling)
 
     def refuse_numbers_as_text(self) -> None:

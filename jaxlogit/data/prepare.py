@@ -113,8 +113,7 @@ def _from_frame(
 
     taken = {*also_required, *(v for v in arguments.values() if isinstance(v, str))}
     for name in also_required:
-        if (missing := frames.is_missing(column := frames.column_of(frame, name))).any():
-            raise frames.not_finite(f"Column {name!r}", np.nan, column.index[missing.argmax()])
+        frames.require_present(frames.column_of(frame, name), f"Column {name!r}")
     predictors = frame.drop(columns=list(taken)) if taken else frame
     columns = tuple(predictors.columns.tolist())
     require_distinct(columns, intercept)

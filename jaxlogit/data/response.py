@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.dataset import Block, Outcome
-from jaxlogit.data.frames import as_numbers, is_missing, not_finite
+from jaxlogit.data.frames import as_numbers, require_present
 from jaxlogit.data.labels import Levels, Tally
 from jaxlogit.data.limits import refuse_identifier
 from jaxlogit.data.outcome import outcome_levels
@@ -135,8 +135,8 @@ def learn_response(
         repeats = weights if request.weight_kind == "frequency" else None
         if "trials" in values:
             events, trials = request.counts(values, name)
-            successes += events @ counted
-            failures += (trials - events) @ counted
+            successes += float(events @ counted)
+            failures += float((trials - events) @ counted)
             repeats = trials if repeats is None else trials * repeats
         else:
             tally.add(y)
@@ -175,8 +175,7 @@ class _Clusters:
         self.with_weight: set[Any] = set()
 
     def add(self, values: pd.Series, counted: np.ndarray) -> None:
-        if (missing := is_missing(values)).any():
-            raise not_finite(self.what, np.nan, values.index[missing.argmax()])
+        require_present(values, self.what)
         if values.dtype.kind in "fc":
             as_numbers(values, self.what)
         self.parts.append(np.asarray(values.unique()))

@@ -56,12 +56,11 @@ def column_values(
         if len(series) == len(kept):
             value = series.loc[kept] if isinstance(value, pd.Series) else series.array[kept]
     series = as_series(value, frame, n_rows, role, index)
-    missing = frames.is_missing(series)
-    if missing.any() and not allow_missing:
-        raise frames.not_finite(role, np.nan, series.index[missing.argmax()])
+    if not allow_missing:
+        frames.require_present(series, role)
     if not numeric:
         return series.to_numpy(copy=True)
-    values = np.full(n_rows, np.nan)
+    values, missing = np.full(n_rows, np.nan), frames.is_missing(series)
     if not missing.all():
         values[~missing] = frames.as_numbers(series.loc[~missing], role)
     return values
