@@ -1,0 +1,75 @@
+"""Scores, discrimination and calibration of any classifier's probabilities."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.errors import DataError
+from jaxlogit.evaluation import calibration, scores
+from jaxlogit.evaluation.delong import auc_interval
+from jaxlogit.evaluation.predictions import read_predictions
+from jaxlogit.evaluation.result import Evaluation
+from jaxlogit.evaluation.tally import Tally, tally
+
+
+def evaluate(
+    y: Any, probability: Any, *, event: Any = None, weights: Any = None, level: float = 0.95
+) -> Evaluation:
+    """Evaluate predicted probabilities of the event against the outcomes y.
+
+    The event is 1, true or yes, unless `event` names it. `weights` count repeated rows. `level`
+    applies to the intervals of the AUC and of the calibration table. Probabilities are never
+    clipped: a figure that does not exist is NaN or infinite, and `notes` gives the reason.
+
+    >>> import jaxlogit as jl
+    >>> result = jl.evaluate(["no", "no", "yes", "yes"], [0.1, 0.4, 0.35, 0.8])
+    >>> result.event, result.auc, result.accuracy
+    ('yes', 0.75, 0.75)
+    >>> result.best_threshold(recall=1)
+    0.35
+    """
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise DataError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
+    y, probability, weights, labels = read_predictions(y, probability, event, weights)
+    counts = tally(y, probability, weights)
+    interval = auc_interval(counts, level)
+    slope, in_the_large = calibration.slope(counts), calibration.in_the_large(counts)
+    reasons = [_impossible(counts), _doubt(interval), slope.reason, in_the_large.reason]
+    return Evaluation(
+        log_loss=float(scores.log_loss(y, probability, weights)),
+        brier=float(scores.brier(y, probability, weights)),
+        accuracy=float(scores.accuracy(y, probability, weights)),
+        auc=float(scores.auc(y, probability, weights)),
+        auc_interval=interval,
+        calibration_slope=slope.value,
+        calibration_in_the_large=in_the_large.value,
+        n_rows=len(y),
+        labels=labels,
+        level=level,
+        notes=tuple(dict.fromkeys(filter(None, reasons))),
+        _tally=counts,
+    )
+
+
+def _impossible(counts: Tally) -> str | None:
+    p = counts.probability
+    cases = counts.events[p == 0].sum() + counts.non_events[p == 1].sum()
+    if not cases:
+        return None
+    return (
+        "Log loss is infinite: the outcome that happened had a probability of exactly 0 in "
+        f"{cases:,.10g} {'case' if cases == 1 else 'cases'}."
+    )
+
+
+def _doubt(interval: tuple[float, float]) -> str | None:
+    lower, upper = interval
+    if np.isnan(lower):
+        return "The AUC has no interval: that needs more than one case of each outcome."
+    if upper - lower < 1e-12:
+        return (
+            "The AUC's interval has no width, which understates the uncertainty: DeLong's variance "
+            "is zero when the outcomes are perfectly ranked or the predictions are constant."
+        )
+    return None
