@@ -111,8 +111,9 @@ class Expression:
                 column = self.texts[name].read(column)
             elif name in self.numeric:
                 values = as_numbers(column, f"Column {name!r}")
-                # Integers would overflow silently in year**6.
-                if values.dtype.kind != "b" and name != self.category_column:
+                # Integers would overflow silently in year**6, and exp(flag) would be float16.
+                is_logic = values.dtype.kind == "b" and any(sign in self.code for sign in "&|~")
+                if not is_logic and name != self.category_column:
                     values = values.astype(np.float64, copy=False)
                 column = pd.Series(values, frame.index, copy=False)
             scope[alias] = column
@@ -169,15 +170,25 @@ class _Learner(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, (ast.Add, ast.Sub)):
-            node.left = ast.Call(ast.Name("_countable", ast.Load()), [node.left], [])
+            node.left = _as_count(node.left)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.USub):
+            node.operand = _as_count(node.operand)
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         return node  # its body has no value until it is called
 
 
+def _as_count(node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name("_countable", ast.Load()), [node], [])
+
+
 def _countable(value: Any) -> Any:
-    """Booleans as numbers: to NumPy, True + True is True."""
+    """Booleans as numbers: to pandas, True + True is True and -True is False."""
     return value.astype(np.float64) if getattr(value, "dtype", None) == np.bool_ else value
 
 

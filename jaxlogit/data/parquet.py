@@ -31,8 +31,8 @@ class ParquetFiles:
 
     Each pass of a fit reads `chunk_rows` rows at a time, and the design is the one that the same
     rows would give in memory. A transform that learns from the data (`center`, `scale`, `poly`,
-    `bs`, `cr`) loads its own column whole, once, and needs a few copies of it meanwhile.
-    Messages number the rows from zero across all the files.
+    `bs`, `cr`) loads its own column whole, once, and briefly needs from about 4 (`scale`) to
+    20 (`bs`) times that column's memory. Messages number the rows from zero across all the files.
     """
 
     def __init__(self, paths: PathLike | Iterable[PathLike], chunk_rows: int = 2**16) -> None:

@@ -80,6 +80,8 @@ def test_arithmetic_neither_overflows_nor_saturates():
     table = {"y": [0, 1], "year": [2000, 3000], "a": [True, True], "b": [True, False]}
     X = matrix("y ~ I(year**6) + I(a + b) + I(a & ~b) + exp10(a + b)", table)
     assert_allclose(X, [[6.4e19, 2, 0, 100], [7.29e20, 1, 1, 10]])
+    X = matrix("y ~ exp(b) + I(-(year > 2500)) + I((year > 0) + (year > 1))", table)
+    assert_allclose(X, [[np.e, 0, 2], [1, -1, 2]])
 
 
 def test_incomplete_rows_go_before_anything_is_learned():
