@@ -53,10 +53,13 @@ def in_the_large(tally: Tally) -> Figure:
     z = logit(tally.probability)
     if not np.isfinite(z).all():
         return _INFINITE_LOGIT
-    # Start where as many cases lie above a score of zero as there are events. Otherwise, with
-    # extreme predictions, Newton's method could begin where the loss has no curvature.
-    shift = -z[min(np.searchsorted(np.cumsum(tally.cases), tally.non_events.sum()), len(z) - 1)]
-    fitted = _last_coefficient("Calibration in the large", np.ones((len(z), 1)), z + shift, tally)
+    # The estimate makes the expected number of events equal the actual one, whichever cases had
+    # them. Moving them to the highest predictions keeps confident mistakes, with residuals near
+    # ±1, from cancelling in the gradient; and the boundary is then a start with curvature.
+    events = np.clip(np.cumsum(tally.cases) - tally.non_events.sum(), 0, tally.cases)
+    ranked = Tally(tally.probability, events, tally.cases - events)
+    shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax(ranked.non_events[::-1] > 0)]) / 2
+    fitted = _last_coefficient("Calibration in the large", np.ones((len(z), 1)), z + shift, ranked)
     return fitted._replace(value=float(fitted.value + shift))
 
 

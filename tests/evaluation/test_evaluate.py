@@ -93,6 +93,12 @@ def test_constant_predictions_are_still_calibrated_in_the_large():
     assert result.auc == 0.5 and "no width" in str(result)
 
 
+@pytest.mark.parametrize("y", [[0, 1], [1, 0]])
+def test_calibration_in_the_large_across_a_wide_gap(y):
+    # σ(a + z₁) + σ(a + z₂) = 1 when a lies midway between −z₁ and −z₂.
+    assert_allclose(evaluate(y, [1e-200, 0.5]).calibration_in_the_large, 100 * np.log(10))
+
+
 def test_a_certain_mistake_has_infinite_log_loss():
     result = evaluate(Y, [0, 1, 1, 1])
     assert (result.log_loss, result.brier, result.auc) == (np.inf, 0.25, 0.75)
