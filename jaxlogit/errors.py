@@ -1,5 +1,8 @@
 """What jaxlogit raises and warns of."""
 
+import os
+import sys
+import warnings
 from collections.abc import Sequence
 
 
@@ -21,3 +24,11 @@ class ConvergenceError(RuntimeError):
 
 class DataWarning(UserWarning):
     """A result leaves something out: incomplete rows, redundant columns or failed resamples."""
+
+
+def warn(message: str) -> None:
+    """Issue a `DataWarning` that points at the caller's own line."""
+    package, frame, level = os.path.dirname(__file__) + os.sep, sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)

@@ -28,6 +28,8 @@ def build(
         if loss not in losses.BY_NAME:
             raise ValueError(f"Unknown loss {loss!r}. Give a function or {list(losses.BY_NAME)}.")
         loss = losses.BY_NAME[loss]
+    elif isinstance(loss, Partial) and not loss.args and not loss.keywords:
+        loss = loss.func
     if y.ndim == 1 and (loss is losses.softmax or jnp.ndim(given[-1]) == 2 == len(given)):
         y = _one_hot(y, None if coef is None else given[1].shape[-1], loss)
     if y.ndim > 1 and loss in (losses.logistic, losses.probit, losses.cloglog):

@@ -110,7 +110,7 @@ def solve(
     1.0986
     """
     problem, start = build(init, X, y, loss, weights, offset, penalty)
-    check_solver(solver, problem, batch_size)
+    _check_solver(solver, problem, batch_size)
     frozen = jax.lax.stop_gradient((problem, start))
     found = minimize(*frozen, max_steps, tol, seed, len(jnp.asarray(y)), solver, batch_size)
     return found._replace(coef=as_solution(problem, found.coef, found.status == Status.CONVERGED))
@@ -132,24 +132,30 @@ def trace(
 ) -> Trace:
     """Take exactly `steps` steps, and record the coefficients and the objective after each."""
     problem, start = build(init, X, y, loss, weights, offset, penalty)
-    check_solver(solver, problem, batch_size)
+    _check_solver(solver, problem, batch_size)
     return _trace(problem, start, seed, len(jnp.asarray(y)), solver, batch_size, steps)
 
 
-def check_solver(solver: Any, problem: Problem, batch_size: int | None) -> None:
+def why_not(solver: Any, batch_size: int | None, has_l1: bool, has_firth: bool) -> str | None:
+    """The reason that these options do not go together, if there is one."""
     if isinstance(solver, str) and solver == "newton":
         if batch_size is not None:
-            raise ValueError("batch_size needs an optax solver: Newton's method uses every row.")
+            return "batch_size needs an optax solver: Newton's method uses every row."
     elif not (hasattr(solver, "init") and hasattr(solver, "update")):
-        raise ValueError(
-            f"solver must be 'newton' or an optax optimizer such as optax.lbfgs(), not {solver!r}."
-        )
-    elif problem.l1 is not None:
-        raise ValueError("An L1 penalty needs solver='newton': optax cannot reach exact zeros.")
-    elif batch_size is not None and isinstance(problem.penalty, Firth):
-        raise ValueError("Firth's penalty needs every row at each step: leave out batch_size.")
+        return f"solver must be 'newton' or an optax optimizer like optax.lbfgs(), not {solver!r}."
+    elif has_l1:
+        return "An L1 penalty needs solver='newton': optax cannot reach exact zeros."
+    elif batch_size is not None and has_firth:
+        return "Firth's penalty needs every row at each step: leave out batch_size."
     elif batch_size is not None and batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+        return f"batch_size must be at least 1, not {batch_size}."
+    return None
+
+
+def _check_solver(solver: Any, problem: Problem, batch_size: int | None) -> None:
+    has_firth = isinstance(problem.penalty, Firth)
+    if reason := why_not(solver, batch_size, problem.l1 is not None, has_firth):
+        raise ValueError(reason)
 
 
 @functools.partial(jax.jit, static_argnames=("solver", "batch_size"))

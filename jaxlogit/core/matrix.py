@@ -45,3 +45,21 @@ class Dense(NamedTuple):
         blocks = jax.lax.map(for_class, jnp.swapaxes(weights, 0, 1))
         size = self.values.shape[1] * weights.shape[1]
         return jnp.swapaxes(blocks, 0, 1).reshape(size, size)
+
+
+class Tabulated(NamedTuple):
+    """A small X beside each row's xxᵀ, so that a whole batch of XᵀWX is one matrix product."""
+
+    values: Float[Array, "rows columns"]
+    squares: Float[Array, "rows pairs"]
+
+    @classmethod
+    def of(cls, X: Array) -> "Tabulated":
+        return cls(X, (X[:, :, None] * X[:, None, :]).reshape(len(X), -1))
+
+    times = Dense.times
+    transposed_times = Dense.transposed_times
+
+    def gram(self, weights: Array) -> Array:
+        p = self.values.shape[1]
+        return jnp.matmul(weights, self.squares, precision=EXACT).reshape(p, p)

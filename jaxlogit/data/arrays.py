@@ -46,6 +46,10 @@ class ArrayDesign:
         return {name: (name,) for name in self.terms}
 
     @property
+    def parts(self) -> Mapping[str, frozenset[str]]:
+        return {name: frozenset([name]) for name in self.terms}
+
+    @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:
         return {}
 

@@ -41,6 +41,11 @@ class Design(Protocol):
         ...
 
     @property
+    def parts(self) -> Mapping[str, frozenset[str]]:
+        """The factors that each term multiplies: several for an interaction."""
+        ...
+
+    @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:
         """The levels of each data column that is used as a category, its reference first."""
         ...
@@ -55,6 +60,7 @@ class Outcome:
     name: str
     labels: tuple[Any, ...]  # (non-event, event), or the classes with the reference first
     multiclass: bool = False
+    reference_place: int = 0  # where the reference class stands in the classes' own order
 
 
 @dataclass(frozen=True)

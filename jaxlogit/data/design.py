@@ -32,6 +32,7 @@ class FormulaDesign:
     intercept: bool
     terms: Mapping[str, tuple[int, ...]]
     variables: Mapping[str, tuple[str, ...]]
+    parts: Mapping[str, frozenset[str]]
     factors: tuple[Factor, ...]
     products: tuple[Product, ...]
     from_formula: bool = True  # or from a frame X, which may have no missing values
@@ -105,7 +106,7 @@ def learn_design(
     require_room(max(rows.chunk_sizes) + _NAME_CELLS, width)
 
     names = ["Intercept"] if intercept else []
-    positions, variables = {}, {}
+    positions, variables, parts = {}, {}, {}
     for term, term_products in zip(terms, layout, strict=True):
         label, start = ":".join(factor.name for factor in term), len(names)
         names += (
@@ -114,9 +115,10 @@ def learn_design(
         )
         positions[label] = tuple(range(start, len(names)))
         variables[label] = tuple(dict.fromkeys(name for each in term for name in each.columns))
+        parts[label] = frozenset(factor.name for factor in term)
     require_distinct(names[intercept:], intercept)
     return FormulaDesign(
-        tuple(names), intercept, positions, variables, tuple(factors), products, from_formula
+        tuple(names), intercept, positions, variables, parts, tuple(factors), products, from_formula
     )
 
 

@@ -4,7 +4,6 @@ formulaic is imported only for a formula or a frame with categories: it is slow 
 """
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxlogit.data.parquet import ParquetFiles
 from jaxlogit.data.response import Request, Response, learn_response
 from jaxlogit.data.rows import as_series
 from jaxlogit.data.tables import CompleteRows, MemoryTable, require_rows
-from jaxlogit.errors import DataError, DataWarning
+from jaxlogit.errors import DataError, warn
 
 _ZERO_ONE, _FALSE_TRUE = Outcome("y", (0, 1)), Outcome("y", (False, True))
 
@@ -180,7 +179,7 @@ def _from_formula(
             f"Dropped {rows.n_dropped:,} of {table.n_rows:,} rows "
             f"for missing values in {rows.gaps}."
         )
-        warnings.warn(message, DataWarning, stacklevel=4)  # the line that called fit()
+        warn(message)
     return dataset
 
 

@@ -1,7 +1,7 @@
 """All of a block but X: the outcome, trials, weights, offset and clusters."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -162,6 +162,8 @@ def learn_response(
         if request.weight_kind:
             _require_weight_in_each_class(levels, weighted)
     outcome = Outcome(name, (0, 1) if levels is None else levels.labels, request.multiclass)
+    if request.multiclass:
+        outcome = replace(outcome, reference_place=tally.levels().labels.index(outcome.labels[0]))
     index = clusters.index() if "cluster" in request.per_row else None
     return Response(request, outcome, levels, index, n_observations)
 

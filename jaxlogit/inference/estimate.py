@@ -1,0 +1,196 @@
+"""One fit, carried through to an estimate that can be trusted or a reason that there is none."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.core import functions, newton
+from jaxlogit.core.curvature import Products
+from jaxlogit.core.problem import Problem, approximate, approximate_by_products, row_derivatives
+from jaxlogit.core.status import Status
+from jaxlogit.data.dataset import Block
+from jaxlogit.inference import rank
+from jaxlogit.inference.conditioning import rotate
+from jaxlogit.inference.devices import fetch
+from jaxlogit.inference.rows import is_sparse
+from jaxlogit.inference.separation import Cone, find_cone
+from jaxlogit.inference.setup import Setup
+from jaxlogit.inference.specification import Solver
+
+FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
+WELL_CONDITIONED = 1e-8
+
+
+class Estimate(NamedTuple):
+    setup: Setup
+    theta: np.ndarray
+    value: float  # the smooth part of the objective
+    hessian: np.ndarray | None  # its Hessian over θ; None for a wide problem
+    status: Status
+    n_steps: int
+    cone: Cone | None = None  # the evidence, when the status is SEPARATED
+
+    @property
+    def coef(self) -> np.ndarray:
+        """With zero for a redundant column, and a column for every softmax class."""
+        return self.setup.basis.to_user(self.theta)
+
+
+def estimate(
+    setup: Setup,
+    solver: Solver = Solver(),  # noqa: B008
+    init: np.ndarray | None = None,
+    known_finite: bool = False,
+) -> Estimate:
+    """Solve, and examine the data only if the solution is not its own proof.
+
+    When Newton's step is tiny and the Hessian well conditioned, the residuals after that step keep
+    their signs and are orthogonal to X, which rules out any separating direction.
+    """
+    budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
+    if solver.is_newton:
+        theta = _head_start(setup, starting_point(setup, init), solver)
+        found = run_newton(setup, theta, min(budget, FIRST_STEPS), solver.tol)
+    else:
+        found = _run_optax(setup, starting_point(setup, init), solver)
+    if is_certified(found) and solver.tol is None:
+        return found
+
+    spec = setup.spec
+    if spec.can_separate and not known_finite:
+        columns = spec.unpenalised & ~setup.aliased
+        cone = find_cone(setup.blocks, spec.intercept, columns, spec.n_classes or 2)
+        if cone.directions:
+            return found._replace(status=Status.SEPARATED, cone=cone)
+
+    # The estimate is finite, but the rows that carry the curvature are few or nearly collinear.
+    for _ in range(8 if solver.is_newton else 0):
+        steps = found.n_steps
+        if is_certified(found) or steps >= budget or found.status == Status.NOT_FINITE:
+            break
+        setup = found.setup if spec.is_wide else _rotated_to_curvature(found)
+        theta = starting_point(setup, found.coef)
+        found = run_newton(setup, theta, min(budget - steps, 2 * FIRST_STEPS), solver.tol)
+        found = found._replace(n_steps=steps + found.n_steps)
+    return found
+
+
+def is_certified(found: Estimate) -> bool:
+    if found.status != Status.CONVERGED:
+        return False
+    if found.hessian is None:
+        return int(found.setup.spec.unpenalised.sum()) <= found.setup.spec.intercept
+    return bool(is_well_conditioned(found.setup, found.hessian))
+
+
+def is_well_conditioned(setup: Setup, hessians: np.ndarray) -> np.ndarray:
+    """For one Hessian or a stack, among the coefficients that no penalty holds in place."""
+    loose = np.flatnonzero(setup.free & setup.spec.by_coefficient(setup.spec.unpenalised))
+    if not len(loose):
+        return np.ones(hessians.shape[:-2], bool)
+    sizes = np.linalg.eigvalsh(hessians[..., loose[:, None], loose])
+    # Columns have a size near 1, unless a far outlier escaped the sample that scaled them.
+    return (sizes[..., 0] > WELL_CONDITIONED * sizes[..., -1]) & (sizes[..., -1] < 1e6)
+
+
+def starting_point(setup: Setup, init: np.ndarray | None = None) -> np.ndarray:
+    if init is not None:
+        if setup.spec.n_classes is not None:
+            init = init - init[:, :1] * setup.spec.unpenalised[:, None]
+        return setup.basis.from_user(np.where(setup.free, init, 0)) * setup.free
+    coef = np.zeros(setup.spec.shape)
+    if setup.spec.intercept and setup.outcomes.all():
+        log_odds = np.log(setup.outcomes / setup.outcomes[0])
+        # Not exactly the null model: at z = 0 a hand-written loss often has a kink.
+        coef[0] = log_odds if setup.spec.n_classes else log_odds[1] - setup.mean_offset + 1e-3
+    return coef * setup.free if setup.basis.rotation is None else starting_point(setup, coef)
+
+
+def run_newton(
+    setup: Setup,
+    theta: np.ndarray,
+    max_steps: int,
+    tolerance: float | None = None,
+    hessian: np.ndarray | None = None,
+) -> Estimate:
+    """Given a `hessian`, it is kept current by BFGS and never computed again."""
+    if setup.is_compiled:
+        end = _newton_compiled(setup.problem, theta, max_steps, tolerance, hessian)
+    elif setup.spec.is_wide:
+        evaluate = functools.partial(approximate_by_products, setup.problem)
+        unused = Products(lambda v: v, setup.problem.scale)
+        state = newton.minimize(evaluate, setup.problem, theta, max_steps, tolerance, unused)
+        end = (state.estimate, state.here.value, None, state.status, state.n_steps)
+    else:
+        end = newton_summary(setup.problem, theta, max_steps, tolerance, hessian)
+    return _as_estimate(setup, end)
+
+
+def newton_summary(
+    problem: Problem, theta: Any, max_steps: Any, tolerance: Any, hessian: Any
+) -> tuple:
+    evaluate = functools.partial(approximate, problem, order=2 if hessian is None else 1)
+    end = newton.minimize(evaluate, problem, theta, max_steps, tolerance, hessian)
+    return end.estimate, end.here.value, end.here.hessian, end.status, end.n_steps
+
+
+_newton_compiled = jax.jit(newton_summary)
+_approximate_compiled = jax.jit(approximate, static_argnames="order")
+
+
+def approximate_at(setup: Setup, theta: np.ndarray, order: int, penalised: bool = True) -> Any:
+    problem = setup.problem if penalised else setup.problem._replace(penalty=None)
+    return fetch(
+        (_approximate_compiled if setup.is_compiled else approximate)(problem, theta, order)
+    )
+
+
+def _as_estimate(setup: Setup, end: tuple) -> Estimate:
+    theta, value, hessian, status, n_steps = fetch(end)
+    return Estimate(setup, theta, float(value), hessian, Status(int(status)), int(n_steps))
+
+
+def _head_start(setup: Setup, theta: np.ndarray, solver: Solver) -> np.ndarray:
+    """On many rows a Hessian costs tens of gradients. So fit a sample, carry its Hessian to the
+    optimum by BFGS, and leave Newton's method one evaluation to confirm the result."""
+    size = max(40 * theta.size, min(setup.n_rows // 32, 30_000))
+    cheap = setup.n_rows * theta.size**2 < 2e7
+    if cheap or 2 * size > setup.n_rows or setup.spec.is_wide or solver.max_steps is not None:
+        return theta
+    block = rank.sample_rows(setup.blocks, size)
+    sample = replace(setup.on(block), devices=None)
+    pilot = run_newton(sample, theta, 10, tolerance=0.1)
+    if not is_certified(pilot):
+        return theta
+    if not isinstance(setup.blocks, tuple):  # reading a stream costs more than its Hessian
+        return pilot.theta
+    return run_newton(setup, pilot.theta, 25, 1e-8, pilot.hessian).theta
+
+
+def _run_optax(setup: Setup, theta: np.ndarray, solver: Solver) -> Estimate:
+    problem = setup.problem if setup.is_compiled else setup.whole()
+    options = (solver.max_steps, solver.tol, solver.seed, setup.n_rows)
+    theta, status, n_steps = fetch(
+        functions.minimize(problem, theta, *options, solver.method, solver.batch_size)
+    )
+    here = _approximate_compiled(problem, theta, 2)
+    return _as_estimate(setup, (theta, here.value, here.hessian, status, n_steps))
+
+
+def _rotated_to_curvature(found: Estimate) -> Setup:
+    setup = found.setup
+
+    def curvature(block: Block) -> np.ndarray:
+        dense = block._replace(X=block.X.toarray()) if is_sparse(block.X) else block
+        (rows,) = setup.on(dense).whole().blocks
+        z = rows.X.times(found.theta)
+        W = np.abs(row_derivatives(setup.problem.loss, z, *rows[1:], 2).hessian)[: len(block.y)]
+        return 1e-300 + (W if W.ndim == 1 else np.trace(W, axis1=1, axis2=2))
+
+    basis, scale = rotate(
+        setup.spec, setup.blocks, setup.basis, setup.aliased, setup.spread, curvature
+    )
+    return replace(setup, basis=basis, scale=scale)

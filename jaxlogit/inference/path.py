@@ -1,0 +1,67 @@
+"""Following the estimate as a penalty weakens."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.core.padding import padded_size
+from jaxlogit.core.status import Status
+from jaxlogit.data.progress import progress
+from jaxlogit.errors import ConvergenceError, SeparationError
+from jaxlogit.inference.estimate import Estimate, approximate_at, estimate, starting_point
+from jaxlogit.inference.refit import Attempts, newton_refits, to_user
+from jaxlogit.inference.rows import chosen_columns
+from jaxlogit.inference.setup import Setup, pad, set_up
+
+
+def null_fit(setup: Setup) -> tuple[Estimate, float]:
+    """The fit with every penalised slope at zero, and the least multiple of the setup's L1
+    penalty that holds them there."""
+    spec, coef = setup.spec, np.zeros(setup.spec.shape)
+    found = Estimate(setup, coef, np.nan, None, Status.CONVERGED, 0)
+    if spec.unpenalised.any():
+        X = chosen_columns(setup.block.X, spec.intercept, spec.unpenalised)[
+            :, int(spec.intercept) :
+        ]
+        free_only = replace(spec, penalty=None, unpenalised=np.ones(spec.unpenalised.sum(), bool))
+        small = estimate(set_up(free_only, (setup.block._replace(X=X),)))
+        if small.status != Status.CONVERGED:
+            return estimate(setup), np.nan  # the same failure, in terms of all the columns
+        coef[spec.unpenalised] = small.coef
+        found = found._replace(theta=starting_point(setup, coef))
+    gradient, l1 = approximate_at(setup, found.theta, order=1).gradient, setup.problem.l1
+    return found, float(np.max(np.abs(gradient[l1 > 0]) / l1[l1 > 0])) * (1 + 1e-7)
+
+
+def follow(
+    setup: Setup, penalties: list[Any], weights: np.ndarray, start: np.ndarray
+) -> np.ndarray:
+    """The coefficients for each penalty and each row of weights: penalties × rows × coefficients."""
+    padded = pad(weights.T, padded_size(setup.n_rows)).T
+    thetas = np.stack([starting_point(setup, start)] * len(weights))
+    attempts, coefs = Attempts(thetas, np.zeros(len(weights), bool)), []
+    with progress(len(penalties), "Following the path") as advance:
+        for penalty in penalties:
+            current = setup.with_penalty(penalty)
+            attempts = newton_refits(current, padded, attempts)
+            coefs.append(to_user(setup, attempts.theta))
+            for i in np.flatnonzero(~attempts.proven):
+                coefs[-1][i] = _carefully(current.reweighted(weights[i]), i)
+                thetas = attempts.theta.copy()
+                thetas[i] = starting_point(setup, coefs[-1][i])
+                attempts = attempts._replace(theta=thetas)
+            advance(1)
+    return np.stack(coefs)
+
+
+def _carefully(setup: Setup, member: int) -> np.ndarray:
+    found = estimate(set_up(setup.spec, setup.blocks))
+    where = f"without fold {member}" if member else "of all the rows"
+    if found.status == Status.SEPARATED:
+        raise SeparationError(
+            f"The unpenalised columns separate the fit {where}. Penalise them too."
+        )
+    if found.status != Status.CONVERGED:
+        raise ConvergenceError(f"The fit {where} failed on the path. {found.status.advice}")
+    return found.coef

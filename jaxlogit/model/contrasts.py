@@ -1,0 +1,93 @@
+"""A user's contrast as a JAX function of the solver's coefficients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax.tree_util import Partial
+
+from jaxlogit.errors import DataError
+from jaxlogit.inference.effects import value_and_jacobian
+from jaxlogit.model.fitted import Fitted
+from jaxlogit.model.options import position
+
+
+def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
+    """The function, and a name for each of its values."""
+    if callable(what):
+        function = _from_callable(fitted, what)
+        index = pd.RangeIndex(jax.eval_shape(function, fitted.coef).size)
+    elif isinstance(what, Mapping | pd.Series) and len(what):
+        what = dict(what)
+        nested = all(isinstance(value, Mapping) for value in what.values())
+        named: dict[Any, Any] = what if nested else {_describe(what): what}
+        rows = np.stack([_row(fitted, combination) for combination in named.values()])
+        function, index = Partial(_linear, rows @ fitted.functionals), pd.Index(list(named))
+    else:
+        raise DataError(
+            "A contrast is a dict such as {'smoke': 1, 'smoke:age': 30}, or a function of the "
+            f"coefficients, not {what!r}."
+        )
+    if fitted.found.setup.aliased.any():
+        slopes = np.asarray(value_and_jacobian(function, fitted.coef)[1])
+        by_column = slopes.reshape(len(slopes), len(fitted.coef), -1).swapaxes(1, 2)
+        if (
+            np.any(by_column[..., fitted.found.setup.aliased])
+            and not fitted.is_estimable(by_column).all()
+        ):
+            raise DataError("The contrast needs a redundant column, which has no coefficient.")
+    return function, index
+
+
+def _row(fitted: Fitted, combination: Mapping[str, Any]) -> np.ndarray:
+    labels = tuple(fitted.labels)
+    row = np.zeros(len(labels))
+    for name, weight in combination.items():
+        if isinstance(weight, str | Mapping) or np.ndim(weight) or not np.isfinite(weight):
+            raise DataError(
+                f"The weight of {name!r} in a contrast must be a number, not {weight!r}."
+            )
+        row[position(name, labels)] = weight
+    return row
+
+
+def _describe(combination: Mapping[str, Any]) -> str:
+    parts = (name if weight == 1 else f"{weight}·{name}" for name, weight in combination.items())
+    return " + ".join(map(str, parts)).replace("+ -", "− ")
+
+
+def _linear(rows: jax.Array, coef: jax.Array) -> jax.Array:
+    return rows @ coef.ravel()
+
+
+class _ByName(dict):
+    def __missing__(self, name: Any) -> Any:
+        if isinstance(name, str):
+            position(name, tuple(self))
+        raise TypeError("not a name")
+
+
+def _from_callable(fitted: Fitted, function: Callable) -> Partial:
+    def by_name(coef: jax.Array) -> jax.Array:
+        values = _ByName(zip(fitted.labels, fitted.reported(coef), strict=True))
+        return jnp.ravel(jnp.asarray(function(values), float))
+
+    def by_position(coef: jax.Array) -> jax.Array:
+        shaped = coef if coef.ndim == 1 else coef[:, 1:] - coef[:, :1]  # as `Fit.coef`
+        return jnp.ravel(jnp.asarray(function(shaped), float))
+
+    causes = []
+    for candidate in (by_name, by_position):
+        try:
+            jax.eval_shape(candidate, fitted.coef)
+        except (TypeError, AttributeError, IndexError) as error:
+            causes.append(error)
+        else:
+            return Partial(candidate)
+    cause = causes[1] if "not a name" in str(causes[0]) else causes[0]
+    raise DataError(
+        f"JAX cannot trace the contrast: {str(cause).strip().splitlines()[0]} Write it with jax.numpy."
+    ) from cause

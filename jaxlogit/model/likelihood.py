@@ -1,0 +1,159 @@
+"""Likelihood figures and tests of a fit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc, xlogy
+
+from jaxlogit.errors import ConvergenceError, DataError
+from jaxlogit.inference import by_row, profile, rank
+from jaxlogit.inference.estimate import estimate
+from jaxlogit.inference.rows import Lazily, chunks, weights_of, with_intercept
+from jaxlogit.inference.setup import set_up
+from jaxlogit.model.fitted import Fitted
+
+
+def require_likelihood(fitted: Fitted, what: str) -> None:
+    if not fitted.spec.loss.is_likelihood:
+        raise DataError(
+            f"There is no {what}: the loss is not a likelihood, since exp(−loss) does not sum to 1 "
+            "over the outcomes. Use Wald or bootstrap intervals."
+        )
+
+
+def require_plain_likelihood(fitted: Fitted, what: str, robust_too: bool = True) -> None:
+    require_likelihood(fitted, what)
+    if fitted.spec.is_shrunk:
+        raise DataError(f"A penalised fit has no valid {what}. Use the bootstrap, or jl.fit_path.")
+    if fitted.dataset.weight_kind == "sampling" or (robust_too and fitted.cov_kind != "model"):
+        raise DataError(
+            f"There is no {what} for a fit with robust errors, clusters or sampling_weights, "
+            "since it would ignore them. Use Wald or bootstrap intervals."
+        )
+
+
+def grouping_terms(fitted: Fitted) -> tuple[float, float, float]:
+    """The saturated model's loss, the log of the binomial coefficients, and the n of the BIC."""
+    dataset, sums = fitted.dataset, np.zeros(3)
+    if not dataset.has_trials:
+        return 0.0, 0.0, fitted.found.setup.total
+    for block in dataset.blocks:
+        parts = [by_row.saturated_loss(block), by_row.log_combinations(block), block.trials > 0]  # type: ignore[operator]
+        sums += np.array(parts) @ weights_of(block)
+    return tuple(sums)  # type: ignore[return-value]
+
+
+def null_loss(fitted: Fitted) -> float:
+    """The summed loss with only the intercept and the offset."""
+    setup, spec = fitted.found.setup, fitted.spec
+    if spec.intercept and not fitted.dataset.has_offset:
+        return -float(np.sum(xlogy(setup.outcomes, setup.outcomes / setup.total)))
+    if not spec.intercept:
+        total = 0.0
+        for block in chunks(setup.blocks):
+            z = by_row.linear_predictor(block.X, np.zeros(spec.shape), block.offset)
+            total += weights_of(block) @ by_row.row_terms(spec.loss, z, block).loss
+        return float(total)
+    bare = Lazily(
+        lambda blocks: (b._replace(X=np.empty((len(b.y), 0))) for b in blocks), setup.blocks
+    )
+    blocks = tuple(bare) if isinstance(setup.blocks, tuple) else bare
+    found = estimate(set_up(replace(spec, penalty=None, unpenalised=np.ones(1, bool)), blocks))
+    if found.status:
+        raise ConvergenceError(f"The null model did not converge. {found.status.advice}")
+    return found.value * setup.total
+
+
+def profile_intervals(fitted: Fitted, level: float) -> np.ndarray:
+    require_plain_likelihood(fitted, "profile interval")
+    fitted.require_unchanged()
+    assert fitted.root is not None
+    limits = (fitted.reported(fitted.coef) + fitted.blank)[:, None] + np.zeros(2)
+    present = ~np.isnan(fitted.blank)
+    functionals = fitted.functionals[present] @ fitted.to_user
+    limits[present] += profile.profile_limits(fitted.found, fitted.root, functionals, level)
+    return limits
+
+
+def coefficient_tests(fitted: Fitted) -> np.ndarray:
+    """The p-value of a likelihood-ratio test for each coefficient."""
+    p, present = fitted.blank.copy(), ~np.isnan(fitted.blank)
+    p[present] = chdtrc(1, _ratios(fitted, list(fitted.functionals[present, None, :])))
+    return p
+
+
+def term_tests(fitted: Fitted) -> pd.DataFrame:
+    require_plain_likelihood(fitted, "likelihood-ratio test")
+    design, K = fitted.dataset.design, fitted.spec.n_classes
+    parts = design.parts
+    terms = [term for term in parts if not any(parts[term] < other for other in parts.values())]
+    hypotheses = []
+    for term in terms:
+        # Only what the other terms cannot stand in for is tested.
+        columns = list(design.terms[term])
+        null = fitted.null[columns] / np.abs(fitted.null).max(axis=0, initial=1e-300)
+        axes = np.linalg.svd(null)[0] if null.any() else np.eye(len(columns))
+        rows = np.zeros((len(columns), len(design.names)))
+        rows[:, columns] = axes.T
+        rows = rows[np.linalg.matrix_rank(null) if null.any() else 0 :]
+        hypotheses.append(rows if K is None else np.kron(rows, np.eye(K)[1:]))
+    df = np.array([len(rows) for rows in hypotheses], int)
+    chi2 = _ratios(fitted, hypotheses) * (df > 0) if terms else np.zeros(0)
+    p = np.where(df > 0, chdtrc(df, chi2), np.nan)
+    return pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
+
+
+def compare(first: Fitted, second: Fitted) -> pd.Series:
+    small, large = sorted((first, second), key=lambda fitted: fitted.found.setup.free.sum())
+    for fitted in (small, large):
+        require_plain_likelihood(fitted, "likelihood-ratio test")
+        if fitted.spec.is_firth:
+            raise DataError(
+                "Two Firth fits have different penalties. Use lr_tests() of the larger."
+            )
+    a, b = small.rows("Comparing fits"), large.rows("Comparing fits")
+    frames = [fitted.dataset.frame for fitted in (small, large)]
+    dropped = small.dataset.n_dropped or large.dataset.n_dropped
+    same = all(
+        np.array_equal(*pair)
+        for pair in [(a.y, b.y), (weights_of(a), weights_of(b)), (a.trials, b.trials)]
+    )  # type: ignore[arg-type]
+    if not same or (
+        dropped
+        and all(f is not None for f in frames)
+        and not frames[0].index.equals(frames[1].index)
+    ):  # type: ignore[union-attr]
+        raise DataError(
+            f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
+            "If values are missing, fit both to the rows that are complete for the larger model."
+        )
+    probe = np.linspace(-2, 2, 5)
+    if small.spec.n_classes != large.spec.n_classes or not (
+        small.spec.n_classes
+        or np.allclose(*(by_row.chances(f.spec.loss, probe) for f in (small, large)))  # type: ignore[call-arg]
+    ):
+        raise DataError("The fits use different losses, so neither is nested in the other.")
+
+    shift = (0 if a.offset is None else a.offset) - (0 if b.offset is None else b.offset) + 0 * a.y
+    both = np.column_stack(
+        [with_intercept(b.X, False), with_intercept(a.X, small.spec.intercept), shift]
+    )
+    columns = np.ones(both.shape[1] + large.spec.intercept, bool)
+    kept = rank.span((b._replace(X=both),), large.spec.intercept, columns).kept
+    df = int(large.found.setup.free.sum() - small.found.setup.free.sum())
+    if kept[len(large.coef) :].any() or df == 0:
+        raise DataError(
+            "The fits are not nested: one must have all that the other has, and more. "
+            "Compare other fits by their AIC."
+        )
+    chi2 = max(2 * large.found.setup.total * (small.mean_loss - large.mean_loss), 0)
+    return pd.Series({"chi2": chi2, "df": df, "p": chdtrc(df, chi2)})
+
+
+def _ratios(fitted: Fitted, hypotheses: list[np.ndarray]) -> np.ndarray:
+    fitted.require_unchanged()
+    assert fitted.root is not None
+    return profile.likelihood_ratios(
+        fitted.found, fitted.root, [h @ fitted.to_user for h in hypotheses]
+    )

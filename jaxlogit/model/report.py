@@ -1,0 +1,148 @@
+"""A table with a heading and notes, in every format. Users' text stays text in each."""
+
+import csv
+import html
+import io
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+_LATEX = {
+    **{mark: "\\" + mark for mark in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"},
+    **{"*": "{*}", "`": r"\textasciigrave{}", '"': "{''}"},
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    table: pd.DataFrame  # the numbers, unrounded
+    heading: tuple[str, ...]
+    cells: tuple[tuple[str, ...], ...]  # as shown, the header first
+    notes: tuple[str, ...] = ()
+    n_labels: int = 1  # leading columns of text, which are aligned left
+
+    def __repr__(self) -> str:
+        rows = [[printable(cell) for cell in row] for row in self.cells]
+        widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+        def line(row: list[str]) -> str:
+            gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+            parts = (
+                c + g if j < self.n_labels else g + c
+                for j, (c, g) in enumerate(zip(row, gaps, strict=True))
+            )
+            return "  ".join(parts).rstrip()
+
+        body = [line(rows[0]), "-" * (sum(widths) + 2 * len(widths) - 2), *map(line, rows[1:])]
+        sections = (list(map(printable, self.heading)), body, list(map(printable, self.notes)))
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def to_html(self) -> str:
+        def text(value: str) -> str:  # a notebook would set anything between dollars as mathematics
+            return html.escape(printable(value)).replace("$", "<span>$</span>")
+
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            sides = ("left" if j < self.n_labels else "right" for j in range(len(cells)))
+            parts = (
+                f'<{tag} style="text-align:{s}">{text(c)}</{tag}>'
+                for c, s in zip(cells, sides, strict=True)
+            )
+            return f"<tr>{''.join(parts)}</tr>"
+
+        body = "\n".join(row(cells, "td") for cells in self.cells[1:])
+        heading, notes = ("<br>".join(map(text, lines)) for lines in (self.heading, self.notes))
+        table = (
+            f"<table>\n<thead>{row(self.cells[0], 'th')}</thead>\n<tbody>\n{body}\n</tbody></table>"
+        )
+        return f"<div><p>{heading}</p>\n{table}\n<p>{notes}</p></div>"
+
+    _repr_html_ = to_html
+
+    def to_markdown(self) -> str:
+        def text(value: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&$~#!@]|:(?=//)|(?<=www)\.)", r"\\\1", printable(value))
+
+        rule = [":--" if j < self.n_labels else "--:" for j in range(len(self.cells[0]))]
+        header, *body = ([text(cell) for cell in row] for row in self.cells)
+        table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+        heading, notes = ("  \n".join(map(text, lines)) for lines in (self.heading, self.notes))
+        return "\n\n".join(part for part in (heading, table, notes) if part) + "\n"
+
+    def to_latex(self) -> str:
+        """A `table` that needs no package."""
+
+        def text(value: str) -> str:
+            return "".join(_LATEX.get(letter, letter) for letter in printable(value))
+
+        width = len(self.cells[0])
+        header, *body = (" & ".join(map(text, row)) + r" \\" for row in self.cells)
+        layout = "l" * self.n_labels + "r" * (width - self.n_labels)
+        lines = [r"\begin{table}", rf"\caption{{{' '.join(map(text, self.heading))}}}"]
+        lines += [rf"\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *body, r"\hline"]
+        lines += [r"\end{tabular}", *(rf"\par {text(note)}" for note in self.notes), r"\end{table}"]
+        return "\n".join(lines) + "\n"
+
+    def to_csv(self) -> str:
+        """The unrounded numbers."""
+        return as_csv(self.table.reset_index())
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            text = printable(value)
+            return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return "" if pd.isna(value) else value
+
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(cell, row) for row in [table.columns, *table.itertuples(index=False)])
+    return file.getvalue()
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a label cannot break a line or drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Fixed decimals, but never so few that a value looks like zero.
+
+    >>> [number(x) for x in (1.23456, 0.00001234, 0.0, 1e9, float("inf"))]
+    ['1.235', '1.23e-05', '0.000', '1.00e+09', 'inf']
+    """
+    if math.isnan(value):
+        return "NaN"
+    plain = value == 0 or 10.0 ** (1 - digits) <= abs(value) < 1e5
+    return (
+        f"{value:.{digits}f}"
+        if plain
+        else f"{value:.2e}"
+        if not 1e-3 <= abs(value) < 1
+        else f"{value:.2g}"
+    )
+
+
+def interval(lower: float, upper: float, digits: int = 3) -> str:
+    return (
+        ""
+        if math.isnan(lower) and math.isnan(upper)
+        else f"[{number(lower, digits)}, {number(upper, digits)}]"
+    )
+
+
+def p_value(p: float) -> str:
+    return "" if math.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def _width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

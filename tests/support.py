@@ -1,0 +1,39 @@
+"""Reference values and small independent solvers that several test files share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from scipy.special import expit
+
+HERE = Path(__file__).parent
+R = json.loads((HERE / "reference" / "r_values.json").read_text())
+BIRTHWT = R["birthwt"]["formula"]
+
+
+def assert_matches(actual, expected, rtol=1e-6, atol=1e-12):
+    """Compare a Series with a dict that has the same names."""
+    assert set(actual.index) == set(expected)
+    np.testing.assert_allclose(actual[list(expected)], list(expected.values()), rtol, atol)
+
+
+def simulate(n, p, seed=0, strength=1.0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, p))
+    z = -0.3 + X @ rng.normal(size=p) * strength / np.sqrt(p)
+    return X, (rng.random(n) < expit(z)).astype(float)
+
+
+def textbook_newton(X, y, weights=1.0, offset=0.0):
+    """Coefficients and standard errors by hand-derived IRLS. An intercept is added."""
+    X = np.column_stack([np.ones(len(X)), X])
+    coef = np.zeros(X.shape[1])
+    for _ in range(50):
+        p = expit(X @ coef + offset)
+        information = X.T @ (X * (weights * p * (1 - p))[:, None])
+        step = np.linalg.solve(information, X.T @ (weights * (y - p)))
+        coef += step
+        se = np.sqrt(np.diag(np.linalg.inv(information)))
+        if np.all(np.abs(step) < 1e-10 * se):
+            return coef, se
+    raise AssertionError("the reference solver did not converge")
