@@ -1,0 +1,1 @@
+"""jaxlogit beside its peers. Run `python -m benchmarks --help`."""
