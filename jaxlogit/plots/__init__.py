@@ -1,0 +1,20 @@
+"""Plots. Each draws on `ax`, or on a new figure, and returns the matplotlib `Axes`."""
+
+from jaxlogit.plots.evaluation import calibration, precision_recall, roc
+from jaxlogit.plots.intervals import bootstrap_distribution, forest
+from jaxlogit.plots.paths import cross_validation, penalty_path
+from jaxlogit.plots.predictions import decision_boundary, probability_curve
+from jaxlogit.plots.solvers import convergence
+
+__all__ = [
+    "bootstrap_distribution",
+    "calibration",
+    "convergence",
+    "cross_validation",
+    "decision_boundary",
+    "forest",
+    "penalty_path",
+    "precision_recall",
+    "probability_curve",
+    "roc",
+]

@@ -1,0 +1,63 @@
+"""What every plot shares: its axes, its legend, and text that is drawn as it was written."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxlogit.errors import DataError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 1, "linestyle": "--", "zorder": 1}
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (6, 4)) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        import matplotlib.pyplot as plt
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "matplotlib":
+            raise
+        raise ModuleNotFoundError(
+            "Plots need matplotlib. Install it with: pip install matplotlib", name="matplotlib"
+        ) from error
+    return plt.subplots(figsize=size, layout="constrained")[1]
+
+
+def require(value: Any, kind: Any, source: str) -> None:
+    if not isinstance(value, kind):
+        raise DataError(f"This plot needs the result of {source}, not {type(value).__name__}.")
+
+
+def literal(name: Any, width: int = 40, lines: int = 3) -> str:
+    """A user's name, wrapped, and escaped so that matplotlib does not read $…$ as mathematics."""
+    import matplotlib
+
+    text = ": ".join(map(str, name)) if isinstance(name, tuple) else str(name)
+    if len(text) > width * lines:  # the end is what tells one level of a category from another
+        half = width * lines // 2
+        text = f"{text[: half - 1]}…{text[-half:]}"
+    if len(text) > width:
+        text = textwrap.fill(text, width)
+    return text.replace("$", r"\$") if matplotlib.rcParams["text.parse_math"] else text
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
+    """Add (artist, text) pairs to the legend, keeping those that it has."""
+    if old := ax.get_legend():
+        texts = [text.get_text() for text in old.get_texts()]
+        entries = [*zip(old.legend_handles, texts, strict=True), *entries]
+    # The texts go in afterwards, since matplotlib hides a label that starts with an underscore.
+    new = ax.legend(
+        [each for each, _ in entries], ["-"] * len(entries), fontsize="small", **options
+    )
+    for shown, (_, text) in zip(new.get_texts(), entries, strict=True):
+        shown.set_text(text)
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"

@@ -1,0 +1,170 @@
+"""Estimates with their uncertainty: the forest plot, and a bootstrap's histogram."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.errors import DataError
+from jaxlogit.model.bootstrap import Bootstrap
+from jaxlogit.model.result import Fit
+from jaxlogit.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_METHODS = {"wald": "Wald", "profile": "Profile", "bca": "BCa"}
+_FARTHEST = 1e12  # a limit beyond this gets an arrow, so that it cannot squash the other terms
+
+
+def forest(
+    fit_or_bootstrap: Fit | Bootstrap,
+    *,
+    method: str | None = None,
+    level: float = 0.95,
+    per: Mapping[str, float] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Odds ratios and their intervals on a log axis. Arguments as for `odds_ratios`.
+
+    A bootstrap's intervals are drawn under the fit's own, if it has any. An interval that reaches
+    zero or infinity ends in an arrow.
+    """
+    canvas.require(fit_or_bootstrap, Fit | Bootstrap, "jl.fit or fit.bootstrap")
+    tables = _odds_ratios(fit_or_bootstrap, method, level, per)
+    terms = next(iter(tables.values())).index
+    if terms.empty:
+        raise DataError("The model has only an intercept, so there are no odds ratios to plot.")
+    height = 0.3 + 0.15 * len(tables) + 0.15 * (max(len(str(term)) for term in terms) > 40)
+    ax = canvas.axes(ax, (7.5, min(1.2 + height * len(terms), 100)))
+    edges = _log_axis(ax, np.concatenate([table.to_numpy().ravel() for table in tables.values()]))
+    ax.axvline(1, **canvas.GUIDE)
+
+    rows, entries, places, figures = np.arange(len(terms)), [], [], []
+    for k, (name, table) in enumerate(tables.items()):
+        y = rows + 0.36 * (k - (len(tables) - 1) / 2)
+        entries.append((_draw_intervals(ax, table, y, edges, f"C{k}", "os"[k]), name))
+        places += list(y)
+        figures += [_in_figures(*row) for row in table.to_numpy()]
+    ax.set_yticks(rows, [_with_unit(term, per or {}) for term in terms])
+    ax.set_ylim(len(terms) - 0.4, -0.6)
+    beside = ax.secondary_yaxis("right")
+    beside.set_yticks(places, figures, fontsize="small")
+    beside.tick_params(length=0)
+    ax.set_xlabel(f"Odds ratio, with its {canvas.percent(level)} interval")
+    canvas.legend(ax, entries, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    return ax
+
+
+def bootstrap_distribution(
+    bootstrap: Bootstrap,
+    term: Any,
+    *,
+    method: str | None = None,
+    level: float = 0.95,
+    bins: int = 40,
+    ax: Axes | None = None,
+) -> Axes:
+    """A histogram of one coefficient over the resamples, with its estimate and interval.
+
+    For softmax, `term` is (class, term). The title counts the resamples that cannot be drawn.
+    """
+    canvas.require(bootstrap, Bootstrap, "fit.bootstrap")
+    coef = bootstrap.coef
+    terms = list(coef.columns)
+    if term not in terms:
+        raise DataError(f"There is no term {term!r}. The terms include {terms[:12]}.")
+    place = terms.index(term)
+    draws = coef.to_numpy()[:, place]
+    estimate = bootstrap.fit.coef.to_numpy().T.ravel()[place]
+    lower, upper = bootstrap.conf_int(method, level).to_numpy()[place]
+
+    ax = canvas.axes(ax)
+    ax.hist(draws[np.isfinite(draws)], bins, color="C0", alpha=0.6)
+    line = ax.axvline(estimate, color="black")
+    # An infinite limit leaves its line undrawn, and the legend says so.
+    ends = [
+        ax.axvline(x if np.isfinite(x) else np.nan, color="C1", ls="--") for x in (lower, upper)
+    ]
+    interval = f"{canvas.percent(level)} {_named(method or 'percentile')}"
+    entries = [
+        (line, f"Estimate: {_number(estimate)}"),
+        (ends[0], f"{interval}: {_number(lower)} to {_number(upper)}"),
+    ]
+    canvas.legend(ax, entries)
+    hidden = {"at −∞": np.isneginf, "at +∞": np.isposinf, "undetermined": np.isnan}
+    counts = [f"{n:,} {how}" for how, test in hidden.items() if (n := test(draws).sum())]
+    ax.set_title("Not drawn: " + ", ".join(counts) if counts else "", fontsize="small")
+    ax.set(xlabel=f"Coefficient of {canvas.literal(term)}", ylabel=f"Resamples, of {len(draws):,}")
+    return ax
+
+
+def _odds_ratios(
+    result: Fit | Bootstrap, method: str | None, level: float, per: Mapping[str, float] | None
+) -> dict[str, pd.DataFrame]:
+    table = result.odds_ratios(method, level, per)[["odds_ratio", "lower", "upper"]]
+    assert isinstance(table, pd.DataFrame)
+    if isinstance(result, Fit):
+        return {_named(method or ("profile" if result._fitted.spec.is_firth else "wald")): table}
+    own = {} if result._fitted.cov_kind is None else _odds_ratios(result.fit, None, level, per)
+    return own | {f"Bootstrap, {_named(method or 'percentile')}": table}
+
+
+def _named(method: str) -> str:
+    return _METHODS.get(method, method)
+
+
+def _log_axis(ax: Axes, values: np.ndarray) -> tuple[float, float]:
+    from matplotlib import ticker
+
+    logs = np.log10([1, *values[(values > 1 / _FARTHEST) & (values < _FARTHEST)]])
+    span = max(np.ptp(logs), 0.02)
+    left = logs.min() - span * (0.2 if np.any(values <= 1 / _FARTHEST) else 0.06)
+    right = logs.max() + span * (0.2 if np.any(values >= _FARTHEST) else 0.06)
+    ax.set(xscale="log", xlim=(10**left, 10**right))
+    if right - left < 0.8:
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
+    else:
+        ax.xaxis.set_major_locator(
+            ticker.LogLocator(subs=(1, 2, 5))
+            if right - left < 2.6
+            else ticker.LogLocator(numticks=6)
+        )
+    ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
+    return 10**left, 10**right
+
+
+def _draw_intervals(
+    ax: Axes, table: pd.DataFrame, y: np.ndarray, edges: tuple[float, float], color: str, mark: str
+) -> Any:
+    estimate, lower, upper = np.clip(table.to_numpy().T, *edges)
+    # With one limit unknown, the line runs from the estimate to the other.
+    start, end = (np.where(np.isnan(limit), estimate, limit) for limit in (lower, upper))
+    ax.hlines(y, start, end, color=color)
+    for limit, edge, arrow in ((lower, edges[0], "<"), (upper, edges[1], ">")):
+        if (cut := limit == edge).any():
+            ax.plot(limit[cut], y[cut], arrow, color=color, clip_on=False)
+    inside = (estimate > edges[0]) & (estimate < edges[1])
+    return ax.plot(np.where(inside, estimate, np.nan), y, mark, color=color, markersize=5)[0]
+
+
+def _with_unit(term: Any, per: Mapping[str, float]) -> str:
+    unit = per.get(term[-1] if isinstance(term, tuple) else term)
+    return canvas.literal(term, lines=2) + ("" if unit is None else f" (per {unit:g})")
+
+
+def _in_figures(estimate: float, lower: float, upper: float) -> str:
+    if np.isnan(estimate):
+        return "not estimable"
+    return f"{_number(estimate)} ({_number(lower)} to {_number(upper)})"
+
+
+def _number(value: float) -> str:
+    if np.isnan(value):
+        return "unknown"
+    text = f"{value:#.3g}".rstrip(".") if value else "0"
+    return text.replace("inf", "∞").replace("-", "−")

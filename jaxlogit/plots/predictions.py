@@ -1,0 +1,144 @@
+"""What a model predicts, along one column or over two."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxlogit.errors import DataError
+from jaxlogit.model.bootstrap import Bootstrap
+from jaxlogit.model.result import Fit
+from jaxlogit.plots import canvas
+from jaxlogit.plots.scenarios import Scenarios
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_GRID = 200
+_MOST_POINTS = 5000
+
+
+def probability_curve(
+    fit_or_bootstrap: Fit | Bootstrap,
+    column: str,
+    *,
+    at: Mapping[str, Any] | None = None,
+    offset: float | None = None,
+    method: str | None = None,
+    level: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """The predicted probability along `column`, with a pointwise band; for softmax, each class's.
+
+    The other predictors are held at the values in `at`, or else at their median or commonest
+    level, and an offset at zero. The title lists them. A penalised fit has no band of its own:
+    pass its bootstrap.
+    """
+    result = fit_or_bootstrap
+    canvas.require(result, Fit | Bootstrap, "jl.fit or fit.bootstrap")
+    fit = result if isinstance(result, Fit) else result.fit
+    data = Scenarios(fit)
+    levels, held, offset = data.levels(column), data.held([column], at), data.offset(offset)
+    x = np.linspace(*data.span(column), _GRID) if levels is None else np.arange(len(levels))
+    rows = data.rows({column: x if levels is None else levels}, held)
+    has_band = result is not fit or fit._fitted.cov_kind is not None or method is not None
+    if has_band:
+        table = result.predict_interval(rows, offset=offset, method=method, level=level)
+        values = table[["probability", "lower", "upper"]].to_numpy().reshape(len(x), -1, 3)
+    else:
+        values = np.asarray(fit.predict_proba(rows, offset=offset)).reshape(len(x), -1, 1)
+
+    ax, lines, n_curves = canvas.axes(ax), [], values.shape[1]
+    for k in range(n_curves):
+        p, *band = values[:, k].T
+        place = x if levels is None else x + 0.4 * (k - (n_curves - 1) / 2) / n_curves
+        lines += ax.plot(place, p, "-" if levels is None else "o")
+        if band and levels is None:
+            ax.fill_between(x, band[0], band[1], color=lines[-1].get_color(), alpha=0.2, lw=0)
+        elif band:
+            ax.vlines(place, band[0], band[1], color=lines[-1].get_color())
+    if levels is not None:
+        width = max(8, 60 // len(levels))
+        ax.set_xticks(x, [canvas.literal(each, width) for each in levels])
+        ax.set_xlim(-0.5, len(levels) - 0.5)
+    what = "Probability"
+    if data.outcome.multiclass:
+        canvas.legend(ax, list(zip(lines, map(canvas.literal, fit.classes), strict=True)))
+    else:
+        what = canvas.literal(f"P({data.outcome.name} = {fit.classes[1]})")
+    interval = f", with its {canvas.percent(level)} interval" if has_band else ""
+    ax.set(xlabel=canvas.literal(column, 60), ylabel=what + interval, ylim=(-0.02, 1.02))
+    _say_held(ax, held, offset)
+    return ax
+
+
+def decision_boundary(
+    fit: Fit,
+    x: str | None = None,
+    y: str | None = None,
+    *,
+    at: Mapping[str, Any] | None = None,
+    offset: float | None = None,
+    threshold: float = 0.5,
+    ax: Axes | None = None,
+) -> Axes:
+    """The predicted class over two continuous columns, with the fitted rows on top.
+
+    A model of just two columns needs no `x` and `y`. Others are held as in `probability_curve`.
+    A formula's transforms are applied to the grid, so the boundary curves as the model does.
+    """
+    canvas.require(fit, Fit, "jl.fit")
+    data = Scenarios(fit)
+    if x is None and y is None and len(data.names) == 2:
+        x, y = data.names
+    if x is None or y is None or x == y:
+        raise DataError(f"Name two different predictors as x and y, from {data.names[:12]}.")
+    for name in (x, y):
+        if data.levels(name) is not None:
+            raise DataError(f"{name!r} is not continuous. Use probability_curve for it.")
+    if not 0 < threshold < 1 or (data.outcome.multiclass and threshold != 0.5):
+        raise DataError("threshold must be between 0 and 1, and is only for a binary outcome.")
+    held, offset = data.held([x, y], at), data.offset(offset)
+    # The grid stays within the data, where every transform (a logarithm, a spline) is defined.
+    u, v = np.meshgrid(np.linspace(*data.span(x), _GRID), np.linspace(*data.span(y), _GRID))
+    rows = data.rows({x: u.ravel(), y: v.ravel()}, held)
+    p = np.asarray(fit.predict_proba(rows, offset=offset)).T.reshape(-1, _GRID, _GRID)
+    if data.outcome.multiclass:
+        leads = [p[k] - np.delete(p, k, axis=0).max(axis=0) for k in range(len(p))]
+    else:
+        leads = [threshold - p[0], p[0] - threshold]
+
+    ax, entries = canvas.axes(ax, (6, 4.5)), []
+    first, second = data.numbers(x), data.numbers(y)
+    for k, (label, lead) in enumerate(zip(fit.classes, leads, strict=True)):
+        if lead.max() > 0:
+            ax.contourf(u, v, lead, [0, 2], colors=f"C{k}", alpha=0.15)
+        if lead.min() < 0 < lead.max():
+            ax.contour(u, v, lead, [0], colors="0.2", linewidths=1)
+        shown = _rows_of_class(data, label)
+        style: dict[str, Any] = {"marker": "o^sDvP"[k % 6], "color": f"C{k}", "linewidths": 0}
+        points = ax.scatter(first[shown], second[shown], 16, alpha=0.8, clip_on=False, **style)
+        points.set_in_layout(False)
+        entries.append((points, canvas.literal(label, 24, lines=2)))
+    canvas.legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    ax.set(xlabel=canvas.literal(x, 60), ylabel=canvas.literal(y))
+    _say_held(ax, held, offset)
+    return ax
+
+
+def _rows_of_class(data: Scenarios, label: Any) -> np.ndarray:
+    """Those with this outcome, thinned at one rate for all classes if there are too many."""
+    code, y, trials = data.outcome.labels.index(label), data.block.y, data.block.trials
+    has_it = y == code if trials is None else (y > 0 if code else y < trials)
+    return np.flatnonzero(has_it & (data.weights > 0))[:: -(-len(y) // _MOST_POINTS)]
+
+
+def _say_held(ax: Axes, held: Mapping[str, Any], offset: float | None) -> None:
+    pairs = [*held.items(), *([] if offset is None else [("offset", offset)])]
+    parts = [f"{k} = {v:g}" if isinstance(v, float) else f"{k} = {v}" for k, v in pairs[:8]]
+    if len(pairs) > 8:
+        parts.append(f"and {len(pairs) - 8:,} more")
+    if parts:
+        ax.set_title(canvas.literal("Held at " + ", ".join(parts), 64, lines=4), fontsize="small")

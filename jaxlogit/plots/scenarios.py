@@ -1,0 +1,71 @@
+"""Rows to predict at: some columns vary, and the others are held at typical values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data import frames
+from jaxlogit.errors import DataError
+from jaxlogit.model import options, prediction
+from jaxlogit.model.result import Fit
+
+
+class Scenarios:
+    """A fit's predictors, as its caller gave them."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fitted = fitted = fit._fitted
+        options.require_dense(fitted.dataset, "This plot")
+        self.block = block = fitted.rows("This plot")
+        used = fitted.dataset.design.variables.values()
+        self.names = list(dict.fromkeys(name for names in used for name in names))
+        self.outcome = fitted.dataset.outcome
+        self.weights = np.ones(len(block.y))
+        for factor in (block.weights, block.trials):
+            self.weights = self.weights * (1 if factor is None else factor)
+
+    def column(self, name: str) -> pd.Series:
+        if name not in self.names:
+            raise DataError(f"The model has no predictor {name!r}. It has {self.names[:12]}.")
+        return prediction.column_of(self._fitted, name)
+
+    def numbers(self, name: str) -> np.ndarray:
+        return frames.as_numbers(self.column(name), name)
+
+    def levels(self, name: str) -> list[Any] | None:
+        """The values of a category or a two-valued column, and None for a continuous one."""
+        column, known = self.column(name), self._fitted.dataset.design.levels
+        if name in known:
+            return list(known[name])
+        if frames.kind_of(column) != "number" or column.nunique() <= 2:
+            return sorted(column.unique().tolist())
+        return None
+
+    def span(self, name: str) -> tuple[float, float]:
+        values = self.numbers(name)[self.weights > 0]
+        return values.min(), values.max()
+
+    def held(self, varying: list[str], at: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The value of every other predictor: from `at`, or else its median or commonest level."""
+        others, at = [name for name in self.names if name not in varying], dict(at or {})
+        if unknown := [name for name in at if name not in others]:
+            raise DataError(f"at can hold only the other predictors {others[:12]}, not {unknown}.")
+        return {name: at[name] if name in at else self._typical(name) for name in others}
+
+    def rows(self, varying: Mapping[str, Any], held: Mapping[str, Any]) -> Any:
+        table = pd.DataFrame({**varying, **held})[self.names]
+        return table.to_numpy(float) if self._fitted.dataset.frame is None else table
+
+    def offset(self, given: float | None) -> float | None:
+        """Zero by default, for a model that has an offset."""
+        if given is None:
+            return 0.0 if self._fitted.dataset.has_offset else None
+        return float(given)
+
+    def _typical(self, name: str) -> Any:
+        if self.levels(name) is None:
+            return np.quantile(self.numbers(name), 0.5, weights=self.weights, method="inverted_cdf")
+        codes, values = pd.factorize(self.column(name), sort=True)
+        return values[np.bincount(codes, self.weights).argmax()]
