@@ -1,22 +1,72 @@
 """Logistic regression on JAX: one loss, autodiff for the rest, and a fast bootstrap."""
 
-from jaxlogit import core, datasets
-from jaxlogit.core import losses
-from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
-from jaxlogit.core.status import Status
-from jaxlogit.data.files import read_table
-from jaxlogit.data.parquet import ParquetFiles
-from jaxlogit.derivatives import closed_form
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
-from jaxlogit.model.bootstrap import Bootstrap
-from jaxlogit.model.fitting import fit
-from jaxlogit.model.many import fit_many
-from jaxlogit.model.path import fit_path
-from jaxlogit.model.result import Fit
-from jaxlogit.model.tools import check_derivatives, evaluate
 
 __version__ = "0.1.0"
 
+# Each name is imported at its first use: JAX and pandas take seconds to load, which
+# `jaxlogit --help` should not wait for, and matplotlib need not be installed.
+_HOMES = {
+    "L1": "core.penalties",
+    "L2": "core.penalties",
+    "Bootstrap": "model.bootstrap",
+    "ElasticNet": "core.penalties",
+    "Firth": "core.penalties",
+    "Fit": "model.result",
+    "ParquetFiles": "data.parquet",
+    "Status": "core.status",
+    "check_derivatives": "model.tools",
+    "evaluate": "model.tools",
+    "fit": "model.fitting",
+    "fit_many": "model.many",
+    "fit_path": "model.path",
+    "odds_ratio_table": "model.table",
+    "read_table": "data.files",
+}
+_MODULES = {
+    "closed_form": "derivatives.closed_form",
+    "core": "core",
+    "datasets": "datasets",
+    "losses": "core.losses",
+    "plots": "plots",
+}
+
+if TYPE_CHECKING:
+    from jaxlogit import core, datasets
+    from jaxlogit import plots as plots
+    from jaxlogit.core import losses
+    from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
+    from jaxlogit.core.status import Status
+    from jaxlogit.data.files import read_table
+    from jaxlogit.data.parquet import ParquetFiles
+    from jaxlogit.derivatives import closed_form
+    from jaxlogit.model.bootstrap import Bootstrap
+    from jaxlogit.model.fitting import fit
+    from jaxlogit.model.many import fit_many
+    from jaxlogit.model.path import fit_path
+    from jaxlogit.model.result import Fit
+    from jaxlogit.model.table import odds_ratio_table
+    from jaxlogit.model.tools import check_derivatives, evaluate
+else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            value = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        elif name in _HOMES:
+            value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+# Without `plots`, so that `import *` works where matplotlib is missing.
 __all__ = [
     "L1",
     "L2",
@@ -39,5 +89,6 @@ __all__ = [
     "fit_many",
     "fit_path",
     "losses",
+    "odds_ratio_table",
     "read_table",
 ]

@@ -17,10 +17,14 @@ _LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"},
     **{"*": "{*}", "`": r"\textasciigrave{}", '"': "{''}"},
 }
+# Also after a semicolon, where spreadsheets in much of Europe start a new cell.
+_FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@＝＋－＠])')
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
+    """Prints as a table, in a terminal or a notebook. Each `to_…` method returns a string."""
+
     table: pd.DataFrame  # the numbers, unrounded
     heading: tuple[str, ...]
     cells: tuple[tuple[str, ...], ...]  # as shown, the header first
@@ -78,7 +82,8 @@ class Report:
         """A `table` that needs no package."""
 
         def text(value: str) -> str:
-            return "".join(_LATEX.get(letter, letter) for letter in printable(value))
+            escaped = "".join(_LATEX.get(letter, letter) for letter in printable(value))
+            return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # pairs would join into one sign
 
         width = len(self.cells[0])
         header, *body = (" & ".join(map(text, row)) + r" \\" for row in self.cells)
@@ -98,8 +103,7 @@ def as_csv(table: pd.DataFrame) -> str:
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):
-            text = printable(value)
-            return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+            return _FORMULA_START.sub("'", printable(value))
         return "" if pd.isna(value) else value
 
     file = io.StringIO()
@@ -121,14 +125,9 @@ def number(value: float, digits: int = 3) -> str:
     """
     if math.isnan(value):
         return "NaN"
-    plain = value == 0 or 10.0 ** (1 - digits) <= abs(value) < 1e5
-    return (
-        f"{value:.{digits}f}"
-        if plain
-        else f"{value:.2e}"
-        if not 1e-3 <= abs(value) < 1
-        else f"{value:.2g}"
-    )
+    if value == 0 or 10.0 ** (1 - digits) <= abs(value) < 1e5:
+        return f"{value:.{digits}f}"
+    return f"{value:.2g}" if 1e-3 <= abs(value) < 1 else f"{value:.2e}"
 
 
 def interval(lower: float, upper: float, digits: int = 3) -> str:

@@ -1,0 +1,6 @@
+"""`python -m jaxlogit`."""
+
+from jaxlogit.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

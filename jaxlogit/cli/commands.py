@@ -1,0 +1,146 @@
+"""The commands and their help."""
+
+from enum import Enum
+from typing import Annotated, Any
+
+import typer
+
+from jaxlogit import __version__
+from jaxlogit.cli import options as o
+from jaxlogit.cli.drawing import check_plot
+from jaxlogit.cli.request import Request
+from jaxlogit.cli.startup import load_library
+from jaxlogit.cli.streams import write
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"jaxlogit {__version__}\n", as_file=False)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Logistic regression, with a fast bootstrap.
+
+    \b
+    Examples:
+      jaxlogit fit births.csv "low ~ age + race + smoke" --bootstrap 2000
+      jaxlogit table births.csv "low ~ age + race + smoke" --format markdown
+      jaxlogit fit --help
+    """
+
+
+@app.command()
+def fit(
+    context: typer.Context,
+    file: o.File,
+    formula: o.Formula,
+    bootstrap: o.Bootstrap = None,
+    seed: o.Seed = None,
+    strata: o.Strata = None,
+    interval: o.Interval = None,
+    level: o.Level = None,
+    per: o.Per = None,
+    loss: o.Loss = o.Losses.logistic,
+    event: o.Event = None,
+    reference: o.Reference = None,
+    trials: o.Trials = None,
+    offset: o.Offset = None,
+    freq_weights: o.FreqWeights = None,
+    weights: o.Weights = None,
+    sampling_weights: o.SamplingWeights = None,
+    cluster: o.Cluster = None,
+    cov: o.Cov = None,
+    penalty: o.Penalty = None,
+    alpha: o.Alpha = None,
+    l1_ratio: o.L1Ratio = None,
+    standardize: o.Standardize = False,
+    max_steps: o.MaxSteps = None,
+    format: o.Format = o.Formats.text,
+    plot: o.Plot = None,
+    predict: o.Predict = None,
+    threshold: o.Threshold = None,
+    decimal: o.Decimal = None,
+    separator: o.Separator = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Fit a model, and print its odds ratios with their intervals.
+
+    \b
+    Examples:
+      jaxlogit fit births.csv "low ~ age + race + smoke" --bootstrap 2000
+      jaxlogit fit births.csv "low ~ lwt + smoke" --per lwt=10 --interval profile
+      jaxlogit fit trial.xlsx "status ~ dose" --event cured --penalty firth
+      jaxlogit fit births.csv "low ~ age" --predict new.csv --format csv
+    """
+    request = _start(**locals())
+    from jaxlogit.cli.running import run_fit
+
+    run_fit(request)
+
+
+@app.command()
+def table(
+    context: typer.Context,
+    file: o.File,
+    formula: o.Formula,
+    interval: o.TableInterval = None,
+    level: o.Level = None,
+    per: o.Per = None,
+    event: o.Event = None,
+    trials: o.Trials = None,
+    offset: o.Offset = None,
+    freq_weights: o.FreqWeights = None,
+    weights: o.Weights = None,
+    sampling_weights: o.SamplingWeights = None,
+    cluster: o.Cluster = None,
+    cov: o.Cov = None,
+    penalty: o.TablePenalty = None,
+    format: o.Format = o.Formats.text,
+    decimal: o.Decimal = None,
+    separator: o.Separator = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Print crude and adjusted odds ratios side by side.
+
+    \b
+    Examples:
+      jaxlogit table births.csv "low ~ lwt + race + smoke" --per lwt=10
+      jaxlogit table births.csv "low ~ lwt + race + smoke" --format latex > table.tex
+    """
+    request = _start(**locals())
+    from jaxlogit.cli.running import run_table
+
+    run_table(request)
+
+
+def _start(context: typer.Context, **given: Any) -> Request:
+    request = Request(**{name: _plain(value) for name, value in given.items() if value is not None})
+    check_plot(request)
+    if context.obj:  # The process is the command's own.
+        load_library()
+    return request
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_plain, value))
+    return value.value if isinstance(value, Enum) else value

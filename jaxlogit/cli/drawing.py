@@ -1,0 +1,60 @@
+"""--plot: checked before the fit, and drawn after it."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlogit.cli.request import Request, UsageError
+from jaxlogit.errors import DataError
+
+_FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff")
+
+
+def check_plot(request: Request) -> None:
+    if request.plot is None:
+        return
+    path = Path(os.path.expanduser(request.plot))
+    for source in (request.file, request.predict):
+        with contextlib.suppress(OSError):
+            # Links and redirections reach one file by several names.
+            if source and os.path.samestat(
+                path.stat(), os.stat(0 if source == "-" else os.path.expanduser(source))
+            ):
+                raise UsageError(f"--plot {path} would overwrite an input. Choose another name.")
+    if path.suffix[1:].lower() not in _FORMATS:
+        raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
+    if request.loss in ("probit", "cloglog"):
+        raise UsageError(f"--plot draws odds ratios, which --loss {request.loss} does not have.")
+    try:
+        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+    except OSError as error:
+        raise UsageError(f"Cannot write the --plot file {path}: {error.strerror}.") from None
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise UsageError("--plot needs matplotlib: python -m pip install matplotlib") from None
+
+
+def draw(request: Request, result: Any, per: Mapping[str, float]) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")  # needs no display
+    from matplotlib import pyplot
+
+    from jaxlogit.plots import forest
+
+    path = Path(os.path.expanduser(str(request.plot)))
+    method = request.bootstrap_method if request.bootstrap else request.fit_method
+    figure: Any = forest(result, method=method, level=request.confidence, per=per or None).figure
+    picture = io.BytesIO()  # A failure to draw leaves an earlier plot as it was.
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
+    pyplot.close(figure)
+    try:
+        path.write_bytes(picture.getvalue())
+    except OSError as error:
+        raise DataError(f"Cannot write the --plot file {path}: {error.strerror}.") from None

@@ -1,0 +1,113 @@
+"""Each option's name, type and help."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _one_of(text: str) -> Any:
+    return Option(help=text, case_sensitive=False)
+
+
+def _interval(text: str) -> Any:
+    return Option("--interval", "--method", metavar="METHOD", help=text, case_sensitive=False)
+
+
+def _column(text: str) -> Any:
+    return Option(metavar="COLUMN", help=text)
+
+
+Formats = StrEnum("Formats", "text json csv markdown latex html")
+Losses = StrEnum("Losses", "logistic softmax probit cloglog")
+Penalties = StrEnum("Penalties", "l1 l2 elasticnet firth")
+TablePenalties = StrEnum("TablePenalties", "firth")
+Intervals = StrEnum("Intervals", "wald profile percentile basic bca")
+TableIntervals = StrEnum("TableIntervals", "wald profile")
+Covariances = StrEnum(
+    "Covariances", {"model": "model", "HC0": "HC0", "HC1": "HC1", "HC2": "HC2", "HC3": "HC3"}
+)
+
+File = Annotated[
+    str,
+    Argument(metavar="FILE", help="A CSV, TSV, Excel, Parquet or Stata file; - is standard input."),
+]
+Formula = Annotated[str, Argument(metavar="FORMULA", help='In quotes, as in "low ~ age + race".')]
+
+Loss = Annotated[Losses, _one_of("The model. softmax is for more than two outcomes.")]
+Event = Annotated[
+    str | None,
+    Option(metavar="LABEL", help="The outcome that counts as the event. Default: 1, true or yes."),
+]
+Reference = Annotated[
+    str | None, Option(metavar="LABEL", help="The class that softmax compares the others with.")
+]
+Trials = Annotated[str | None, _column("Trials in each row. The outcome then counts the events.")]
+Offset = Annotated[str | None, _column("Added to the linear predictor, with coefficient 1.")]
+FreqWeights = Annotated[str | None, _column("Frequency weights: the same as repeating rows.")]
+Weights = Annotated[
+    str | None, _column("Short for --freq-weights, for whole counts. Not for survey weights.")
+]
+SamplingWeights = Annotated[
+    str | None, _column("Survey or inverse-probability weights, with robust errors.")
+]
+Cluster = Annotated[str | None, _column("Groups of correlated rows, such as patients or sites.")]
+Cov = Annotated[Covariances | None, _one_of("Model-based or robust standard errors.")]
+
+Penalty = Annotated[Penalties | None, _one_of("firth gives finite estimates for separated data.")]
+TablePenalty = Annotated[TablePenalties | None, _one_of("Finite estimates for separated data.")]
+Alpha = Annotated[float | None, Option(metavar="A", help="The strength of l1, l2 or elasticnet.")]
+L1Ratio = Annotated[
+    float | None, Option(metavar="R", help="The share of l1 in elasticnet. Default: 0.5.")
+]
+Standardize = Annotated[
+    bool, Option("--standardize", help="Penalise each slope per standard deviation of its column.")
+]
+MaxSteps = Annotated[int | None, Option(metavar="N", min=1, help="A limit on the solver's steps.")]
+
+Interval = Annotated[
+    list[Intervals] | None,
+    _interval(
+        "For the fit: wald (the default) or profile (the default with firth). For the bootstrap: "
+        "percentile (the default), basic or bca. Give it twice to choose both."
+    ),
+]
+TableInterval = Annotated[
+    list[TableIntervals] | None,
+    _interval("wald (the default) or profile (the default with firth)."),
+]
+Level = Annotated[float | None, Option(metavar="P", help="The confidence level. Default: 0.95.")]
+Per = Annotated[
+    list[str] | None,
+    Option(metavar="TERM=UNITS", help="An odds ratio for several units. May be repeated."),
+]
+Bootstrap = Annotated[
+    int | None, Option(metavar="N", min=1, help="Add intervals from N resamples, such as 2000.")
+]
+Seed = Annotated[int | None, Option(metavar="N", min=0, help="Fixes the resamples. Default: 0.")]
+Strata = Annotated[str | None, _column("Resample within these groups, which keep their sizes.")]
+
+Format = Annotated[Formats, _one_of("How the results are written to standard output.")]
+Plot = Annotated[
+    str | None, Option(metavar="FILE", help="Save a forest plot as .png, .svg or .pdf.")
+]
+Predict = Annotated[
+    str | None, Option(metavar="NEW", help="Predict the outcome for each row of this file.")
+]
+Threshold = Annotated[
+    float | None,
+    Option(metavar="P", help="Predict the event from this probability up. Default: 0.5."),
+]
+
+Decimal = Annotated[str | None, Option(metavar="MARK", help='The decimal mark, "." or ",".')]
+Separator = Annotated[
+    str | None, Option(metavar="CHAR", help='The character between cells, "tab" or "space".')
+]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, such as cp1250.")]
+Sheet = Annotated[
+    str | None, Option(metavar="NAME", help="An Excel sheet's name, or its position from 1.")
+]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="MARK", help="A missing value, in place of the usual marks. May be repeated."),
+]

@@ -1,0 +1,108 @@
+"""Results in each format."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.cli.request import Request
+from jaxlogit.model.bootstrap import Bootstrap
+from jaxlogit.model.report import Report, number
+from jaxlogit.model.result import Fit
+
+
+def render(report: Report, format: str) -> str:
+    text = str(report) if format == "text" else getattr(report, f"to_{format}")()
+    return text.removesuffix("\n") + "\n"
+
+
+def prediction_report(predictions: pd.DataFrame, request: Request) -> Report:
+    cells = [("row", *predictions.columns)]
+    if request.format != "csv":  # which takes the unrounded table
+        for row, *chances, label in predictions.itertuples():
+            shown = ("" if math.isnan(p) else number(p, 4) for p in chances)
+            cells.append((str(row), *shown, "" if label is None else str(label)))
+    source = "standard input" if request.predict == "-" else request.predict
+    return Report(predictions, (f"Predictions for {source}",), tuple(cells))
+
+
+def fit_document(
+    request: Request,
+    formula: str,
+    fit: Fit,
+    resamples: Bootstrap | None,
+    report: Report,
+    per: Mapping[str, float],
+) -> dict[str, Any]:
+    table, is_softmax = report.table, request.loss == "softmax"
+    default = "profile" if request.penalty == "firth" else "wald"
+    document = {
+        "formula": formula,
+        "loss": request.loss,
+        **({"classes": fit.classes} if is_softmax else {"event": fit.classes[1]}),
+        "n_rows": fit.n_rows,
+        "n_dropped": fit.n_dropped,
+        **{name: _by_term(table, name) for name in ("coef", "se", "p")},
+        "per": per,
+        "level": request.confidence,
+        "interval": None if request.is_shrunk else request.fit_method or default,
+        "interval_of": "odds_ratio" if "odds_ratio" in table else "coef",
+        **{name: _by_term(table, name) for name in ("odds_ratio", "lower", "upper")},
+    }
+    if request.sampling_weights is None:
+        names = ["loglik", "deviance", "null_deviance"]
+        names += [] if request.is_shrunk else ["aic", "bic"]
+        document |= {name: getattr(fit, name) for name in names}
+    if resamples is not None:
+        document["bootstrap"] = {
+            "n_resamples": resamples.n_resamples,
+            "seed": request.seed or 0,
+            "interval": request.bootstrap_method or "percentile",
+            **resamples.counts,
+            **{name: _by_term(table, f"bootstrap_{name}") for name in ("lower", "upper")},
+        }
+    return document | {"heading": report.heading, "notes": report.notes}
+
+
+def table_document(request: Request, report: Report) -> dict[str, Any]:
+    rows = records(report.table)
+    return {
+        "heading": report.heading,
+        "level": request.confidence,
+        "rows": rows,
+        "notes": report.notes,
+    }
+
+
+def records(table: pd.DataFrame) -> list[Any]:
+    return table.reset_index().to_dict("records")
+
+
+def _by_term(table: pd.DataFrame, name: str) -> dict[str, Any]:
+    """For softmax, by term and then by class. Every term is there, with or without a value."""
+    values = table[name].tolist() if name in table else [None] * len(table)
+    if table.index.nlevels == 1:
+        return dict(zip(table.index, values, strict=True))
+    nested: dict[str, Any] = {}
+    for (label, term), value in zip(table.index, values, strict=True):
+        nested.setdefault(term, {})[label] = value
+    return nested
+
+
+def as_json(document: Mapping[str, Any]) -> str:
+    return json.dumps(_strict(document), indent=2, allow_nan=False, default=str) + "\n"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity or NaN. Python's float() and JavaScript's Number() read these words."""
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value

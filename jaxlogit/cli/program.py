@@ -1,0 +1,53 @@
+"""The program's start and end: exit statuses, and one plain line for whatever goes wrong."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from jaxlogit.cli.commands import app
+from jaxlogit.cli.request import UsageError
+from jaxlogit.cli.streams import prepare_streams, tell
+from jaxlogit.cli.wording import as_typed
+from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
+
+_REPEATABLE = {"--per", "--interval", "--method", "--missing"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status.
+
+    With `argv`, the caller is another Python program, whose process keeps its settings.
+    """
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    command = arguments[0] if arguments else ""
+    if argv is None:
+        prepare_streams()
+    try:
+        _refuse_repeats(arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", DataWarning)
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+            warnings.showwarning = lambda text, *_, **__: tell(
+                f"Warning: {as_typed(str(text), command)}"
+            )
+            app(arguments, prog_name="jaxlogit", obj=argv is None)
+    except SystemExit as end:
+        return int(end.code or 0)
+    except UsageError as error:
+        tell(f"Error: {error}")
+        return 2
+    except (DataError, SeparationError, ConvergenceError) as error:
+        tell(f"Error: {as_typed(str(error), command)}")
+        return 1
+    except MemoryError:
+        tell("Error: There is not enough memory. Use fewer rows, terms or resamples.")
+        return 1
+    return 0
+
+
+def _refuse_repeats(arguments: list[str]) -> None:
+    """The parser would keep the last value and drop the others without a word."""
+    names = [word.partition("=")[0] for word in arguments if word.startswith("--")]
+    for name in names:
+        if names.count(name) > 1 and name not in _REPEATABLE:
+            raise UsageError(f"{name} is given more than once. Keep one.")

@@ -1,0 +1,180 @@
+"""What was asked for, and the combinations that are refused before any file is read."""
+
+import math
+from dataclasses import dataclass
+
+from jaxlogit.cli.streams import decoded
+
+_FIT_METHODS = ("wald", "profile")
+
+
+class UsageError(Exception):
+    """The options contradict each other, or one of them would have no effect."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options by name. None stands for one that was not given."""
+
+    file: str
+    formula: str
+    format: str = "text"
+    loss: str = "logistic"
+    event: str | None = None
+    reference: str | None = None
+    trials: str | None = None
+    offset: str | None = None
+    weights: str | None = None
+    freq_weights: str | None = None
+    sampling_weights: str | None = None
+    cluster: str | None = None
+    cov: str | None = None
+    penalty: str | None = None
+    alpha: float | None = None
+    l1_ratio: float | None = None
+    standardize: bool = False
+    max_steps: int | None = None
+    interval: tuple[str, ...] = ()
+    level: float | None = None
+    per: tuple[str, ...] = ()
+    bootstrap: int | None = None
+    seed: int | None = None
+    strata: str | None = None
+    plot: str | None = None
+    predict: str | None = None
+    threshold: float | None = None
+    decimal: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    missing: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_model(self)
+        _check_intervals(self)
+        _check_outputs(self)
+
+    @property
+    def is_shrunk(self) -> bool:
+        return bool(self.alpha)
+
+    @property
+    def confidence(self) -> float:
+        return 0.95 if self.level is None else self.level
+
+    @property
+    def fit_method(self) -> str | None:
+        return next((name for name in self.interval if name in _FIT_METHODS), None)
+
+    @property
+    def bootstrap_method(self) -> str | None:
+        return next((name for name in self.interval if name not in _FIT_METHODS), None)
+
+    @property
+    def units(self) -> list[tuple[str, float]]:
+        return [_unit(text) for text in self.per]
+
+
+def _unit(text: str) -> tuple[str, float]:
+    name, _, written = decoded(text).rpartition("=")
+    try:
+        size = float(written)
+    except ValueError:
+        size = math.nan
+    _refuse(
+        not name.strip() or not math.isfinite(size) or size == 0,
+        f"--per takes a term and a number other than zero, as in --per age=10, not {text!r}.",
+    )
+    return name.strip(), size
+
+
+def _refuse(wrong: object, message: str) -> None:
+    if wrong:
+        raise UsageError(message)
+
+
+def _check_model(asked: Request) -> None:
+    _refuse(
+        "~" in asked.file[1:] and "~" not in asked.formula,
+        "The file comes first, and then the formula in quotes.",
+    )
+    shrinks = asked.penalty in ("l1", "l2", "elasticnet")
+    for name, given in (("--alpha", asked.alpha is not None), ("--standardize", asked.standardize)):
+        _refuse(given and not shrinks, f"{name} needs --penalty l1, l2 or elasticnet.")
+    _refuse(
+        shrinks and asked.alpha is None,
+        f"--penalty {asked.penalty} needs its strength, as in --alpha 0.01.",
+    )
+    _refuse(not 0 <= (asked.alpha or 0) < math.inf, "--alpha must be finite and not negative.")
+    if asked.l1_ratio is not None:
+        _refuse(asked.penalty != "elasticnet", "--l1-ratio needs --penalty elasticnet.")
+        _refuse(not 0 <= asked.l1_ratio <= 1, "--l1-ratio must be between 0 and 1.")
+    _refuse(
+        (asked.weights, asked.freq_weights, asked.sampling_weights).count(None) < 2,
+        "Give only one of --weights, --freq-weights and --sampling-weights.",
+    )
+    _refuse(
+        asked.is_shrunk and asked.cov,
+        "A penalised fit has no valid standard errors. Leave out --cov, and use --bootstrap 2000.",
+    )
+    _refuse(
+        asked.is_shrunk and asked.cluster is not None and not asked.bootstrap,
+        "With this penalty, --cluster affects only the bootstrap. Add --bootstrap 2000.",
+    )
+
+
+def _check_intervals(asked: Request) -> None:
+    _refuse(not 0 < asked.confidence < 1, "--level must be between 0 and 1, as in --level 0.95.")
+    _refuse(
+        set(asked.interval) - {asked.fit_method, asked.bootstrap_method},
+        "--interval takes one of wald and profile, and one of percentile, basic and bca.",
+    )
+    for name, value in (
+        ("--seed", asked.seed),
+        ("--strata", asked.strata),
+        (f"--interval {asked.bootstrap_method}", asked.bootstrap_method),
+    ):
+        _refuse(value is not None and not asked.bootstrap, f"{name} needs --bootstrap N.")
+    if asked.is_shrunk:
+        _refuse(
+            asked.fit_method or (not asked.bootstrap and (asked.level or asked.plot)),
+            "A penalised fit has intervals, for --interval, --level or --plot, only from the "
+            "bootstrap: use --bootstrap 2000, with --interval percentile, basic or bca.",
+        )
+    robust = {
+        "--cluster": asked.cluster is not None,
+        "--sampling-weights": asked.sampling_weights is not None,
+        f"--cov {asked.cov}": asked.cov not in (None, "model"),
+    }
+    for name in (name for name, given in robust.items() if given):
+        _refuse(
+            asked.fit_method == "profile",
+            f"Profile intervals would ignore {name}. Use --interval wald.",
+        )
+        _refuse(
+            asked.penalty == "firth",
+            f"--penalty firth is not valid with {name}. Leave one out. For separated data, merge "
+            "rare categories, or use jaxlogit fit --penalty l2 --alpha 0.01 --bootstrap 2000.",
+        )
+
+
+def _check_outputs(asked: Request) -> None:
+    _refuse(
+        asked.units and asked.loss in ("probit", "cloglog"),
+        f"--per scales odds ratios, which --loss {asked.loss} does not have.",
+    )
+    if asked.threshold is not None:
+        _refuse(asked.predict is None, "--threshold needs --predict NEW.")
+        _refuse(asked.loss == "softmax", "--threshold is for an outcome with two values.")
+        _refuse(not 0 <= asked.threshold <= 1, "--threshold must be between 0 and 1.")
+    _refuse(
+        asked.file == asked.predict == "-",
+        "Standard input can be the data or the --predict file, but not both.",
+    )
+    if asked.predict is not None and asked.format == "csv" and asked.plot is None:
+        for name in ("bootstrap", "interval", "level", "per", "cov", "cluster"):
+            _refuse(
+                getattr(asked, name),
+                f"--format csv with --predict holds only the predictions, which --{name} does not "
+                "change. Leave it out, or use --format json for both.",
+            )

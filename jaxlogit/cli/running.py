@@ -1,0 +1,110 @@
+"""What the commands do, with everything that can be refused done before the bootstrap."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.cli import inputs, output
+from jaxlogit.cli.drawing import draw
+from jaxlogit.cli.request import Request
+from jaxlogit.cli.streams import decoded, write
+from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
+from jaxlogit.data.names import listing, nearest
+from jaxlogit.errors import DataError, warn
+from jaxlogit.model.fitting import fit
+from jaxlogit.model.result import Fit
+from jaxlogit.model.table import odds_ratio_table
+
+
+def run_fit(request: Request) -> None:
+    data = inputs.read_data(request)
+    new = None if request.predict is None else inputs.read_new(request, data.columns)
+    formula, strata = inputs.formula_for(request, data), inputs.column(request, "strata", data)
+    model = fit(
+        formula,
+        data,
+        loss=request.loss,
+        penalty=_penalty(request),
+        reference=None if request.reference is None else decoded(request.reference),
+        max_steps=request.max_steps,
+        **inputs.model_keywords(request, data),
+    )
+    slopes = [name for name in model.coef.index if name != "Intercept"]
+    if not slopes and (request.per or request.plot):
+        raise DataError("The model has no predictor, so no odds ratio for --per or --plot.")
+    per = inputs.units(request, data, slopes)
+    for name in (name for name in per if name not in slopes):
+        hint = nearest(name, slopes) or f" It has {listing(slopes)}."
+        raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
+    predictions = None if new is None else _predictions(request, model, new)
+
+    resamples, level = None, request.confidence
+    if request.bootstrap:
+        resamples = model.bootstrap(request.bootstrap, seed=request.seed or 0, strata=strata)
+        method = request.bootstrap_method
+        report = resamples.summary(method, level, per, fit_method=request.fit_method)
+    else:
+        report = model.summary(request.fit_method, level, per)
+
+    if request.format == "json":
+        document = output.fit_document(request, formula, model, resamples, report, per)
+        if predictions is not None:
+            document["predictions"] = output.records(predictions)
+        text = output.as_json(document)
+    elif predictions is None:
+        text = output.render(report, request.format)
+    else:
+        text = output.render(output.prediction_report(predictions, request), request.format)
+        if request.format != "csv":  # A CSV file holds one table.
+            text = f"{output.render(report, request.format)}\n{text}"
+    write(text, as_file=request.format != "text")
+    if request.plot is not None:
+        draw(request, model if resamples is None else resamples, per)
+
+
+def run_table(request: Request) -> None:
+    data = inputs.read_data(request)
+    report = odds_ratio_table(
+        inputs.formula_for(request, data),
+        data,
+        per=inputs.units(request, data, data.columns),
+        method=request.fit_method,
+        level=request.confidence,
+        penalty=_penalty(request),
+        **inputs.model_keywords(request, data),
+    )
+    if request.format == "json":
+        text = output.as_json(output.table_document(request, report))
+    else:
+        text = output.render(report, request.format)
+    write(text, as_file=request.format != "text")
+
+
+def _penalty(request: Request) -> Any:
+    match request.penalty:
+        case "firth":
+            return Firth()
+        case "l1":
+            return L1(request.alpha, standardize=request.standardize)
+        case "l2":
+            return L2(request.alpha, standardize=request.standardize)
+        case "elasticnet":
+            ratio = 0.5 if request.l1_ratio is None else request.l1_ratio
+            return ElasticNet(request.alpha, ratio, standardize=request.standardize)
+    return None
+
+
+def _predictions(request: Request, model: Fit, new: pd.DataFrame) -> pd.DataFrame:
+    try:
+        chances = model.predict_proba(new)
+        labels = model.predict(new, 0.5 if request.threshold is None else request.threshold)
+    except DataError as error:
+        raise DataError(f"In the --predict file: {error}") from None
+    if request.loss == "softmax":
+        table = chances.add_prefix("probability_")
+    else:
+        table = pd.DataFrame({"probability": chances}, new.index)
+    if incomplete := int(np.isnan(table.to_numpy()).any(axis=1).sum()):
+        warn(f"No prediction for {incomplete:,} of {len(new):,} new rows, for missing values.")
+    return table.assign(prediction=pd.Series(labels, new.index, object)).rename_axis("row")

@@ -1,0 +1,54 @@
+"""The library's messages, with their remedies spelled as a command line takes them."""
+
+import ast
+import re
+import shlex
+
+_STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_KEYWORDS = "event|reference|trials|offset|cluster|strata|cov|loss|missing"
+_PHRASES = {
+    r"\w+= or (?=--)": "",
+    r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",
+    r"(?:penalty=)?jl\.L2\(alpha\)": "--penalty l2 --alpha 0.01",
+    r"(?:penalty=)?jl\.L1\(alpha\)": "--penalty l1 --alpha 0.01",
+    r"fit\.bootstrap\(\d*\)(?:\.conf_int\(\))?": "--bootstrap 2000",
+    r"pass intercept=False": "add '- 1' to the formula",
+    r"offset=, a column's name or an array": "--offset COLUMN",
+    r" or make (?:it a|the column a pandas) Categorical": "",
+    r"Convert it, as with pandas\.to_numeric": "Save it as numbers",
+    r" or, with an optax optimizer, change the learning rate": "",
+    r"\bn_resamples\b": "--bootstrap",
+    r"\bmax_steps=?": "--max-steps",
+    r"\bfreq_weights\b=?": "--freq-weights",
+    r"\bsampling_weights\b=?": "--sampling-weights",
+}
+# Quoted text is matched too, and kept: it is the user's own, whatever it looks like.
+_PARTS = re.compile(
+    "|".join(f"(?P<p{i}>{phrase})" for i, phrase in enumerate(_PHRASES))
+    + rf"|\b(?P<keyword>{_KEYWORDS})=(?P<value>{_STRING}|-?\w+(?:\.\d+)?)?"
+    + rf"|(?<!\w)(?:{_STRING})"
+)
+
+
+def as_typed(message: str, command: str = "fit") -> str:
+    """
+    >>> as_typed("Say which, with event='very ill' or event=2.")
+    "Say which, with --event 'very ill' or --event 2."
+    """
+
+    def respell(match: re.Match[str]) -> str:
+        for i, spelling in enumerate(_PHRASES.values()):
+            if match[f"p{i}"]:
+                return spelling
+        keyword, value = match["keyword"], match["value"]
+        if keyword is None:
+            return match[0]
+        option = (
+            "jaxlogit fit --loss" if (keyword, command) == ("loss", "table") else f"--{keyword}"
+        )
+        if value is None:
+            return option
+        text = ast.literal_eval(value) if value.startswith(("'", '"')) else value
+        return f"{option} {shlex.quote(text)}"
+
+    return _PARTS.sub(respell, message)
