@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
@@ -13,62 +14,80 @@ from jaxlogit.core.matrix import Dense
 from jaxlogit.core.problem import Problem, Rows
 from jaxlogit.core.tracing import as_pytree
 
+BINARY = (losses.logistic, losses.probit, losses.cloglog)
+
 
 def build(
     coef: Any, X: Any, y: Any, loss: Any, weights: Any, offset: Any, penalty: Any
 ) -> tuple[Problem, Array]:
     """The problem and the coefficients (zeros if None), all in one floating-point type."""
-    X, y = jnp.asarray(X), jnp.asarray(y)
-    given = [X] if coef is None else [X, jnp.asarray(coef)]
-    floats = [a.dtype for a in given if jnp.issubdtype(a.dtype, jnp.floating)]
+    X, coef = jnp.asarray(X), None if coef is None else jnp.asarray(coef)
+    dtypes = [X.dtype] if coef is None else [X.dtype, coef.dtype]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     dtype = max(floats, key=lambda t: t.itemsize, default=jnp.result_type(float))
-    if X.ndim != 2 or y.ndim == 0 or len(y) != len(X):
+    loss = _loss_function(loss)
+    X, y = X.astype(dtype), _outcomes(y, loss, coef, dtype)
+    if X.ndim != 2 or y.ndim == 0 or len(y) != len(X) or X.size == 0:
         raise ValueError(f"X must be rows × columns and y as long: got {X.shape} and {y.shape}.")
-    if isinstance(loss, str):
-        if loss not in losses.BY_NAME:
-            raise ValueError(f"Unknown loss {loss!r}. Give a function or {list(losses.BY_NAME)}.")
-        loss = losses.BY_NAME[loss]
-    elif isinstance(loss, Partial) and not loss.args and not loss.keywords:
-        loss = loss.func
-    if y.ndim == 1 and (loss is losses.softmax or jnp.ndim(given[-1]) == 2 == len(given)):
-        y = _one_hot(y, None if coef is None else given[1].shape[-1], loss)
-    if y.ndim > 1 and loss in (losses.logistic, losses.probit, losses.cloglog):
-        raise ValueError(f"y has shape {y.shape}. Flatten it, or pass loss='softmax' for classes.")
 
-    X, y = X.astype(dtype), y.astype(dtype)
     shape = X.shape[1:] + y.shape[1:]
-    coef = jnp.zeros(shape, dtype) if coef is None else given[1].astype(dtype)
+    coef = jnp.zeros(shape, dtype) if coef is None else coef.astype(dtype)
     if coef.shape != shape:
         raise ValueError(f"The coefficients must have shape {shape}, not {coef.shape}.")
     weights = _spread(1 if weights is None else weights, y.shape[:1], dtype, "weights")
+    weights = _nan_unless(weights >= 0, weights)
     offset = None if offset is None else _spread(offset, y.shape, dtype, "offset")
 
     row = jax.ShapeDtypeStruct(y.shape[1:], dtype)
-    known = any(loss is builtin for builtin in losses.BY_NAME.values())
-    traced = Partial(loss) if known else as_pytree(loss, "loss", row, row)
+    traced = Partial(loss) if loss in losses.BY_NAME.values() else as_pytree(loss, "loss", row, row)
     smooth, l1, unpenalised = _penalty(penalty, X, weights, coef)
     free = jnp.ones(shape, bool)
     if loss is losses.softmax:
         # Adding a number to every class changes nothing, so the first class is held where no
         # penalty settles the choice.
         free = free.at[:, 0].set(~jnp.all(unpenalised, axis=1))
-    size = jnp.sqrt(jnp.mean(jax.lax.stop_gradient(X) ** 2, axis=0))
-    scale = _spread(jnp.where(size > 0, size, 1), shape, dtype, "X")
-    rows = Rows(Dense(X), y, weights, offset)
+    rows, scale = Rows(Dense(X), y, weights, offset), column_scale(X, shape)
     return Problem((rows,), jnp.sum(weights), traced, free, scale, smooth, l1), coef
 
 
-def _one_hot(y: Array, n_classes: int | None, loss: Any) -> Array:
-    if loss in (losses.logistic, losses.probit, losses.cloglog):
-        raise ValueError("A matrix of coefficients needs loss='softmax'.")
-    if n_classes is None:
-        if isinstance(y, jax.core.Tracer):
+def column_scale(X: Array, shape: tuple[int, ...]) -> Array:
+    """The largest |x| for each coefficient. A mean would hide a step that moves only a few rows."""
+    size = jnp.max(jnp.abs(jax.lax.stop_gradient(X)), axis=0)
+    return _spread(jnp.where(size > 0, size, 1), shape, X.dtype, "X")
+
+
+def _loss_function(loss: Any) -> losses.Loss:
+    if isinstance(loss, str) and loss in losses.BY_NAME:
+        return losses.BY_NAME[loss]
+    if not callable(loss):
+        raise ValueError(f"Unknown loss {loss!r}. Give a function or {list(losses.BY_NAME)}.")
+    return loss.func if isinstance(loss, Partial) and not (loss.args or loss.keywords) else loss
+
+
+def _outcomes(given: Any, loss: losses.Loss, coef: Array | None, dtype: Any) -> Array:
+    """A number or a one-hot vector for each row, with NaN for what a built-in loss cannot mean."""
+    y = jnp.asarray(given).astype(dtype)
+    n_classes = coef.shape[1] if coef is not None and coef.ndim == 2 else None
+    if loss in BINARY:
+        if y.ndim > 1:
+            raise ValueError(f"y has shape {y.shape}. Flatten it, or pass loss='softmax'.")
+        if n_classes is not None:
+            raise ValueError("A matrix of coefficients needs loss='softmax'.")
+        return _nan_unless((y >= 0) & (y <= 1), y)
+    if y.ndim == 1 and loss is losses.softmax and n_classes is None:
+        if isinstance(given, jax.core.Tracer):
             raise ValueError("The number of classes is unknown here: pass y one-hot, or pass init.")
-        with jax.ensure_compile_time_eval():
-            n_classes = int(y.max()) + 1
-    matches = y[:, None] == jnp.arange(n_classes, dtype=y.dtype)[None, :]
-    # A label outside 0…K−1 must not pass for a row of no class.
-    return jnp.where(jnp.any(matches, axis=1, keepdims=True), jnp.where(matches, 1.0, 0.0), jnp.nan)
+        n_classes = int(np.nanmax(np.asarray(given))) + 1
+    if y.ndim == 1 and n_classes is not None:
+        y = (y[:, None] == jnp.arange(n_classes, dtype=dtype)[None, :]).astype(dtype)
+    elif loss is not losses.softmax or y.ndim == 0:
+        return y
+    return _nan_unless((y >= 0) & (jnp.abs(jnp.sum(y, axis=1, keepdims=True) - 1) < 1e-4), y)
+
+
+def _nan_unless(valid: Array, values: Array) -> Array:
+    """Compiled code cannot raise, so an impossible value must spoil the result."""
+    return values * jnp.where(valid, 1, jnp.nan).astype(values.dtype)
 
 
 def _spread(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
@@ -96,7 +115,9 @@ def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, 
         spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
         spread = _spread(spread, coef.shape, coef.dtype, "X")
     alpha = _spread(penalty.alpha, coef.shape, coef.dtype, "alpha")
-    l1, l2 = (a.astype(coef.dtype) for a in penalties.strengths(penalty, alpha, spread))
+    penalty = jax.tree.map(lambda a: jnp.asarray(a).astype(coef.dtype), penalty)
+    both = penalties.strengths(penalty, alpha, spread)
+    l1, l2 = (_nan_unless(strength >= 0, strength) for strength in both)
     smooth = None if isinstance(penalty, penalties.L1) else Partial(penalties.ridge, l2)
     return smooth, None if isinstance(penalty, penalties.L2) else l1, (l1 == 0) & (l2 == 0)
 
@@ -107,7 +128,6 @@ def flat_along_classes(penalty: Any, coef: Array) -> Array:
         return jnp.zeros(coef.shape, bool)
     anywhere = 1 + jnp.sin(jnp.arange(coef.size, dtype=coef.dtype)).reshape(coef.shape) / 2
     slope = jax.grad(penalty)(anywhere)
-    flat = jnp.abs(slope.sum(axis=1)) <= 100 * jnp.finfo(coef.dtype).eps * jnp.abs(slope).sum(
-        axis=1
-    )
+    rounding = 100 * jnp.finfo(coef.dtype).eps * jnp.abs(slope).sum(axis=1)
+    flat = jnp.abs(slope.sum(axis=1)) <= rounding
     return jnp.broadcast_to(flat[:, None], coef.shape)

@@ -38,6 +38,11 @@ def restrict(matrix: Array, free: Array) -> Array:
     return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(free.size, dtype=matrix.dtype))
 
 
+def sound_pivots(factor: Array, matrix: Array) -> Array:
+    """Cholesky never raises, and can give a finite factor of a singular matrix."""
+    return jnp.diag(factor) ** 2 > 100 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
+
+
 def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     """Add a multiple of diag(scale²), so that a step goes downhill where curvature is negative."""
     if isinstance(hessian, Products):
@@ -47,8 +52,9 @@ def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     least = jnp.sqrt(limits.eps) * largest + jnp.sqrt(limits.tiny)
 
     def failed(attempt: Definite) -> Array:
-        # Cholesky never raises, and can give a finite factor of a singular matrix: test the pivots.
-        sound = jnp.diag(attempt.factor) ** 2 > 100 * limits.eps * jnp.diag(attempt.matrix)
+        # Under separation the gradient can underflow to zero just before the curvature does.
+        alive = ~free | (jnp.diag(attempt.factor) / scale > limits.tiny**0.25)
+        sound = sound_pivots(attempt.factor, attempt.matrix) & alive
         return ~jnp.all(sound) & jnp.isfinite(attempt.damping)
 
     def retry(attempt: Definite) -> Definite:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxlogit.core import newton
 from jaxlogit.core.control import choose
 from jaxlogit.core.problem import Problem, approximate
-from jaxlogit.core.status import RUNNING, Status
+from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 20_000
 
@@ -81,16 +81,11 @@ def minimize(
         )
         remaining, trusted = newton.direction(state.coef, approximate(problem, state.coef), problem)
         arrived = newton.relative_size(remaining, state.coef, problem.scale) <= tolerance
-        status = jnp.select(
-            [arrived & trusted, ~finite, state.n_steps >= max_steps],
-            [
-                jnp.int32(Status.CONVERGED),
-                jnp.int32(Status.NOT_FINITE),
-                jnp.int32(Status.MAX_STEPS),
-            ],
-            jnp.int32(RUNNING),
+        return state, first_that_holds(
+            (arrived & trusted, Status.CONVERGED),
+            (~finite, Status.NOT_FINITE),
+            (state.n_steps >= max_steps, Status.MAX_STEPS),
         )
-        return state, status
 
     first = (start(optimizer, coef), jnp.int32(RUNNING))
     state, status = jax.lax.while_loop(lambda carry: carry[1] == RUNNING, run_and_check, first)

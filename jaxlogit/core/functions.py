@@ -1,35 +1,21 @@
 """The objective, its derivatives and its minimum, as pure functions of arrays."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxlogit.core import first_order, newton
+from jaxlogit.core import drivers
 from jaxlogit.core.arguments import build
-from jaxlogit.core.implicit import as_solution
+from jaxlogit.core.drivers import Solution, Trace, minimize
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.penalties import Firth
-from jaxlogit.core.problem import Problem, approximate, l1_value
-from jaxlogit.core.status import RUNNING, Status
+from jaxlogit.core.problem import Problem, approximate
+
+__all__ = ["gradient", "hessian", "minimize", "objective", "solve", "trace", "why_not"]
 
 Coef = Float[ArrayLike, "columns *classes"]
 Predictors = Float[ArrayLike, "rows columns"]
-
-
-class Solution(NamedTuple):
-    coef: Array
-    status: Array
-    n_steps: Array
-
-
-class Trace(NamedTuple):
-    """Entry k is the state after k steps, so entry 0 is the start."""
-
-    coef: Array
-    loss: Array
 
 
 def objective(
@@ -51,7 +37,7 @@ def objective(
     >>> round(float(objective(jnp.zeros(2), X, y)), 4)  # ln 2
     0.6931
     """
-    return _value(*build(coef, X, y, loss, weights, offset, penalty))
+    return drivers.value(*build(coef, X, y, loss, weights, offset, penalty))
 
 
 def gradient(
@@ -111,9 +97,7 @@ def solve(
     """
     problem, start = build(init, X, y, loss, weights, offset, penalty)
     _check_solver(solver, problem, batch_size)
-    frozen = jax.lax.stop_gradient((problem, start))
-    found = minimize(*frozen, max_steps, tol, seed, len(jnp.asarray(y)), solver, batch_size)
-    return found._replace(coef=as_solution(problem, found.coef, found.status == Status.CONVERGED))
+    return drivers.solve(problem, start, max_steps, tol, seed, solver, batch_size)
 
 
 def trace(
@@ -133,7 +117,7 @@ def trace(
     """Take exactly `steps` steps, and record the coefficients and the objective after each."""
     problem, start = build(init, X, y, loss, weights, offset, penalty)
     _check_solver(solver, problem, batch_size)
-    return _trace(problem, start, seed, len(jnp.asarray(y)), solver, batch_size, steps)
+    return drivers.trace(problem, start, seed, solver, batch_size, steps)
 
 
 def why_not(solver: Any, batch_size: int | None, has_l1: bool, has_firth: bool) -> str | None:
@@ -156,69 +140,3 @@ def _check_solver(solver: Any, problem: Problem, batch_size: int | None) -> None
     has_firth = isinstance(problem.penalty, Firth)
     if reason := why_not(solver, batch_size, problem.l1 is not None, has_firth):
         raise ValueError(reason)
-
-
-@functools.partial(jax.jit, static_argnames=("solver", "batch_size"))
-def minimize(
-    problem: Problem,
-    start: Array,
-    max_steps: int | None,
-    tol: float | None,
-    seed: int,
-    n_rows: int,
-    solver: Any,
-    batch_size: int | None,
-) -> Solution:
-    if isinstance(solver, str):
-        steps = newton.MAX_STEPS if max_steps is None else max_steps
-        end = newton.minimize(functools.partial(approximate, problem), problem, start, steps, tol)
-        return Solution(end.estimate, end.status, end.n_steps)
-    batches = _batches(problem, batch_size, n_rows, seed)
-    if max_steps is None:
-        max_steps = first_order.MAX_STEPS * (1 if batches is None else 10)
-    return Solution(*first_order.minimize(solver, problem, start, max_steps, tol, batches))
-
-
-@functools.partial(jax.jit, static_argnames=("solver", "batch_size", "steps"))
-def _trace(
-    problem: Problem,
-    start: Array,
-    seed: int,
-    n_rows: int,
-    solver: Any,
-    batch_size: int | None,
-    steps: int,
-) -> Trace:
-    def newton_step(state: newton.State) -> newton.State:
-        def attempt(s: newton.State) -> newton.State:
-            return newton.advance(s, approximate(problem, s.trial), problem, steps + 1, 0.0)
-
-        def unmoved(s: newton.State) -> Array:
-            return (s.status == RUNNING) & (s.n_steps == state.n_steps)
-
-        return jax.lax.while_loop(unmoved, attempt, state)
-
-    if isinstance(solver, str):
-        first, step = newton_step(newton.start(start)), newton_step
-    else:
-        batches = _batches(problem, batch_size, n_rows, seed)
-        first = first_order.start(solver, start)
-        step = functools.partial(first_order.advance, solver, problem, batches=batches)
-
-    def record(state: Any, _: None) -> tuple[Any, Trace]:
-        return step(state), Trace(state.coef, _value(problem, state.coef))
-
-    return jax.lax.scan(record, first, length=steps + 1)[1]
-
-
-def _value(problem: Problem, coef: Array) -> Array:
-    return approximate(problem, coef, order=0).value + l1_value(problem.l1, coef)
-
-
-def _batches(
-    problem: Problem, size: int | None, n_rows: int, seed: int
-) -> first_order.Minibatches | None:
-    (rows,) = problem.blocks
-    if size is None or size >= len(rows.y):
-        return None
-    return first_order.Minibatches(size, n_rows, jax.random.key(seed))

@@ -34,5 +34,11 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     _, push = jax.jvp(optimality, (problem,), (tangents[0],))
     # The observed Hessian: for probit or cloglog the expected information would be wrong here.
-    change = -curvature.solve(approximate(problem, coef).hessian, push.ravel(), moving.ravel())
-    return coef, change.reshape(coef.shape) * jnp.where(converged, 1, jnp.nan).astype(coef.dtype)
+    hessian = curvature.restrict(approximate(problem, coef).hessian, moving.ravel())
+    factor = jnp.linalg.cholesky(hessian)
+    # An L1 minimum need not be unique, and then it has no derivative either.
+    exists = converged & jnp.all(curvature.sound_pivots(factor, hessian))
+    spoil = jnp.where(exists, 1, jnp.nan).astype(coef.dtype)
+    # On both sides of the solve, since it masks what does not move in either mode.
+    change = -spoil * curvature.solve(hessian, spoil * push.ravel(), moving.ravel(), factor)
+    return coef, change.reshape(coef.shape)

@@ -74,11 +74,19 @@ def label_smoothing(epsilon: float = 0.1) -> Loss:
 
 def squared_error(z: Scalar, y: Scalar) -> Scalar:
     """(p − y)² for y of 0 or 1. Not convex, and flat where the model is confidently wrong."""
-    return jnp.exp(-2 * logistic(z, 1 - y))
+    return _mixed(lambda outcome: jnp.exp(-2 * logistic(z, 1 - outcome)), y)
 
 
 def _focal(gamma: float, z: Scalar, y: Scalar) -> Scalar:
-    return jnp.exp(-gamma * logistic(z, 1 - y)) * logistic(z, y)
+    def of_outcome(outcome: Scalar) -> Scalar:
+        return jnp.exp(-gamma * logistic(z, 1 - outcome)) * logistic(z, outcome)
+
+    return _mixed(of_outcome, y)
+
+
+def _mixed(of_outcome: Callable[[Scalar], Scalar], y: Scalar) -> Scalar:
+    """A proportion y stands for that share of ones and the rest zeros, as in cross-entropy."""
+    return y * of_outcome(jnp.ones_like(y)) + (1 - y) * of_outcome(jnp.zeros_like(y))
 
 
 def _label_smoothing(epsilon: float, z: Scalar, y: Scalar) -> Scalar:
@@ -92,9 +100,9 @@ def _log_normal_cdf(z: Scalar) -> Scalar:
     tail = erfc(jnp.where(near > 0, near, -near) / math.sqrt(2)) / 2
     central = jnp.where(near > 0, jnp.log1p(-tail), jnp.log(jnp.where(near > 0, 1, tail)))
 
-    terms = jnp.asarray(
-        [math.prod(range(-1, -2 * k, -2)) * 1.0 for k in range(18, -1, -1)], t.dtype
-    )
+    # Φ(−t) = φ(t)/t · (1 − 1/t² + 3/t⁴ − 15/t⁶ + …)
+    odd_products = [float(math.prod(range(-1, -2 * k, -2))) for k in range(19)]
+    terms = jnp.asarray(odd_products[::-1], t.dtype)
     series = jnp.log(jnp.polyval(terms, t**-2) / t) - (t**2 + math.log(2 * math.pi)) / 2
     return jnp.where(far, series, central)
 

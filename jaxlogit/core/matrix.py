@@ -63,3 +63,9 @@ class Tabulated(NamedTuple):
     def gram(self, weights: Array) -> Array:
         p = self.values.shape[1]
         return jnp.matmul(weights, self.squares, precision=EXACT).reshape(p, p)
+
+
+def entries(X: Matrix) -> Float[Array, "rows columns"]:
+    """X itself, for the few methods that need it dense and in memory."""
+    assert isinstance(X, Dense | Tabulated)
+    return X.values

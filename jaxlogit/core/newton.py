@@ -14,8 +14,8 @@ from jaxtyping import Array
 from jaxlogit.core import curvature
 from jaxlogit.core.control import choose, repeat
 from jaxlogit.core.problem import Problem, Quadratic, l1_value
-from jaxlogit.core.proximal import proximal_step
-from jaxlogit.core.status import RUNNING, Status
+from jaxlogit.core.proximal import lift, proximal_step
+from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
 
@@ -77,27 +77,20 @@ def advance(
     coef, here = choose(accepted, (state.trial, there), (state.coef, state.here))
     step, trusted = direction(coef, here, problem)
     n_steps = state.n_steps + accepted.astype(jnp.int32)
+    length = jnp.where(accepted, _first_length(step, coef, problem.scale), state.length / 2)
 
-    # Where curvature has all but vanished the step is astronomical: cap it in units of z.
-    reach = 10 + 2 * jnp.max(jnp.abs(problem.scale * coef))
-    full = jnp.minimum(1, reach / jnp.max(jnp.abs(problem.scale * step)))
-    length = jnp.where(accepted, full, state.length / 2)
-
-    limits = jnp.finfo(coef.dtype)
+    eps = jnp.finfo(coef.dtype).eps
     size, before = (relative_size(d, coef, problem.scale) for d in (step, state.step))
-    at_rounding_level = (size <= limits.eps**0.37) & (size > before / 2) & (n_steps > 0)
-    arrived = (size <= (limits.eps**0.5 if tolerance is None else tolerance)) | at_rounding_level
-    stuck = length * size < limits.eps
-    endings = [
+    # Steps shrink quadratically near a minimum. Small ones that have stopped shrinking are noise.
+    only_noise_left = (size <= eps**0.37) & (size > before / 2) & (n_steps > 0)
+    arrived = (size <= (eps**0.5 if tolerance is None else tolerance)) | only_noise_left
+    status = first_that_holds(
         (~jnp.isfinite(here.value + size), Status.NOT_FINITE),
         (arrived & trusted, Status.CONVERGED),
         (arrived, Status.SINGULAR),
-        (stuck, Status.STALLED),
+        (length * size < eps, Status.STALLED),
         (n_steps >= max_steps, Status.MAX_STEPS),
-    ]
-    status = jnp.int32(RUNNING)
-    for happened, ending in reversed(endings):
-        status = jnp.where(happened, jnp.int32(ending), status)
+    )
     return State(coef, here, step, length, n_steps, status)
 
 
@@ -108,10 +101,7 @@ def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Ar
     """Newton's step, and whether it is the true one: not damped, and not cut short."""
     free, gradient, hessian = problem.free.ravel(), here.gradient.ravel(), here.hessian
     if problem.l1 is not None and not isinstance(hessian, curvature.Products):
-        # An L1 optimum is well defined with a singular Hessian, as with more columns than rows.
-        lift = jnp.finfo(coef.dtype).eps ** (2 / 3) * jnp.diag(hessian)
-        unused = (jnp.diag(hessian) == 0) & (problem.l1.ravel() > 0)
-        hessian = hessian + jnp.diag(jnp.where(unused, 1, lift))
+        hessian = lift(hessian, problem.l1.ravel(), problem.scale.ravel())
     matrix, factor, damping = curvature.make_definite(hessian, free, problem.scale.ravel())
     if problem.l1 is None:
         return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0
@@ -128,7 +118,14 @@ def relative_size(step: Array, coef: Array, scale: Array) -> Array:
     return jnp.max(jnp.abs(scale * step) / (1 + jnp.abs(scale * coef)))
 
 
+def _first_length(step: Array, coef: Array, scale: Array) -> Array:
+    """1, unless curvature has all but vanished: then the step is astronomical in units of z."""
+    reach = 10 + 2 * jnp.max(jnp.abs(scale * coef))
+    return jnp.minimum(1, reach / jnp.max(jnp.abs(scale * step)))
+
+
 def _is_better(state: State, there: Quadratic, l1: Array | None) -> Array:
+    """Armijo's rule: the objective must fall by some share of what its slope promised."""
     moved = state.trial - state.coef
     l1_change = 0 if l1 is None else jnp.sum(l1 * (jnp.abs(state.trial) - jnp.abs(state.coef)))
     promised = jnp.sum(state.here.gradient * moved) + l1_change

@@ -27,6 +27,19 @@ def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     return jnp.where(coef == 0, at_zero, gradient + l1 * jnp.sign(coef))
 
 
+def lift(hessian: Array, l1: Array, scale: Array) -> Array:
+    """A little more curvature for penalised coefficients, which leaves the optimum where it is.
+
+    L1 has an optimum even with a singular Hessian, as with more columns than rows. Coefficients
+    that it does not touch get nothing, so that redundancy or separation among them still shows.
+    """
+    diagonal = jnp.diag(hessian)
+    limits = jnp.finfo(hessian.dtype)
+    flat = jnp.abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
+    extra = jnp.where(flat, limits.eps * scale**2, limits.eps ** (2 / 3) * diagonal)
+    return hessian + jnp.diag(jnp.where(l1 > 0, extra, 0))
+
+
 def proximal_step(
     coef: Array, gradient: Array, hessian: Any, l1: Array, free: Array
 ) -> tuple[Array, Array]:

@@ -14,8 +14,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxlogit.core.curvature import restrict
-from jaxlogit.core.matrix import EXACT, Tabulated
-from jaxlogit.core.problem import Problem, Rows, approximate, row_derivatives
+from jaxlogit.core.matrix import EXACT, Tabulated, entries
+from jaxlogit.core.problem import Problem, Rows, approximate, penalty_value, row_derivatives
 
 TOLERANCE = 1e-4  # on the last step, in standard errors. What is left after it is far smaller
 ROUGH_TOLERANCE = 4e-4
@@ -50,7 +50,7 @@ def find_origin(problem: Problem, coef: Array, hessian: Array, variances: Array)
     factor = jnp.linalg.cholesky(restrict(hessian, free))
     axes = solve_triangular(factor, jnp.diag(free * 1.0), lower=True).T
     by_column = axes.reshape(len(coef), -1)
-    lengths = jnp.sum(X.times(by_column @ by_column.T) * X.values, axis=1)  # type: ignore[attr-defined]
+    lengths = jnp.sum(X.times(by_column @ by_column.T) * entries(X), axis=1)
     squares = jnp.mean(unit.gradient.reshape(n, -1) ** 2, axis=1)
     precision = jnp.sum(free) * problem.total**2 / jnp.sum(variances * squares * lengths)
 
@@ -88,7 +88,8 @@ def refit(
     def over_u(sums: Array, u: Array) -> Array:
         gradients = sums.reshape(batch, size) / totals[:, None]
         if problem.penalty is not None:
-            pull = jax.vmap(jax.grad(problem.penalty))(origin.coef + shifts(u))  # type: ignore[arg-type]
+            slope = jax.grad(penalty_value, argnums=1)
+            pull = jax.vmap(slope, (None, 0))(problem, origin.coef + shifts(u))
             gradients += pull.reshape(batch, size)
         return origin.precision * gradients @ origin.axes
 
@@ -120,7 +121,7 @@ def refit(
 
     u = jnp.zeros((batch, size), origin.coef.dtype)
     residuals = origin.residuals.astype(jnp.float32).reshape(len(origin.residuals), -1)
-    scores = origin.rough_rows.X.values[:, :, None] * residuals[:, None, :]  # type: ignore[attr-defined]
+    scores = entries(origin.rough_rows.X)[:, :, None] * residuals[:, None, :]
     gradient = over_u(jnp.matmul(rough_weights, scores.reshape(-1, size), precision=EXACT), u)
     identity = jnp.broadcast_to(jnp.eye(size, dtype=u.dtype), (batch, size, size))
     state = jax.lax.while_loop(rough_running, rough_step, (u, gradient, identity, -gradient, 0))
@@ -167,7 +168,8 @@ def _witness_hessian(problem: Problem, rows: Rows, shares: Array, coef: Array, s
     hessian = approximate(data._replace(penalty=None), shift).hessian
     if problem.penalty is None:
         return hessian
-    return hessian + jax.hessian(problem.penalty)(coef + shift).reshape(hessian.shape)  # type: ignore[arg-type]
+    bend = jax.hessian(penalty_value, argnums=1)(problem, coef + shift)
+    return hessian + bend.reshape(hessian.shape)
 
 
 def _final_step(
@@ -176,8 +178,8 @@ def _final_step(
     """A Newton step with the witnesses' own curvature, and whether it ends the refit.
 
     A zero gradient is not enough: a refit may have lost every row that bears on a coefficient. But
-    the true Hessian is at least the witnesses'. If that exceeds 10·reach·|gradient|, the true Newton
-    step moves no z by more than 0.1, so the minimum is finite and unique.
+    the true Hessian is at least the witnesses'. If that exceeds 10·reach·|gradient|, the true
+    Newton step moves no z by more than 0.1, so the minimum is finite and unique.
     """
     seen = _witness_hessian(problem, origin.witness_rows, shares, origin.coef, shift)
     held = jnp.diag(~problem.free.ravel())

@@ -2,6 +2,9 @@
 
 import enum
 
+import jax.numpy as jnp
+from jaxtyping import Array
+
 
 class Status(enum.IntEnum):
     CONVERGED = 0
@@ -21,6 +24,15 @@ class Status(enum.IntEnum):
 
 RUNNING = -1
 
+
+def first_that_holds(*endings: tuple[Array, Status]) -> Array:
+    """The status beside the first true condition, or else RUNNING."""
+    status = jnp.int32(RUNNING)
+    for happened, ending in reversed(endings):
+        status = jnp.where(happened, jnp.int32(ending), status)
+    return status
+
+
 _ADVICE = {
     Status.CONVERGED: "The solver converged.",
     Status.MAX_STEPS: (
@@ -37,7 +49,8 @@ _ADVICE = {
     ),
     Status.NOT_FINITE: (
         "The objective or its derivatives became NaN or infinite. Check a custom loss for "
-        "overflow, start nearer zero, or lower the learning rate."
+        "overflow, start nearer zero, or lower the learning rate. In jl.core, NaN in the data, "
+        "a negative weight or alpha and an outcome outside [0, 1] end this way too."
     ),
     Status.SEPARATED: "No finite estimate exists. Use jl.Firth() or jl.L2(alpha).",
     Status.RANK_DEFICIENT: "The rows do not determine every coefficient.",

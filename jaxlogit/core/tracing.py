@@ -1,12 +1,13 @@
 """Users' functions as pytrees, so that what they close over is data and not compiled in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
@@ -17,6 +18,7 @@ class _Program:
 
     origin: Any
     text: str
+    embedded: tuple
     jaxpr: Any = field(compare=False)
 
     def __call__(self, constants: list[Array], *arguments: Array) -> Array:
@@ -38,5 +40,18 @@ def as_pytree(function: Callable[..., Array], role: str, *examples: Any) -> Part
         got = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)
         raise TypeError(f"The {role} must return a scalar, but it returned {got}.")
     origin = getattr(function, "func", function)
-    program = _Program(getattr(origin, "__code__", None), str(closed.jaxpr), closed.jaxpr)
+    code, jaxpr = getattr(origin, "__code__", None), closed.jaxpr
+    program = _Program(code, str(jaxpr), tuple(_embedded(jaxpr)), jaxpr)
     return Partial(program, list(closed.consts))
+
+
+def _embedded(jaxpr: Any) -> Iterator[bytes | int]:
+    """The arrays that a program's text leaves out, such as those that an inner `jit` holds."""
+    for equation in jaxpr.eqns:
+        values = [v.val for v in equation.invars if isinstance(v, jax.extend.core.Literal)]
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(parameter, "eqns"):
+                values += getattr(parameter, "consts", [])
+                yield from _embedded(parameter)
+        for value in values:
+            yield id(value) if isinstance(value, jax.core.Tracer) else np.asarray(value).tobytes()

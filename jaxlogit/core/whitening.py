@@ -1,0 +1,47 @@
+"""Coordinates in which nearly collinear columns, such as timestamps beside ones, are orthogonal.
+
+Newton's steps are the same in any coordinates, but rounding is not: forming XᵀWX squares the
+condition of X, and so loses twice the digits that the data do.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array
+
+from jaxlogit.core.arguments import column_scale
+from jaxlogit.core.matrix import Dense, entries
+from jaxlogit.core.problem import Problem
+
+
+def whiten(problem: Problem, coef: Array) -> tuple[Problem, Array, Dense]:
+    """An unpenalised problem and `coef` in new coordinates θ, and the axes with b = axes·θ."""
+    (rows,) = problem.blocks
+    X = Dense(entries(rows.X))
+    # Any fixed axes give the same b, so derivatives need not pass through their choice.
+    factor, axes = _factor(*jax.lax.stop_gradient((X, rows.weights / problem.total)))
+    turned = X.times(axes)
+    blocks = (rows._replace(X=Dense(turned)),)
+    problem = problem._replace(blocks=blocks, scale=column_scale(turned, coef.shape))
+    return problem, Dense(factor).times(coef), Dense(axes)
+
+
+def _factor(X: Dense, shares: Array) -> tuple[Array, Array]:
+    """R of X = QR and its inverse, or two identities where that is needless or unsafe."""
+    n, p = X.values.shape
+    identity, eps = jnp.eye(p, dtype=shares.dtype), jnp.finfo(shares.dtype).eps
+    if n < p:
+        return identity, identity
+    gram = X.gram(shares)
+    sizes = jnp.sqrt(jnp.diag(gram))
+
+    def by_qr() -> tuple[Array, Array]:
+        factor = jnp.linalg.qr(jnp.sqrt(shares)[:, None] * X.values, mode="r")
+        axes = solve_triangular(factor, identity)
+        # Of a redundant column only rounding error is left, which must not pass for data.
+        safe = jnp.all(jnp.sum(sizes[:, None] * jnp.abs(axes), axis=0) < eps ** (-2 / 3))
+        return jnp.where(safe, factor, identity), jnp.where(safe, axes, identity)
+
+    # QR costs as much as several of Newton's steps, so ordinary data go without.
+    ordinary = jnp.all(jnp.diag(jnp.linalg.cholesky(gram)) > eps ** (1 / 6) * sizes)
+    return jax.lax.cond(ordinary, lambda: (identity, identity), by_qr)
