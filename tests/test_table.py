@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+from support import BIRTHWT, R, textbook_newton
+
+import jaxlogit as jl
+
+Z = 1.959963984540054
+BIRTHS = jl.datasets.birthwt()
+SMOKE = ("smoke", "1")
+
+
+def figures(report, line, model):
+    row = report.table.loc[line]
+    return [row[f"{model}_{name}"] for name in ("odds_ratio", "lower", "upper")]
+
+
+def wald(coef, se):
+    return np.exp([coef, coef - Z * se, coef + Z * se])
+
+
+def woolf(a, b, c, d):
+    return wald(np.log(a * d / (b * c)), np.sqrt(1 / a + 1 / b + 1 / c + 1 / d))
+
+
+def test_adjusted_as_r_and_crude_as_the_two_by_two_table():
+    report = jl.odds_ratio_table(BIRTHWT, BIRTHS, per={"lwt": -10})
+    coef, se = R["birthwt"]["coef"], R["birthwt"]["se"]
+    for line, name in ((SMOKE, "smoke"), (("race", "white"), "race[T.white]")):
+        np.testing.assert_allclose(
+            figures(report, line, "adjusted"), wald(coef[name], se[name]), 1e-6
+        )
+    expected = wald(-10 * coef["lwt"], 10 * se["lwt"])
+    np.testing.assert_allclose(figures(report, ("lwt", ""), "adjusted"), expected, 1e-6)
+    np.testing.assert_allclose(figures(report, SMOKE, "crude"), woolf(30, 44, 29, 86), 1e-6)
+    race = report.table.loc["race", ["reference", "events", "total"]]
+    assert race.to_numpy().tolist() == [[True, 11, 26], [False, 25, 67], [False, 23, 96]]
+    assert "2.02 [1.08, 3.78]" in str(report) and "per -10" in str(report)
+
+
+def test_crude_models_use_the_rows_of_the_adjusted_one():
+    gaps = BIRTHS.assign(age=BIRTHS["age"].where(BIRTHS.index % 20 > 0))
+    with pytest.warns(jl.DataWarning, match="Dropped 10") as caught:
+        report = jl.odds_ratio_table("low ~ age + smoke", gaps, offset=np.zeros(189))
+    d, c, b, a = gaps.dropna().groupby(["smoke", "low"]).size()
+    np.testing.assert_allclose(figures(report, SMOKE, "crude"), woolf(a, b, c, d), 1e-6)
+    assert len(caught) == 1 and report.table.loc[SMOKE, "total"] == a + b
+
+
+def test_a_chosen_reference_comes_first():
+    report = jl.odds_ratio_table("low ~ C(race, contr.treatment('white'))", BIRTHS)
+    assert [level for _, level in report.table.index] == ["white", "black", "other"]
+    black = report.table.index[1]
+    np.testing.assert_allclose(figures(report, black, "crude"), woolf(11, 15, 23, 73), 1e-6)
+
+
+def test_counts_as_trials_or_as_frequency_weights():
+    grouped = {"smoke": [0, 1], "low": [29, 30], "n": [115, 74]}
+    cells = {"smoke": [0, 0, 1, 1], "low": list("abab"), "n": [29, 86, 30, 44]}
+    for report in (
+        jl.odds_ratio_table("low ~ smoke", grouped, trials="n"),
+        jl.odds_ratio_table("low ~ smoke", cells, freq_weights="n", event="a"),
+    ):
+        assert report.table[["events", "total"]].to_numpy().tolist() == [[29, 115], [30, 74]]
+        np.testing.assert_allclose(figures(report, SMOKE, "crude"), woolf(30, 44, 29, 86), 1e-6)
+
+
+def test_the_offset_is_in_the_crude_model():
+    offset = BIRTHS["age"].to_numpy() / 20
+    report = jl.odds_ratio_table("low ~ lwt + smoke", BIRTHS, offset=offset)
+    coef, se = textbook_newton(BIRTHS[["smoke"]].to_numpy(), BIRTHS["low"].to_numpy(), 1, offset)
+    np.testing.assert_allclose(figures(report, SMOKE, "crude"), wald(coef[1], se[1]), 1e-6)
+
+
+@pytest.mark.parametrize("keywords", [{"cluster": "ftv"}, {"sampling_weights": "age"}])
+def test_robust_errors_reach_the_crude_model(keywords):
+    report = jl.odds_ratio_table("low ~ smoke", BIRTHS, **keywords)
+    crude = figures(report, SMOKE, "crude")
+    np.testing.assert_allclose(crude, figures(report, SMOKE, "adjusted"), 1e-8)
+    assert "robust" in str(report) and not np.allclose(crude, woolf(30, 44, 29, 86), 1e-3)
+
+
+def test_separation_names_firth_which_matches_logistf():
+    formula, data = R["endometrial"]["formula"], jl.datasets.endometrial()
+    with pytest.raises(jl.SeparationError, match=r"'NV'.*jl\.Firth"):
+        jl.odds_ratio_table(formula, data)
+    report, firth = (
+        jl.odds_ratio_table(formula, data, penalty=jl.Firth()),
+        R["endometrial"]["firth"],
+    )
+    expected = [firth["coef"]["NV"], *(firth["profile_95"][k]["NV"] for k in ("lower", "upper"))]
+    np.testing.assert_allclose(np.log(figures(report, ("NV", "1"), "adjusted")), expected, 1e-4)
+    # In a two-by-two table, Firth's penalty adds a half to each cell.
+    assert figures(report, ("NV", "1"), "crude")[0] == pytest.approx(13.5 * 49.5 / (0.5 * 17.5))
+
+
+@pytest.mark.parametrize(
+    "terms", ["age * ht", "bs(age, df=3)", "age + I(age**2)", "C(race, contr.sum)"]
+)
+def test_terms_without_one_odds_ratio_are_adjusted_for_and_named(terms):
+    report = jl.odds_ratio_table(f"low ~ smoke + {terms}", BIRTHS)
+    assert {term for term, _ in report.table.index} == {"smoke"}
+    assert report.notes[-1].startswith("Also adjusted for")
+
+
+def test_neither_of_two_identical_columns_has_an_adjusted_odds_ratio():
+    with pytest.warns(jl.DataWarning, match="twin"):
+        report = jl.odds_ratio_table("low ~ smoke + twin + age", BIRTHS.assign(twin=BIRTHS.smoke))
+    unknown = report.table[report.table["adjusted_odds_ratio"].isna()]
+    assert list(unknown.index) == [SMOKE, ("twin", "1")]
+    assert unknown["crude_odds_ratio"].tolist() == pytest.approx([30 * 86 / (44 * 29)] * 2)
+
+
+def test_an_odds_ratio_near_one_gets_more_digits():
+    report = jl.odds_ratio_table("low ~ grams", BIRTHS.assign(grams=BIRTHS["lwt"] * 453.6))
+    assert "0.99997 [0.99994, 1.00000]" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("formula", "keywords", "message"),
+    [
+        ("low ~ age * smoke", {}, "single odds ratio"),
+        ("low ~ 0 + race", {}, "needs an intercept"),
+        ("low ~ race", {"per": {"race": 2}}, "'race' is not one"),
+        ("low ~ lwt", {"per": {"lwtt": 2}}, "Did you mean 'lwt'"),
+        ("low ~ lwt", {"per": {"lwt": 0}}, "other than zero"),
+        ("low ~ lwt", {"penalty": jl.L2(1)}, "no penalty but"),
+        ("low ~ lwt", {"method": "bca"}, "'wald', 'profile'"),
+    ],
+)
+def test_refusals(formula, keywords, message):
+    with pytest.raises(jl.DataError, match=message):
+        jl.odds_ratio_table(formula, BIRTHS, **keywords)
