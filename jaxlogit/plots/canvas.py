@@ -51,10 +51,9 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None
     if old := ax.get_legend():
         texts = [text.get_text() for text in old.get_texts()]
         entries = [*zip(old.legend_handles, texts, strict=True), *entries]
+    artists: list[Any] = [artist for artist, _ in entries]
     # The texts go in afterwards, since matplotlib hides a label that starts with an underscore.
-    new = ax.legend(
-        [each for each, _ in entries], ["-"] * len(entries), fontsize="small", **options
-    )
+    new = ax.legend(artists, ["-"] * len(artists), fontsize="small", **options)
     for shown, (_, text) in zip(new.get_texts(), entries, strict=True):
         shown.set_text(text)
 

@@ -53,7 +53,7 @@ def forest(
     ax.set_ylim(len(terms) - 0.4, -0.6)
     beside = ax.secondary_yaxis("right")
     beside.set_yticks(places, figures, fontsize="small")
-    beside.tick_params(length=0)
+    beside.tick_params(length=0, pad=7)
     ax.set_xlabel(f"Odds ratio, with its {canvas.percent(level)} interval")
     canvas.legend(ax, entries, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return ax
@@ -84,6 +84,7 @@ def bootstrap_distribution(
 
     ax = canvas.axes(ax)
     ax.hist(draws[np.isfinite(draws)], bins, color="C0", alpha=0.6)
+    ax.margins(y=0.25)  # room for the legend
     line = ax.axvline(estimate, color="black")
     # An infinite limit leaves its line undrawn, and the legend says so.
     ends = [
@@ -130,7 +131,7 @@ def _log_axis(ax: Axes, values: np.ndarray) -> tuple[float, float]:
     else:
         ax.xaxis.set_major_locator(
             ticker.LogLocator(subs=(1, 2, 5))
-            if right - left < 2.6
+            if right - left < 3.2
             else ticker.LogLocator(numticks=6)
         )
     ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))

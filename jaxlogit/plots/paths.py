@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def penalty_path(path: Path, *, n_labels: int = 8, ax: Axes | None = None) -> Axes:
-    """Each slope against alpha. The `n_labels` largest at the chosen alpha are coloured and named."""
+    """Each slope against alpha. The `n_labels` largest at the chosen alpha are named."""
     canvas.require(path, Path, "jl.fit_path")
     fitted, alphas = path.fit._fitted, path.alphas
     is_slope = fitted.by_reported(
@@ -52,7 +52,8 @@ def cross_validation(path: Path, *, ax: Axes | None = None) -> Axes:
     (line,) = ax.plot(path.alphas, mean, ".-")
     ax.fill_between(path.alphas, mean - se, mean + se, color=line.get_color(), alpha=0.2, lw=0)
     best = ax.axvline(path.best_alpha, **canvas.GUIDE)
-    simplest = ax.axvline(path.alpha_1se, **canvas.GUIDE | {"linestyle": ":"})
+    simplest = ax.axvline(path.alpha_1se, **canvas.GUIDE)
+    simplest.set_linestyle(":")
     entries = [
         (best, f"Best: {path.best_alpha:.3g}"),
         (simplest, f"Within 1 s.e.: {path.alpha_1se:.3g}"),

@@ -66,6 +66,7 @@ class Scenarios:
 
     def _typical(self, name: str) -> Any:
         if self.levels(name) is None:
-            return np.quantile(self.numbers(name), 0.5, weights=self.weights, method="inverted_cdf")
+            values = self.numbers(name)
+            return float(np.quantile(values, 0.5, weights=self.weights, method="inverted_cdf"))
         codes, values = pd.factorize(self.column(name), sort=True)
         return values[np.bincount(codes, self.weights).argmax()]
