@@ -15,7 +15,7 @@ B = TypeVar("B")
 def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """`map`, on several cores. A batch is many small operations, which XLA keeps on one core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers, x64 = min(cores or 1, 8), bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    workers, x64 = min(cores or 1, 8), bool(jax.enable_x64.value)
 
     def run(item: A) -> B:
         with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"):  # settings are per thread

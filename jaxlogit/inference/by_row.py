@@ -30,7 +30,7 @@ def linear_predictor(X: Any, coef: np.ndarray, offset: np.ndarray | None) -> np.
 
 
 def log_chance_function(loss: LossTraits) -> Callable[[jax.Array], jax.Array]:
-    """z ↦ the log-probability of each outcome. For a loss that is no likelihood, z is a log-odds."""
+    """z ↦ the log-probability of each outcome. Without a likelihood, z is a log-odds."""
     if loss.is_likelihood:
         return jax.tree_util.Partial(likelihood.log_probabilities, loss.function)
     return jax.tree_util.Partial(_through_sigmoid)

@@ -30,7 +30,8 @@ def model_root(found: Estimate) -> np.ndarray:
         compute = _expected_compiled if setup.is_compiled else expected_information
         information: Any = fetch(compute(setup.problem, found.theta))
     else:
-        information = found.hessian * setup.total  # type: ignore[operator]
+        assert found.hessian is not None
+        information = found.hessian * setup.total
     free = setup.free.ravel()
     inner = information if free.all() else information[np.ix_(free, free)]
     root = np.zeros((len(free), len(inner)))

@@ -9,6 +9,7 @@ import numpy as np
 from jax.nn import logsumexp
 from jaxtyping import Array
 
+from jaxlogit.inference.limits import Limit
 from jaxlogit.inference.refit import Refits
 
 
@@ -25,7 +26,7 @@ def predicted_log_odds(link: Callable, events: Array, X: Array, offset: Any, coe
 def standardised_risks(
     link: Callable, events: Array, scenarios: Array, offset: Any, shares: Array, coef: Array
 ) -> Array:
-    """The mean risk in each scenario as log-odds, then log ratios and differences from the first."""
+    """Each scenario's mean risk as log-odds, then log ratios and differences from the first."""
     log_chances = jax.vmap(jax.vmap(link))(scenarios @ coef + offset)
     log_risks = logsumexp(log_chances + jnp.log(shares)[:, None], axis=1)
     chosen = log_risks[:, events].T
@@ -56,21 +57,30 @@ def resampled_values(function: Callable, refits: Refits) -> np.ndarray:
     """The function at each refit, or its limit where the refit has no finite estimate."""
     values = np.array(_for_each(function, refits.finite))
     for i, limit in refits.limits.items():
-        points = (limit.finite + t * limit.direction for t in (1e2, 1e4, 1e6))
-        ends = [
-            value_and_jacobian(function, point.reshape(refits.finite.shape[1:])) for point in points
-        ]
-        near, further, furthest = (np.asarray(value) for value, _ in ends)
-        slopes = np.nan_to_num(np.asarray(ends[0][1]), posinf=0, neginf=0)
-        drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
+        values[i] = _limit_of(function, limit, refits.finite.shape[1:])
+    return values
+
+
+def _limit_of(function: Callable, limit: Limit, shape: tuple[int, ...]) -> np.ndarray:
+    """NaN where the value depends on what the rows leave open."""
+    slopes = np.asarray(value_and_jacobian(function, limit.far.reshape(shape))[1])
+    slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
+    drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
+
+    def along(direction: np.ndarray) -> np.ndarray:
+        points = limit.finite + np.outer([1e2, 1e4, 1e6], direction)
+        near, further, furthest = np.asarray(_for_each(function, points.reshape(3, *shape)))
         with np.errstate(invalid="ignore"):
             first, second = np.abs(further - near), np.abs(furthest - further)
             settled = np.where(first <= 1e-8 * (1 + np.abs(near)), near, furthest)
             grows = (drift != 0) & (second > 0.05 * first + 1e-6)
-            values[i] = np.where(
-                np.isnan(drift), np.nan, np.where(grows, (furthest - further) * np.inf, settled)
-            )
-    return values
+            return np.where(grows, (furthest - further) * np.inf, settled)
+
+    # A risk that has reached 0 or 1 has no slope left to show that another direction changes it.
+    value, determined = along(limit.direction), ~np.isnan(drift)
+    for direction in limit.other_directions():
+        determined &= np.isclose(along(direction), value, rtol=1e-4, atol=1e-4)
+    return np.where(determined, value, np.nan)
 
 
 @jax.jit

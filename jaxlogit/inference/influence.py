@@ -28,18 +28,13 @@ def weight_derivatives(found: Estimate, functionals: np.ndarray) -> np.ndarray:
         return np.asarray(_pull_back(problem, found.theta, over_theta, None))[:, :n].T
 
     # A standardised penalty depends on the weights too, through each column's spread.
-    X, share = (
-        with_intercept(setup.block.X, setup.spec.intercept),
-        weights_of(setup.block) / setup.total,
-    )
+    X, spread = with_intercept(setup.block.X, setup.spec.intercept), setup.spread
+    share, (rows,) = weights_of(setup.block) / setup.total, problem.blocks
     squares = (X - share @ X) ** 2
-    rates = pad(
-        (squares - share @ squares) / (2 * setup.spread * setup.total),
-        len(next(iter(problem.blocks)).y),
-    )
+    rates = pad((squares - share @ squares) / (2 * spread * setup.total), len(rows.y))
 
-    def penalty(change: jax.Array) -> tuple:
-        return setup.penalty(setup.spread + change @ rates)  # type: ignore[operator]
+    def penalty(change: Any) -> tuple:
+        return setup.penalty(spread + change @ rates)
 
     return np.asarray(_pull_back(problem, found.theta, over_theta, penalty))[:, :n].T
 

@@ -73,7 +73,10 @@ def _bca(
     values: np.ndarray, estimate: float, tails: np.ndarray, acceleration: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The adjusted tail shares, and their variances for one draw."""
-    tied = np.isclose(values, estimate, rtol=1e-9, atol=0)
+    # With discrete data many resamples repeat the estimate, but only to the solver's accuracy.
+    distances = np.abs(values - estimate)
+    typical = np.median(distances[np.isfinite(distances)]) if np.isfinite(distances).any() else 0
+    tied = distances <= 1e-5 * typical + 1e-12 * abs(estimate)
     below = np.mean((values < estimate) & ~tied) + np.mean(tied) / 2
     below = np.clip(below, 0.5 / len(values), 1 - 0.5 / len(values))
     bias = ndtri(below)

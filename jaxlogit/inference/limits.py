@@ -1,5 +1,6 @@
 """What a separated or rank-deficient fit tends to, coefficient by coefficient."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Limit:
     cone: Cone
     to_user: np.ndarray  # from the cone's coordinates
     edges: np.ndarray  # the separated rows, within the cone's null space
+    heading: np.ndarray  # `direction`, within that space
 
     def drift(self, functionals: np.ndarray) -> np.ndarray:
         """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
@@ -40,6 +42,16 @@ class Limit:
         if len(along) == 1:
             return bool(along[0] * self.edges[:, 0].sum() > 0)
         return bool(np.linalg.norm(project(along, self.edges, self.cone.tolerance)) > 1e-7)
+
+    def other_directions(self) -> Iterator[np.ndarray]:
+        """Directions near the sides of the cone, which the likelihood favours just as much."""
+        if len(self.heading) < 2:
+            return
+        margins, axes = self.edges @ self.heading, np.eye(len(self.heading))
+        for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.heading):
+            # Go 99% of the way to the nearest side, and scale up to keep every margin.
+            closing = np.max(-(self.edges @ axis) / margins, initial=0.01)
+            yield self.to_user @ self.cone.null @ (100 * self.heading + 99 * axis / closing)
 
     @property
     def far(self) -> np.ndarray:
@@ -108,13 +120,14 @@ def solve_to_the_limit(setup: Setup, candidates: np.ndarray) -> Settled:
         clear = margins > CLEAR * cone.tolerance
         direction += later * np.max((1 - edges[clear] @ direction) / margins[clear], initial=0)
     # A unit row is a whitened one divided by its length, which is at least 1/√n.
-    direction = to_user @ direction * np.sqrt(len(block.y))
+    direction *= np.sqrt(len(block.y))
 
     span, classes = cone.span, np.eye(K - 1)
     flat, rounding = np.zeros((2, size, span.null.shape[1] * (K - 1)))
     flat[places] = np.kron(span.leveller.to_user() @ span.null, classes)
     error = 1e3 * cone.tolerance * np.abs(span.null).max(axis=0, initial=0)
     rounding[places] = np.kron(np.outer(np.abs(span.leveller.to_user()).sum(1), error), classes)
-    limit = Limit(finite, direction, flat, rounding, cone, to_user, edges @ cone.null)
+    in_null = edges @ cone.null, direction @ cone.null
+    limit = Limit(finite, to_user @ direction, flat, rounding, cone, to_user, *in_null)
     status = Status.SEPARATED if cone.directions else Status.RANK_DEFICIENT
     return Settled(status, finite.reshape(free.shape), limit, found)

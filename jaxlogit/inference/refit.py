@@ -47,7 +47,7 @@ class Refits:
 
     def linear(self, apply: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """A linear function of each refit, with ±inf or NaN where it has no finite limit."""
-        values = apply(self.finite)
+        values = np.array(apply(self.finite))
         if self.limits:
             shape = self.finite.shape[1:]
             size = int(np.prod(shape))
@@ -192,11 +192,26 @@ def _batch_solver(
     (rows,) = problem.blocks
     spread = np.zeros(len(rows.y))
     spread[:n] = weights_of(setup.block) if variances is None else variances
+    assert found.hessian is not None
     origin = quasi_newton.find_origin(problem, found.theta, found.hessian, spread)
     shared = (problem._replace(blocks=()), origin)
     shared = jax.device_put(shared) if devices is None else shard(shared, devices, split=False)
 
+    borrowed = np.trace(fetch(origin.other_hessian)) / np.trace(found.hessian)
+
     def by_quasi_newton(weights: Any) -> Attempts:
-        return Attempts(*fetch(quasi_newton.refit(*shared, weights)))
+        theta, proven = fetch(quasi_newton.refit(*shared, weights))
+        # The last step borrows some curvature from the full data. With rare events a refit can
+        # have far less than that, and then a short step does not mean that it is near the end.
+        lost = borrowed * -np.expm1(-_typical_shift(found, theta))
+        return Attempts(theta, proven & (lost < 0.4))
 
     return by_quasi_newton, 4.0 * n + 8.0 * size**2 * 20
+
+
+def _typical_shift(found: Estimate, thetas: np.ndarray) -> np.ndarray:
+    """How far each refit moves z, as a root mean square over the rows that carry the curvature."""
+    hessian, setup = np.asarray(found.hessian), found.setup
+    per_row = np.max(np.diag(hessian) / setup.spec.by_coefficient(setup.scale).ravel() ** 2)
+    moves = np.nan_to_num(thetas - found.theta, posinf=0, neginf=0).reshape(len(thetas), -1)
+    return np.sqrt(np.abs(np.sum(moves @ hessian * moves, axis=1)) / per_row)

@@ -1,9 +1,11 @@
 """Ways to resample, each as weights on one shared set of rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -52,9 +54,8 @@ def population(
         rows, source, trials = take(rows, used), source[used], trials[used]
     strata = None if strata is None else pd.factorize(strata[source])[0]
     if cluster is None:
-        return merge_identical(
-            Population(rows, weights_of(rows) if is_frequency else trials, None, strata)
-        )
+        counts = weights_of(rows) if is_frequency else trials
+        return _varied(merge_identical(Population(rows, counts, None, strata)))
     unit, labels = pd.factorize(cluster[source])
     if len(labels) < 2:
         raise DataError("There is only one cluster, so every resample would be the same.")
@@ -64,7 +65,16 @@ def population(
         if np.any(of_cluster[unit] != strata):
             raise DataError("A cluster spans several strata. Give strata that hold whole clusters.")
         strata = of_cluster
-    return Population(rows, np.ones(len(labels)), unit, strata)
+    return _varied(Population(rows, np.ones(len(labels)), unit, strata))
+
+
+def _varied(group: Population) -> Population:
+    if group.strata is not None and np.bincount(group.strata).max() == 1:
+        raise DataError(
+            "Every stratum holds only one cluster or one distinct row, so every resample would be "
+            "the same. Give wider strata."
+        )
+    return group
 
 
 def merge_identical(group: Population) -> Population:
@@ -125,7 +135,7 @@ def with_replacement(group: Population, seed: int) -> Weighting:
 
         return _on_host(group, seed, multinomial)
 
-    size, urn = padded_size(n, tight=True), Urn(np.int64(n))  # type: ignore[arg-type]
+    size, urn = padded_size(n, tight=True), Urn(jnp.asarray(n))
     if group.strata is not None or n != len(counts):
         urn = urn._replace(owner=pad(np.repeat(order, counts[order]).astype(np.int32), size))
     if group.strata is not None:
@@ -184,7 +194,9 @@ def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
     return group, weighting
 
 
-def _on_host(group: Population, seed: int, draw: Any) -> Weighting:
+def _on_host(
+    group: Population, seed: int, draw: Callable[[np.random.Generator], np.ndarray]
+) -> Weighting:
     def weighting(numbers: np.ndarray) -> np.ndarray:
         return group.weights(np.stack([draw(np.random.default_rng([seed, i])) for i in numbers]))
 

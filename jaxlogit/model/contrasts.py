@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.experimental import checkify
 from jax.tree_util import Partial
 
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects import value_and_jacobian
 from jaxlogit.model.fitted import Fitted
 from jaxlogit.model.options import position
+from jaxlogit.model.scales import is_number
 
 
 def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
@@ -22,7 +24,7 @@ def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
         index = pd.RangeIndex(jax.eval_shape(function, fitted.coef).size)
     elif isinstance(what, Mapping | pd.Series) and len(what):
         what = dict(what)
-        nested = all(isinstance(value, Mapping) for value in what.values())
+        nested = all(isinstance(value, Mapping | pd.Series) for value in what.values())
         named: dict[Any, Any] = what if nested else {_describe(what): what}
         rows = np.stack([_row(fitted, combination) for combination in named.values()])
         function, index = Partial(_linear, rows @ fitted.functionals), pd.Index(list(named))
@@ -32,21 +34,27 @@ def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
             f"coefficients, not {what!r}."
         )
     if fitted.found.setup.aliased.any():
-        slopes = np.asarray(value_and_jacobian(function, fitted.coef)[1])
-        by_column = slopes.reshape(len(slopes), len(fitted.coef), -1).swapaxes(1, 2)
-        if (
-            np.any(by_column[..., fitted.found.setup.aliased])
-            and not fitted.is_estimable(by_column).all()
-        ):
-            raise DataError("The contrast needs a redundant column, which has no coefficient.")
+        _require_estimable(fitted, function)
     return function, index
+
+
+def _require_estimable(fitted: Fitted, function: Partial) -> None:
+    aliased = fitted.found.setup.aliased
+    # A redundant column's coefficient is held at zero, where a square or a product has no slope.
+    nudge = np.linspace(0.1, 0.2, fitted.coef.size).reshape(fitted.coef.shape)
+    for coef in (fitted.coef, fitted.coef + nudge * fitted.spec.by_coefficient(aliased)):
+        slopes = np.asarray(value_and_jacobian(function, coef)[1])
+        by_column = slopes.reshape(len(slopes), len(coef), -1).swapaxes(1, 2)
+        uses_one = np.any(by_column[..., aliased], axis=-1)
+        if np.any(uses_one & ~fitted.is_estimable(by_column)):
+            raise DataError("The contrast needs a redundant column, which has no coefficient.")
 
 
 def _row(fitted: Fitted, combination: Mapping[str, Any]) -> np.ndarray:
     labels = tuple(fitted.labels)
     row = np.zeros(len(labels))
     for name, weight in combination.items():
-        if isinstance(weight, str | Mapping) or np.ndim(weight) or not np.isfinite(weight):
+        if not is_number(weight):
             raise DataError(
                 f"The weight of {name!r} in a contrast must be a number, not {weight!r}."
             )
@@ -86,8 +94,16 @@ def _from_callable(fitted: Fitted, function: Callable) -> Partial:
         except (TypeError, AttributeError, IndexError) as error:
             causes.append(error)
         else:
+            if candidate is by_position:
+                _require_in_bounds(candidate, fitted.coef)
             return Partial(candidate)
     cause = causes[1] if "not a name" in str(causes[0]) else causes[0]
-    raise DataError(
-        f"JAX cannot trace the contrast: {str(cause).strip().splitlines()[0]} Write it with jax.numpy."
-    ) from cause
+    reason = str(cause).strip().partition("\n")[0]
+    raise DataError(f"JAX cannot trace the contrast: {reason} Write it with jax.numpy.") from cause
+
+
+def _require_in_bounds(function: Callable, coef: np.ndarray) -> None:
+    """JAX answers a position past the end with the last value."""
+    error, _ = checkify.checkify(function, checkify.index_checks)(coef)
+    if reason := error.get():
+        raise DataError(f"The contrast asks for a coefficient that does not exist: {reason}")

@@ -12,14 +12,14 @@ from jaxlogit.inference import covariance, influence
 from jaxlogit.inference.intervals import sum_by
 from jaxlogit.inference.resampling import Population
 from jaxlogit.inference.rows import split_trials, weights_of
-from jaxlogit.model import bootstrap, options
+from jaxlogit.model import options, resamples
 from jaxlogit.model.fitted import Fitted
 from jaxlogit.model.prediction import row_index
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Influence:
-    """A row for each fitted row; with `freq_weights`, for one copy of it. Made by `Fit.influence`."""
+    """A row for each fitted row or, with `freq_weights`, for one copy of it."""
 
     effects: pd.DataFrame  # the coefficients with the row minus those without, to first order
     leave_one_out: pd.DataFrame | None  # the coefficients of an exact refit without the row
@@ -56,7 +56,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
     group = Population(rows, weights / np.where(each > 0, each, 1), source)
     labelled = functools.partial(pd.DataFrame, index=row_index(fitted), columns=fitted.index.view())
 
-    rates = influence.weight_derivatives(bootstrap.on_population(fitted, group), fitted.functionals)
+    rates = influence.weight_derivatives(resamples.on_population(fitted, group), fitted.functionals)
     effects = labelled(sum_by(source, rates * group.copy_weights[:, None], n) + fitted.blank)
 
     refitted = table = None
@@ -65,8 +65,9 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
         def without(numbers: np.ndarray) -> np.ndarray:
             return group.weights(np.maximum(group.counts - (np.arange(n) == numbers[:, None]), 0))
 
-        refits = bootstrap.run(fitted, group, without, n, variation=1 / group.counts.sum())
-        refitted = labelled(refits.linear(lambda coef: fitted.reported(coef) + 0.0) + fitted.blank)
+        plan = resamples.Plan(group, without, n, "leave one out")
+        refits = resamples.run(fitted, plan, variation=1 / group.counts.sum())
+        refitted = labelled(refits.linear(fitted.reported) + fitted.blank)
     if spec.loss.is_likelihood and spec.n_classes is None and not spec.is_shrunk:
         root = covariance.model_root(fitted.found)
         table = pd.DataFrame(

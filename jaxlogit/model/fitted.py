@@ -1,7 +1,7 @@
 """The numbers behind a `Fit`, and their translation into the user's names."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,8 @@ class Fitted:
     def __reduce__(self) -> tuple:
         # A traced function cannot be stored, so the user's own is, and is traced again on loading.
         bare = self.found._replace(setup=replace(self.found.setup, spec=None))
-        return _load, (
-            PICKLE_FORMAT,
-            {name: getattr(self, name) for name in self.__annotations__} | {"found": bare},
-        )
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return _load, (PICKLE_FORMAT, state | {"found": bare})
 
     @property
     def spec(self) -> Specification:
@@ -115,9 +113,8 @@ class Fitted:
                 "A penalised fit has no valid Wald errors, intervals or p-values. "
                 "Use the bootstrap: fit.bootstrap(1000).conf_int()."
             )
-        return (self.functionals if functionals is None else functionals) @ (
-            self.to_user @ self.root
-        )
+        functionals = self.functionals if functionals is None else functionals
+        return functionals @ (self.to_user @ self.root)
 
     @functools.cached_property
     def null(self) -> np.ndarray:
@@ -150,7 +147,8 @@ class Fitted:
         setup = self.found.setup
         if setup.can_compile and setup.block.X.size < COPY_BELOW_CELLS:
             return
-        if abs(_mean_loss(self.found) - self.mean_loss) > 1e-10 * abs(self.mean_loss):
+        afresh = self.found._replace(setup=replace(setup))  # without any copy that it has cached
+        if not abs(_mean_loss(afresh) - self.mean_loss) <= 1e-10 * abs(self.mean_loss):
             raise DataError("The data have changed since this model was fitted. Fit it again.")
 
 

@@ -6,11 +6,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, xlogy
 
+from jaxlogit.data.dataset import Block
+from jaxlogit.data.limits import require_memory
 from jaxlogit.errors import ConvergenceError, DataError
 from jaxlogit.inference import by_row, profile, rank
 from jaxlogit.inference.estimate import estimate
 from jaxlogit.inference.rows import Lazily, chunks, weights_of, with_intercept
 from jaxlogit.inference.setup import set_up
+from jaxlogit.inference.specification import Specification
 from jaxlogit.model.fitted import Fitted
 
 
@@ -39,9 +42,10 @@ def grouping_terms(fitted: Fitted) -> tuple[float, float, float]:
     if not dataset.has_trials:
         return 0.0, 0.0, fitted.found.setup.total
     for block in dataset.blocks:
-        parts = [by_row.saturated_loss(block), by_row.log_combinations(block), block.trials > 0]  # type: ignore[operator]
+        assert block.trials is not None
+        parts = [by_row.saturated_loss(block), by_row.log_combinations(block), block.trials > 0]
         sums += np.array(parts) @ weights_of(block)
-    return tuple(sums)  # type: ignore[return-value]
+    return sums[0], sums[1], sums[2]
 
 
 def null_loss(fitted: Fitted) -> float:
@@ -113,42 +117,46 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."
             )
     a, b = small.rows("Comparing fits"), large.rows("Comparing fits")
-    frames = [fitted.dataset.frame for fitted in (small, large)]
-    dropped = small.dataset.n_dropped or large.dataset.n_dropped
-    same = all(
-        np.array_equal(*pair)
-        for pair in [(a.y, b.y), (weights_of(a), weights_of(b)), (a.trials, b.trials)]
-    )  # type: ignore[arg-type]
-    if not same or (
-        dropped
-        and all(f is not None for f in frames)
-        and not frames[0].index.equals(frames[1].index)
-    ):  # type: ignore[union-attr]
+    if not np.array_equal(_observations(a), _observations(b)):
         raise DataError(
             f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
             "If values are missing, fit both to the rows that are complete for the larger model."
         )
-    probe = np.linspace(-2, 2, 5)
-    if small.spec.n_classes != large.spec.n_classes or not (
-        small.spec.n_classes
-        or np.allclose(*(by_row.chances(f.spec.loss, probe) for f in (small, large)))  # type: ignore[call-arg]
-    ):
+    if not _same_loss(small.spec, large.spec):
         raise DataError("The fits use different losses, so neither is nested in the other.")
-
-    shift = (0 if a.offset is None else a.offset) - (0 if b.offset is None else b.offset) + 0 * a.y
-    both = np.column_stack(
-        [with_intercept(b.X, False), with_intercept(a.X, small.spec.intercept), shift]
-    )
-    columns = np.ones(both.shape[1] + large.spec.intercept, bool)
-    kept = rank.span((b._replace(X=both),), large.spec.intercept, columns).kept
     df = int(large.found.setup.free.sum() - small.found.setup.free.sum())
-    if kept[len(large.coef) :].any() or df == 0:
+    if df == 0 or not _spans(b, large.spec.intercept, a, small.spec.intercept):
         raise DataError(
-            "The fits are not nested: one must have all that the other has, and more. "
-            "Compare other fits by their AIC."
+            "The fits are not nested, or use different rows: one must have all that the other "
+            "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.found.setup.total * (small.mean_loss - large.mean_loss), 0)
     return pd.Series({"chi2": chi2, "df": df, "p": chdtrc(df, chi2)})
+
+
+def _observations(block: Block) -> np.ndarray:
+    trials = np.ones(len(block.y)) if block.trials is None else block.trials
+    return np.stack([block.y, trials, weights_of(block)])
+
+
+def _same_loss(a: Specification, b: Specification) -> bool:
+    if a.n_classes or b.n_classes:
+        return a.n_classes == b.n_classes
+    probe = np.linspace(-2, 2, 5)
+    return np.allclose(by_row.chances(a.loss, probe), by_row.chances(b.loss, probe))
+
+
+def _spans(large: Block, intercept: bool, small: Block, small_intercept: bool) -> bool:
+    """Whether the large model's columns can give every linear predictor of the small one."""
+    n, width = large.X.shape
+    require_memory(16.0 * n * (width + small.X.shape[1]), "comparing fits", "Use lr_tests().")
+    first, second = (np.zeros(n) if b.offset is None else b.offset for b in (small, large))
+    own, others = with_intercept(large.X, False), with_intercept(small.X, small_intercept)
+    both = np.column_stack([own, others, first - second])
+    columns = np.ones(both.shape[1] + intercept, bool)
+    return (
+        not rank.span((large._replace(X=both),), intercept, columns).kept[width + intercept :].any()
+    )
 
 
 def _ratios(fitted: Fitted, hypotheses: list[np.ndarray]) -> np.ndarray:

@@ -28,7 +28,8 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
         offset = dataset.offset_column if offset is None else offset
         if offset is None:
             raise DataError("The model has an offset, so new rows need one too: pass offset=.")
-        offset = np.full(n, offset) if isinstance(offset, int | float) else offset
+        if isinstance(offset, int | float | np.number):
+            offset = np.full(n, offset)
         gaps = dataset.formula is not None
         offset = column_values(offset, frame, n, "offset", numeric=True, allow_missing=gaps)
     if fitted.found.setup.aliased.any():
@@ -49,28 +50,15 @@ def row_index(fitted: Fitted) -> pd.Index:
     return pd.RangeIndex(fitted.dataset.n_rows) if frame is None else frame.index
 
 
+def predictors(fitted: Fitted) -> list[str]:
+    variables = fitted.dataset.design.variables
+    return list(dict.fromkeys(name for names in variables.values() for name in names))
+
+
 def column_of(fitted: Fitted, name: str) -> pd.Series:
     """A predictor as the caller gave it, for the fitted rows."""
-    design, frame = fitted.dataset.design, fitted.dataset.frame
-    used = dict.fromkeys(column for columns in design.variables.values() for column in columns)
-    frames.require_columns([name], used, "this effect")
+    frame, names = fitted.dataset.frame, predictors(fitted)
+    frames.require_columns([name], names, "this effect")
     if frame is not None:
         return frames.column_of(frame, name)
-    return pd.Series(next(iter(fitted.dataset.blocks)).X[:, list(used).index(name)])
-
-
-def counterfactual(fitted: Fitted, name: str, values: Any) -> np.ndarray:
-    """Every fitted row, with a column for each coefficient, had `name` taken these values."""
-    dataset = fitted.dataset
-    if dataset.frame is not None:
-        X = dataset.design.matrix(dataset.frame.assign(**{name: values}))
-    else:
-        X = np.array(next(iter(dataset.blocks)).X)
-        X[:, list(dataset.design.terms).index(name)] = values
-    X = with_intercept(X, fitted.spec.intercept)
-    if not (np.isfinite(X).all() and fitted.is_estimable(X).all()):
-        raise DataError(
-            f"The model cannot say what happens when {name!r} changes alone: the value is missing, "
-            "or needs a redundant column, as with an empty cell of an interaction."
-        )
-    return X
+    return pd.Series(next(iter(fitted.dataset.blocks)).X[:, names.index(name)])

@@ -13,9 +13,9 @@ from scipy.special import ndtr, ndtri
 from jaxlogit.errors import DataError
 from jaxlogit.inference import by_row
 from jaxlogit.inference.effects import value_and_jacobian
-from jaxlogit.model import bootstrap, diagnostics, likelihood, options, prediction, validation
+from jaxlogit.model import diagnostics, likelihood, options, prediction, resamples, validation
+from jaxlogit.model.bootstrap import Bootstrap
 from jaxlogit.model.effects import Effects
-from jaxlogit.model.fitted import Fitted
 from jaxlogit.model.precision import in_float64
 from jaxlogit.model.report import Report
 from jaxlogit.model.summary import summarise
@@ -24,8 +24,6 @@ from jaxlogit.model.summary import summarise
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Effects):
     """The immutable result of `jl.fit`."""
-
-    _fitted: Fitted
 
     @property
     def coef(self) -> Any:
@@ -139,14 +137,16 @@ class Fit(Effects):
         For softmax, the most probable class. An incomplete row gives None.
         """
         multiclass = self._fitted.spec.n_classes is not None
-        if (multiclass and threshold != 0.5) or not (0 <= threshold <= 1 or threshold == np.inf):
+        # Infinity is the threshold that `jl.evaluate` gives for "never predict the event".
+        valid = np.asarray(threshold).dtype.kind in "iuf" and (
+            0 <= threshold <= 1 or threshold == np.inf
+        )
+        if not valid or (multiclass and threshold != 0.5):
             raise DataError("threshold must be a probability, and is only for a binary outcome.")
         p = np.asarray(self.predict_proba(new, offset=offset))
         choice = p.argmax(axis=1) if multiclass else (p >= threshold).astype(int)
-        labels, unknown = (
-            pd.Index(self.classes).to_numpy()[choice],
-            np.isnan(p[:, 0] if multiclass else p),
-        )
+        labels = pd.Index(self.classes).to_numpy()[choice]
+        unknown = np.isnan(p[:, 0] if multiclass else p)
         return np.where(unknown, np.array(None), labels.astype(object)) if unknown.any() else labels
 
     @in_float64
@@ -161,7 +161,7 @@ class Fit(Effects):
         cluster: Any = None,
         batch_size: int | None = None,
         devices: Sequence[Any] | None = None,
-    ) -> "bootstrap.Bootstrap":
+    ) -> Bootstrap:
         """Refit `n_resamples` resamples (2000 by default), each to 1e-4 standard errors.
 
         indices: your own resamples, as positions among the fitted rows (resamples × rows).
@@ -170,8 +170,16 @@ class Fit(Effects):
         cluster: draw whole clusters. By default those of the fit, if it has any.
         batch_size, devices: how many resamples to solve at once, and where. Neither changes them.
         """
-        drawing = (n_resamples, seed, indices, kind, strata, cluster)
-        return bootstrap.bootstrap(self, *drawing, batch_size, devices)
+        fitted = self._fitted
+        if indices is None:
+            count = 2000 if n_resamples is None else n_resamples
+            plan = resamples.drawn(fitted, count, seed, kind, strata, cluster)
+        elif (n_resamples, seed, kind) == (None, 0, "cases") and strata is None and cluster is None:
+            plan = resamples.given(fitted, indices)
+        else:
+            raise DataError("indices fixes the resamples: leave out the options that draw them.")
+        refits = resamples.run(fitted, plan, batch_size, devices)
+        return Bootstrap(fitted, self, plan.group, refits, plan.scheme)
 
     @in_float64
     def lr_tests(self) -> pd.DataFrame:
@@ -181,6 +189,8 @@ class Fit(Effects):
     @in_float64
     def compare(self, other: "Fit") -> pd.Series:
         """The likelihood-ratio test between this fit and a nested one, on the same rows."""
+        if not isinstance(other, Fit):
+            raise DataError(f"compare() needs another fit, not a {type(other).__name__}.")
         return likelihood.compare(self._fitted, other._fitted)
 
     @in_float64
@@ -204,7 +214,7 @@ class Fit(Effects):
     def _infer(self, function: Partial, method: str | None, level: float) -> pd.DataFrame:
         if method not in (None, "wald"):
             raise DataError(
-                f"A fit gives 'wald' intervals here, not {method!r}. For others, use fit.bootstrap()."
+                f"A fit gives 'wald' intervals here, not {method!r}. Others need fit.bootstrap()."
             )
         options.require_level(level)
         value, slopes = map(np.asarray, value_and_jacobian(function, self._fitted.coef))

@@ -9,9 +9,9 @@ import pandas as pd
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.data.names import listing
 from jaxlogit.errors import DataError
-from jaxlogit.model.effects import exponentiate
 from jaxlogit.model.fitted import Fitted
 from jaxlogit.model.report import Report, interval, number, p_value
+from jaxlogit.model.scales import exponentiate, is_number
 
 if TYPE_CHECKING:
     from jaxlogit.model.bootstrap import Bootstrap
@@ -80,7 +80,8 @@ def describe_outcome(fitted: Fitted) -> str:
     dataset, totals = fitted.dataset, fitted.found.setup.outcomes
     outcome, weighted = dataset.outcome, " by weight" if dataset.weight_kind == "sampling" else ""
     if outcome.multiclass:
-        return f"Outcome: {outcome.name}, {len(totals)} classes against the reference {outcome.labels[0]}"
+        classes = f"{len(totals)} classes against the reference {outcome.labels[0]}"
+        return f"Outcome: {outcome.name}, {classes}"
     event = (
         f"successes in {outcome.name}"
         if dataset.has_trials
@@ -99,7 +100,7 @@ def describe_rows(fitted: Fitted) -> str:
 
 
 def _heading(fitted: Fitted) -> list[str]:
-    name, penalty = fitted.spec.loss.name, fitted.penalty
+    name = fitted.spec.loss.name
     title = (
         f"{name.capitalize()} regression"
         if isinstance(fitted.loss, str)
@@ -107,29 +108,23 @@ def _heading(fitted: Fitted) -> list[str]:
     )
     lines = [title + (f": {fitted.dataset.formula}" if fitted.dataset.formula else "")]
     lines += [describe_outcome(fitted), describe_rows(fitted)]
-    if isinstance(penalty, Shrinkage):
-        alpha = (
-            f"alpha = {float(penalty.alpha):g}" if np.isscalar(penalty.alpha) else "alpha by term"
-        )  # type: ignore[arg-type]
-        ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
-        lines.append(
-            f"Penalty: {type(penalty).__name__}, {alpha}{ratio}"
-            + ", standardised" * penalty.standardize
-        )
-    elif penalty is not None:
-        lines.append(
-            "Penalty: "
-            + (
-                "Firth, with penalised likelihood-ratio p-values"
-                if fitted.spec.is_firth
-                else "custom"
-            )
-        )
+    if fitted.penalty is not None:
+        lines.append(f"Penalty: {_describe_penalty(fitted)}")
     if fitted.cov_kind not in (None, "model"):
-        lines.append(
-            f"Standard errors: {'cluster-' * bool(fitted.dataset.n_clusters)}robust ({fitted.cov_kind})"
-        )
+        clustered = "cluster-" if fitted.dataset.n_clusters else ""
+        lines.append(f"Standard errors: {clustered}robust ({fitted.cov_kind})")
     return lines
+
+
+def _describe_penalty(fitted: Fitted) -> str:
+    penalty = fitted.penalty
+    if fitted.spec.is_firth:
+        return "Firth, with penalised likelihood-ratio p-values"
+    if not isinstance(penalty, Shrinkage):
+        return "custom"
+    alpha = f"alpha = {float(penalty.alpha):g}" if is_number(penalty.alpha) else "alpha by term"
+    ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
+    return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
 
 
 def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
@@ -139,7 +134,8 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
             f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
         )
     if fitted.spec.loss.is_likelihood and fitted.dataset.weight_kind != "sampling":
-        figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f} (null {fit.null_deviance:.2f})"
+        figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
+        figures += f" (null {fit.null_deviance:.2f})"
         notes.append(
             figures + ("" if fitted.spec.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
         )
@@ -157,9 +153,8 @@ def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
     endings += [
         f"{counts[k]:,} {k.replace('_', '-')}" for k in ("rank_deficient", "failed") if counts[k]
     ]
-    notes = [
-        f"Bootstrap: {resamples.n_resamples:,} resamples ({resamples.scheme}), {', '.join(endings)}"
-    ]
+    drawn = f"{resamples.n_resamples:,} resamples ({resamples.scheme})"
+    notes = [f"Bootstrap: {drawn}, {', '.join(endings)}"]
     draws = resamples._draws
     unknown = np.isnan(draws) & ~np.isnan(fitted.blank)
     for text, marks in (

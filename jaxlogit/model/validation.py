@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit.core.status import Status
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.validation import MEASURES, performance
 from jaxlogit.inference import batches, by_row
 from jaxlogit.inference.rows import weights_of
-from jaxlogit.model import bootstrap, options
+from jaxlogit.model import resamples
 from jaxlogit.model.fitted import Fitted
 
 
@@ -18,32 +19,27 @@ def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.Dat
         raise DataError(
             "validate() is for a binary outcome. For softmax, cross-validate with jl.fit_path."
         )
-    options.require_count(n_resamples, "n_resamples")
-    group, weighting, _ = bootstrap.plan(fitted, seed, "cases", strata, None)
-    refits = bootstrap.run(fitted, group, weighting, n_resamples)
-    rows, coefs = group.rows, refits.far()
+    plan = resamples.drawn(fitted, n_resamples, seed, strata=strata)
+    refits = resamples.run(fitted, plan)
+    rows, coefs = plan.group.rows, refits.far()
+    offset = None if rows.offset is None else rows.offset[:, None]
 
     def log_odds(coefs: np.ndarray) -> np.ndarray:
-        z = by_row.linear_predictor(rows.X, coefs.T, None).T + (
-            0 if rows.offset is None else rows.offset
-        )
+        # Rounding inside a matrix product can part equal rows, which the AUC must see as ties.
+        z = by_row.linear_predictor(rows.X, coefs.T, offset).T.round(10)
         return (by_row.log_chances(fitted.spec.loss, z.ravel()) @ [-1, 1]).reshape(z.shape)
 
     length = batches.batch_size(n_resamples, 200.0 * len(rows.y))
     gaps = []
     for start in range(0, n_resamples, length):
         numbers = np.minimum(np.arange(start, start + length), n_resamples - 1)
-        predicted, weights = (
-            log_odds(coefs[numbers]),
-            np.asarray(weighting(numbers))[:, : len(rows.y)],
-        )
-        gaps.append(
-            performance(rows.y, predicted, weights)
-            - performance(rows.y, predicted, weights_of(rows))
-        )
+        predicted = log_odds(coefs[numbers])
+        weights = np.asarray(plan.weighting(numbers))[:, : len(rows.y)]
+        own, original = (performance(rows.y, predicted, w) for w in (weights, weights_of(rows)))
+        gaps.append(own - original)
     gaps = np.concatenate(gaps)[:n_resamples]
     # A separated resample predicts 0 or 1, whose log-odds are infinite and have no slope.
-    gaps[refits.status == bootstrap.Status.SEPARATED, MEASURES.index("calibration_slope")] = np.nan
+    gaps[refits.status == Status.SEPARATED, MEASURES.index("calibration_slope")] = np.nan
 
     known = np.ma.masked_invalid(gaps)
     apparent = performance(rows.y, log_odds(fitted.coef[None]), weights_of(rows))[0]
