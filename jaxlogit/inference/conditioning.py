@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxlogit.core import penalties
 from jaxlogit.data.dataset import Block
+from jaxlogit.errors import DataError
 from jaxlogit.inference import rank
 from jaxlogit.inference.basis import Basis, HostMatrix
 from jaxlogit.inference.rows import (
@@ -36,7 +38,10 @@ def find_basis(
 
     # More rows cannot lower the rank, so a healthy sample settles it for all of them.
     for rows in ((rank.sample_rows(blocks, 2000 + 4 * int(mixable.sum())),), blocks):
-        scale, gram = _moments(rows, is_intercept, center, mixable)
+        with np.errstate(over="ignore", invalid="ignore"):
+            scale, gram = _moments(rows, is_intercept, center, mixable)
+        if not np.isfinite(scale).all():
+            raise DataError("A column has values beyond 1e150, whose squares overflow. Rescale it.")
         basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
         gram += np.diag((ridge / basis.scale**2)[mixable])
         if _is_healthy(gram) and (rows is blocks or scale.all()):
@@ -80,9 +85,9 @@ def rotate(
     inverse = np.linalg.inv(R * np.where(pivots < 0, -1, 1)[:, None])
 
     used = (scaled(b)[weights_of(b) > 0] @ inverse for b in chunks(blocks))
-    sums = sum(np.append((X**2).sum(axis=0), len(X)) for X in used)
+    sums = np.sum([np.append((X**2).sum(axis=0), len(X)) for X in used], axis=0)
     sizes, rotation = np.ones(len(columns)), np.eye(len(columns))
-    sizes[columns] = np.maximum(np.sqrt(sums[:-1] / sums[-1]), 1e-3)  # type: ignore[index]
+    sizes[columns] = np.maximum(np.sqrt(sums[:-1] / sums[-1]), 1e-3)
     rotation[np.ix_(columns, columns)] = inverse
     return basis._replace(rotation=rotation), sizes
 
@@ -124,8 +129,8 @@ def _moments(
     return scale, gram / (n * units[:, None] * units)
 
 
-def _sparse_squares(X: np.ndarray, center: np.ndarray) -> np.ndarray:
-    stored, where = X.data, X.indices  # type: ignore[attr-defined]
+def _sparse_squares(X: Any, center: np.ndarray) -> np.ndarray:
+    stored, where = X.data, X.indices
     zeros = X.shape[0] - np.bincount(where, minlength=len(center))
     return np.bincount(where, (stored - center[where]) ** 2, len(center)) + zeros * center**2
 

@@ -27,7 +27,8 @@ def fetch(tree: T) -> T:
 
     def to_host(values: Any) -> np.ndarray:
         if isinstance(values, jax.Array) and not values.is_fully_addressable:
-            everywhere = NamedSharding(values.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+            assert isinstance(values.sharding, NamedSharding)
+            everywhere = NamedSharding(values.sharding.mesh, PartitionSpec())
             values = jax.jit(lambda a: a, out_shardings=everywhere)(values)
         return np.asarray(values)
 

@@ -15,13 +15,14 @@ from jaxlogit.data.dataset import Block
 from jaxlogit.inference import rank
 from jaxlogit.inference.conditioning import rotate
 from jaxlogit.inference.devices import fetch
-from jaxlogit.inference.rows import is_sparse
+from jaxlogit.inference.rows import chosen_columns, is_sparse
 from jaxlogit.inference.separation import Cone, find_cone
 from jaxlogit.inference.setup import Setup
 from jaxlogit.inference.specification import Solver
 
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
 WELL_CONDITIONED = 1e-8
+_NEWTON = Solver()
 
 
 class Estimate(NamedTuple):
@@ -41,7 +42,7 @@ class Estimate(NamedTuple):
 
 def estimate(
     setup: Setup,
-    solver: Solver = Solver(),  # noqa: B008
+    solver: Solver = _NEWTON,
     init: np.ndarray | None = None,
     known_finite: bool = False,
 ) -> Estimate:
@@ -51,11 +52,12 @@ def estimate(
     their signs and are orthogonal to X, which rules out any separating direction.
     """
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
+    theta = _first_guess(setup) if init is None else starting_point(setup, init)
     if solver.is_newton:
-        theta = _head_start(setup, starting_point(setup, init), solver)
+        theta = _head_start(setup, theta, solver)
         found = run_newton(setup, theta, min(budget, FIRST_STEPS), solver.tol)
     else:
-        found = _run_optax(setup, starting_point(setup, init), solver)
+        found = _run_optax(setup, theta, solver)
     if is_certified(found) and solver.tol is None:
         return found
 
@@ -96,17 +98,38 @@ def is_well_conditioned(setup: Setup, hessians: np.ndarray) -> np.ndarray:
     return (sizes[..., 0] > WELL_CONDITIONED * sizes[..., -1]) & (sizes[..., -1] < 1e6)
 
 
-def starting_point(setup: Setup, init: np.ndarray | None = None) -> np.ndarray:
-    if init is not None:
-        if setup.spec.n_classes is not None:
-            init = init - init[:, :1] * setup.spec.unpenalised[:, None]
-        return setup.basis.from_user(np.where(setup.free, init, 0)) * setup.free
-    coef = np.zeros(setup.spec.shape)
-    if setup.spec.intercept and setup.outcomes.all():
+def starting_point(setup: Setup, coef: np.ndarray) -> np.ndarray:
+    """θ for the given coefficients, with zero for whatever is not free."""
+    if setup.spec.n_classes is not None:
+        coef = coef - coef[:, :1] * setup.spec.unpenalised[:, None]
+    return setup.basis.from_user(np.where(setup.free, coef, 0)) * setup.free
+
+
+def _first_guess(setup: Setup) -> np.ndarray:
+    """The null model, with as much of any offset cancelled as the columns can."""
+    spec, coef = setup.spec, np.zeros(setup.spec.shape)
+    if spec.intercept and setup.outcomes.all():
         log_odds = np.log(setup.outcomes / setup.outcomes[0])
-        # Not exactly the null model: at z = 0 a hand-written loss often has a kink.
-        coef[0] = log_odds if setup.spec.n_classes else log_odds[1] - setup.mean_offset + 1e-3
-    return coef * setup.free if setup.basis.rotation is None else starting_point(setup, coef)
+        coef[0] = log_odds if spec.n_classes else log_odds[1]
+    if not setup.has_offset or spec.n_classes:
+        return coef if setup.basis.rotation is None else starting_point(setup, coef)
+
+    columns = spec.unpenalised & setup.free
+    sample = rank.sample_rows(setup.blocks, 255 + 2 * int(columns.sum()))
+    assert sample.offset is not None
+    level = rank.middle(sample.offset) * spec.intercept
+    coef[0] -= level
+    guesses = [starting_point(setup, coef)]
+    # An offset that saturates the loss leaves Newton's method nothing to steer by.
+    if np.abs(sample.offset - level).max() < 10 or not columns.any():
+        return guesses[0]
+    center, scale = setup.basis.center[columns], setup.basis.scale[columns]
+    scaled = (chosen_columns(sample.X, spec.intercept, columns) - center) / scale
+    slopes = np.linalg.lstsq(scaled, level - sample.offset)[0] / scale
+    coef[columns] += slopes
+    coef[0] -= center @ slopes
+    guesses.append(starting_point(setup, coef))
+    return min(guesses, key=lambda t: np.nan_to_num(approximate_at(setup, t, 0).value, nan=np.inf))
 
 
 def run_newton(

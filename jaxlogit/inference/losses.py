@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -13,8 +14,8 @@ from jaxlogit.data.names import nearest
 from jaxlogit.errors import DataError
 from jaxlogit.inference.specification import LossTraits
 
-_NEAR = np.linspace(-4, 4, 17) + 0.0123  # where even a plainly written loss does not overflow
-_GRID = np.concatenate([[-30, -15, -7], _NEAR, [7, 15, 30]])
+_GRID = np.concatenate([np.arange(-40, -4), np.arange(-4, 4, 0.125), np.arange(4, 41)]) + 0.0123
+_NEAR = np.abs(_GRID) < 3  # where even a plainly written loss does not overflow
 _BUILT_IN = {
     name: LossTraits(Partial(function), name, has_odds=name in ("logistic", "softmax"))
     for name, function in losses.BY_NAME.items()
@@ -32,21 +33,36 @@ def traits_of(loss: Any) -> LossTraits:
         )
     function = traced(loss, "loss", "(z, y)", np.zeros(()), np.zeros(()))
     values, slopes, curvatures = (np.asarray(part) for part in _probe(function))
-    near = slice(3, -3)
     for what, part in (("", values), ("derivative of the ", slopes + curvatures)):
-        if not np.isfinite(part[near]).all():
-            i, y = np.argwhere(~np.isfinite(part[near]))[0]
+        if not np.isfinite(part[_NEAR]).all():
+            i, y = np.argwhere(~np.isfinite(part[_NEAR]))[0]
             raise DataError(
-                f"The {what}loss is NaN or infinite at z = {_NEAR[i]:.3g}, y = {y}. It must be finite "
-                "for y of 0 and 1 and any z, which is the linear predictor and not a probability."
+                f"The {what}loss is NaN or infinite at z = {_GRID[_NEAR][i]:.3g}, y = {y}. It must "
+                "be finite for y of 0 and 1 and any z, which is the linear predictor and not a "
+                "probability."
             )
-    if not slopes[near].any():
+    if not slopes[_NEAR].any():
         raise DataError("The loss has no slope in z, so there is nothing to minimise.")
-    is_likelihood = np.allclose(np.exp(-values[near]).sum(axis=1), 1, rtol=0, atol=1e-9)
-    has_odds = is_likelihood and np.allclose(values[near] @ [1, -1], _NEAR, rtol=0, atol=1e-9)
-    rises = np.diff(values, axis=0) * [-1, 1] > 1e-12
+    near, z = values[_NEAR], _GRID[_NEAR]
+    is_likelihood = np.allclose(np.exp(-near).sum(axis=1), 1, rtol=0, atol=1e-9)
+    has_odds = is_likelihood and np.allclose(near @ [1, -1], z, rtol=0, atol=1e-9)
+    with np.errstate(invalid="ignore"):
+        is_monotone = not np.any(np.diff(values, axis=0) * [-1, 1] > 1e-12)
+    vanishes = is_monotone and np.all(np.abs(np.nanmin(values, axis=0)) < 1e-12)
+    function = Partial(_off_zero, Partial(_zero_when_certain, function) if vanishes else function)
     name = getattr(getattr(loss, "func", loss), "__name__", "custom").strip("_<>")
-    return LossTraits(function, name, is_likelihood, has_odds, is_monotone=not rises.any())
+    return LossTraits(function, name, is_likelihood, has_odds, is_monotone)
+
+
+def _off_zero(loss: Partial, z: jax.Array, y: jax.Array) -> jax.Array:
+    """A smooth loss spelled with `abs` or `maximum` has wrong derivatives at exactly z = 0."""
+    return loss(z + jnp.where(z == 0, 1e-30, 0), y)
+
+
+def _zero_when_certain(loss: Partial, z: jax.Array, y: jax.Array) -> jax.Array:
+    """Once p rounds to the outcome, a plainly written loss meets 0 × log(0). Its limit is 0."""
+    certain = ((z > 0) == (y > 0.5)) & (jnp.abs(z) > 3) & ~(loss(jax.lax.stop_gradient(z), y) > 0)
+    return jnp.where(certain, 0, loss(jnp.where(certain, 1, z), y))
 
 
 def traced(function: Callable, role: str, signature: str, *examples: np.ndarray) -> Partial:

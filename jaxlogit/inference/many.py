@@ -1,7 +1,7 @@
 """A batch of fits that each have their own X."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxlogit.core import newton
 from jaxlogit.core.arguments import build
 from jaxlogit.core.curvature import restrict
+from jaxlogit.core.padding import padded_size
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.core.problem import Problem, approximate, expected_information, row_derivatives
 from jaxlogit.core.status import Status
@@ -19,57 +20,66 @@ from jaxlogit.data.dataset import Block
 from jaxlogit.inference.basis import Basis
 from jaxlogit.inference.estimate import WELL_CONDITIONED
 from jaxlogit.inference.limits import solve_to_the_limit
-from jaxlogit.inference.rows import take
-from jaxlogit.inference.setup import in_basis, set_up
-from jaxlogit.inference.specification import LossTraits, Specification, against_reference
+from jaxlogit.inference.rows import take, weights_of
+from jaxlogit.inference.setup import in_basis, pad, set_up
+from jaxlogit.inference.specification import Specification, against_reference
 
 MOST_STEPS = 15  # a batch waits for its slowest member, so any that needs more is solved alone
 
 
+class _Form(NamedTuple):
+    """What decides the compiled program."""
+
+    intercept: bool
+    n_classes: int | None
+    is_likelihood: bool
+    has_l1: bool
+
+
+class _Origins(NamedTuple):
+    """For each single-trial row, the caller's row and how many of its trials it stands for."""
+
+    row: Any
+    trials: Any
+
+
 def solve(spec: Specification, batch: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The reported coefficients, their errors and the status. Each part of `batch` is stacked."""
-    X, y, trials, weights, offset, _ = batch
-    weights = np.ones_like(y) if weights is None else weights
-    if trials is not None:
-        X, offset = (None if v is None else np.concatenate([v, v], axis=1) for v in (X, offset))
-        weights = np.concatenate([weights * y, weights * (trials - y)], axis=1)
-        y = np.concatenate([np.ones_like(y), np.zeros_like(y)], axis=1)
-    penalty, errors = spec.penalty, _error_kind(spec.loss)
-    has_l1 = isinstance(penalty, Shrinkage) and penalty.l1_ratio > 0
-    ends = _solve_batch(
-        X, y, weights, offset, spec.loss.function, penalty, spec.unpenalised,
-        spec.intercept, spec.n_classes, errors, has_l1,
-    )  # fmt: skip
+    batch, origins = _single_trials(batch)
+    has_l1 = isinstance(spec.penalty, Shrinkage) and spec.penalty.l1_ratio > 0
+    form = _Form(spec.intercept, spec.n_classes, spec.loss.is_likelihood, has_l1)
+    ends = _solve_batch(batch, origins, spec.loss.function, spec.penalty, spec.unpenalised, form)
     coef, se, proven = (np.array(part) for part in ends)
-    coef, se = against_reference(coef, spec.n_classes), se.reshape(len(se), -1)
-    status = np.zeros(len(y), np.int8)
+    coef, status = against_reference(coef, spec.n_classes), np.zeros(len(coef), np.int8)
     for i in np.flatnonzero(~proven):
-        rows = Block(X[i], y[i], None, weights[i], None if offset is None else offset[i])  # type: ignore[index]
-        coef[i], se[i], status[i] = _alone(spec, take(rows, weights[i] > 0))
+        used = (i, weights_of(take(batch, i)) > 0)
+        own = _Origins(origins.row[used], origins.trials[used])
+        coef[i], se[i], status[i] = _alone(spec, take(batch, used), own)
     return coef, se, status
 
 
-def _error_kind(loss: LossTraits) -> str:
-    return "expected" if loss.is_likelihood else "sandwich"
+def _single_trials(batch: Block) -> tuple[Block, _Origins]:
+    """As `rows.split_trials`, but keeping the empty halves, so that members stay equally long."""
+    n, counts = batch.y.shape[1], np.broadcast_to(1.0, batch.y.shape)
+    source = np.arange(n)
+    if batch.trials is not None:
+        counts, source = np.hstack([batch.y, batch.trials - batch.y]), np.tile(source, 2)
+        y = np.broadcast_to(np.repeat([1.0, 0.0], n), counts.shape)
+        batch = take(batch, (slice(None), source))._replace(y=y, trials=None)
+    weights = counts if batch.weights is None else counts * batch.weights
+    return batch._replace(weights=weights), _Origins(np.broadcast_to(source, counts.shape), counts)
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10))
+@functools.partial(jax.jit, static_argnames="form")
 def _solve_batch(
-    X: Any, y: Any, weights: Any, offset: Any, loss: Any, penalty: Any, unpenalised: Any,
-    intercept: bool, n_classes: int | None, errors: str, has_l1: bool,
-) -> tuple:  # fmt: skip
-    def one(X: jax.Array, y: jax.Array, weights: jax.Array, offset: Any) -> tuple:
-        # Centring on one of the rows leaves a constant column exactly zero.
-        center = X[jnp.argmax(weights)] * intercept
-        X = jnp.concatenate([jnp.ones((len(X), int(intercept))), X - center], axis=1)
-        first = (jnp.arange(X.shape[1]) < intercept) * 1.0
-        basis = Basis(
-            first, jnp.concatenate([jnp.zeros(int(intercept)), center]), jnp.ones(X.shape[1])
-        )
+    batch: Block, origins: _Origins, loss: Any, penalty: Any, unpenalised: Any, form: _Form
+) -> tuple:
+    def one(rows: Any, origins: _Origins) -> tuple:
+        X, basis = _centred(rows.X, rows.weights, form.intercept)
         own = Partial(in_basis, penalty, basis) if isinstance(penalty, Partial) else penalty
-        start = jnp.zeros((X.shape[1],) + ((n_classes,) if n_classes else ()))
-        problem, _ = build(start, X, y, loss, weights, offset, own)
-        problem = problem if has_l1 else problem._replace(l1=None)
+        start = jnp.zeros((X.shape[1],) + ((form.n_classes,) if form.n_classes else ()))
+        problem, _ = build(start, X, rows.y, loss, rows.weights, rows.offset, own)
+        problem = problem if form.has_l1 else problem._replace(l1=None)
         end = newton.minimize(functools.partial(approximate, problem), problem, start, MOST_STEPS)
 
         scale = problem.scale.ravel()
@@ -77,38 +87,46 @@ def _solve_batch(
         scaled = end.here.hessian / jnp.outer(scale, scale)
         shift = WELL_CONDITIONED * jnp.max(jnp.diag(scaled) * loose) * jnp.eye(len(scale))
         sound = jnp.isfinite(jnp.linalg.cholesky(restrict(scaled - shift, loose))).all()
-        se = _errors(problem, end.estimate, basis, errors)
+        se = _errors(problem, end.estimate, basis, None if form.is_likelihood else origins)
         return basis.to_user(end.estimate), se, sound & (end.status == Status.CONVERGED)
 
-    return jax.vmap(one)(X, y, weights, offset)
+    return jax.vmap(one)(batch, origins)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def _errors(problem: Problem, theta: jax.Array, basis: Basis, kind: str) -> jax.Array:
-    """For softmax, class by class without the reference."""
+def _centred(X: jax.Array, weights: jax.Array, intercept: bool) -> tuple[jax.Array, Basis]:
+    # Centring on one of the rows leaves a constant column exactly zero.
+    center, first = X[jnp.argmax(weights)] * intercept, int(intercept)
+    X = jnp.concatenate([jnp.ones((len(X), first)), X - center], axis=1)
+    is_intercept = (jnp.arange(X.shape[1]) < first) * 1.0
+    return X, Basis(is_intercept, jnp.pad(center, (first, 0)), jnp.ones(X.shape[1]))
+
+
+@jax.jit
+def _errors(problem: Problem, theta: Any, basis: Basis, origins: _Origins | None) -> jax.Array:
+    """From the expected information or, given `origins`, by the sandwich over the caller's rows.
+
+    For softmax they come class by class, without the reference.
+    """
     free = problem.free.ravel()
     functionals = basis.to_user(jnp.eye(len(theta)))
     if theta.ndim == 2:
         K = theta.shape[1]
         functionals = jnp.einsum("km,ij->kijm", jnp.eye(K)[1:], functionals).reshape(-1, theta.size)
-    functionals = jnp.where(free, functionals, 0)
-    if kind == "expected":
-        information = meat = expected_information(problem, theta)
+    columns = jnp.where(free, functionals, 0).T
+    if origins is None:
+        information, meat = expected_information(problem, theta), None
     else:
         (rows,) = problem.blocks
-        unit = row_derivatives(
-            problem.loss, rows.X.times(theta), rows.y, 1 + 0 * rows.weights, rows.offset, 2
-        )
-        information, meat = (
-            rows.X.gram(rows.weights * w) for w in (unit.hessian, unit.gradient**2)
-        )
-    bread = cho_solve((jnp.linalg.cholesky(restrict(information, free)), True), functionals.T)
-    return jnp.sqrt(
-        jnp.sum(bread * (functionals.T if kind == "expected" else meat @ bread), axis=0)
-    )
+        z, ones = rows.X.times(theta), jnp.ones_like(rows.weights)
+        _, slope, curvature = row_derivatives(problem.loss, z, rows.y, ones, rows.offset, 2)
+        pooled = jnp.zeros_like(slope).at[origins.row].add(origins.trials * slope)[origins.row]
+        information = rows.X.gram(rows.weights * curvature)
+        meat = rows.X.gram(rows.weights * slope * pooled)
+    bread = cho_solve((jnp.linalg.cholesky(restrict(information, free)), True), columns)
+    return jnp.sqrt(jnp.sum(bread * (columns if meat is None else meat @ bread), axis=0))
 
 
-def _alone(spec: Specification, rows: Block) -> tuple[Any, Any, Status]:
+def _alone(spec: Specification, rows: Block, origins: _Origins) -> tuple[Any, Any, Status]:
     if not len(rows.y):
         return np.nan, np.nan, Status.RANK_DEFICIENT
     status, finite, limit, found = solve_to_the_limit(
@@ -118,7 +136,11 @@ def _alone(spec: Specification, rows: Block) -> tuple[Any, Any, Status]:
     if limit is not None:
         axes = np.eye(finite.size).reshape(finite.size, *finite.shape)
         coef = coef + limit.drift(against_reference(axes, spec.n_classes).T)
-    if found is None:
+    if found is None or spec.is_shrunk:
         return coef, np.nan, status
-    se = _errors(found.setup.whole(), found.theta, found.setup.basis, _error_kind(spec.loss))
+    size, row = padded_size(len(rows.y)), np.unique(origins.row, return_inverse=True)[1]
+    padded = (
+        None if spec.loss.is_likelihood else _Origins(pad(row, size), pad(origins.trials, size))
+    )
+    se = _errors(found.setup.whole(), found.theta, found.setup.basis, padded)
     return coef, np.where(np.isfinite(coef), se, np.nan), status

@@ -21,9 +21,7 @@ def null_fit(setup: Setup) -> tuple[Estimate, float]:
     spec, coef = setup.spec, np.zeros(setup.spec.shape)
     found = Estimate(setup, coef, np.nan, None, Status.CONVERGED, 0)
     if spec.unpenalised.any():
-        X = chosen_columns(setup.block.X, spec.intercept, spec.unpenalised)[
-            :, int(spec.intercept) :
-        ]
+        X = chosen_columns(setup.block.X, False, spec.unpenalised[int(spec.intercept) :])
         free_only = replace(spec, penalty=None, unpenalised=np.ones(spec.unpenalised.sum(), bool))
         small = estimate(set_up(free_only, (setup.block._replace(X=X),)))
         if small.status != Status.CONVERGED:
@@ -37,7 +35,7 @@ def null_fit(setup: Setup) -> tuple[Estimate, float]:
 def follow(
     setup: Setup, penalties: list[Any], weights: np.ndarray, start: np.ndarray
 ) -> np.ndarray:
-    """The coefficients for each penalty and each row of weights: penalties × rows × coefficients."""
+    """The coefficients for each penalty and each weighting, along the first two axes."""
     padded = pad(weights.T, padded_size(setup.n_rows)).T
     thetas = np.stack([starting_point(setup, start)] * len(weights))
     attempts, coefs = Attempts(thetas, np.zeros(len(weights), bool)), []

@@ -33,7 +33,7 @@ class Setup:
     free: np.ndarray  # for each coefficient
     scale: np.ndarray  # the root mean square of each column in the basis
     outcomes: np.ndarray  # the total weight of each
-    mean_offset: float
+    has_offset: bool
     n_rows: int
     spread: np.ndarray | None = None  # each column's standard deviation, if the penalty asks
     devices: Sequence[Any] | None = None
@@ -78,11 +78,12 @@ class Setup:
     def whole(self, multiple: int = 1) -> Problem:
         """The problem with all its rows in one padded array, ready for compiled code."""
         size = -(-padded_size(self.n_rows, self.batched) // multiple) * multiple
-        X, start = np.zeros((size, len(self.scale))), 0
+        X: Any = np.zeros((size, len(self.scale)))
+        start = 0
         for chunk in chunks(self.blocks):
             X[start : start + len(chunk.y)] = self.basis.columns(chunk.X)
             start += len(chunk.y)
-        return self._with_rows((self._rows(Dense(X), self.block, size),))  # type: ignore[arg-type]
+        return self._with_rows((self._rows(Dense(X), self.block, size),))
 
     def on(self, block: Block) -> "Setup":
         """The same coordinates and penalty, on other rows."""
@@ -143,10 +144,10 @@ def set_up(
     devices: Sequence[Any] | None = None,
     leave_out: np.ndarray | None = None,
 ) -> Setup:
-    outcomes, offset, n_rows = np.zeros(spec.n_classes or 2), 0.0, 0
+    outcomes, has_offset, n_rows = np.zeros(spec.n_classes or 2), False, 0
     for block in blocks:
         outcomes += outcome_totals(block, len(outcomes))
-        offset += 0.0 if block.offset is None else float(weights_of(block) @ block.offset)
+        has_offset = block.offset is not None
         n_rows += len(block.y)
     standardize = getattr(spec.penalty, "standardize", False)
     spread = standard_deviations(blocks, spec.intercept) if standardize else None
@@ -156,9 +157,8 @@ def set_up(
     free = spec.by_coefficient(~aliased)
     if spec.n_classes is not None:
         free[:, 0] &= ~spec.unpenalised  # where no penalty settles it, the first class stays at 0
-    mean_offset = offset / outcomes.sum()
     return Setup(
-        spec, blocks, basis, aliased, free, scale, outcomes, mean_offset, n_rows, spread, devices
+        spec, blocks, basis, aliased, free, scale, outcomes, has_offset, n_rows, spread, devices
     )
 
 

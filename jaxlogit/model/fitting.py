@@ -9,7 +9,7 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.dataset import Dataset
 from jaxlogit.data.names import listing
 from jaxlogit.data.prepare import prepare
-from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
+from jaxlogit.errors import ConvergenceError, SeparationError, warn
 from jaxlogit.inference.estimate import Estimate, estimate
 from jaxlogit.inference.limits import diverging
 from jaxlogit.inference.losses import traits_of
@@ -85,9 +85,7 @@ def fit(
     method = Solver(solver, max_steps, tol, batch_size, seed)
     options.check_solver(method, spec, dataset)
     if devices is not None:
-        options.require_dense(dataset, "Sharing rows between devices")
-        if spec.is_wide or not len(devices):
-            raise DataError("devices needs at least one device, and at most 1,500 coefficients.")
+        options.check_devices(devices, spec, dataset)
     setup = set_up(spec, single_trials(dataset.blocks), devices)
     found = estimate(setup, method, options.initial_coef(init, spec, dataset))
     return finish(dataset, found, loss, penalty, kind)

@@ -129,7 +129,9 @@ def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.I
             "X must be (fits, rows, columns) or (rows, columns), and the others (fits, rows) or "
             f"(rows,), with an axis of fits on at least one. The shapes are {found}."
         )
-    X = arrays.as_matrix(X.reshape(int(np.prod(X.shape[:-1])), -1)).reshape(X.shape)
+    if not all(shape):
+        raise DataError(f"There are no fits, or they have no rows: the shape is {shape}.")
+    X = arrays.as_matrix(X.reshape(int(np.prod(X.shape[:-1])), X.shape[-1])).reshape(X.shape)
     flat = {role: np.broadcast_to(values, shape).ravel() for role, values in given.items()}
     outcomes = flat.pop("y")
     dataset = prepare(

@@ -28,7 +28,7 @@ def specify(dataset: Dataset, loss: LossTraits, penalty: Any) -> Specification:
     spec = Specification(loss, design.intercept, np.ones(len(design.names), bool), n_classes)
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
-        if not (isinstance(penalty.l1_ratio, numbers.Real) and 0 <= penalty.l1_ratio <= 1):  # type: ignore[operator]
+        if not 0 <= _as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
         if alpha.any():
             spec = replace(spec, penalty=replace(penalty, alpha=alpha), unpenalised=alpha == 0)
@@ -93,13 +93,23 @@ def check_solver(solver: Solver, spec: Specification, dataset: Dataset) -> None:
         if getattr(solver, name) is not None:
             require_count(getattr(solver, name), name)
     require_count(solver.seed, "seed", least=0)
-    if solver.tol is not None and not (isinstance(solver.tol, numbers.Real) and 0 < solver.tol < 1):  # type: ignore[operator]
-        raise DataError(f"tol must be between 0 and 1, not {solver.tol!r}.")
+    if solver.tol is not None:
+        require_fraction(solver.tol, "tol")
     has_l1 = isinstance(spec.penalty, Shrinkage) and spec.penalty.l1_ratio > 0
     if reason := why_not(solver.method, solver.batch_size, has_l1, spec.is_firth):
         raise DataError(reason)
     if not solver.is_newton:
         require_dense(dataset, "An optax solver")
+
+
+def check_devices(devices: Any, spec: Specification, dataset: Dataset) -> None:
+    listed = list(devices) if np.ndim(devices) == 1 else []
+    known = all(isinstance(device, jax.Device) for device in listed)
+    if not (listed and known and len(set(listed)) == len(listed)):
+        raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
+    require_dense(dataset, "Sharing rows between devices")
+    if spec.is_wide:
+        raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
 
 
 def covariance_kind(cov: str | None, spec: Specification, dataset: Dataset) -> str | None:
@@ -147,7 +157,10 @@ def initial_coef(init: Any, spec: Specification, dataset: Dataset) -> np.ndarray
         for name in init.index:
             position(name, names)
         init = init.reindex(list(names))
-    coef = np.array(init, float)
+    try:
+        coef = np.array(init, float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"init must be made of numbers, not {init!r}.") from error
     if spec.n_classes is not None and coef.shape == (len(names), spec.n_classes - 1):
         coef = np.column_stack([np.zeros(len(names)), coef])
     if coef.shape != spec.shape or np.isinf(coef).any():
@@ -170,18 +183,28 @@ def require_dense(dataset: Dataset, what: str) -> None:
 
 
 def require_count(value: Any, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise DataError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
+def require_fraction(value: Any, name: str) -> None:
+    if not 0 < _as_number(value) < 1:
+        raise DataError(f"{name} must be between 0 and 1, not {value!r}.")
+
+
 def require_level(level: Any) -> None:
-    if not (isinstance(level, numbers.Real) and 0 < level < 1):  # type: ignore[operator]
+    if not 0 < _as_number(level) < 1:
         raise DataError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def require_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise DataError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+
+
+def _as_number(value: Any) -> float:
+    """NaN, which fails every comparison, for what is not a number."""
+    return float(value) if isinstance(value, numbers.Real) else np.nan
 
 
 def _with_custom_penalty(spec: Specification, penalty: Any) -> Specification:

@@ -64,7 +64,14 @@ def fit_path(
     rule: str = "best",
     seed: int = 0,
     loss: Any = "logistic",
-    **rows: Any,
+    intercept: bool = True,
+    event: Any = None,
+    reference: Any = None,
+    trials: Any = None,
+    offset: Any = None,
+    freq_weights: Any = None,
+    sampling_weights: Any = None,
+    cluster: Any = None,
 ) -> Path:
     """Fit an elastic net (by default L1) at many strengths, each starting from the one before.
 
@@ -74,7 +81,7 @@ def fit_path(
     cv: the number of folds, a fold label for each row, or None for no cross-validation. Folds are
         stratified by outcome, and keep each of `groups` (by default the `cluster`) together.
     score: "log_loss", "accuracy", "auc" or "brier". rule: "best" or "1se".
-    rows: intercept, event, reference, trials, offset, cluster and the weights, as for `jl.fit`.
+    The other keywords are those of `jl.fit`.
 
     >>> import jaxlogit as jl
     >>> path = jl.fit_path("type ~ .", jl.datasets.pima_train(), standardize=True, rule="1se")
@@ -89,8 +96,20 @@ def fit_path(
     traits = traits_of(loss)
     if traits.is_softmax and score == "auc":
         raise DataError("AUC is for a binary outcome. Use log_loss, accuracy or brier.")
-    named = [value for value in (groups, cv) if isinstance(value, str)]
-    dataset = prepare(model, data, multiclass=traits.is_softmax, also_required=named, **rows)
+    dataset = prepare(
+        model,
+        data,
+        intercept=intercept,
+        multiclass=traits.is_softmax,
+        event=event,
+        reference=reference,
+        trials=trials,
+        offset=offset,
+        freq_weights=freq_weights,
+        sampling_weights=sampling_weights,
+        cluster=cluster,
+        also_required=[value for value in (groups, cv) if isinstance(value, str)],
+    )
     options.require_in_memory(dataset, "fit_path")
     factors = options.per_column(factors, dataset, "factors")
     if not factors.any():
@@ -112,38 +131,34 @@ def fit_path(
     require_memory(24.0 * n_fits * null.theta.size, "this path", "Ask for fewer alphas.")
 
     setup = set_up(replace(spec, penalty=penalty(alphas[-1])), blocks)
-    weights = weights_of(setup.block)[None]
-    training = (
-        weights if held_out is None else np.vstack([weights, np.maximum(weights - held_out, 0)])
-    )
+    training = weights_of(setup.block)[None]
+    if held_out is not None:
+        training = np.vstack([training, np.maximum(training - held_out, 0)])
     coefs = path.follow(setup, [penalty(alpha) for alpha in alphas], training, null.coef)
 
     index = pd.Index(alphas, name="alpha")
-    slopes = coefs[:, 0, int(spec.intercept) :]
-    table = pd.DataFrame(
-        {"n_nonzero": slopes.any(axis=tuple(range(2, slopes.ndim))).sum(axis=1)}, index
-    )
-    best = one_se = by_fold = None
-    chosen = len(alphas) - 1
+    in_use = coefs[:, 0].reshape(len(alphas), len(factors), -1).any(axis=2)
+    table = pd.DataFrame({"n_nonzero": in_use[:, int(spec.intercept) :].sum(axis=1)}, index)
+    alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:
-        by_fold = np.column_stack(
-            [_score(score, setup, coefs[:, 1 + k], w) for k, w in enumerate(held_out)]
-        )
-        table["mean"], table["se"] = mean, se = folds.pooled(by_fold, held_out.sum(axis=1))
-        cost = -mean if score in ("accuracy", "auc") else mean
-        best = int(np.argmin(cost))
-        one_se = int(np.argmax(cost <= cost[best] + se[best]))
-        chosen = best if rule == "best" else one_se
+        columns = [_score(score, setup, coefs[:, 1 + k], w) for k, w in enumerate(held_out)]
+        by_fold = pd.DataFrame(np.column_stack(columns), index)
+        table["mean"], table["se"] = mean, se = folds.pooled(by_fold.to_numpy(), held_out.sum(1))
+        best, one_se = _choose(alphas, -mean if score in ("accuracy", "auc") else mean, se)
+        alpha = best if rule == "best" else one_se
 
-    alpha = float(alphas[chosen])
-    found = estimate(setup.with_penalty(penalty(alpha)), init=coefs[chosen, 0])
+    found = estimate(setup.with_penalty(penalty(alpha)), init=coefs[np.argmax(alphas == alpha), 0])
     alike = bool(np.all(factors[int(spec.intercept) :] == 1))
     fit = finish(dataset, found, loss, penalty(alpha, 1.0) if alike else penalty(alpha), None)
     fitted = fit._fitted
     coef = pd.DataFrame(fitted.reported(coefs[:, 0]) + fitted.blank, index, fitted.index.view())
-    best, one_se = (None if i is None else float(alphas[i]) for i in (best, one_se))
-    by_fold = None if by_fold is None else pd.DataFrame(by_fold, index)
     return Path(coef, table, by_fold, score, best, one_se, alpha, fit)
+
+
+def _choose(alphas: np.ndarray, cost: np.ndarray, se: np.ndarray) -> tuple[float, float]:
+    """The best alpha, and the largest within one standard error of it."""
+    best = np.argmin(cost)
+    return float(alphas[best]), float(alphas[cost <= cost[best] + se[best]].max())
 
 
 def _alphas(alphas: Any, min_ratio: float | None, largest: float, setup: Setup) -> np.ndarray:
@@ -151,18 +166,18 @@ def _alphas(alphas: Any, min_ratio: float | None, largest: float, setup: Setup) 
         options.require_count(alphas, "alphas")
         if min_ratio is None:
             min_ratio = 0.01 if setup.n_rows <= len(setup.scale) else 1e-4
-        if not 0 < min_ratio < 1:
-            raise DataError(f"min_ratio must be between 0 and 1, not {min_ratio!r}.")
+        options.require_fraction(min_ratio, "min_ratio")
         if not largest > 1e-300:
             raise DataError(
                 "No penalised column is related to the outcome: every slope stays zero."
             )
         require_memory(24.0 * alphas * setup.free.size, "this path", "Ask for fewer alphas.")
         return largest * np.geomspace(1, min_ratio, alphas)
-    alphas = np.unique(np.asarray(alphas, float))[::-1]
-    if min_ratio is not None or not (alphas.size and np.all(np.isfinite(alphas) & (alphas > 0))):
+    alphas = np.asarray(alphas)
+    numeric = alphas.size and alphas.dtype.kind in "iuf"
+    if min_ratio is not None or not (numeric and np.all(np.isfinite(alphas) & (alphas > 0))):
         raise DataError("A list of alphas must hold positive numbers, and takes no min_ratio.")
-    return alphas
+    return np.unique(alphas.astype(float))[::-1]
 
 
 def _held_out(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.ndarray:
@@ -194,7 +209,8 @@ def _held_out(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.ndarray:
         if not present.all():
             label = dataset.outcome.labels[int(present.argmin())]
             raise DataError(
-                f"One fold holds every row with the outcome {label!r}, so it cannot be cross-validated."
+                f"One fold holds every row with the outcome {label!r}, so the other folds "
+                "cannot be fitted."
             )
     return held_out
 

@@ -1,0 +1,180 @@
+"""Sparse, wide, streamed and large data give what dense data in memory give."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.special import expit, softmax
+from support import simulate, textbook_newton
+
+import jaxlogit as jl
+
+
+def assert_same_fit(actual, expected, errors=True):
+    np.testing.assert_allclose(actual.coef, expected.coef, rtol=1e-7)
+    assert actual.loglik == pytest.approx(expected.loglik, rel=1e-9)
+    if errors:
+        np.testing.assert_allclose(actual.se, expected.se, rtol=1e-6)
+
+
+def wide_problem(n=1000, p=3000, per_row=12):
+    rng = np.random.default_rng(0)
+    columns = (p * rng.random(n * per_row) ** 3).astype(int)
+    rows = np.repeat(np.arange(n), per_row)
+    X = sparse.csr_array((rng.exponential(size=len(rows)), (rows, columns)), shape=(n, p))
+    return X, (rng.random(n) < expit(X @ rng.normal(size=p) / 2)) * 1.0
+
+
+def assert_optimal(X, y, coef, l1, l2):
+    residuals = (expit(X @ coef[1:] + coef[0]) - y) / len(y)
+    slope, active = residuals @ X + l2 * coef[1:], coef[1:] != 0
+    assert abs(residuals.sum()) < 1e-9
+    np.testing.assert_allclose(slope[active], -l1 * np.sign(coef[1:][active]), rtol=0, atol=1e-9)
+    assert np.all(np.abs(slope[~active]) <= l1 + 1e-12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"intercept": False},
+        {"loss": "probit"},
+        {"loss": "softmax"},
+        {"cov": "HC3", "freq_weights": np.arange(200) % 3, "offset": np.linspace(-1, 1, 200)},
+        {"penalty": jl.L1(0.01, standardize=True)},
+        {"penalty": jl.L2(0.01)},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_sparse_equals_dense(options):
+    X, y = simulate(200, 3)
+    X[X < -0.3] = 0
+    if options.get("loss") == "softmax":
+        y[::4] = 2
+    actual, expected = (jl.fit(A, y, **options) for A in (sparse.csc_matrix(X), X))
+    assert_same_fit(actual, expected, errors="penalty" not in options)
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_wide_fit_is_optimal_and_never_dense(l1_ratio):
+    X, y = wide_problem()
+    penalty = (jl.L1 if l1_ratio else jl.L2)(0.002)
+    coef = jl.fit(X, y, penalty=penalty).coef.to_numpy()
+    assert_optimal(X, y, coef, 0.002 * l1_ratio, 0.002 * (1 - l1_ratio))
+    tracemalloc.start()
+    jl.fit(X, y, penalty=penalty, init=coef)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * np.prod(X.shape) / 5
+
+
+def test_wide_fit_beside_a_timestamp():
+    X, y = wide_problem()
+    seconds = np.round(1e5 * (np.random.default_rng(1).normal(size=len(y)) + y))
+    near, far = (
+        jl.fit(sparse.hstack([(seconds + origin)[:, None], X[:, 1:]]), y, penalty=jl.L2(0.002))
+        for origin in (0, 1.7e12)
+    )
+    np.testing.assert_allclose(far.coef.iloc[1:], near.coef.iloc[1:], rtol=1e-6, atol=1e-9)
+
+
+def test_wide_path_is_optimal_throughout():
+    X, y = wide_problem()
+    path = jl.fit_path(X, y, alphas=3, min_ratio=0.2, cv=2)
+    assert path.scores["n_nonzero"].iloc[0] == 0 < path.scores["n_nonzero"].iloc[1]
+    for alpha, coef in path.coef.iterrows():
+        assert_optimal(X, y, coef.to_numpy(), alpha, 0)
+
+
+def test_wide_softmax_is_optimal():
+    X, y = wide_problem(p=1000)
+    y[::3] = 2
+    fit = jl.fit(X, y, loss="softmax", penalty=jl.L2(0.01))
+    coef = np.column_stack([np.zeros(1001), fit.coef])
+    coef -= coef.mean(axis=1, keepdims=True)
+    residuals = softmax(X @ coef[1:] + coef[0], axis=1) - np.eye(3)[y.astype(int)]
+    np.testing.assert_allclose(X.T @ residuals / len(y), -0.01 * coef[1:], rtol=0, atol=1e-9)
+
+
+def test_separation_in_a_free_column_of_a_wide_fit():
+    X, y = wide_problem()
+    X = sparse.hstack([(y * (np.arange(len(y)) < 20))[:, None], X[:, 1:]])
+    with pytest.raises(jl.SeparationError) as error:
+        jl.fit(X, y, penalty=jl.L2(0.01 * (np.arange(X.shape[1]) > 0)))
+    assert error.value.terms == ["x0"]
+
+
+def test_large_fit_matches_the_textbook_and_finds_separation():
+    X, y = simulate(200_000, 30)
+    X = X * np.geomspace(0.01, 100, 30) + X[:, :1] / 100
+    fit, (coef, se) = jl.fit(X, y), textbook_newton(X, y)
+    np.testing.assert_allclose(fit.coef, coef, rtol=1e-7)
+    np.testing.assert_allclose(fit.se, se, rtol=1e-7)
+    X[:, 7] = y * (np.arange(len(y)) % 40_001 < 3)
+    with pytest.raises(jl.SeparationError) as error:
+        jl.fit(X, y)
+    assert error.value.terms == ["x7"]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Sorted, so that the first chunk sees one level, one outcome and a narrow range of times."""
+    X, y = simulate(240, 2)
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"y": y, "x": X[:, 0], "time": 1.7e9 + np.round(1e4 * X[:, 1])})
+    data = data.assign(
+        arm=rng.choice(["a", "b"], 240, p=[0.7, 0.3]),
+        site=rng.integers(12, size=240),
+        count=rng.integers(3, size=240),
+        n=y + rng.integers(1, 4, size=240),
+        grade=rng.integers(3, size=240),
+        twice=2 * data["x"] + 1,
+        marker=y * (np.arange(240) % 50 < 2),
+    ).sort_values(["arm", "y", "time"], ignore_index=True)
+    data.loc[:69, "count"] = 0
+    folder = tmp_path_factory.mktemp("rows")
+    data[:100].to_parquet(folder / "1.parquet")
+    data[100:].to_parquet(folder / "2.parquet")
+    return data, jl.ParquetFiles(folder, chunk_rows=70)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cov": "HC3", "trials": "n"},
+        {"cluster": "site", "offset": "x"},
+        {"sampling_weights": "count", "loss": "probit"},
+        {"penalty": jl.L1(0.02, standardize=True), "freq_weights": "count"},
+        {"loss": "softmax"},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_stream_equals_memory(stored, options):
+    formula = ("grade" if options.get("loss") == "softmax" else "y") + " ~ scale(x) + time + arm"
+    expected, actual = (jl.fit(formula, source, **options) for source in stored)
+    np.testing.assert_allclose(actual.coef, expected.coef, rtol=1e-7)
+    if "penalty" not in options:
+        np.testing.assert_allclose(actual.se, expected.se, rtol=1e-6)
+
+
+def test_redundancy_and_separation_in_a_stream(stored):
+    data, files = stored
+    with pytest.warns(UserWarning, match=r"Redundant.*twice"):
+        fit = jl.fit("y ~ x + twice + time", files)
+    np.testing.assert_allclose(fit.coef.dropna(), jl.fit("y ~ x + time", data).coef, rtol=1e-7)
+    with pytest.raises(jl.SeparationError) as error:
+        jl.fit("y ~ x + time + marker", files)
+    assert error.value.terms == ["marker"]
+
+
+def test_what_needs_dense_rows_says_so(stored):
+    X, y = simulate(200, 3)
+    with pytest.raises(jl.DataError, match=r"Firth.*dense"):
+        jl.fit(sparse.csr_array(X), y, penalty=jl.Firth())
+    with pytest.raises(jl.DataError, match="in memory"):
+        jl.fit_path("y ~ x", stored[1])
+    with pytest.raises(jl.DataError, match="in memory"):
+        jl.fit_many("y ~ x", stored[1], by="arm")
