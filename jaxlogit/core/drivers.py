@@ -46,24 +46,33 @@ def solve(
     options = (max_steps, tol, seed, _n_rows(problem), solver, batch_size)
     coef, status, n_steps = minimize(frozen, start, *options)
     if getattr(problem.loss, "func", None) not in losses.BY_NAME.values():
-        doubtful = (status == Status.CONVERGED.value) & _rests_on_rounding(frozen, coef)
+        doubtful = (status == Status.CONVERGED.value) & _rests_on_rounding(frozen, coef, tol)
         status = jnp.where(doubtful, jnp.int32(Status.SINGULAR), status)
     coef = as_solution(problem, coef, status == Status.CONVERGED.value)
     return Solution(coef if axes is None else axes.times(coef), status, n_steps)
 
 
-def _rests_on_rounding(problem: Problem, coef: Array) -> Array:
-    """Whether the minimum is undetermined without the rows whose derivatives are rounding error.
+def _rests_on_rounding(problem: Problem, coef: Array, tol: float | None) -> Array:
+    """Whether `coef` is no minimum without the rows whose slope is rounding error.
 
-    Far out, a plainly written loss has a slope of exactly zero, which would pass for convergence.
+    Far out, a plainly written loss has a slope of exactly zero and a meaningless curvature, which
+    together would pass for convergence.
     """
     (rows,) = problem.blocks
-    ones = jnp.ones_like(rows.weights)
-    unit = row_derivatives(problem.loss, rows.X.times(coef), rows.y, ones, rows.offset, 2)
-    sizes = sum(jnp.abs(part).reshape(len(ones), -1).max(axis=1) for part in unit[1:])
-    weights = jnp.where(sizes > 8 * jnp.finfo(coef.dtype).eps, rows.weights, 0)
+    z, ones = rows.X.times(coef), jnp.ones_like(rows.weights)
+
+    def slopes(z: Array) -> Array:
+        gradient = row_derivatives(problem.loss, z, rows.y, ones, rows.offset, 1).gradient
+        return jnp.abs(gradient).reshape(len(z), -1).max(axis=1)
+
+    # A row that is fitted exactly has no slope either, but unlike a flat one it has some nearby.
+    nudge = jnp.linspace(0.5, 0, z[0].size, dtype=z.dtype).reshape(z[:1].shape)
+    informative = slopes(z) + slopes(z + nudge) > 8 * jnp.finfo(z.dtype).eps
+    weights = jnp.where(informative, rows.weights, 0)
     rest = problem._replace(blocks=(rows._replace(weights=weights),))
-    return ~newton.direction(coef, approximate(rest, coef), rest)[1]
+    step, trusted = newton.direction(coef, approximate(rest, coef), rest)
+    near = jnp.finfo(z.dtype).eps ** 0.25 + (0 if tol is None else tol)
+    return ~(trusted & (newton.relative_size(step, coef, problem.scale) <= near))
 
 
 @functools.partial(jax.jit, static_argnames=("solver", "batch_size"))

@@ -47,9 +47,11 @@ def advance(optimizer: Any, problem: Problem, state: State, batches: Minibatches
     value, gradient = jax.value_and_grad(value_fn)(state.coef)
     gradient = jnp.where(problem.free, gradient, 0)
     # Line searches, as in optax.lbfgs, need the extra arguments. The wrapper lets others drop them.
-    updates, memory = optax.with_extra_args_support(optimizer).update(
-        gradient, state.memory, state.coef, value=value, grad=gradient, value_fn=value_fn
-    )
+    update = optax.with_extra_args_support(optimizer).update
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes its step counts with floats
+        updates, memory = update(
+            gradient, state.memory, state.coef, value=value, grad=gradient, value_fn=value_fn
+        )
     coef = jnp.where(problem.free, state.coef + jnp.asarray(updates), state.coef)
     return state._replace(coef=coef, memory=memory, n_steps=state.n_steps + 1)
 

@@ -44,7 +44,9 @@ def softmax(z: Float[Array, " classes"], y: Float[Array, " classes"]) -> Scalar:
 
 def probit(z: Scalar, y: Scalar) -> Scalar:
     """Cross-entropy where p = Φ(z), the normal distribution function."""
-    return -y * _log_normal_cdf(z) - (1 - y) * _log_normal_cdf(-z)
+    positive = z > 0
+    log_tail, log_rest = _log_normal_areas(jnp.where(positive, z, -z))
+    return -jnp.where(positive, 1 - y, y) * log_tail - jnp.where(positive, y, 1 - y) * log_rest
 
 
 def cloglog(z: Scalar, y: Scalar) -> Scalar:
@@ -58,7 +60,8 @@ def cloglog(z: Scalar, y: Scalar) -> Scalar:
     rare = hazard < 0.1
     t = jnp.where(rare, hazard, 0)
     series = z - t / 2 + t**2 / 24 - t**4 / 2880 + t**6 / 181440 - t**8 / 9676800
-    direct = jnp.log1p(-jnp.exp(-jnp.where(rare, 1, hazard)))
+    certain = hazard > 800  # exp(−hazard) is zero, and its derivatives would be 0 × ∞
+    direct = jnp.log1p(-jnp.exp(-jnp.where(rare | certain, 800, hazard)))
     return -y * jnp.where(rare, series, direct) + (1 - y) * hazard
 
 
@@ -93,18 +96,18 @@ def _label_smoothing(epsilon: float, z: Scalar, y: Scalar) -> Scalar:
     return logistic(z, (1 - epsilon) * y + epsilon / 2)
 
 
-def _log_normal_cdf(z: Scalar) -> Scalar:
-    # The second derivative divides by Φ², so the asymptotic series starts before that underflows.
-    far = z < (-10 if jnp.result_type(z) == jnp.float64 else -6)
-    near, t = jnp.where(far, 0, z), jnp.where(far, -z, 10)
-    tail = erfc(jnp.where(near > 0, near, -near) / math.sqrt(2)) / 2
-    central = jnp.where(near > 0, jnp.log1p(-tail), jnp.log(jnp.where(near > 0, 1, tail)))
-
+def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
+    """log Φ(−distance) and log Φ(distance), for a distance of at least zero."""
+    tail = erfc(distance / math.sqrt(2)) / 2
+    # Derivatives of log Φ divide by powers of Φ, so a series takes over before those underflow:
     # Φ(−t) = φ(t)/t · (1 − 1/t² + 3/t⁴ − 15/t⁶ + …)
-    odd_products = [float(math.prod(range(-1, -2 * k, -2))) for k in range(19)]
-    terms = jnp.asarray(odd_products[::-1], t.dtype)
-    series = jnp.log(jnp.polyval(terms, t**-2) / t) - (t**2 + math.log(2 * math.pi)) / 2
-    return jnp.where(far, series, central)
+    far = distance > (12 if jnp.result_type(distance) == jnp.float64 else 6)
+    t = jnp.where(far, distance, 12)
+    inverse_square, series = 1 / (t * t), 1.0
+    for odd in range(35, 0, -2):
+        series = 1 - odd * inverse_square * series
+    log_far = jnp.log(series / t) - (t * t + math.log(2 * math.pi)) / 2
+    return jnp.where(far, log_far, jnp.log(jnp.where(far, 1, tail))), jnp.log1p(-tail)
 
 
 BY_NAME: dict[str, Loss] = {
