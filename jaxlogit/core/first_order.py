@@ -81,9 +81,11 @@ def minimize(
         state, finite = jax.lax.while_loop(
             lambda inner: inner[1] & (inner[0].n_steps < stop), step, (carry[0], jnp.bool_(True))
         )
-        remaining, trusted = newton.direction(state.coef, approximate(problem, state.coef), problem)
+        here = approximate(problem, state.coef)
+        remaining, trusted = newton.direction(state.coef, here, problem)
         arrived = newton.relative_size(remaining, state.coef, problem.scale) <= tolerance
         return state, first_that_holds(
+            (~jnp.isfinite(here.value), Status.NOT_FINITE),
             (arrived & trusted, Status.CONVERGED),
             (~finite, Status.NOT_FINITE),
             (state.n_steps >= max_steps, Status.MAX_STEPS),
