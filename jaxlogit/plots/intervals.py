@@ -119,23 +119,12 @@ def _named(method: str) -> str:
 
 
 def _log_axis(ax: Axes, values: np.ndarray) -> tuple[float, float]:
-    from matplotlib import ticker
-
     logs = np.log10([1, *values[(values > 1 / _FARTHEST) & (values < _FARTHEST)]])
     span = max(np.ptp(logs), 0.02)
     left = logs.min() - span * (0.2 if np.any(values <= 1 / _FARTHEST) else 0.06)
     right = logs.max() + span * (0.2 if np.any(values >= _FARTHEST) else 0.06)
     ax.set(xscale="log", xlim=(10**left, 10**right))
-    if right - left < 0.8:
-        ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
-    else:
-        ax.xaxis.set_major_locator(
-            ticker.LogLocator(subs=(1, 2, 5))
-            if right - left < 3.2
-            else ticker.LogLocator(numticks=6)
-        )
-    ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    ax.xaxis.set_minor_locator(ticker.NullLocator())
+    canvas.log_ticks(ax, right - left)
     return 10**left, 10**right
 
 

@@ -25,7 +25,7 @@ def penalty_path(path: Path, *, n_labels: int = 8, ax: Axes | None = None) -> Ax
     sizes = np.abs(slopes)
     order = np.lexsort([-sizes.max(axis=0), -sizes[alphas == path.alpha][0]])
 
-    ax = _against_alpha(ax, "Coefficient")
+    ax = _against_alpha(ax, alphas, "Coefficient")
     ax.axhline(0, color="0.55", linewidth=0.5)
     marker = "o" if len(alphas) == 1 else ""
     if len(rest := order[n_labels:]):
@@ -48,7 +48,7 @@ def cross_validation(path: Path, *, ax: Axes | None = None) -> Axes:
         raise DataError("This path was not cross-validated. Give jl.fit_path a cv, such as cv=5.")
     mean, se = path.scores["mean"].to_numpy(), path.scores["se"].to_numpy()
     name = {"auc": "AUC", "brier": "Brier score"}.get(path.score, path.score.replace("_", " "))
-    ax = _against_alpha(ax, f"Held-out {name} ± 1 s.e.")
+    ax = _against_alpha(ax, path.alphas, f"Held-out {name} ± 1 s.e.")
     (line,) = ax.plot(path.alphas, mean, ".-")
     ax.fill_between(path.alphas, mean - se, mean + se, color=line.get_color(), alpha=0.2, lw=0)
     best = ax.axvline(path.best_alpha, **canvas.GUIDE)
@@ -62,7 +62,9 @@ def cross_validation(path: Path, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _against_alpha(ax: Axes | None, ylabel: str) -> Axes:
+def _against_alpha(ax: Axes | None, alphas: np.ndarray, ylabel: str) -> Axes:
     ax = canvas.axes(ax, (6.5, 4))
     ax.set(xscale="log", xlabel="Penalty strength alpha", ylabel=ylabel)
+    if (decades := np.ptp(np.log10(alphas))) < 2:
+        canvas.log_ticks(ax, decades)
     return ax

@@ -33,18 +33,20 @@ def convergence(
         raise DataError("No trace has a finite loss at any step.")
     lowest = float(finite.min() if minimum is None else minimum)
 
-    ax, entries = canvas.axes(ax), []
+    ax, entries = canvas.axes(ax, (7, 4)), []
     for name, loss in losses.items():
         rounding = float(np.finfo(loss.dtype).eps) * (
             abs(lowest) or float(np.abs(finite).min()) or 1
         )
         gap = np.where(np.isfinite(loss), np.maximum(loss.astype(float) - lowest, rounding), np.nan)
         (line,) = ax.plot(gap, marker="." if len(gap) <= 30 else "")
-        entries.append((line, canvas.literal(name) + (" (diverged)" if np.isnan(gap[-1]) else "")))
+        entries.append(
+            (line, canvas.literal(name, 24) + (" (diverged)" if np.isnan(gap[-1]) else ""))
+        )
     ax.set(yscale="log", xlabel="Step", ylabel="Loss above the minimum")
     if max(map(len, losses.values())) > 50:  # or Newton's few steps would hug the axis
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.set_xlim(left=0)
-    canvas.legend(ax, entries)
+    canvas.legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
