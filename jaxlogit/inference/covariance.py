@@ -27,8 +27,8 @@ def model_root(found: Estimate) -> np.ndarray:
     """A with A·Aᵀ the inverse information over θ, and zero rows for what is not free."""
     setup, loss = found.setup, found.setup.spec.loss
     if loss.is_likelihood and (setup.spec.penalty is not None or not loss.has_odds):
-        compute = _expected_compiled if setup.is_compiled else expected_information
-        information: Any = fetch(compute(setup.problem, found.theta))
+        compute: Any = _expected_compiled if setup.is_compiled else expected_information
+        information = fetch(compute(setup.problem, found.theta))
     else:
         assert found.hessian is not None
         information = found.hessian * setup.total

@@ -88,7 +88,7 @@ def refit(
         numbers = np.minimum(np.arange(start, start + length), n_refits - 1)
         weights = weighting(numbers)
         attempts = solve(weights if devices is None else shard(weights, devices))
-        doubtful = np.flatnonzero(~attempts.proven[: n_refits - start])
+        doubtful = np.flatnonzero(~attempts.proven[: n_refits - start]).tolist()
         return start, attempts, {i: np.asarray(weights)[i, :n].astype(float) for i in doubtful}
 
     finite = np.empty((n_refits, *found.theta.shape))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax.experimental import checkify
 from jax.tree_util import Partial
 
 from jaxlogit.errors import DataError
@@ -103,7 +102,10 @@ def _from_callable(fitted: Fitted, function: Callable) -> Partial:
 
 
 def _require_in_bounds(function: Callable, coef: np.ndarray) -> None:
-    """JAX answers a position past the end with the last value."""
-    error, _ = checkify.checkify(function, checkify.index_checks)(coef)
-    if reason := error.get():
-        raise DataError(f"The contrast asks for a coefficient that does not exist: {reason}")
+    """JAX answers a position past the end with the last value, where NumPy raises."""
+    try:
+        function(coef.copy())
+    except IndexError as error:
+        raise DataError(f"The contrast uses a coefficient that does not exist: {error}.") from error
+    except AttributeError:
+        pass  # it uses what only a JAX array has, such as `.at`
