@@ -54,7 +54,7 @@ def estimate(
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
     theta = _first_guess(setup) if init is None else starting_point(setup, init)
     if solver.is_newton:
-        theta = _head_start(setup, theta, solver)
+        theta = _head_start(setup, theta, solver) if init is None else theta
         found = run_newton(setup, theta, min(budget, FIRST_STEPS), solver.tol)
     else:
         found = _run_optax(setup, theta, solver)
@@ -67,16 +67,24 @@ def estimate(
         cone = find_cone(setup.blocks, spec.intercept, columns, spec.n_classes or 2)
         if cone.directions:
             return found._replace(status=Status.SEPARATED, cone=cone)
+    return _persist(found, budget, solver.tol) if solver.is_newton else found
 
-    # The estimate is finite, but the rows that carry the curvature are few or nearly collinear.
-    for _ in range(8 if solver.is_newton else 0):
+
+def _persist(found: Estimate, budget: int, tolerance: float | None) -> Estimate:
+    """The estimate is finite, but the rows that carry the curvature are few or nearly collinear.
+
+    So go on in coordinates that suit those rows, and renew them as the rows change.
+    """
+    for _ in range(max(8, budget // FIRST_STEPS)):
         steps = found.n_steps
         if is_certified(found) or steps >= budget or found.status == Status.NOT_FINITE:
             break
-        setup = found.setup if spec.is_wide else _rotated_to_curvature(found)
+        setup = found.setup if found.setup.spec.is_wide else _rotated_to_curvature(found)
         theta = starting_point(setup, found.coef)
-        found = run_newton(setup, theta, min(budget - steps, 2 * FIRST_STEPS), solver.tol)
+        found = run_newton(setup, theta, min(budget - steps, 2 * FIRST_STEPS), tolerance)
         found = found._replace(n_steps=steps + found.n_steps)
+        if found.n_steps == steps:
+            break
     return found
 
 

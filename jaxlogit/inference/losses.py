@@ -49,9 +49,10 @@ def traits_of(loss: Any) -> LossTraits:
     with np.errstate(invalid="ignore"):
         is_monotone = not np.any(np.diff(values, axis=0) * [-1, 1] > 1e-12)
     vanishes = is_monotone and np.all(np.abs(np.nanmin(values, axis=0)) < 1e-12)
-    function = Partial(_off_zero, Partial(_zero_when_certain, function) if vanishes else function)
+    if vanishes and np.isnan(values).any():
+        function = Partial(_zero_when_certain, function)
     name = getattr(getattr(loss, "func", loss), "__name__", "custom").strip("_<>")
-    return LossTraits(function, name, is_likelihood, has_odds, is_monotone)
+    return LossTraits(Partial(_off_zero, function), name, is_likelihood, has_odds, is_monotone)
 
 
 def _off_zero(loss: Partial, z: jax.Array, y: jax.Array) -> jax.Array:

@@ -51,6 +51,8 @@ def solve(spec: Specification, batch: Block) -> tuple[np.ndarray, np.ndarray, np
     ends = _solve_batch(batch, origins, spec.loss.function, spec.penalty, spec.unpenalised, form)
     coef, se, proven = (np.array(part) for part in ends)
     coef, status = against_reference(coef, spec.n_classes), np.zeros(len(coef), np.int8)
+    if getattr(spec.penalty, "standardize", False) and not spec.intercept:
+        proven &= ~_has_constant_column(batch)  # which `build` would take for an intercept
     for i in np.flatnonzero(~proven):
         used = (i, weights_of(take(batch, i)) > 0)
         own = _Origins(origins.row[used], origins.trials[used])
@@ -68,6 +70,12 @@ def _single_trials(batch: Block) -> tuple[Block, _Origins]:
         batch = take(batch, (slice(None), source))._replace(y=y, trials=None)
     weights = counts if batch.weights is None else counts * batch.weights
     return batch._replace(weights=weights), _Origins(np.broadcast_to(source, counts.shape), counts)
+
+
+def _has_constant_column(batch: Block) -> np.ndarray:
+    used = weights_of(batch)[:, :, None] > 0
+    highest = batch.X.max(axis=1, where=used, initial=-np.inf)
+    return np.any(highest == batch.X.min(axis=1, where=used, initial=np.inf), axis=1)
 
 
 @functools.partial(jax.jit, static_argnames="form")

@@ -168,16 +168,32 @@ def outcome_totals(block: Block, n_outcomes: int) -> np.ndarray:
 
 def standard_deviations(blocks: Blocks, intercept: bool) -> np.ndarray:
     """Weighted, with no correction for degrees of freedom, as in glmnet. 1 for a constant."""
+    first = next(iter(blocks))
+    variance = _sparse_variance(first) if is_sparse(first.X) else _dense_variance(blocks)
+    return np.concatenate([[1.0][:intercept], np.sqrt(np.where(variance > 0, variance, 1))])
+
+
+def _dense_variance(blocks: Blocks) -> np.ndarray:
     total, sums, squares, origin = 0.0, 0.0, 0.0, None
-    for chunk in chunks(blocks, keep_sparse_whole=True):
-        w, X = weights_of(chunk), chunk.X
-        if not is_sparse(X):
-            origin = X[w.argmax()] if origin is None else origin
-            X = X - origin
-        total, sums, squares = total + w.sum(), sums + w @ X, squares + w @ (X * X)
-    variance = np.asarray(squares / total - (sums / total) ** 2)
-    spread = np.sqrt(np.where(variance > 1e-14 * squares / total, variance, 1))
-    return np.concatenate([[1.0][:intercept], spread])
+    for chunk in chunks(blocks):
+        w = weights_of(chunk)
+        if w.any():
+            # Measured from one of the rows, a timestamp keeps its digits and a constant is zero.
+            origin = chunk.X[w.argmax()] if origin is None else origin
+            X = chunk.X - origin
+            total, sums, squares = total + w.sum(), sums + w @ X, squares + w @ (X * X)
+    return np.asarray(squares / total - (sums / total) ** 2)
+
+
+def _sparse_variance(block: Block) -> np.ndarray:
+    w, p = weights_of(block), block.X.shape[1]
+    X, w = (block.X, w / w.sum()) if w.all() else (block.X[w > 0], w[w > 0] / w.sum())
+    shares = np.repeat(w, np.diff(X.indptr))
+    # As for dense rows, but only a column with no zeros can be shifted and stay sparse.
+    origin = X[[w.argmax()]].toarray()[0] * (np.bincount(X.indices, minlength=p) == len(w))
+    shifted = X.data - origin[X.indices]
+    mean, square = (np.bincount(X.indices, shares * shifted**k, p) for k in (1, 2))
+    return square - mean**2
 
 
 def pad(values: np.ndarray, size: int) -> np.ndarray:

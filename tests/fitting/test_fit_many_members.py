@@ -27,16 +27,18 @@ def test_any_argument_may_hold_the_batch(batched):
 @pytest.mark.parametrize(
     ("y", "per_row", "options"),
     [
-        (YS, {"offset": COUNTS / 3}, {"loss": "probit", "intercept": False}),
+        (YS, {"offset": COUNTS / 3}, {"intercept": False}),
         (YS * COUNTS, {"trials": COUNTS + 1}, {"loss": jl.losses.focal()}),
         (COUNTS, {}, {"loss": "softmax", "reference": 2}),
-        (YS, {}, {"penalty": jl.ElasticNet(0.05, 0.5, standardize=True)}),
+        (YS, {}, {"penalty": jl.ElasticNet(0.05, 0.5, standardize=True), "intercept": False}),
     ],
-    ids=["probit", "trials", "softmax", "penalty"],
+    ids=["offset", "trials", "softmax", "penalty"],
 )
 def test_members_equal_single_fits(y, per_row, options):
     X = XS.copy()
     X[1, :, 1] = X[1, :, 0] + 1e-5 * X[1, :, 1]  # too collinear for the batch, so solved alone
+    if "penalty" in options:
+        X[2, :, 0] = 1  # it has no spread to be standardised by
     fits = jl.fit_many(X, y, **per_row, **options)
     for i in range(3):
         fit = jl.fit(X[i], y[i], **{role: v[i] for role, v in per_row.items()}, **options)

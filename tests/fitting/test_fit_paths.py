@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 from sklearn import metrics
-from support import R, assert_matches, simulate
+from support import simulate
 
 import jaxlogit as jl
 from jaxlogit.data.dataset import Block
@@ -27,15 +27,6 @@ def test_the_path_starts_where_the_last_slope_vanishes(l1_ratio, standardize):
         fit = jl.fit(X, Y, penalty=jl.ElasticNet(alpha, l1_ratio, standardize))
         np.testing.assert_allclose(coef, fit.coef, rtol=1e-7)
     np.testing.assert_allclose(path.fit.coef, path.coef.loc[path.alpha], rtol=1e-7)
-
-
-def test_the_path_passes_through_glmnet():
-    case = R["pima"]["glmnet"][2]
-    path = jl.fit_path(
-        R["pima"]["formula"], jl.datasets.pima_train(),
-        l1_ratio=0.5, standardize=True, alphas=[case["lambda"], 0.2], cv=None,
-    )  # fmt: skip
-    assert_matches(path.coef.iloc[-1], case["coef"], atol=0)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def assert_optimal(X, y, coef, l1, l2):
     [
         {},
         {"intercept": False},
-        {"loss": "probit"},
+        {"loss": "cloglog"},
         {"loss": "softmax"},
         {"cov": "HC3", "freq_weights": np.arange(200) % 3, "offset": np.linspace(-1, 1, 200)},
         {"penalty": jl.L1(0.01, standardize=True)},
@@ -55,6 +55,19 @@ def test_sparse_equals_dense(options):
         y[::4] = 2
     actual, expected = (jl.fit(A, y, **options) for A in (sparse.csc_matrix(X), X))
     assert_same_fit(actual, expected, errors="penalty" not in options)
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array])
+def test_a_timestamp_is_standardised_exactly(storage):
+    X, y = simulate(200, 3)
+    X, w = np.round(100 * X), np.arange(200) % 3
+    X[X[:, 1] < 0, 1] = 0
+    spread = np.repeat(X, w, axis=0).std(axis=0)
+    expected = jl.fit(X, y, penalty=jl.L1(0.01 * spread), freq_weights=w).coef
+    X[:, 0] += 1.7e9
+    actual = jl.fit(storage(X), y, penalty=jl.L1(0.01, standardize=True), freq_weights=w).coef
+    assert expected["x0"] != 0
+    np.testing.assert_allclose(actual.iloc[1:], expected.iloc[1:], rtol=1e-7)
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 1])
@@ -146,7 +159,7 @@ def stored(tmp_path_factory):
         {},
         {"cov": "HC3", "trials": "n"},
         {"cluster": "site", "offset": "x"},
-        {"sampling_weights": "count", "loss": "probit"},
+        {"sampling_weights": "count", "loss": "cloglog"},
         {"penalty": jl.L1(0.02, standardize=True), "freq_weights": "count"},
         {"loss": "softmax"},
     ],
