@@ -36,7 +36,7 @@ def lift(hessian: Array, l1: Array, scale: Array) -> Array:
     diagonal = jnp.diag(hessian)
     limits = jnp.finfo(hessian.dtype)
     flat = jnp.abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
-    extra = jnp.where(flat, limits.eps * scale**2, limits.eps ** (2 / 3) * diagonal)
+    extra = jnp.where(flat, scale**2, limits.eps ** (2 / 3) * diagonal)
     return hessian + jnp.diag(jnp.where(l1 > 0, extra, 0))
 
 

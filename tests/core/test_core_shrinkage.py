@@ -47,7 +47,7 @@ def test_optimality_conditions(kind, loss, dtype):
             excess = np.where(coef == 0, np.abs(slope) - l1, np.abs(slope + l1 * np.sign(coef)))
             allowed = (1e-10 if dtype == np.float64 else 1e-4) * np.abs(X).max(axis=0)
             assert (allowed >= excess.T).all(), (strength, ratio)
-            assert (coef == 0).any()
+            assert ratio < 1 or (coef == 0).any()  # the elastic net may keep every column
 
 
 def test_redundant_columns_that_the_penalty_leaves_free_do_not_converge():
