@@ -142,7 +142,7 @@ def _first_guess(setup: Setup) -> np.ndarray:
 
 def run_newton(
     setup: Setup,
-    theta: np.ndarray,
+    theta: Any,
     max_steps: int,
     tolerance: float | None = None,
     hessian: np.ndarray | None = None,
@@ -172,7 +172,7 @@ _newton_compiled = jax.jit(newton_summary)
 _approximate_compiled = jax.jit(approximate, static_argnames="order")
 
 
-def approximate_at(setup: Setup, theta: np.ndarray, order: int, penalised: bool = True) -> Any:
+def approximate_at(setup: Setup, theta: Any, order: int, penalised: bool = True) -> Any:
     problem = setup.problem if penalised else setup.problem._replace(penalty=None)
     return fetch(
         (_approximate_compiled if setup.is_compiled else approximate)(problem, theta, order)

@@ -45,7 +45,7 @@ def follow(
             attempts = newton_refits(current, padded, attempts)
             coefs.append(to_user(setup, attempts.theta))
             for i in np.flatnonzero(~attempts.proven):
-                coefs[-1][i] = _carefully(current.reweighted(weights[i]), i)
+                coefs[-1][i] = _carefully(current.reweighted(weights[i]), int(i))
                 thetas = attempts.theta.copy()
                 thetas[i] = starting_point(setup, coefs[-1][i])
                 attempts = attempts._replace(theta=thetas)

@@ -33,7 +33,7 @@ def weights_of(block: Block) -> np.ndarray:
 
 
 def take(block: Block, rows: Any) -> Block:
-    return Block(*(None if part is None else part[rows] for part in block))
+    return Block._make(None if part is None else part[rows] for part in block)
 
 
 def chunks(blocks: Blocks, keep_sparse_whole: bool = False) -> Iterator[Block]:

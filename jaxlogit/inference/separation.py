@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.linalg import qr_delete, qr_insert
-from scipy.linalg.blas import dtrsv
+
+# SciPy has no type stubs for these compiled functions.
+from scipy.linalg import qr_delete, qr_insert  # pyright: ignore[reportAttributeAccessIssue]
+from scipy.linalg.blas import dtrsv  # pyright: ignore[reportAttributeAccessIssue]
 
 from jaxlogit.data.dataset import Block
 from jaxlogit.inference import rank

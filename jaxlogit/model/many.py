@@ -1,5 +1,6 @@
 """`fit_many`: thousands of separate fits in one call."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from jaxlogit.data.rows import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.inference import batches, many
 from jaxlogit.inference.losses import traits_of
-from jaxlogit.inference.rows import weights_of
+from jaxlogit.inference.rows import take, weights_of
 from jaxlogit.model import options
 from jaxlogit.model.bootstrap import count_endings
 from jaxlogit.model.fitted import coefficient_index
@@ -132,24 +133,21 @@ def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.I
     if not all(shape):
         raise DataError(f"There are no fits, or they have no rows: the shape is {shape}.")
     X = arrays.as_matrix(X.reshape(int(np.prod(X.shape[:-1])), X.shape[-1])).reshape(X.shape)
-    flat = {role: np.broadcast_to(values, shape).ravel() for role, values in given.items()}
+    flat: dict[str, Any] = {
+        role: np.broadcast_to(values, shape).ravel() for role, values in given.items()
+    }
     outcomes = flat.pop("y")
     dataset = prepare(
         np.empty((len(outcomes), 0)), outcomes, **labels | {"intercept": True}, **flat
     )
     dataset = replace(dataset, design=arrays.ArrayDesign(X.shape[-1], labels["intercept"], names))
     block: Block = next(iter(dataset.blocks))
-    X, rest = (
-        np.broadcast_to(X, (*shape, X.shape[-1])),
-        [None if v is None else v.reshape(shape) for v in block[1:]],
-    )
+    rest = (None if part is None else part.reshape(shape) for part in block[1:])
+    stack = Block._make([np.broadcast_to(X, (*shape, X.shape[-1])), *rest])
 
     def members() -> Iterator:
         for numbers in _in_batches(np.arange(shape[0]), shape[1] * len(dataset.design.names)):
-            yield (
-                numbers,
-                lambda i=numbers: Block(X[i], *(None if v is None else v[i] for v in rest)),
-            )
+            yield numbers, functools.partial(take, stack, numbers)
 
     return dataset, pd.RangeIndex(shape[0]), members()
 
@@ -166,16 +164,15 @@ def _grouped(model: Any, data: Any, by: Any, keywords: dict) -> tuple[Dataset, p
     lengths = np.array([padded_size(int(size)) for size in sizes])
 
     def gather(numbers: np.ndarray) -> Block:
-        places = np.arange(lengths[numbers[0]])
+        places = np.arange(int(lengths[numbers[0]]))
         rows = order[starts[numbers, None] + np.minimum(places, sizes[numbers, None] - 1)]
-        picked = Block(*(None if part is None else part[rows] for part in block))
-        return picked._replace(weights=weights[rows] * (places < sizes[numbers, None]))
+        return take(block, rows)._replace(weights=weights[rows] * (places < sizes[numbers, None]))
 
     def members() -> Iterator:
         for length in np.unique(lengths):
             for numbers in _in_batches(
                 np.flatnonzero(lengths == length), length * len(dataset.design.names)
             ):
-                yield numbers, lambda i=numbers: gather(i)
+                yield numbers, functools.partial(gather, numbers)
 
     return dataset, pd.Index(names, name=by if isinstance(by, str) else None), members()

@@ -137,7 +137,7 @@ def fit_path(
     coefs = path.follow(setup, [penalty(alpha) for alpha in alphas], training, null.coef)
 
     index = pd.Index(alphas, name="alpha")
-    in_use = coefs[:, 0].reshape(len(alphas), len(factors), -1).any(axis=2)
+    in_use = np.count_nonzero(coefs[:, 0].reshape(len(alphas), len(factors), -1), axis=2) > 0
     table = pd.DataFrame({"n_nonzero": in_use[:, int(spec.intercept) :].sum(axis=1)}, index)
     alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:
