@@ -83,7 +83,9 @@ def _constrained(found: Estimate, starts: np.ndarray, held: np.ndarray) -> Const
     if not setup.is_compiled:
         solve = functools.partial(minimize_holding, setup.problem)
         return jax.tree.map(lambda *parts: np.stack(parts), *fetch(list(map(solve, starts, held))))
-    length = min(count, batches.batch_size(count, 32.0 * size * (setup.n_rows + 2 * size)))
+    # Limits and p-values then share one compilation, which is slow with Firth's penalty.
+    most = size if held.shape[1] == 1 else count
+    length = min(most, batches.batch_size(most, 32.0 * size * (setup.n_rows + 2 * size)))
     groups = np.minimum(np.arange(-(-count // length) * length), count - 1).reshape(-1, length)
     ends = [fetch(_minimize_batch(setup.problem, starts[i], held[i])) for i in groups]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *ends)
