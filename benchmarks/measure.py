@@ -24,7 +24,7 @@ def once(function):
 def fastest(function, seconds=2.0, least=3):
     """The best of several runs, since noise only ever adds time."""
     times = [once(function)[0]]
-    while len(times) < least and sum(times) < 30 or sum(times) < seconds:
+    while (len(times) < least and sum(times) < 30) or sum(times) < seconds:
         times.append(once(function)[0])
     return min(times)
 

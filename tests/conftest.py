@@ -1,9 +1,15 @@
-import jax
+import os
+
 import pytest
+
+# The suite's time is nearly all compilation, of programs that then run for microseconds.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 
 
 @pytest.fixture
 def float64():
     """For tests that call JAX themselves. `jl.fit` needs no such setting."""
+    import jax
+
     with jax.enable_x64(True):
         yield

@@ -239,11 +239,7 @@ def test_descent_never_settles_on_separated_data():
 
 def test_softmax_on_iris():
     X, X_test, y, y_test = standardised_split(*load_iris(return_X_y=True))
-
-    def cross_entropy(z, y):  # as a loss of our own, so that no class is held at zero
-        return jl.losses.softmax(z, y)
-
-    coef, loss = descend(X, np.eye(3)[y], 0.3, 3000, loss=cross_entropy)
+    coef, loss = descend(X, np.eye(3)[y], 0.3, 3000, loss="softmax")
     assert coef[-1].shape == (5, 3)
     assert_rounds_to(loss[-1], 0.0646, 4)
     assert np.array_equal((with_ones(X_test) @ coef[-1]).argmax(axis=1), y_test)

@@ -119,6 +119,8 @@ def trace(
     else:
         batches = _batches(problem, batch_size, _n_rows(problem), seed)
         first = first_order.start(solver, start)
+        # Plain descent needs no softmax class held at zero, since it never inverts a Hessian.
+        problem = problem._replace(free=jnp.ones_like(problem.free))
         step = functools.partial(first_order.advance, solver, problem, batches=batches)
 
     def record(state: Any, _: None) -> tuple[Any, Trace]:

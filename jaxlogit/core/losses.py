@@ -103,9 +103,8 @@ def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     # Φ(−t) = φ(t)/t · (1 − 1/t² + 3/t⁴ − 15/t⁶ + …)
     far = distance > (12 if jnp.result_type(distance) == jnp.float64 else 6)
     t = jnp.where(far, distance, 12)
-    inverse_square, series = 1 / (t * t), 1.0
-    for odd in range(35, 0, -2):
-        series = 1 - odd * inverse_square * series
+    k = jnp.arange(1, 19, dtype=t.dtype)
+    series = 1 + jnp.sum(jnp.cumprod(1 - 2 * k) * jnp.exp(-2 * k * jnp.log(t)[None]))
     log_far = jnp.log(series / t) - (t * t + math.log(2 * math.pi)) / 2
     return jnp.where(far, log_far, jnp.log(jnp.where(far, 1, tail))), jnp.log1p(-tail)
 

@@ -65,3 +65,9 @@ def strengths(penalty: Shrinkage, alpha: Any, spread: Any) -> tuple[Any, Any]:
 
 def ridge(strength: Array, coef: Array) -> Array:
     return jnp.sum(strength * coef**2) / 2
+
+
+def ridge_about_mean(strength: Array, coef: Array) -> Array:
+    """For softmax: `ridge` at the shift of all classes that makes it least. A faint penalty would
+    otherwise be all that resists the shift, and be lost in rounding."""
+    return ridge(strength, coef - jnp.mean(coef, axis=1, keepdims=True))

@@ -85,7 +85,9 @@ def proximal_step(
         return _Search(point, slope, support, rounds + 1)
 
     violation = excess(coef, gradient)
-    rounding = 4 * jnp.finfo(coef.dtype).eps * jnp.linalg.norm(l1 / unit)
+    rounding = (
+        4 * jnp.finfo(coef.dtype).eps * jnp.linalg.norm(jnp.minimum(l1, jnp.abs(gradient)) / unit)
+    )
     enough = 2 * curvature.accuracy(hessian) * jnp.linalg.norm(violation) + rounding
 
     def unfinished(search: _Search) -> Array:

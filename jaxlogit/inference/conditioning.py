@@ -98,8 +98,7 @@ def _mixable(spec: Specification, spread: np.ndarray | None) -> tuple[np.ndarray
     An L1 penalty needs its columns left apart, or its zeros would not be exact.
     """
     penalty, p = spec.penalty, len(spec.unpenalised)
-    is_l2 = isinstance(penalty, penalties.Shrinkage) and penalty.l1_ratio == 0
-    if not is_l2 or spec.is_wide or spec.n_classes is not None:
+    if not spec.is_ridge:
         return spec.unpenalised, np.zeros(p)
     assert isinstance(penalty, penalties.Shrinkage)
     return np.ones(p, bool), penalties.strengths(penalty, penalty.alpha, spread)[1]

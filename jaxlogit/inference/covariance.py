@@ -4,6 +4,7 @@ It is kept as a square root in the solver's basis: the variance of a prediction 
 then a sum of squares, and loses nothing to cancellation between nearly collinear columns.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ import numpy as np
 from jaxlogit.core.problem import expected_information
 from jaxlogit.data.dataset import Dataset
 from jaxlogit.errors import DataError
+from jaxlogit.inference import rank
 from jaxlogit.inference.by_row import row_terms
 from jaxlogit.inference.devices import fetch
-from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.estimate import WELL_CONDITIONED, Estimate
 from jaxlogit.inference.intervals import sum_by
 from jaxlogit.inference.rows import chunks, weights_of
 
@@ -35,8 +37,22 @@ def model_root(found: Estimate) -> np.ndarray:
     free = setup.free.ravel()
     inner = information if free.all() else information[np.ix_(free, free)]
     root = np.zeros((len(free), len(inner)))
-    root[free] = np.linalg.inv(np.linalg.cholesky(inner)).T
+    # The solve vouches only for the observed curvature, and the expected one can be far flatter.
+    if not loss.has_odds and loss.is_likelihood and np.linalg.cond(inner) > 1 / WELL_CONDITIONED:
+        root[free] = np.linalg.inv(rank.triangle(_weighted_rows(found), len(inner)))
+    else:
+        root[free] = np.linalg.inv(np.linalg.cholesky(inner)).T
     return root
+
+
+def _weighted_rows(found: Estimate) -> Iterator[np.ndarray]:
+    """√W·X, the heaviest rows first, in which order QR keeps the digits of the light ones."""
+    setup = found.setup
+    for block in chunks(setup.blocks):
+        X = setup.basis.columns(block.X)
+        z = X @ found.theta + (0 if block.offset is None else block.offset)
+        W = weights_of(block) * row_terms(setup.spec.loss, z, block).information
+        yield (np.sqrt(W)[:, None] * X[:, setup.free])[np.argsort(-W)]
 
 
 def sandwich_root(found: Estimate, dataset: Dataset, kind: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit.core import functions, newton
+from jaxlogit.core import drivers, newton
 from jaxlogit.core.curvature import Products
 from jaxlogit.core.problem import Problem, approximate, approximate_by_products, row_derivatives
 from jaxlogit.core.status import Status
@@ -67,7 +67,14 @@ def estimate(
         cone = find_cone(setup.blocks, spec.intercept, columns, spec.n_classes or 2)
         if cone.directions:
             return found._replace(status=Status.SEPARATED, cone=cone)
-    return _persist(found, budget, solver.tol) if solver.is_newton else found
+    if not solver.is_newton:
+        return found
+    found = _persist(found, budget, solver.tol)
+    if solver.tol is None:
+        return found
+    # The last step was not negligible, so what was computed before it is out of date.
+    here = approximate_at(found.setup, found.theta, order=0 if spec.is_wide else 2)
+    return found._replace(value=float(here.value), hessian=here.hessian)
 
 
 def _persist(found: Estimate, budget: int, tolerance: float | None) -> Estimate:
@@ -108,9 +115,10 @@ def is_well_conditioned(setup: Setup, hessians: np.ndarray) -> np.ndarray:
 
 def starting_point(setup: Setup, coef: np.ndarray) -> np.ndarray:
     """θ for the given coefficients, with zero for whatever is not free."""
+    theta = setup.basis.from_user(np.where(setup.spec.by_coefficient(setup.aliased), 0, coef))
     if setup.spec.n_classes is not None:
-        coef = coef - coef[:, :1] * setup.spec.unpenalised[:, None]
-    return setup.basis.from_user(np.where(setup.free, coef, 0)) * setup.free
+        theta = theta - theta[:, :1] * setup.spec.shiftable[:, None]
+    return theta * setup.free
 
 
 def _first_guess(setup: Setup) -> np.ndarray:
@@ -205,7 +213,7 @@ def _run_optax(setup: Setup, theta: np.ndarray, solver: Solver) -> Estimate:
     problem = setup.problem if setup.is_compiled else setup.whole()
     options = (solver.max_steps, solver.tol, solver.seed, setup.n_rows)
     theta, status, n_steps = fetch(
-        functions.minimize(problem, theta, *options, solver.method, solver.batch_size)
+        drivers.minimize(problem, theta, *options, solver.method, solver.batch_size)
     )
     here = _approximate_compiled(problem, theta, 2)
     return _as_estimate(setup, (theta, here.value, here.hessian, status, n_steps))

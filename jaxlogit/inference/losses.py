@@ -81,6 +81,6 @@ def traced(function: Callable, role: str, signature: str, *examples: np.ndarray)
 def _probe(loss: Partial) -> tuple:
     def on_grid(function: Callable) -> jax.Array:
         both = jax.vmap(function, (None, 0))
-        return jax.vmap(both, (0, None))(_GRID, np.array([0.0, 1.0]))
+        return jax.vmap(both, (0, None))(jnp.asarray(_GRID), jnp.array([0.0, 1.0]))
 
     return on_grid(loss), on_grid(jax.grad(loss)), on_grid(jax.hessian(loss))

@@ -81,7 +81,7 @@ def triangle(pieces: Iterable[np.ndarray], width: int) -> np.ndarray:
     """R of the QR decomposition of all the pieces stacked, holding one at a time."""
     R = np.zeros((width, width))
     for piece in pieces:
-        R = np.asarray(np.linalg.qr(np.vstack([R, piece]), mode="r"))
+        R = np.asarray(np.linalg.qr(np.vstack([piece, R]), mode="r"))
     return R
 
 

@@ -111,10 +111,12 @@ class Setup:
         if not isinstance(penalty, penalties.Shrinkage):
             return penalty, None
         l1, l2 = penalties.strengths(penalty, penalty.alpha, spread)
+        about_mean = self.spec.is_ridge and self.spec.n_classes is not None
+        ridge = penalties.ridge_about_mean if about_mean else penalties.ridge
         if self.basis.rotation is None:
-            smooth = Partial(penalties.ridge, spread_out(l2 / self.basis.scale**2))
+            smooth = Partial(ridge, spread_out(l2 / self.basis.scale**2))
         else:
-            smooth = Partial(in_basis, Partial(penalties.ridge, spread_out(l2)), self.basis)
+            smooth = Partial(in_basis, Partial(ridge, spread_out(l2)), self.basis)
         return (
             smooth if penalty.l1_ratio < 1 else None,
             spread_out(l1 / self.basis.scale) if penalty.l1_ratio > 0 else None,
@@ -156,7 +158,7 @@ def set_up(
 
     free = spec.by_coefficient(~aliased)
     if spec.n_classes is not None:
-        free[:, 0] &= ~spec.unpenalised  # where no penalty settles it, the first class stays at 0
+        free[:, 0] &= ~spec.shiftable  # there the first class stays at zero
     return Setup(
         spec, blocks, basis, aliased, free, scale, outcomes, has_offset, n_rows, spread, devices
     )

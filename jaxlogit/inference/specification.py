@@ -53,6 +53,17 @@ class Specification:
         """Whether products with the Hessian take the place of the matrix."""
         return isinstance(self.penalty, Shrinkage) and int(np.prod(self.shape)) > 1500
 
+    @property
+    def is_ridge(self) -> bool:
+        """Whether the penalty is L2 alone and has a matrix, so that its columns may be mixed."""
+        is_l2 = isinstance(self.penalty, Shrinkage) and self.penalty.l1_ratio == 0
+        return is_l2 and not self.is_wide
+
+    @property
+    def shiftable(self) -> np.ndarray:
+        """The softmax columns in which a shift of all classes changes nothing."""
+        return self.unpenalised | self.is_ridge
+
     def by_coefficient(self, by_column: np.ndarray) -> np.ndarray:
         """Repeat a value for each column (the last axis) across the classes."""
         if self.n_classes is None:

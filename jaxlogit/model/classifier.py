@@ -1,20 +1,18 @@
 """A fit for prediction alone: it always gives coefficients, and says what is wrong with them."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.tree_util import Partial
 from scipy import special
 
 from jaxlogit.core import losses
-from jaxlogit.core.penalties import L2, ElasticNet, ridge
+from jaxlogit.core.penalties import L2, ElasticNet
 from jaxlogit.core.status import Status
 from jaxlogit.data.arrays import ArrayDesign, as_matrix
 from jaxlogit.data.dataset import Block, Dataset, Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.inference.by_row import log_chances
-from jaxlogit.inference.estimate import Estimate, estimate
+from jaxlogit.inference.estimate import estimate
 from jaxlogit.inference.limits import diverging
 from jaxlogit.inference.losses import traits_of
 from jaxlogit.inference.setup import set_up
@@ -66,8 +64,6 @@ def attempt(
     start = None if init is None else init.reshape(spec.shape)
     solver = Solver(method, max_steps, tol)
     found = estimate(set_up(spec, dataset.blocks), solver, start)
-    if found.status in (Status.SINGULAR, Status.STALLED) and multiclass and not task.l1_ratio:
-        found = _settle_shift(found, task.alpha, solver)
 
     coef = np.array(found.coef).reshape(len(spec.unpenalised), -1)
     if multiclass:
@@ -102,22 +98,3 @@ def is_logistic(loss: Any) -> bool:
     if isinstance(loss, str):
         return loss in ("logistic", "softmax")
     return loss is losses.logistic or loss is losses.softmax
-
-
-def _settle_shift(found: Estimate, alpha: float, solver: Solver) -> Estimate:
-    """Only the penalty resists a shift of all classes, and a faint one is lost in rounding. Its
-    minimum has no such shift, so a stiff penalty on the shift leaves the answer as it is."""
-    setup, spec = found.setup, found.setup.spec
-    if spec.is_wide or not spec.is_shrunk:
-        return found
-    if solver.max_steps is not None:
-        solver = replace(solver, max_steps=solver.max_steps - found.n_steps)
-    penalised = 1.0 * ~spec.unpenalised
-    stiff = Partial(_ridge_without_shift, alpha * penalised[:, None], setup.basis.scale * penalised)
-    again = estimate(replace(setup, spec=replace(spec, penalty=stiff)), solver, found.coef)
-    settled = again.status == Status.CONVERGED
-    return again._replace(n_steps=found.n_steps + again.n_steps) if settled else found
-
-
-def _ridge_without_shift(strength: Any, stiffness: Any, coef: Any) -> Any:
-    return ridge(strength, coef) + ridge(stiffness**2, coef.mean(axis=1))

@@ -19,9 +19,9 @@ from jaxlogit.inference import batches, many
 from jaxlogit.inference.losses import traits_of
 from jaxlogit.inference.rows import take, weights_of
 from jaxlogit.model import options
-from jaxlogit.model.bootstrap import count_endings
 from jaxlogit.model.fitted import coefficient_index
 from jaxlogit.model.precision import in_float64
+from jaxlogit.model.resamples import count_endings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
