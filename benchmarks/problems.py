@@ -5,6 +5,8 @@ from scipy.special import expit, softmax
 
 import jaxlogit as jl
 
+_ = jl.fit, jl.fit_many, jl.fit_path  # names load on first use, which is not what is timed
+
 BIRTHWT = "low ~ age + lwt + race + smoke + ptl + ht + ui"
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array
 
 from jaxlogit.core.control import repeat
+from jaxlogit.core.linear import cho_solve, cholesky
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     def retry(attempt: Definite) -> Definite:
         damping = jnp.where(attempt.damping < 0, 0, jnp.maximum(4 * attempt.damping, least))
         matrix = restrict(hessian + jnp.diag(damping * scale**2), free)
-        return Definite(matrix, jnp.linalg.cholesky(matrix), damping)
+        return Definite(matrix, cholesky(matrix), damping)
 
     untried = Definite(hessian, jnp.full_like(hessian, jnp.nan), -jnp.ones((), hessian.dtype))
     return repeat(failed, retry, untried)
@@ -71,8 +71,8 @@ def solve(hessian: Any, rhs: Array, free: Array, factor: Array | None = None) ->
     rhs = jnp.where(free, rhs, 0)
     if isinstance(hessian, Products):
         return _conjugate_gradients(hessian, rhs, free)
-    factor = jnp.linalg.cholesky(restrict(hessian, free)) if factor is None else factor
-    return cho_solve((factor, True), rhs)
+    factor = cholesky(restrict(hessian, free)) if factor is None else factor
+    return cho_solve(factor, rhs)
 
 
 def accuracy(hessian: Any) -> float:

@@ -37,6 +37,9 @@ def draw_counts(key: Array, resamples: Array, urn: Urn, n_draws: int, n_units: i
     n = jnp.asarray(urn.n, jnp.uint64)
     width = n if urn.width is None else urn.width.astype(jnp.uint64)
 
+    # One ticket is never drawn 256 times, and bytes keep a whole batch in the cache.
+    dtype = jnp.uint8 if urn.owner is None else jnp.int32
+
     def one(resample: Array) -> Array:
         bits = split_mix(key, resample.astype(jnp.uint64) * n + draws)
         # The top word of bits × width, which is uniform to within width / 2⁶⁴.
@@ -45,8 +48,8 @@ def draw_counts(key: Array, resamples: Array, urn: Urn, n_draws: int, n_units: i
         )
         ticket = ticket if urn.first is None else ticket + urn.first
         unit = ticket if urn.owner is None else urn.owner[ticket]
-        real = (draws < n).astype(jnp.float32)
-        return jnp.zeros(n_units, jnp.float32).at[unit].add(real, mode="promise_in_bounds")
+        real = (draws < n).astype(dtype)
+        return jnp.zeros(n_units, dtype).at[unit].add(real, mode="promise_in_bounds")
 
     # A CPU scatters fastest into one resample at a time, which stays in its cache.
     return (

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlogit.core import curvature
+from jaxlogit.core import curvature, linear
 from jaxlogit.core.problem import Problem, approximate
 
 
@@ -35,10 +35,11 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     _, push = jax.jvp(optimality, (problem,), (tangents[0],))
     # The observed Hessian: for probit or cloglog the expected information would be wrong here.
     hessian = curvature.restrict(approximate(problem, coef).hessian, moving.ravel())
-    factor = jnp.linalg.cholesky(hessian)
+    factor = linear.cholesky(jax.lax.stop_gradient(hessian))
     # An L1 minimum need not be unique, and then it has no derivative either.
     exists = converged & jnp.all(curvature.sound_pivots(factor, hessian))
     spoil = jnp.where(exists, 1, jnp.nan).astype(coef.dtype)
     # On both sides of the solve, since it masks what does not move in either mode.
-    change = -spoil * curvature.solve(hessian, spoil * push.ravel(), moving.ravel(), factor)
+    push = jnp.where(moving, spoil * push, 0).ravel()
+    change = -spoil * jnp.sum(linear.inverse(hessian) * push[None, :], axis=1)
     return coef, change.reshape(coef.shape)

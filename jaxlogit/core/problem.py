@@ -4,10 +4,11 @@ Autodiff is applied to the loss of one row, and the chain rule through z = X·b 
 products. That takes less time and memory than differentiating with respect to b directly.
 """
 
+import abc
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,12 @@ from jaxtyping import Array
 
 from jaxlogit.core.curvature import Products, restrict
 from jaxlogit.core.likelihood import information
+from jaxlogit.core.linear import log_determinant
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import Matrix
 from jaxlogit.core.penalties import Firth
+
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -45,6 +49,21 @@ class Quadratic(NamedTuple):
     hessian: Any = None  # square, over the flattened coefficients
 
 
+class Chunks(abc.ABC):
+    """Blocks that stay outside JAX, and know how best to be passed over."""
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Rows]: ...
+
+    @abc.abstractmethod
+    def map(self, function: Callable[[Rows], T]) -> Iterator[T]: ...
+
+
+def sum_over(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> T:
+    parts = blocks.map(function) if isinstance(blocks, Chunks) else map(function, blocks)
+    return functools.reduce(_add, parts)
+
+
 def approximate(problem: Problem, coef: Array, order: int = 2) -> Quadratic:
     """The value and the first `order` derivatives at `coef`, in one pass over the rows."""
 
@@ -57,7 +76,7 @@ def approximate(problem: Problem, coef: Array, order: int = 2) -> Quadratic:
             rows.X.gram(by_row.hessian) if order >= 2 else None,
         )
 
-    summed = functools.reduce(_add, map(of_block, problem.blocks))
+    summed = sum_over(problem.blocks, of_block)
     mean = jax.tree.map(lambda part: part / problem.total, summed)
     if problem.penalty is None:
         return mean
@@ -112,7 +131,7 @@ def expected_information(problem: Problem, coef: Array) -> Array:
         z = rows.X.times(coef)
         return rows.X.gram(_row_information(problem.loss, z, rows.weights, rows.offset))
 
-    return functools.reduce(operator.add, map(of_block, problem.blocks))
+    return sum_over(problem.blocks, of_block)
 
 
 def penalty_value(problem: Problem, coef: Array) -> Array:
@@ -121,8 +140,7 @@ def penalty_value(problem: Problem, coef: Array) -> Array:
         return jnp.zeros((), coef.dtype)
     if isinstance(problem.penalty, Firth):
         matrix = restrict(expected_information(problem, coef), problem.free.ravel())
-        half_log_determinant = jnp.sum(jnp.log(jnp.diag(jnp.linalg.cholesky(matrix))))
-        return -half_log_determinant / problem.total
+        return -log_determinant(matrix) / 2 / problem.total
     return problem.penalty(coef)
 
 
@@ -154,5 +172,5 @@ def _row_information(loss: Loss, z: Array, weights: Array, offset: Array | None)
 _row_products = jax.jit(jax.vmap(jnp.dot))
 
 
-def _add(a: Quadratic, b: Quadratic) -> Quadratic:
+def _add(a: T, b: T) -> T:
     return jax.tree.map(operator.add, a, b)

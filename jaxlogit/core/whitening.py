@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
 from jaxlogit.core.arguments import column_scale
+from jaxlogit.core.linear import cholesky
 from jaxlogit.core.matrix import Dense, entries
 from jaxlogit.core.problem import Problem
 
@@ -43,5 +44,5 @@ def _factor(X: Dense, shares: Array) -> tuple[Array, Array]:
         return jnp.where(safe, factor, identity), jnp.where(safe, axes, identity)
 
     # QR costs as much as several of Newton's steps, so ordinary data go without.
-    ordinary = jnp.all(jnp.diag(jnp.linalg.cholesky(gram)) > eps ** (1 / 6) * sizes)
+    ordinary = jnp.all(jnp.diag(cholesky(gram)) > eps ** (1 / 6) * sizes)
     return jax.lax.cond(ordinary, lambda: (identity, identity), by_qr)

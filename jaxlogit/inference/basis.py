@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.inference.rows import is_sparse, with_intercept
+from jaxlogit.inference.rows import is_sparse
 
 
 class Basis(NamedTuple):
@@ -38,77 +38,13 @@ class Basis(NamedTuple):
         T = self.to_user(np.eye(len(self.scale)))
         return T if n_classes is None else np.kron(T, np.eye(n_classes))
 
-    def columns(self, X: Any) -> np.ndarray:
+    def columns(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
         """X·T as a dense array. Centring comes first, where it loses no digits."""
-        full = with_intercept(X, len(self.scale) > X.shape[1])
-        full -= self.center
-        full /= self.scale
-        return full if self.rotation is None else full @ self.rotation
-
-
-class HostMatrix:
-    """X·T for a chunk that stays where it is, as a NumPy or a SciPy sparse array.
-
-    Vectors with an entry for each row are padded to `size`, so that few shapes are compiled.
-    """
-
-    def __init__(self, X: Any, basis: Basis, size: int, wide: bool = False) -> None:
-        if basis.rotation is not None or (basis.needs_a_copy and not wide):
-            X, zeros = basis.columns(X), np.zeros_like(basis.scale)
-            basis = Basis(zeros, zeros, zeros + 1)
-        self.X, self.basis, self.size = X, basis, size
-        self.n, self.first = X.shape[0], len(basis.scale) - X.shape[1]
-
-    def times(self, theta: Any) -> np.ndarray:
-        coef = self.basis.to_user(np.asarray(theta))
-        z = np.zeros((self.size, *coef.shape[1:]))
-        np.add(self.X @ coef[self.first :], coef[0] if self.first else 0, out=z[: self.n])
-        return z
-
-    def transposed_times(self, residuals: Any) -> np.ndarray:
-        r = np.asarray(residuals)[: self.n]
-        total = r.sum(axis=0, keepdims=True)
-        raw = np.concatenate([total[: self.first], (r.T @ self.X).T])
-        return ((raw - np.multiply.outer(self.basis.center, total[0])).T / self.basis.scale).T
-
-    def gram(self, weights: Any) -> np.ndarray:
-        W, p = np.asarray(weights)[: self.n], len(self.basis.scale)
-        product = self._sparse_gram if is_sparse(self.X) else _DenseGram(self.X, self.basis)
-        units = np.outer(self.basis.scale, self.basis.scale)
-        if W.ndim == 1:
-            return product(W) / units
-        K = W.shape[1]
-        blocks = np.empty((p, K, p, K))
-        for k, m in zip(*np.triu_indices(K), strict=True):
-            blocks[:, k, :, m] = blocks[:, m, :, k] = product(W[:, k, m]) / units
-        return blocks.reshape(p * K, p * K)
-
-    def _sparse_gram(self, w: np.ndarray) -> np.ndarray:
-        center, first = self.basis.center, self.first
-        sums = np.concatenate([[w.sum()][:first], w @ self.X])
-        raw = np.outer(self.basis.is_intercept, sums)
-        raw[first:, :first] = sums[first:, None]
-        raw[first:, first:] = (self.X.T @ self.X.multiply(w[:, None]).tocsr()).toarray()
-        shift = np.outer(center, sums - w.sum() * center / 2)
-        return raw - shift - shift.T
-
-
-class _DenseGram:
-    def __init__(self, X: np.ndarray, basis: Basis) -> None:
-        self.first = len(basis.scale) - X.shape[1]
-        self.centered = X - basis.center[self.first :]
-        self.scratch = np.empty_like(self.centered)
-
-    def __call__(self, w: np.ndarray) -> np.ndarray:
-        first = self.first
-        gram = np.empty((first + self.centered.shape[1],) * 2)
-        if first:
-            gram[0, 0] = w.sum()
-            gram[0, 1:] = gram[1:, 0] = w @ self.centered
-        if w.min() < 0 < w.max():
-            gram[first:, first:] = self.centered.T @ (w[:, None] * self.centered)
-        else:
-            # NumPy sees that AᵀA is symmetric and does half the work.
-            A = np.multiply(self.centered, np.sqrt(np.abs(w))[:, None], out=self.scratch)
-            gram[first:, first:] = A.T @ A if w.max() > 0 else -(A.T @ A)
-        return gram
+        first = len(self.scale) - X.shape[1]
+        full = np.empty((X.shape[0], len(self.scale))) if out is None else out
+        full[:, :first] = 1
+        np.subtract(X.toarray() if is_sparse(X) else X, self.center[first:], out=full[:, first:])
+        full *= 1 / self.scale
+        if self.rotation is not None:
+            full[:] = full @ self.rotation
+        return full

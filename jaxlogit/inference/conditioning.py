@@ -10,7 +10,8 @@ from jaxlogit.core import penalties
 from jaxlogit.data.dataset import Block
 from jaxlogit.errors import DataError
 from jaxlogit.inference import rank
-from jaxlogit.inference.basis import Basis, HostMatrix
+from jaxlogit.inference.basis import Basis
+from jaxlogit.inference.host import HostMatrix
 from jaxlogit.inference.rows import (
     Blocks,
     chosen_columns,

@@ -25,8 +25,10 @@ def shard(tree: T, devices: Sequence[Any], split: bool = True) -> T:
 def fetch(tree: T) -> T:
     """NumPy copies of arrays, with the shares that other processes hold gathered in."""
 
+    several = jax.distributed.is_initialized()
+
     def to_host(values: Any) -> np.ndarray:
-        if isinstance(values, jax.Array) and not values.is_fully_addressable:
+        if several and isinstance(values, jax.Array) and not values.is_fully_addressable:
             assert isinstance(values.sharding, NamedSharding)
             everywhere = NamedSharding(values.sharding.mesh, PartitionSpec())
             values = jax.jit(lambda a: a, out_shardings=everywhere)(values)

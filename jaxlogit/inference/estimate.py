@@ -12,7 +12,7 @@ from jaxlogit.core.curvature import Products
 from jaxlogit.core.problem import Problem, approximate, approximate_by_products, row_derivatives
 from jaxlogit.core.status import Status
 from jaxlogit.data.dataset import Block
-from jaxlogit.inference import rank
+from jaxlogit.inference import batches, rank
 from jaxlogit.inference.conditioning import rotate
 from jaxlogit.inference.devices import fetch
 from jaxlogit.inference.rows import chosen_columns, is_sparse
@@ -108,7 +108,8 @@ def is_well_conditioned(setup: Setup, hessians: np.ndarray) -> np.ndarray:
     loose = np.flatnonzero(setup.free & setup.spec.by_coefficient(setup.spec.unpenalised))
     if not len(loose):
         return np.ones(hessians.shape[:-2], bool)
-    sizes = np.linalg.eigvalsh(hessians[..., loose[:, None], loose])
+    whole = len(loose) == hessians.shape[-1]
+    sizes = np.linalg.eigvalsh(hessians if whole else hessians[..., loose[:, None], loose])
     # Columns have a size near 1, unless a far outlier escaped the sample that scaled them.
     return (sizes[..., 0] > WELL_CONDITIONED * sizes[..., -1]) & (sizes[..., -1] < 1e6)
 
@@ -164,7 +165,8 @@ def run_newton(
         state = newton.minimize(evaluate, setup.problem, theta, max_steps, tolerance, unused)
         end = (state.estimate, state.here.value, None, state.status, state.n_steps)
     else:
-        end = newton_summary(setup.problem, theta, max_steps, tolerance, hessian)
+        with batches.serial_blas():
+            end = newton_summary(setup.problem, theta, max_steps, tolerance, hessian)
     return _as_estimate(setup, end)
 
 

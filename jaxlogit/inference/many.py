@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
 from jax.tree_util import Partial
 
 from jaxlogit.core import newton
 from jaxlogit.core.arguments import build
 from jaxlogit.core.curvature import restrict
+from jaxlogit.core.linear import cholesky, inverse
 from jaxlogit.core.padding import padded_size
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.core.problem import Problem, approximate, expected_information, row_derivatives
@@ -94,7 +94,7 @@ def _solve_batch(
         loose = (problem.free.T & unpenalised).T.ravel()
         scaled = end.here.hessian / jnp.outer(scale, scale)
         shift = WELL_CONDITIONED * jnp.max(jnp.diag(scaled) * loose) * jnp.eye(len(scale))
-        sound = jnp.isfinite(jnp.linalg.cholesky(restrict(scaled - shift, loose))).all()
+        sound = jnp.isfinite(cholesky(restrict(scaled - shift, loose))).all()
         se = _errors(problem, end.estimate, basis, None if form.is_likelihood else origins)
         return basis.to_user(end.estimate), se, sound & (end.status == Status.CONVERGED)
 
@@ -130,7 +130,7 @@ def _errors(problem: Problem, theta: Any, basis: Basis, origins: _Origins | None
         pooled = jnp.zeros_like(slope).at[origins.row].add(origins.trials * slope)[origins.row]
         information = rows.X.gram(rows.weights * curvature)
         meat = rows.X.gram(rows.weights * slope * pooled)
-    bread = cho_solve((jnp.linalg.cholesky(restrict(information, free)), True), columns)
+    bread = inverse(restrict(information, free)) @ columns
     return jnp.sqrt(jnp.sum(bread * (columns if meat is None else meat @ bread), axis=0))
 
 

@@ -39,10 +39,15 @@ def follow(
     padded = pad(weights.T, padded_size(setup.n_rows)).T
     thetas = np.stack([starting_point(setup, start)] * len(weights))
     attempts, coefs = Attempts(thetas, np.zeros(len(weights), bool)), []
+    before, strengths = thetas, [float(np.max(penalty.alpha)) for penalty in penalties]
     with progress(len(penalties), "Following the path") as advance:
         for penalty in penalties:
             current = setup.with_penalty(penalty)
-            attempts = newton_refits(current, padded, attempts)
+            guess = _extrapolate(attempts.theta, before, strengths[: len(coefs) + 1])
+            before, attempts = (
+                attempts.theta,
+                newton_refits(current, padded, attempts._replace(theta=guess)),
+            )
             coefs.append(to_user(setup, attempts.theta))
             for i in np.flatnonzero(~attempts.proven):
                 coefs[-1][i] = _carefully(current.reweighted(weights[i]), int(i))
@@ -51,6 +56,15 @@ def follow(
                 attempts = attempts._replace(theta=thetas)
             advance(1)
     return np.stack(coefs)
+
+
+def _extrapolate(last: np.ndarray, before: np.ndarray, strengths: list[float]) -> np.ndarray:
+    """Carry on in a straight line to the last strength, but stop at zero."""
+    if len(strengths) < 3:
+        return last
+    earlier, later = np.diff(strengths[-3:])
+    guess = last + (last - before) * min(later / earlier, 1.5)
+    return np.where(guess * last > 0, guess, 0)
 
 
 def _carefully(setup: Setup, member: int) -> np.ndarray:

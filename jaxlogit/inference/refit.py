@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.core import quasi_newton
+from jaxlogit.core.matrix import entries
+from jaxlogit.core.origin import find_origin
 from jaxlogit.core.problem import Problem
 from jaxlogit.core.status import Status
 from jaxlogit.data.limits import require_memory
@@ -23,9 +25,10 @@ from jaxlogit.inference.estimate import (
     newton_summary,
     run_newton,
 )
-from jaxlogit.inference.limits import Limit, solve_to_the_limit
-from jaxlogit.inference.rows import take, weights_of
-from jaxlogit.inference.setup import Setup, set_up, standard_deviations
+from jaxlogit.inference.limits import Limit
+from jaxlogit.inference.rows import weights_of
+from jaxlogit.inference.setup import Setup, aligned_zeros, standard_deviations
+from jaxlogit.inference.stragglers import Stragglers
 
 # The weights of the numbered refits: refits × rows, padded as `Setup.whole` pads the rows.
 Weighting = Callable[[np.ndarray], Any]
@@ -81,7 +84,7 @@ def refit(
     size, n = found.theta.size, setup.n_rows
     require_memory(40.0 * n_refits * (size + 1), f"{n_refits:,} refits", "Ask for fewer.")
     solve, bytes_each = _batch_solver(found._replace(setup=setup), variances, devices)
-    length = batch_size or batches.batch_size(n_refits, bytes_each, 256 if n <= 1024 else 64)
+    length = batch_size or batches.batch_size(n_refits, bytes_each, 256 if n <= 4096 else 64)
     length *= len(devices) if devices else 1
 
     def run(start: int) -> tuple[int, Attempts, dict[int, np.ndarray]]:
@@ -92,7 +95,7 @@ def refit(
         return start, attempts, {i: np.asarray(weights)[i, :n].astype(float) for i in doubtful}
 
     finite = np.empty((n_refits, *found.theta.shape))
-    status, limits = np.zeros(n_refits, np.int8), {}
+    status, limits, alone = np.zeros(n_refits, np.int8), {}, Stragglers(setup, found.theta)
     # Processes must enter collective operations in the same order, which rules out threads.
     each = batches.in_threads if devices is None else map
     with progress(n_refits, "Refitting") as advance:
@@ -100,7 +103,7 @@ def refit(
             theta = attempts.theta[: n_refits - start]
             finite[start : start + length] = to_user(setup, theta)
             for i, weights in doubtful.items():
-                status[start + i], finite[start + i], limit = settle(setup, weights, found.theta)
+                status[start + i], finite[start + i], limit = alone.settle(weights)
                 if limit is not None:
                     limits[start + i] = limit
             advance(len(theta))
@@ -111,20 +114,6 @@ def to_user(setup: Setup, thetas: np.ndarray) -> np.ndarray:
     by_column = np.moveaxis(thetas, 0, -1)
     flat = setup.basis.to_user(by_column.reshape(len(by_column), -1))
     return np.moveaxis(flat.reshape(by_column.shape), -1, 0)
-
-
-def settle(
-    setup: Setup, weights: np.ndarray, theta: np.ndarray
-) -> tuple[Status, Any, Limit | None]:
-    """One refit on its own: damped Newton, and if that proves nothing, the separation test."""
-    if not weights.any():
-        return Status.RANK_DEFICIENT, np.nan, None
-    found = run_newton(setup.reweighted(weights), theta, FIRST_STEPS // 2)
-    if is_certified(found):
-        return found.status, found.coef, None
-    rows = take(setup.block._replace(weights=weights), weights > 0)
-    own = set_up(setup.spec, (rows,), leave_out=setup.aliased)
-    return solve_to_the_limit(own, ~setup.aliased)[:3]
 
 
 def newton_refits(setup: Setup, weights: Any, start: Attempts) -> Attempts:
@@ -165,7 +154,7 @@ def _one_at_a_time(setup: Setup, weights: np.ndarray, start: Attempts) -> Attemp
         same = np.array_equal(w, weights_of(setup.block))
         own, end = setup if same else setup.reweighted(w.astype(float)), None
         if start.hessians is not None:
-            end = run_newton(own, start.theta[i], FIRST_STEPS // 2, 1e-7, start.hessians[i])
+            end = run_newton(own, start.theta[i], FIRST_STEPS // 2, 1e-6, start.hessians[i])
         if end is None or end.status != Status.CONVERGED:
             end = run_newton(own, start.theta[i] if end is None else end.theta, FIRST_STEPS)
         ends.append(end)
@@ -193,25 +182,13 @@ def _batch_solver(
     spread = np.zeros(len(rows.y))
     spread[:n] = weights_of(setup.block) if variances is None else variances
     assert found.hessian is not None
-    origin = quasi_newton.find_origin(problem, found.theta, found.hessian, spread)
-    shared = (problem._replace(blocks=()), origin)
-    shared = jax.device_put(shared) if devices is None else shard(shared, devices, split=False)
-
-    borrowed = np.trace(fetch(origin.other_hessian)) / np.trace(found.hessian)
+    rough_X = aligned_zeros(entries(rows.X).shape, np.float32)
+    rough_X[:] = entries(rows.X)
+    shared = jax.device_put((problem, rough_X))
+    shared += (find_origin(*shared, found.theta, found.hessian, spread),)
+    shared = shared if devices is None else shard(shared, devices, split=False)
 
     def by_quasi_newton(weights: Any) -> Attempts:
-        theta, proven = fetch(quasi_newton.refit(*shared, weights))
-        # The last step borrows some curvature from the full data. With rare events a refit can
-        # have far less than that, and then a short step does not mean that it is near the end.
-        lost = borrowed * -np.expm1(-_typical_shift(found, theta))
-        return Attempts(theta, proven & (lost < 0.4))
+        return Attempts(*fetch(quasi_newton.refit(*shared, weights)))
 
     return by_quasi_newton, 4.0 * n + 8.0 * size**2 * 20
-
-
-def _typical_shift(found: Estimate, thetas: np.ndarray) -> np.ndarray:
-    """How far each refit moves z, as a root mean square over the rows that carry the curvature."""
-    hessian, setup = np.asarray(found.hessian), found.setup
-    per_row = np.max(np.diag(hessian) / setup.spec.by_coefficient(setup.scale).ravel() ** 2)
-    moves = np.nan_to_num(thetas - found.theta, posinf=0, neginf=0).reshape(len(thetas), -1)
-    return np.sqrt(np.abs(np.sum(moves @ hessian * moves, axis=1)) / per_row)

@@ -36,10 +36,10 @@ def take(block: Block, rows: Any) -> Block:
     return Block._make(None if part is None else part[rows] for part in block)
 
 
-def chunks(blocks: Blocks, keep_sparse_whole: bool = False) -> Iterator[Block]:
+def chunks(blocks: Blocks, keep_sparse_whole: bool = False, n_classes: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
-        size = max(4096, 1 << (CHUNK_CELLS // (p + 1)).bit_length() >> 1)
+        size = max(4096, 1 << (CHUNK_CELLS // (p + n_classes**2)).bit_length() >> 1)
         if n <= size or (keep_sparse_whole and is_sparse(block.X)):
             yield block
         else:

@@ -1,6 +1,7 @@
 """From a specification and rows of data to the problem that a solver sees."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,9 +15,10 @@ from jaxlogit.core.matrix import Dense
 from jaxlogit.core.padding import padded_size
 from jaxlogit.core.problem import Problem, Rows
 from jaxlogit.data.dataset import Block
-from jaxlogit.inference.basis import Basis, HostMatrix
+from jaxlogit.inference.basis import Basis
 from jaxlogit.inference.conditioning import find_basis
 from jaxlogit.inference.devices import shard
+from jaxlogit.inference.host import HostChunks, HostMatrix
 from jaxlogit.inference.rows import Blocks, Lazily, chunks, is_sparse, weights_of
 from jaxlogit.inference.specification import Specification
 
@@ -70,7 +72,7 @@ class Setup:
             rows = Lazily(self._host_rows, self.blocks)
             # Chunks of a dense array are only views, so they are cheap to keep between passes.
             keep = isinstance(self.blocks, tuple) and not self.basis.needs_a_copy
-            return self._with_rows(list(rows) if keep else rows)
+            return self._with_rows(HostChunks(list(rows) if keep else rows))
         if self.devices is None:
             return self.whole()
         return self._with_rows(shard(self.whole(len(self.devices)).blocks, self.devices))
@@ -78,10 +80,10 @@ class Setup:
     def whole(self, multiple: int = 1) -> Problem:
         """The problem with all its rows in one padded array, ready for compiled code."""
         size = -(-padded_size(self.n_rows, self.batched) // multiple) * multiple
-        X: Any = np.zeros((size, len(self.scale)))
+        X: Any = aligned_zeros((size, len(self.scale)), np.float64)
         start = 0
         for chunk in chunks(self.blocks):
-            X[start : start + len(chunk.y)] = self.basis.columns(chunk.X)
+            self.basis.columns(chunk.X, out=X[start : start + len(chunk.y)])
             start += len(chunk.y)
         return self._with_rows((self._rows(Dense(X), self.block, size),))
 
@@ -129,7 +131,7 @@ class Setup:
 
     def _host_rows(self, blocks: Blocks) -> Iterator[Rows]:
         wide = self.spec.is_wide
-        for chunk in chunks(blocks, keep_sparse_whole=wide):
+        for chunk in chunks(blocks, wide, self.spec.n_classes or 1):
             size = padded_size(len(chunk.y))
             yield self._rows(HostMatrix(chunk.X, self.basis, size, wide), chunk, size)
 
@@ -196,6 +198,14 @@ def _sparse_variance(block: Block) -> np.ndarray:
     shifted = X.data - origin[X.indices]
     mean, square = (np.bincount(X.indices, shares * shifted**k, p) for k in (1, 2))
     return square - mean**2
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """JAX copies an array unless it starts at a multiple of 64 bytes."""
+    size = math.prod(shape)
+    memory = np.zeros(size + 16, dtype)
+    start = -memory.__array_interface__["data"][0] % 64 // memory.itemsize
+    return memory[start : start + size].reshape(shape)
 
 
 def pad(values: np.ndarray, size: int) -> np.ndarray:

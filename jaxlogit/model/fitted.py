@@ -155,8 +155,14 @@ class Fitted:
 def coefficient_index(dataset: Dataset) -> pd.Index:
     names, classes = list(dataset.design.names), list(dataset.outcome.labels[1:])
     if not dataset.outcome.multiclass:
-        return pd.Index(names)
+        return _term_index(dataset.design.names)
     return pd.MultiIndex.from_product([classes, names], names=["class", "term"])
+
+
+@functools.lru_cache(8)
+def _term_index(names: tuple[str, ...]) -> pd.Index:
+    """Building one takes a fifth as long as a small fit. Users only ever get views of it."""
+    return pd.Index(list(names))
 
 
 def _mean_loss(found: Estimate) -> float:

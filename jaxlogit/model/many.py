@@ -94,7 +94,7 @@ def fit_many(
     if spec.is_wide:
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
 
-    columns = coefficient_index(dataset)
+    columns = coefficient_index(dataset).view()
     coef, se = np.empty((2, len(index), len(columns)))
     status = np.empty(len(index), np.int8)
     solved = batches.in_threads(lambda m: (m[0], many.solve(spec, m[1]())), members)
