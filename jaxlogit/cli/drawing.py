@@ -49,8 +49,10 @@ def draw(request: Request, result: Any, per: Mapping[str, float]) -> None:
     from jaxlogit.plots import forest
 
     path = Path(os.path.expanduser(str(request.plot)))
-    method = request.bootstrap_method if request.bootstrap else request.fit_method
-    figure: Any = forest(result, method=method, level=request.confidence, per=per or None).figure
+    methods: dict[str, Any] = {"method": request.fit_method}
+    if request.bootstrap:
+        methods = {"method": request.bootstrap_method, "fit_method": request.fit_method}
+    figure: Any = forest(result, level=request.confidence, per=per or None, **methods).figure
     picture = io.BytesIO()  # A failure to draw leaves an earlier plot as it was.
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
     pyplot.close(figure)

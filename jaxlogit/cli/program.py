@@ -1,5 +1,7 @@
 """The program's start and end: exit statuses, and one plain line for whatever goes wrong."""
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -22,6 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments[0] if arguments else ""
     if argv is None:
         prepare_streams()
+        # Searching the libraries' millions of objects for cycles, while they load and again at
+        # exit, would take a fifth of a short run.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     try:
         _refuse_repeats(arguments)
         with warnings.catch_warnings():

@@ -91,6 +91,8 @@ def spaced_rows(block: Block, size: int) -> Block:
     if block.weights is not None and not block.weights.all():
         used = np.flatnonzero(block.weights)
         return take(block, used if len(used) <= size else used[_spaced(len(used), size)])
+    if n > size > 10_000 and not is_sparse(block.X) and block.X.flags.c_contiguous:
+        return take(block, slice(None, None, n // size | 1))  # a view, where a copy would be large
     return block if n <= size else take(block, _spaced(n, size))
 
 

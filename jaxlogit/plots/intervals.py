@@ -26,15 +26,21 @@ def forest(
     method: str | None = None,
     level: float = 0.95,
     per: Mapping[str, float] | None = None,
+    fit_method: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Odds ratios and their intervals on a log axis. Arguments as for `odds_ratios`.
 
-    A bootstrap's intervals are drawn under the fit's own, if it has any. An interval that reaches
-    zero or infinity ends in an arrow.
+    A bootstrap's intervals are drawn under the fit's own, which `fit_method` chooses. An interval
+    that reaches zero or infinity ends in an arrow.
     """
     canvas.require(fit_or_bootstrap, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     tables = _odds_ratios(fit_or_bootstrap, method, level, per)
+    if isinstance(fit_or_bootstrap, Bootstrap):
+        if fit_method is not None or fit_or_bootstrap._fitted.cov_kind is not None:
+            tables = _odds_ratios(fit_or_bootstrap.fit, fit_method, level, per) | tables
+    elif fit_method is not None:
+        raise DataError("fit_method is for a bootstrap. For a fit, use method.")
     terms = next(iter(tables.values())).index
     if terms.empty:
         raise DataError("The model has only an intercept, so there are no odds ratios to plot.")
@@ -110,8 +116,7 @@ def _odds_ratios(
     assert isinstance(table, pd.DataFrame)
     if isinstance(result, Fit):
         return {_named(method or ("profile" if result._fitted.spec.is_firth else "wald")): table}
-    own = {} if result._fitted.cov_kind is None else _odds_ratios(result.fit, None, level, per)
-    return own | {f"Bootstrap, {_named(method or 'percentile')}": table}
+    return {f"Bootstrap, {_named(method or 'percentile')}": table}
 
 
 def _named(method: str) -> str:
