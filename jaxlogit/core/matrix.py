@@ -36,7 +36,9 @@ class Dense(NamedTuple):
 
     def gram(self, weights: Array) -> Array:
         if weights.ndim == 1:
-            return self.transposed_times(weights[:, None] * self.values)
+            # The barrier keeps the transpose out of the product, which is slow with it folded in.
+            scaled = jax.lax.optimization_barrier(self.values.T * weights[None, :])
+            return jnp.matmul(scaled, self.values, precision=EXACT)
 
         def for_class(row: Array) -> Array:
             return self.transposed_times(self.values[:, :, None] * row[:, None, :])

@@ -22,6 +22,7 @@ from jaxlogit.inference.specification import Solver
 
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
 WELL_CONDITIONED = 1e-8
+CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
 _NEWTON = Solver()
 
 
@@ -54,8 +55,9 @@ def estimate(
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
     theta = _first_guess(setup) if init is None else starting_point(setup, init)
     if solver.is_newton:
-        theta = _head_start(setup, theta, solver) if init is None else theta
-        found = run_newton(setup, theta, min(budget, FIRST_STEPS), solver.tol)
+        ahead = _head_start(setup, theta, solver) if init is None else theta
+        tolerance = solver.tol or (None if ahead is theta else CONFIRMED)
+        found = run_newton(setup, ahead, min(budget, FIRST_STEPS), tolerance)
     else:
         found = _run_optax(setup, theta, solver)
     if is_certified(found) and solver.tol is None:
@@ -208,7 +210,7 @@ def _head_start(setup: Setup, theta: np.ndarray, solver: Solver) -> np.ndarray:
         return theta
     if not isinstance(setup.blocks, tuple):  # reading a stream costs more than its Hessian
         return pilot.theta
-    return run_newton(setup, pilot.theta, 25, 1e-8, pilot.hessian).theta
+    return run_newton(setup, pilot.theta, 25, 2 * CONFIRMED, pilot.hessian).theta
 
 
 def _run_optax(setup: Setup, theta: np.ndarray, solver: Solver) -> Estimate:

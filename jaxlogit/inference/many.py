@@ -34,6 +34,7 @@ class _Form(NamedTuple):
     n_classes: int | None
     is_likelihood: bool
     has_l1: bool
+    hessian_is_information: bool
 
 
 class _Origins(NamedTuple):
@@ -47,8 +48,16 @@ def solve(spec: Specification, batch: Block) -> tuple[np.ndarray, np.ndarray, np
     """The reported coefficients, their errors and the status. Each part of `batch` is stacked."""
     batch, origins = _single_trials(batch)
     has_l1 = isinstance(spec.penalty, Shrinkage) and spec.penalty.l1_ratio > 0
-    form = _Form(spec.intercept, spec.n_classes, spec.loss.is_likelihood, has_l1)
-    ends = _solve_batch(batch, origins, spec.loss.function, spec.penalty, spec.unpenalised, form)
+    plain = spec.loss.has_odds and spec.penalty is None
+    form = _Form(spec.intercept, spec.n_classes, spec.loss.is_likelihood, has_l1, plain)
+    ends = _solve_batch(
+        batch,
+        None if form.is_likelihood else origins,
+        spec.loss.function,
+        spec.penalty,
+        spec.unpenalised,
+        form,
+    )
     coef, se, proven = (np.array(part) for part in ends)
     coef, status = against_reference(coef, spec.n_classes), np.zeros(len(coef), np.int8)
     if getattr(spec.penalty, "standardize", False) and not spec.intercept:
@@ -80,9 +89,9 @@ def _has_constant_column(batch: Block) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames="form")
 def _solve_batch(
-    batch: Block, origins: _Origins, loss: Any, penalty: Any, unpenalised: Any, form: _Form
+    batch: Block, origins: _Origins | None, loss: Any, penalty: Any, unpenalised: Any, form: _Form
 ) -> tuple:
-    def one(rows: Any, origins: _Origins) -> tuple:
+    def one(rows: Any, origins: _Origins | None) -> tuple:
         X, basis = _centred(rows.X, rows.weights, form.intercept)
         own = Partial(in_basis, penalty, basis) if isinstance(penalty, Partial) else penalty
         start = jnp.zeros((X.shape[1],) + ((form.n_classes,) if form.n_classes else ()))
@@ -95,7 +104,8 @@ def _solve_batch(
         scaled = end.here.hessian / jnp.outer(scale, scale)
         shift = WELL_CONDITIONED * jnp.max(jnp.diag(scaled) * loose) * jnp.eye(len(scale))
         sound = jnp.isfinite(cholesky(restrict(scaled - shift, loose))).all()
-        se = _errors(problem, end.estimate, basis, None if form.is_likelihood else origins)
+        known = end.here.hessian * problem.total if form.hessian_is_information else None
+        se = _errors(problem, end.estimate, basis, origins, known)
         return basis.to_user(end.estimate), se, sound & (end.status == Status.CONVERGED)
 
     return jax.vmap(one)(batch, origins)
@@ -110,7 +120,9 @@ def _centred(X: jax.Array, weights: jax.Array, intercept: bool) -> tuple[jax.Arr
 
 
 @jax.jit
-def _errors(problem: Problem, theta: Any, basis: Basis, origins: _Origins | None) -> jax.Array:
+def _errors(
+    problem: Problem, theta: Any, basis: Basis, origins: _Origins | None, information: Any = None
+) -> jax.Array:
     """From the expected information or, given `origins`, by the sandwich over the caller's rows.
 
     For softmax they come class by class, without the reference.
@@ -122,7 +134,8 @@ def _errors(problem: Problem, theta: Any, basis: Basis, origins: _Origins | None
         functionals = jnp.einsum("km,ij->kijm", jnp.eye(K)[1:], functionals).reshape(-1, theta.size)
     columns = jnp.where(free, functionals, 0).T
     if origins is None:
-        information, meat = expected_information(problem, theta), None
+        meat = None
+        information = expected_information(problem, theta) if information is None else information
     else:
         (rows,) = problem.blocks
         z, ones = rows.X.times(theta), jnp.ones_like(rows.weights)

@@ -109,7 +109,7 @@ def fit_many(
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:
-    length = batches.batch_size(len(numbers), 400.0 * cells)
+    length = batches.batch_size(len(numbers), 200.0 * cells)
     for start in range(0, len(numbers), length):
         yield numbers[np.minimum(np.arange(start, start + length), len(numbers) - 1)]
 
