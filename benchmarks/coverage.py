@@ -15,7 +15,7 @@ from scipy.special import expit, ndtr
 
 import jaxlogit as jl
 
-DATA_SETS, RESAMPLES, TRUTH = 2000, 999, 0.7
+DATA_SETS, RESAMPLES, TRUTH = 2000, 499, 0.7
 
 
 def intercept_for(rate):

@@ -78,14 +78,14 @@ def serial_blas() -> Iterator[None]:
 
 @functools.cache
 def _blas() -> Any:
-    import scipy.linalg  # noqa: F401  (JAX calls SciPy's copy of LAPACK, which must be loaded)
+    import scipy.linalg  # noqa: F401  (JAX calls SciPy's LAPACK, so that must be loaded)
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
 
 
 def batch_size(n_members: int, bytes_each: float, most: int = 256) -> int:
-    """One of a few sizes, so that few shapes are compiled, within a share of the device's memory."""
+    """One of a few sizes, so that few are compiled, within a share of the device's memory."""
     stats = jax.local_devices()[0].memory_stats()
     budget, most = (stats["bytes_limit"] / 16, 16 * most) if stats else (2**26, most)
     fits = 1 << max(int(budget // bytes_each), 1).bit_length() - 1
