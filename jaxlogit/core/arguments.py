@@ -1,5 +1,6 @@
 """From the arguments of `jl.core`'s functions to a `Problem`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,7 +57,7 @@ def column_scale(X: Array, shape: tuple[int, ...]) -> Array:
     return _spread(jnp.where(size > 0, size, 1), shape, X.dtype, "X")
 
 
-def _loss_function(loss: Any) -> losses.Loss:
+def _loss_function(loss: Any) -> Callable[..., Any]:
     if isinstance(loss, str) and loss in losses.BY_NAME:
         return losses.BY_NAME[loss]
     if not callable(loss):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +30,7 @@ class _Program:
         return result.astype(jnp.result_type(arguments[0]))
 
 
-def as_pytree(function: Callable[..., Array], role: str, *examples: Any) -> Partial:
+def as_pytree(function: Callable[..., Any], role: str, *examples: Any) -> Partial:
     """Trace `function` now, and lift out the arrays and tracers that it closes over.
 
     Derivatives then reach those values, and a global that has changed since the last call is seen.
