@@ -131,7 +131,8 @@ def l1_path():
         return np.column_stack([model.intercept_path_, model.coef_path_])
 
     peers = {"glum": at_its_best(glum, error, 10.0 ** -np.arange(4, 11))}
-    if shutil.which("Rscript"):
+    probe = ["Rscript", "-e", "library(glmnet)"]
+    if shutil.which("Rscript") and not subprocess.run(probe, capture_output=True).returncode:
         peers["glmnet"] = glmnet(X, y, alphas, error)
     return row(ours, error(found), peers)
 

@@ -61,6 +61,11 @@ def find_origin(
     if coef.ndim == 1 and coef.size <= 64:
         picked = picked._replace(X=Tabulated.of(entries(picked.X)))
 
+    # Exactly zero when no row is left out: a residue would pass for curvature in a singular refit.
+    other = jnp.zeros_like(hessian)
+    if witnesses is not None:
+        other = hessian - hessian_of(problem, picked, weights / problem.total, coef, 0 * coef)
+
     root = jnp.sqrt(precision)
     return Origin(
         coef=coef,
@@ -73,8 +78,7 @@ def find_origin(
         residuals=unit.gradient,
         witnesses=witnesses,
         witness_rows=picked,
-        other_hessian=hessian
-        - hessian_of(problem, picked, weights / problem.total, coef, 0 * coef),
+        other_hessian=other,
     )
 
 

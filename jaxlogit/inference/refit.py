@@ -20,6 +20,7 @@ from jaxlogit.inference.devices import fetch, shard
 from jaxlogit.inference.estimate import (
     FIRST_STEPS,
     Estimate,
+    approximate_at,
     is_certified,
     is_well_conditioned,
     newton_summary,
@@ -179,13 +180,16 @@ def _batch_solver(
 
     problem = setup.problem if setup.is_compiled else setup.whole()
     (rows,) = problem.blocks
-    spread = np.zeros(len(rows.y))
-    spread[:n] = weights_of(setup.block) if variances is None else variances
-    assert found.hessian is not None
+    # Some coefficient may rest on the lightest rows alone, so theirs set the standard error.
+    weights = weights_of(setup.block)
+    least = 1 if variances is None else np.min(variances[weights > 0] / weights[weights > 0])
+    hessian = found.hessian
+    if not setup.spec.loss.has_odds:  # then it depends on the outcomes, which may not be the fit's
+        hessian = approximate_at(setup, found.theta, order=2).hessian
     rough_X = aligned_zeros(entries(rows.X).shape, np.float32)
     rough_X[:] = entries(rows.X)
     shared = jax.device_put((problem, rough_X))
-    shared += (find_origin(*shared, found.theta, found.hessian, spread),)
+    shared += (find_origin(*shared, found.theta, hessian, least * rows.weights),)
     shared = shared if devices is None else shard(shared, devices, split=False)
 
     def by_quasi_newton(weights: Any) -> Attempts:

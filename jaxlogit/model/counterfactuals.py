@@ -37,6 +37,10 @@ def exposure_values(fitted: Fitted, name: str, values: Sequence[Any] | None) -> 
 def rows_with(fitted: Fitted, name: str, values: Any) -> np.ndarray:
     """Every fitted row, with a column for each coefficient, had `name` taken these values."""
     dataset = fitted.dataset
+    if name == dataset.offset_column:
+        raise DataError(
+            f"{name!r} is also the offset, which is held fixed. Fit without the offset."
+        )
     if dataset.frame is not None:
         X = dataset.design.matrix(dataset.frame.assign(**{name: values}))
     else:

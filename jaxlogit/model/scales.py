@@ -17,15 +17,22 @@ def is_number(value: Any) -> bool:
     return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf" and np.isfinite(value)
 
 
+def checked_units(per: Any) -> dict[str, float]:
+    if per is not None and not isinstance(per, Mapping):
+        raise DataError(f"per gives units by term, as in per={{'lwt': 10}}, not {per!r}.")
+    for name, size in (per or {}).items():
+        if not is_number(size) or size == 0:
+            raise DataError(f"per[{name!r}] must be a number other than zero, not {size!r}.")
+    return dict(per or {})
+
+
 def exponentiate(
     fitted: Fitted, logs: pd.DataFrame, per: Mapping[str, float] | None
 ) -> pd.DataFrame:
     """From rows of coefficients to odds ratios, without the intercept."""
     names = fitted.dataset.design.names
     units = np.ones(len(names))
-    for name, size in (per or {}).items():
-        if not is_number(size) or size == 0:
-            raise DataError(f"per[{name!r}] must be a number other than zero, not {size!r}.")
+    for name, size in checked_units(per).items():
         units[options.position(name, names)] = size
     with np.errstate(over="ignore"):
         ratios = pd.DataFrame(

@@ -14,6 +14,7 @@ from jaxlogit.model.fitted import Fitted
 from jaxlogit.model.fitting import fit
 from jaxlogit.model.report import Report, interval, number, p_value
 from jaxlogit.model.result import Fit
+from jaxlogit.model.scales import checked_units
 from jaxlogit.model.summary import describe_outcome, describe_rows
 
 _FIGURES = ("odds_ratio", "lower", "upper", "p")
@@ -85,7 +86,7 @@ def odds_ratio_table(
             "Use penalty=jl.Firth(), or merge rare categories.",
             error.terms,
         ) from None
-    fitted, per = whole._fitted, dict(per or {})
+    fitted, per = whole._fitted, checked_units(per)
     shown, left_out = _lines_by_term(fitted, per)
     table = pd.DataFrame(_records(whole, shown, per, method, level)).set_index(["term", "level"])
     heading = (f"Odds ratios: {formula}", describe_outcome(fitted), describe_rows(fitted))
@@ -109,14 +110,12 @@ def _lines_by_term(
             "or combine or group the values into one column of categories."
         )
     quantities = [term for term, lines in shown.items() if len(lines) == 1]
-    for name, size in per.items():
+    for name in per:
         if name not in quantities:
             raise DataError(
                 f"Units (per) are for the table's quantities, and {name!r} is not one."
                 + (nearest(name, quantities) if name not in found else "")
             )
-        if isinstance(size, str) or not (np.isfinite(size) and size != 0):
-            raise DataError(f"per[{name!r}] must be a number other than zero, not {size!r}.")
     return shown, [term for term in found if term not in shown]
 
 

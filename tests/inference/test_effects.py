@@ -202,3 +202,16 @@ def test_prediction_uses_the_labels_and_the_offset(births):
     assert fit.predict(data, threshold=0.3).tolist() == labels.tolist()
     gappy = pd.DataFrame({"age": [20, None], "lwt": 100, "smoke": 1, "ptl": 3})
     assert fit.predict(gappy).tolist() == ["yes", None]
+
+
+def test_an_exposure_that_is_also_the_offset_is_refused(births):
+    with pytest.raises(jl.DataError, match="also the offset"):
+        jl.fit(SMALL, births, offset="smoke").risks("smoke")
+
+
+@pytest.mark.parametrize("per", [10, {"lwt": None}])
+def test_units_must_be_numbers_by_term(births, per):
+    with pytest.raises(jl.DataError, match="per"):
+        jl.fit(SMALL, births).odds_ratios(per=per)
+    with pytest.raises(jl.DataError, match="per"):
+        jl.odds_ratio_table(SMALL, births, per=per)
