@@ -88,7 +88,8 @@ class Expression:
             tally = Tally(name)
             for chunk in rows.chunks([name]):
                 tally.add(column_of(chunk, name))
-            tally.refuse_numbers_as_text()
+            tally.refuse_numbers_as_text(rows.dropped(name))
+            tally.refuse_non_labels()
             refuse_identifier(
                 name, len(tally.counts), np.inf, "Compute the term as a column first."
             )

@@ -163,13 +163,15 @@ def learn_factors(
             for expression, _, tally in categories.values():
                 tally.add(evaluate(expression, chunk).first)
     for i, (expression, category, tally) in categories.items():
+        if category is None:
+            column = expression.category_column
+            tally.refuse_numbers_as_text(() if column is None else rows.dropped(column))
         factors[i] = _category(expression, category, _levels(tally, category, n_observations))
     return [factors[i] for i in range(len(expressions))]
 
 
 def _levels(tally: Tally, category: Category | None, n_observations: float) -> Levels:
-    if category is None:
-        tally.refuse_numbers_as_text()
+    tally.refuse_non_labels()
     remedy = "Leave it out of the model. If it marks groups of rows, pass it as cluster=."
     refuse_identifier(tally.name, len(tally.counts), n_observations, remedy)
     if category is None:

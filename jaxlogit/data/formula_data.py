@@ -10,7 +10,8 @@ from jaxlogit.data.design import FormulaDesign, learn_design
 from jaxlogit.data.expressions import Expression
 from jaxlogit.data.factors import evaluate, learn_expression
 from jaxlogit.data.formula import parse
-from jaxlogit.data.frames import column_of, require_columns
+from jaxlogit.data.frames import column_of, kind_of, require_columns
+from jaxlogit.data.labels import refuse_text_among
 from jaxlogit.data.response import Request, Response, Values, learn_response
 from jaxlogit.data.tables import CompleteRows, Table
 from jaxlogit.errors import DataError
@@ -50,6 +51,26 @@ class FormulaBlocks:
             yield self.response.block(self.design.build(chunk), self.per_row.values(chunk))
 
 
+def _refuse_dropped_text(
+    rows: CompleteRows, outcome: Expression, request: Request, given: Values
+) -> None:
+    """Where numbers are needed but came as text, the cause may lie in an incomplete row."""
+    sources = {role: value for role, value in request.per_row.items() if role != "cluster"}
+    if "trials" in sources and outcome.is_column:
+        sources["the outcome"] = outcome.name
+    for role, source in sources.items():
+        if isinstance(source, str):
+            if _is_text(rows.sample(source)):
+                refuse_text_among(rows.dropped(source), f"Column {source!r}")
+        elif _is_text(given[role].loc[rows.kept]):
+            refuse_text_among([given[role]], role)
+
+
+def _is_text(values: pd.Series) -> bool:
+    is_categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    return kind_of(values.astype(object) if is_categorical else values) == "label"
+
+
 def learn_formula(
     formula: str,
     table: Table,
@@ -67,6 +88,7 @@ def learn_formula(
     parsed = parse(formula, table.columns, reserved)
     rows = CompleteRows(table, list(dict.fromkeys([*parsed.columns, *reserved])))
     if rows.kept is not None:
+        _refuse_dropped_text(rows, parsed.outcome, request, given)
         given = {role: values.loc[rows.kept] for role, values in given.items()}
 
     outcome, sample = learn_expression(parsed.outcome, rows)

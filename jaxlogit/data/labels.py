@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -18,6 +18,14 @@ from jaxlogit.errors import DataError
 
 _TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _LOOKS_NUMERIC = re.compile(r"\s*[-+−]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*%?\s*")
+# No number may follow the unit, as one does in "5 to 9" and "1 May 2020". "4th" is a rank.
+_WITH_UNIT = re.compile(
+    r"\s*[-+−]?[.,]?\d[\d.,]*\s*(?!th\b)((?:/?[^\W\d_]|[°$€£¥])(?:\S|\s(?!\d))*)"
+)
+_MANY_NUMBERS = 5
+_FEW_WITH_UNIT = 10
+_NON_LABELS = {"", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#n/a"}
+_NON_LABELS |= {"#spill!", "#calc!", "#error!"}
 
 
 def _folded(label: Any) -> str:
@@ -134,18 +142,33 @@ class Tally:
             labels = sorted(labels, key=spelling) if only_truths else _sorted(labels)
         return Levels(self.name, tuple(labels), spelling)
 
-    def refuse_numbers_as_text(self) -> None:
-        """Refuse text that is mostly numbers: one stray cell must not make a category."""
+    def refuse_numbers_as_text(self, dropped: Iterable[pd.Series] = ()) -> None:
+        """Refuse a measurement held as text: stray cells or units must not make a category.
+
+        `dropped` has the column's cells in incomplete rows, which may be what made it text.
+        """
         if self.declared:
             return
-        stray = [label for label in self.counts if not _LOOKS_NUMERIC.fullmatch(str(label))]
-        if 2 * sum(self.counts[label] for label in stray) >= sum(self.counts.values()):
-            return
         as_category = f"If it is a category, write C({quoted(self.name)}) or make it a Categorical."
-        if stray:
-            cells = listing(stray, lambda cell: f"{cell!r} in row {self.first_rows[cell]}", limit=3)
+        stray = {label: row for label, row in self.first_rows.items() if not _is_number(label)}
+        n_numbers = len(self.counts) - len(stray)
+        if (label := _with_shared_unit(stray, n_numbers)) is not None:
             raise DataError(
-                f"Column {self.name!r} is mostly numbers, but has the text {cells}. "
+                f"Column {self.name!r} holds numbers with a unit, such as {label!r} in row "
+                f"{stray[label]}. Remove the unit and convert it to numbers. {as_category}"
+            )
+        if 2 * sum(self.counts[label] for label in stray) >= sum(self.counts.values()):
+            # Most results of a test can be "<25" or "ND", and the rest still be measurements.
+            if n_numbers >= _MANY_NUMBERS and n_numbers > len(stray):
+                raise DataError(
+                    f"Column {self.name!r} has {n_numbers:,} different numbers, but also the text "
+                    f"{_cells(stray)}. Replace such cells with numbers, or empty them. "
+                    f"{as_category}"
+                )
+            return
+        if stray := stray or _text_among(dropped):
+            raise DataError(
+                f"Column {self.name!r} is mostly numbers, but has the text {_cells(stray)}. "
                 f"Correct or empty such cells. {as_category}"
             )
         label, row = next(item for item in self.first_rows.items() if isinstance(item[0], str))
@@ -154,20 +177,79 @@ class Tally:
             f"Convert it, as with pandas.to_numeric. {as_category}"
         )
 
+    def refuse_non_labels(self) -> None:
+        """Refuse cells that stand for no value, which would otherwise be a level."""
+        if wrong := {label: row for label, row in self.first_rows.items() if is_non_label(label)}:
+            raise non_labels(f"Column {self.name!r}", wrong)
+
     def refuse_near_duplicates(self) -> None:
         """Refuse to guess: "Male" is probably "male", but the genotype "Aa" is not "AA"."""
         if self.declared:
             return
-        texts = (label for label in self.levels().labels if isinstance(label, str))
-        clashes = [group for group in _grouped(texts, _folded) if len(group) > 1]
-        if clashes:
-            shown = listing(clashes, lambda group: " and ".join(map(repr, group)), limit=4)
+        if shown := near_duplicates(self.levels().labels):
             name = quoted(self.name)
             raise DataError(
                 f"Column {self.name!r} has labels that differ only in letter case or surrounding "
                 f"spaces: {shown}. To merge them, write lower({name}) in the formula. "
                 f"To keep them apart, write C({name}) or make the column a pandas Categorical."
             )
+
+
+def near_duplicates(labels: Iterable[Any]) -> str:
+    """The labels that differ only in letter case or surrounding spaces, for a message."""
+    texts = [label for label in labels if isinstance(label, str)]
+    if len(set(map(_folded, texts))) == len(texts):
+        return ""
+    clashes = [group for group in _grouped(texts, _folded) if len(group) > 1]
+    return listing(clashes, lambda group: " and ".join(map(repr, group)), limit=4)
+
+
+def is_non_label(label: Any) -> bool:
+    return isinstance(label, str) and _folded(label) in _NON_LABELS
+
+
+def non_labels(what: str, rows: Mapping[Any, Any]) -> DataError:
+    return DataError(
+        f"{what} has blank text or a spreadsheet's error value: {_cells(rows)}. Correct such "
+        'cells, make them missing values, or give them a label such as "unknown".'
+    )
+
+
+def refuse_text_among(parts: Iterable[pd.Series], what: str) -> None:
+    if stray := _text_among(parts):
+        raise DataError(
+            f"{what} must hold numbers, but has the text {_cells(stray)}. "
+            "Correct or empty such cells."
+        )
+
+
+def _cells(rows: Mapping[Any, Any]) -> str:
+    return listing(list(rows), lambda cell: f"{cell!r} in row {rows[cell]}", limit=3)
+
+
+def _is_number(label: Any) -> bool:
+    return _LOOKS_NUMERIC.fullmatch(str(label)) is not None
+
+
+def _text_among(parts: Iterable[pd.Series]) -> dict[Any, Any]:
+    """The first row of each text that is not a number, in the first part that has any."""
+    for part in parts:
+        rows: dict[Any, Any] = {}
+        for row, cell in part.items():
+            if isinstance(cell, str) and not _is_number(cell):
+                rows.setdefault(cell, row)
+        if rows:
+            return rows
+    return {}
+
+
+def _with_shared_unit(texts: Collection[Any], n_numbers: int) -> str | None:
+    """A label such as "182 lb", if there are too many like it to be a few doses or sizes."""
+    matches = (_WITH_UNIT.fullmatch(text) for text in texts if isinstance(text, str))
+    units = {match.string: match[1] for match in matches if match}
+    commonest = max(_grouped(units, lambda text: _folded(units[text])), key=len, default=[])
+    mostly = 2 * (len(units) + n_numbers) > len(texts) + n_numbers
+    return commonest[0] if mostly and len(commonest) > _FEW_WITH_UNIT else None
 
 
 def _sorted(labels: Collection[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxlogit.data.dataset import Block, Outcome
 from jaxlogit.data.frames import as_numbers, require_present
+from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
 from jaxlogit.data.labels import Levels, Tally
 from jaxlogit.data.limits import refuse_identifier
 from jaxlogit.data.outcome import outcome_levels
@@ -155,6 +156,8 @@ def learn_response(
         levels = None
         _require_both_outcomes(name, successes, failures)
     else:
+        if request.multiclass:
+            tally.refuse_non_labels()
         if not labels_as_given:
             tally.refuse_near_duplicates()
         levels = outcome_levels(tally, request.multiclass, request.event, request.reference)
@@ -175,12 +178,16 @@ class _Clusters:
         self.what = what
         self.parts: list[np.ndarray] = []
         self.with_weight: set[Any] = set()
+        self.undeclared_text = False
 
     def add(self, values: pd.Series, counted: np.ndarray) -> None:
         require_present(values, self.what)
         if values.dtype.kind in "fc":
             as_numbers(values, self.what)
         self.parts.append(np.asarray(values.unique()))
+        if holds_text(values):
+            refuse_non_labels(values, self.parts[-1], self.what)
+            self.undeclared_text |= not isinstance(values.dtype, pd.CategoricalDtype)
         if len(self.with_weight) < 2:
             self.with_weight.update(values.loc[counted].unique()[:2])
         if sum(map(len, self.parts)) > 2 * len(self.parts[0]):  # merging at each chunk is quadratic
@@ -192,7 +199,10 @@ class _Clusters:
                 f"{self.what} puts every row that counts in one cluster. "
                 "Clustered errors need at least two clusters, and many to be reliable."
             )
-        return pd.Index(pd.unique(np.concatenate(self.parts)))
+        labels = pd.unique(np.concatenate(self.parts))
+        if self.undeclared_text:
+            refuse_near_duplicates(labels, self.what)
+        return pd.Index(labels)
 
 
 def _refuse_rows(wrong: np.ndarray, values: pd.Series, cause: str, remedy: str) -> None:

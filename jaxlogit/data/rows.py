@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxlogit.data import frames
 from jaxlogit.data.arrays import as_array
+from jaxlogit.data.groups import group_labels
 from jaxlogit.data.names import unknown_column
 from jaxlogit.errors import DataError
 
@@ -59,7 +60,8 @@ def column_values(
     if not allow_missing:
         frames.require_present(series, role)
     if not numeric:
-        return series.to_numpy(copy=True)
+        what = f"{role} (column {value!r})" if isinstance(value, str) else role
+        return group_labels(series, what)
     values, missing = np.full(n_rows, np.nan), frames.is_missing(series)
     if not missing.all():
         values[~missing] = frames.as_numbers(series.loc[~missing], role)

@@ -90,6 +90,15 @@ class CompleteRows:
             if complete is None or complete.any():
                 yield _subset(chunk, complete)
 
+    def dropped(self, name: str) -> Iterator[pd.Series]:
+        """A column's cells in the incomplete rows. Nothing is read until they are asked for."""
+        if self.kept is None:
+            return
+        start = 0
+        for chunk in self.table.chunks([name]):
+            yield column_of(chunk, name).loc[~self.kept[start : start + len(chunk)]]
+            start += len(chunk)
+
     def whole(self, columns: Sequence[str]) -> pd.DataFrame:
         parts = list(self.chunks(columns))
         return parts[0] if len(parts) == 1 else pd.concat(parts)

@@ -61,6 +61,10 @@ def test_stray_text_never_makes_a_category(numbers, stray):
             fit(right, cells)
     with pytest.raises(DataError, match="mostly numbers"):
         prepare({"x": cells}, [0, 1, 0, 1])
+    if stray.startswith("#"):
+        with pytest.raises(DataError, match="error value"):
+            fit("C(x)", cells)
+        return
     assert len(fit("C(x)", cells).design.names) == 4
 
 
