@@ -4,19 +4,23 @@ import itertools
 import re
 import string
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jaxlogit.data.gaps import Gaps, marked_text
+from jaxlogit.data.totals import refuse_totals
 from jaxlogit.errors import DataError
 
-_MISSING = {"NA", "na", "N/A", "n/a", "N.A.", "n.a.", "#N/A", "#NA", "<NA>", "NaN", "nan"}
+_MISSING = {"NA", "na", "#NA", "<NA>", "NaN", "nan"}
 _MISSING |= {"NULL", "null", "\\N", ".", "..", "?", "-", "--", "–", "—"}
+_MISSING |= {
+    form.format(n, a) for form in ("{}/{}", "{}.{}.", "#{}/{}") for n in "Nn" for a in "Aa"
+}
 # Among labels these are answers; among numbers they can only stand for a gap.
 _MISSING_AMONG_NUMBERS = {"None", "missing", "Missing", "MISSING", "unknown", "Unknown", "Null"}
-_TOTAL = r"(?i)((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|mean|average)\b.{0,20}"
 _GROUP_MARKS = " \u00a0\u202f\u2009'’"
 _LOOKALIKES = {0xA0: " ", 0x200B: "", 0xFEFF: ""} | {
     ord(letter) + 0xFEE0: letter for letter in string.ascii_letters + string.digits + "."
@@ -66,7 +70,7 @@ def make_grid(rows: Iterable[list[str]]) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 def table_from_grid(
-    grid: Grid, source: str, decimal: str | None, missing: Sequence[str] | None
+    grid: Grid, source: str, decimal: str | None, missing: Gaps | None
 ) -> pd.DataFrame:
     """The table under the header, with columns of numbers as numbers."""
     names, body = _header_and_body(grid, source)
@@ -79,8 +83,15 @@ def table_from_grid(
         )
         marks |= {"."} if dotted else set()
     plain = {name: _plain_numbers(column, name, decimal, marks) for name, column in columns.items()}
-    _refuse_totals(columns, plain, body.index, source)
-    typed = {name: _typed(column.text, plain[name]) for name, column in columns.items()}
+    texts = {name: column.text for name, column in columns.items()}
+    values = {name: _parse(cells, "float64") for name, cells in plain.items() if len(cells)}
+    if missing is not None:  # A cell such as 9.999 has a value only once its mark is settled.
+        for name, column in values.items():
+            rows = column.index[column.isin(missing.values)]
+            for cells in (texts, plain, values):
+                cells[name] = cells[name].drop(rows)
+    refuse_totals(texts, values, body.index, source)
+    typed = {name: _typed(texts[name], plain[name]) for name in columns}
     return pd.DataFrame(typed, index=body.index)
 
 
@@ -174,14 +185,16 @@ def _header_row(top: Any, source: str) -> int:
     return int(labels[header])
 
 
-def _examine(cells: Any, stored: Any, missing: Sequence[str] | None) -> _Column:
-    gaps = _MISSING if missing is None else {missing} if isinstance(missing, str) else set(missing)
-    if missing is None and cells.isin(["+", "++", "+++", "+/-", "±"]).any():
-        gaps = gaps - {"-", "--", "–"}  # A negative test result.
+def _examine(cells: Any, stored: Any, missing: Gaps | None) -> _Column:
     if cells.str.contains("[^\t\n -~]").any():
         cells = cells.map({cell: _as_seen(cell) for cell in cells.unique()}).astype(cells.dtype)
-    text = cells[~cells.isin([*gaps, ""])]
-    answers = text[~text.isin(_MISSING_AMONG_NUMBERS)] if missing is None else text
+    if missing is None:
+        has_results = cells.isin(["+", "++", "+++", "+/-", "±"]).any()
+        gaps = _MISSING - {"-", "--", "–"} if has_results else _MISSING  # A negative test result.
+        text = cells[~cells.isin([*gaps, ""])]
+        answers = text[~text.isin(_MISSING_AMONG_NUMBERS)]
+    else:
+        text = answers = cells[~marked_text(cells, missing) & (cells != "")]
     bare = answers
     if len(answers) and (unit := re.search(_UNIT, answers.iloc[0])):
         shared = answers.str.contains(unit[0], regex=False).all()
@@ -237,37 +250,6 @@ def _parse(plain: Any, dtype: str) -> Any:
     import pyarrow as pa
 
     return pd.Series(np.array(pa.array(plain).cast(dtype)), plain.index)
-
-
-def _refuse_totals(
-    columns: dict[str, _Column], plain: dict[str, Any], rows: Any, source: str
-) -> None:
-    """Refuse a row at either end that sums up the others, whether labelled so or not."""
-    values = {name: _parse(cells, "float64") for name, cells in plain.items() if len(cells)}
-    with np.errstate(all="ignore"):
-        sums = {name: (v.sum(), np.count_nonzero(v)) for name, v in values.items()}
-    for row in [*rows[-3:], rows[0]]:
-        present = [name for name in columns if row in columns[name].text.index]
-        numeric = [name for name in present if row in plain[name].index]
-        adding_up = sum(
-            sums[name][1] > 3 and np.isclose(2 * values[name].loc[row], sums[name][0], 1e-4, 0)
-            for name in numeric
-            if 0 < abs(sums[name][0]) < np.inf
-        )
-        has_gaps = len(present) < len(columns)
-        # Small counts can add up by chance, so without a label it takes several columns.
-        is_total = row == rows[-1] and adding_up == len(numeric) and adding_up >= 3 - has_gaps
-        for name in set(present) - set(numeric):
-            text = columns[name].text
-            # "total" can also be an ordinary level, as of a hip replacement.
-            if re.fullmatch(_TOTAL, text.loc[row]) and (text == text.loc[row]).sum() == 1:
-                heads_odd_row = name == present[0] and (has_gaps or name in values)
-                is_total |= bool(numeric and (adding_up or heads_odd_row))
-        if is_total:
-            raise DataError(
-                f"Row {row} of {source} looks like a row of totals or averages, which would be "
-                "fitted as one more observation. Remove it from the file."
-            )
 
 
 def _typed(text: Any, plain: Any) -> Any:

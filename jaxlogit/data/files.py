@@ -7,14 +7,18 @@ import itertools
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.cells import Grid, checked_names, make_grid, table_from_grid
+from jaxlogit.data.cells import Grid, make_grid, table_from_grid
+from jaxlogit.data.gaps import gaps_from
+from jaxlogit.data.typed_files import read_typed
 from jaxlogit.errors import DataError
 
 _SIGNATURES = {
@@ -33,6 +37,8 @@ _UNSUPPORTED = {
 _OPTIONS = {
     "text": {"decimal", "separator", "encoding", "missing"},
     "Excel": {"decimal", "sheet", "missing"},
+    "Parquet": {"missing"},
+    "Stata": {"missing"},
 }
 # A table holds too few words to tell code pages apart, so only the commonest one competes.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -48,7 +54,7 @@ def read_table(
     separator: str | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
-    missing: Sequence[str] | None = None,
+    missing: str | float | Sequence[str | float] | None = None,
 ) -> pd.DataFrame:
     r"""Read a CSV, TSV, Excel, Parquet or Stata table, as people really save them.
 
@@ -61,7 +67,8 @@ def read_table(
         separator: The character between cells, or "tab" or "space".
         encoding: The text's encoding, such as "cp1250".
         sheet: An Excel sheet's name, or its position counting from 1.
-        missing: The marks for a missing value, in place of the usual ones.
+        missing: The marks for a missing value, in place of the usual ones. Numbers match by
+            value, and a labelled Stata value by its code or its label.
 
     >>> read_table(io.BytesIO(b"Trial 7\n\ndose;cured\n0,5;no\n1,5;yes\n"))
        dose cured
@@ -80,13 +87,14 @@ def read_table(
             raise DataError(
                 f"The {option} option does not apply to {kind} files such as {name}. Leave it out."
             )
+    gaps = None if missing is None else gaps_from(missing)
     if kind == "text":
         grid = _split_text(_decode(content, name, encoding), name, separator)
     elif kind == "Excel":
         grid = _read_sheet(content, name, sheet)
     else:
-        return _read_typed(content, name, kind)
-    return table_from_grid(grid, name, decimal, missing)
+        return read_typed(content, name, kind, gaps)
+    return table_from_grid(grid, name, decimal, gaps)
 
 
 def _read_bytes(source: str | os.PathLike[str] | BinaryIO) -> tuple[bytes, str]:
@@ -201,7 +209,11 @@ def _read_sheet(content: bytes, name: str, sheet: str | int | None) -> Grid:
         book: Any = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         for page in book.worksheets:
             page.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-        rows = list(_choose_sheet(book.worksheets, name, sheet).values)
+        chosen = _choose_sheet(book.worksheets, name, sheet)
+        if _may_show_percentages(content):
+            rows = [tuple(map(_as_shown, row)) for row in chosen.iter_rows()]
+        else:
+            rows = list(chosen.values)
     except DataError:
         raise
     except Exception as error:  # A damaged workbook fails in zip, XML or openpyxl code alike.
@@ -213,7 +225,7 @@ def _read_sheet(content: bytes, name: str, sheet: str | int | None) -> Grid:
     cells.index += 1
     stored = np.zeros(cells.shape, dtype=bool)
     for flags, row in zip(stored, rows, strict=True):
-        flags[: len(row)] = [isinstance(value, float) for value in row]
+        flags[: len(row)] = [isinstance(value, float | Decimal) for value in row]
     return Grid(cells, stored_numbers=pd.DataFrame(stored, cells.index))
 
 
@@ -246,31 +258,28 @@ def _is_more_than_a_note(row: tuple[object, ...]) -> bool:
     return len(values) > 1 or any(isinstance(value, int | float) for value in values)
 
 
+def _may_show_percentages(content: bytes) -> bool:
+    """Asked of the whole workbook first, since looking up every cell's format is slow."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        styles = archive.read("xl/styles.xml") if "xl/styles.xml" in archive.namelist() else b""
+    return bool(re.search(rb"""%|numFmtId=["'](9|10)["']""", styles))  # 9 and 10 are built in.
+
+
+def _as_shown(cell: Any) -> object:
+    """The cell's value, or the percentage as a `Decimal` where the sheet shows one."""
+    if type(cell.value) not in (int, float) or "%" not in cell.number_format:
+        return cell.value
+    # A quoted or escaped sign is only decoration, and does not scale the number.
+    scales = "%" in re.sub(r'"[^"]*"|[\\_*].|\[[^]]*]', "", cell.number_format)
+    return Decimal(str(cell.value)).scaleb(2) if scales else cell.value
+
+
 def _as_text(value: object) -> str:
     """A sheet's cell as a CSV export would hold it, but with every digit."""
     if isinstance(value, bool):
         return str(value).upper()
+    if isinstance(value, Decimal):
+        return f"{value:f}%"
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)
-
-
-def _read_typed(content: bytes, name: str, kind: str) -> pd.DataFrame:
-    """Parquet and Stata record each column's type, so nothing is inferred."""
-    try:
-        table: Any = (pd.read_parquet if kind == "Parquet" else pd.read_stata)(io.BytesIO(content))
-    except Exception as error:  # Neither reader has one kind of error for a damaged file.
-        raise DataError(f"Cannot read {name} as a {kind} file: {error}") from error
-    if table.empty:
-        raise DataError(f"There is no table in {name}: it has no rows.")
-    if kept := [level for level in table.index.names if level and level not in table.columns]:
-        table = table.reset_index(kept)
-    table.columns = checked_names(dict(enumerate(map(str, table.columns))), name)
-    table.index = pd.RangeIndex(1, len(table) + 1)
-    for label, column in table.items():
-        holds = pd.api.types.infer_dtype(column)
-        if holds == "decimal":
-            table[label] = column.astype(float)
-        elif holds == "string":  # Stata's missing text is the empty string.
-            table[label] = column.str.strip().replace("", None)
-    return table

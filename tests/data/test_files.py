@@ -244,3 +244,106 @@ def test_typed_formats_keep_their_types(writer, options):
     assert list(table["g"].cat.categories) == ["low", "high"]
     with pytest.raises(DataError, match="decimal option does not apply"):
         read(buffer.getvalue(), decimal=",")
+
+
+@pytest.mark.parametrize("missing", [-99, -99.0, "-99", [-99], ["-99,0"], np.array([-99, 7])])
+def test_numeric_marks_match_by_value(missing):
+    written = ["1,5", "-99", "-99.0", "-99,0", "−99", "-99,000", "-9,9e1", "99"]
+    assert read_column(written, missing=missing) == [1.5, *[None] * 6, 99]
+    assert read_column(["a", "-99.0", "b"], missing=missing) == ["a", None, "b"]
+    assert read_column(["5%", "-99.0", "-99%"], missing=missing) == [5, None, None]
+    assert cells(read(workbook(a=[["x"], [-99.0], [0.5]]), missing=missing)["x"]) == [None, 0.5]
+
+
+def test_marks_do_not_match_other_numbers():
+    assert read_column(["999.000", "0,5", "999"], missing=999) == [999000, 0.5, None]
+    assert read_column(["0", "00", "1"], missing="00") == [0, None, 1]
+    assert read_column(["9.0", "9"], missing=9) == [None, None]
+    with pytest.raises(DataError, match="text or numbers"):
+        read(CLEAN, missing=[None])
+
+
+def saved(frame, writer, **options):
+    buffer = io.BytesIO()
+    getattr(frame, writer)(buffer, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("writer", ["to_parquet", "to_stata"])
+def test_marks_in_typed_formats(writer):
+    columns = {"n": [1, -99], "x": np.float32([2, 99.9]), "t": ["a", "-99.0"]}
+    frame = pd.DataFrame(columns | {"g": pd.Categorical(["b", "Refused"])})
+    table = read(saved(frame, writer), missing=["-99", 99.9, "Refused"])
+    assert [cells(table[name]) for name in frame] == [[v, None] for v in (1, 2, "a", "b")]
+    assert list(table["g"].cat.categories) == ["b"]
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_partly_labelled_stata_column_is_not_a_factor(dtype):
+    frame = pd.DataFrame({"age": [41, 99, 35], "kids": [0, 1, 2], "sex": [1, 99, 2]}, dtype=dtype)
+    refused = {99: "Refused"}
+    labels = {"age": refused, "kids": refused, "sex": {1: "m", 2: "f"} | refused}
+    content = saved(frame, "to_stata", value_labels=labels)
+    table = read(content)
+    assert table["age"].dtype == object and cells(table["age"]) == ["41", "Refused", "35"]
+    assert table["kids"].dtype.kind in "if"
+    for missing in (["99"], 99, ["Refused"]):
+        table = read(content, missing=missing)
+        assert table["age"].dtype == float and cells(table["age"]) == [41, None, 35]
+        assert list(table["sex"].cat.categories) == ["m", "f"]
+
+
+GROUPS = "grp,cases,n\nA,10,100\nB,20,100\nC,30,100\nD,25,100\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(f"{GROUPS}{label},85,390\n" for label in ["All", "Overall", "All groups", "Combined"]),
+        GROUPS + "Springfield,85,400\n",
+        GROUPS.replace("A,", "All,85,400\nA,"),
+        "grp,cases,n\nA,10,100\nB,20,100\nAll,30,200\n",
+        "grp,cases,n\nA,12,100\nB,20,90\nSpringfield,32,190\n",
+    ],
+)
+def test_totals_under_other_labels(content):
+    with pytest.raises(DataError, match=r"totals.*If it is a real observation"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        GROUPS + "Combined,40,100\n",
+        GROUPS + "E,85,100\n",
+        GROUPS.replace("D,", "Springfield,85,400\nD,"),
+        "id,y,x\na,1,0\nb,0,1\nc,0,0\nAll,1,1\n",
+        "id,y,x\na,1,1\nb,1,0\nc,1,1\nd,0,1\ne,3,3\n",
+        "grp,dose,n\nA,10,100\nB,20,200\nC,30,300\n",
+    ],
+)
+def test_rows_that_only_resemble_totals(content):
+    assert len(read(content)) == content.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    ("number_format", "expected"),
+    [
+        ("0%", [20, 7, 100, 12.345]),
+        ("0.0%;[Red]-0.0%", [20, 7, 100, 12.345]),
+        ('0.0"%"', [0.2, 0.07, 1, 0.12345]),
+        (r"0.0\%", [0.2, 0.07, 1, 0.12345]),
+    ],
+)
+def test_percentages_in_a_sheet_read_as_shown(number_format, expected):
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    page = book.worksheets[0]
+    for row, value in enumerate(["x", 0.2, 0.07, None, 1, 0.12345], 1):
+        page.cell(row, 1, value).number_format = number_format
+    book.save(buffer)
+    assert cells(read(buffer.getvalue())["x"]) == expected
+
+
+def test_not_applicable_in_any_letter_case():
+    assert read_column(["1", "N/a", "n/A", "#n/a", "N.a."]) == [1, *[None] * 4]
+    assert read_column(["Na", "K", "N/a"]) == ["Na", "K", None]

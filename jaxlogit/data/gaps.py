@@ -1,0 +1,69 @@
+"""The marks for a missing value that a user names, matched by text or by value."""
+
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.errors import DataError
+
+# Numbers with one reading in every locale. 1,000 has two, and 00 or a long run of digits is a code.
+_PLAIN = r"[+−-]?(0([.,][0-9]*)?|[1-9][0-9]{0,14}([.,]([0-9]{0,2}|[0-9]{4,}))?)"
+
+
+class Gaps(NamedTuple):
+    """The marks as written, and the values of those that are numbers."""
+
+    texts: list[str]
+    values: list[float]
+
+
+def gaps_from(missing: object) -> Gaps:
+    """The `missing` option, which is one mark or several, each text or a number."""
+    several = isinstance(missing, Iterable) and not isinstance(missing, str | bytes)
+    marks: Any = missing if several else [missing]
+    gaps = Gaps([], [])
+    for mark in marks:
+        if isinstance(mark, str):
+            gaps.texts.append(mark.strip())
+            if re.fullmatch(_PLAIN, mark.strip()):
+                gaps.values.append(_value(mark))
+        elif isinstance(mark, numbers.Real) and not isinstance(mark, bool):
+            gaps.texts.append(str(mark))
+            gaps.values.append(float(mark))
+        else:
+            raise DataError(
+                f'The missing option takes text or numbers, such as ["NA", -99], not {mark!r}.'
+            )
+    return gaps
+
+
+def _value(cell: str) -> float:
+    return float(cell.replace(",", ".").replace("−", "-"))
+
+
+def marked_text(cells: Any, gaps: Gaps) -> Any:
+    """Which cells of text are one of the marks, or another way to write its number."""
+    spellings = list(gaps.texts)
+    if gaps.values:
+        plain = cells[cells.str.fullmatch(_PLAIN, na=False).astype(bool)]
+        spellings += [cell for cell in plain.unique() if _value(cell) in gaps.values]
+    return cells.isin(spellings)
+
+
+def marked_values(column: Any, gaps: Gaps) -> Any:
+    """Which cells of a column that has a type are one of the marks."""
+    holds = pd.api.types.infer_dtype(column)
+    if holds == "categorical":
+        labels = pd.Series([str(label).strip() for label in column.cat.categories], dtype=object)
+        return column.cat.codes.isin(np.flatnonzero(marked_text(labels, gaps)))
+    if holds in ("integer", "floating"):
+        # Stata's usual float is single precision, where 99.9 is another number.
+        precision = np.float32 if str(column.dtype).lower() == "float32" else np.float64
+        return column.isin(np.array(gaps.values, precision))
+    if holds in ("string", "date", "datetime", "datetime64"):
+        return marked_text(column.astype("string"), gaps)
+    return pd.Series(False, column.index)
