@@ -171,7 +171,13 @@ class Tally:
                 f"Column {self.name!r} is mostly numbers, but has the text {_cells(stray)}. "
                 f"Correct or empty such cells. {as_category}"
             )
-        label, row = next(item for item in self.first_rows.items() if isinstance(item[0], str))
+        texts = {label: row for label, row in self.first_rows.items() if isinstance(label, str)}
+        if percentages := {label: row for label, row in texts.items() if label.endswith("%")}:
+            raise DataError(
+                f"Column {self.name!r} has percentages that could mean 33 or 0.33, such as "
+                f"{_cells(percentages)}. Write every cell as a plain number. {as_category}"
+            )
+        label, row = next(iter(texts.items()))
         raise DataError(
             f"Column {self.name!r} holds numbers stored as text, such as {label!r} in row {row}. "
             f"Convert it, as with pandas.to_numeric. {as_category}"
