@@ -41,7 +41,7 @@ class Limit:
     def _can_increase(self, along: np.ndarray) -> bool:
         if len(along) == 1:
             return bool(along[0] * self.edges[:, 0].sum() > 0)
-        return bool(np.linalg.norm(project(along, self.edges, self.cone.tolerance)) > 1e-7)
+        return bool(np.linalg.norm(project(along, self.edges, self.cone.tolerance)[0]) > 1e-7)
 
     def other_directions(self) -> Iterator[np.ndarray]:
         """Directions near the sides of the cone, which the likelihood favours just as much."""

@@ -6,7 +6,7 @@ when some direction d has every aᵢ·d ≥ 0 and not all zero (Albert and Ander
 non-negative least-squares problem: unlike a linear program, it is accurate to rounding.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -89,13 +89,13 @@ def find_cone(
             break
         cone.directions.append(direction)
     if cone.directions:
-        _, sizes, axes = np.linalg.svd(rank.triangle(remaining, width))
-        cone.null = axes[sizes <= 100 * cone.tolerance * max(np.linalg.norm(sizes), 1)].T
+        cone.null = _null_space(remaining, width, cone.tolerance)
     return cone
 
 
-def project(point: np.ndarray, rows: np.ndarray, tolerance: float) -> np.ndarray:
-    """The nearest d to `point` with rows·d ≥ 0, by Lawson and Hanson's active-set method.
+def project(point: np.ndarray, rows: np.ndarray, tolerance: float) -> tuple[np.ndarray, float]:
+    """The nearest d to `point` with rows·d ≥ 0, by Lawson and Hanson's active-set method, and the
+    tolerance to which its margins are known.
 
     SciPy's `nnls` has no tolerance, so it takes rounding for overlap, and the tied rows that are
     usual here can make it return a wrong answer.
@@ -106,8 +106,10 @@ def project(point: np.ndarray, rows: np.ndarray, tolerance: float) -> np.ndarray
         margins, length = rows @ nearest, np.linalg.norm(nearest)
         if length <= 30 * rank.EPS * size:
             break
-        if margins.min(initial=0) >= -tolerance * length:
-            return nearest
+        # Two rows that are nearly opposite fix d poorly, and then tied rows seem to be violated.
+        blur = tolerance * max(1, 0.01 / np.abs(np.diag(R)).min(initial=1))
+        if margins.min(initial=0) >= -blur * length:
+            return nearest, blur
         Q, R = qr_insert(Q, R, rows[margins.argmin()], len(multipliers), "col", check_finite=False)
         multipliers = np.append(multipliers, 0)
         while len(multipliers):
@@ -124,22 +126,44 @@ def project(point: np.ndarray, rows: np.ndarray, tolerance: float) -> np.ndarray
             Q, R = qr_delete(Q, R, leaving, 1, "col", check_finite=False)
         unconstrained = Q[:, len(multipliers) :]
         nearest = unconstrained @ (point @ unconstrained)
-    return np.zeros(width)
+    return np.zeros(width), tolerance
 
 
 def _separating_direction(pieces: list | Lazily, width: int, tolerance: float) -> np.ndarray | None:
     """Only the most violated rows enter the projection, so the data need not fit in memory."""
     total = sum((A.sum(axis=0) for A in pieces), np.zeros(width))
-    direction, working, batch = total, np.zeros((0, width)), max(200, 4 * width)
+    direction, blur, working, batch = total, tolerance, np.zeros((0, width)), max(200, 4 * width)
     while (length := np.linalg.norm(direction)) > tolerance:
         violated, widest = [], 0.0
         for A in pieces:
             margins = A @ direction / length
             widest = max(widest, margins.max(initial=0))
-            if margins.min(initial=0) < -2 * tolerance:
+            if margins.min(initial=0) < -2 * blur:
                 violated.append(A if len(A) <= batch else A[margins.argpartition(batch)[:batch]])
         if not violated:
-            return direction / length if widest > CLEAR * tolerance else None
+            if widest <= CLEAR * blur:
+                return None
+            unit = direction / length
+            return unit if blur == tolerance else _sharpened(pieces, unit, blur, tolerance)
         working = np.vstack([working, *violated])
-        direction = project(total, working, tolerance)
+        direction, blur = project(total, working, tolerance)
     return None
+
+
+def _sharpened(
+    pieces: list | Lazily, direction: np.ndarray, blur: float, tolerance: float
+) -> np.ndarray | None:
+    """All the tied rows together fix the direction well, or show that there is none."""
+    null = _null_space(
+        (A[A @ direction <= CLEAR * blur] for A in pieces), len(direction), tolerance
+    )
+    sharp = null @ (direction @ null)
+    if (length := np.linalg.norm(sharp)) < 0.5:
+        return None
+    holds = all((A @ sharp).min(initial=0) >= -CLEAR * tolerance for A in pieces)
+    return sharp / length if holds else None
+
+
+def _null_space(pieces: Iterable[np.ndarray], width: int, tolerance: float) -> np.ndarray:
+    _, sizes, axes = np.linalg.svd(rank.triangle(pieces, width))
+    return axes[sizes <= 100 * tolerance * max(np.linalg.norm(sizes), 1)].T

@@ -61,3 +61,15 @@ def test_a_fit_in_chunks_leaves_blas_with_its_threads():
     fit = jl.fit(scipy.sparse.csr_array(X), y)
     np.testing.assert_allclose(fit.coef, textbook_newton(X, y)[0])
     assert threadpool_info() == before
+
+
+@pytest.mark.parametrize("gap", [1e-4, 1e-5, 1e-6, 1e-7, 1e-8])
+def test_separation_is_found_beside_a_thin_overlap(gap):
+    """The unexposed have no events. Among the exposed, one pair overlaps by `gap`."""
+    for seed in range(5):
+        x, exposed = np.random.default_rng(seed).normal(size=150), np.arange(150) % 2 == 1
+        x[[1, 3]] = 1, 1 + gap
+        y = exposed & (x >= 1) & (np.arange(150) != 3)
+        with pytest.raises(jl.SeparationError) as caught:
+            jl.fit(np.column_stack([exposed, x]), y)
+        assert caught.value.terms == ["Intercept", "x0"]
