@@ -1,7 +1,8 @@
 """Users' functions as pytrees, so that what they close over is data and not compiled in."""
 
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,8 +19,7 @@ class _Program:
     """Equal when it computes the same thing, which is when compiled code may be reused."""
 
     origin: Any
-    text: str
-    embedded: tuple
+    fingerprint: tuple
     jaxpr: Any = field(compare=False)
 
     def __call__(self, constants: list[Array], *arguments: Array) -> Array:
@@ -42,8 +42,24 @@ def as_pytree(function: Callable[..., Any], role: str, *examples: Any) -> Partia
         raise TypeError(f"The {role} must return a scalar, but it returned {got}.")
     origin = getattr(function, "func", function)
     code, jaxpr = getattr(origin, "__code__", None), closed.jaxpr
-    program = _Program(code, str(jaxpr), tuple(_embedded(jaxpr)), jaxpr)
+    program = _Program(code, (str(jaxpr), *_embedded(jaxpr)), jaxpr)
+    if re.search("custom_(jvp|vjp)", program.fingerprint[0]):
+        rules = _derivative_rules(program, closed.consts, examples)
+        program = replace(program, fingerprint=program.fingerprint + rules)
     return Partial(program, list(closed.consts))
+
+
+def _derivative_rules(program: _Program, constants: Any, examples: tuple) -> tuple:
+    """A `custom_jvp` or `custom_vjp` rule shows only its name until it is put to use."""
+
+    def slope(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda arguments: sum(map(jnp.sum, jax.grad(function)(arguments)))
+
+    def curvature(constants: list[Array], arguments: tuple) -> Array:
+        return slope(slope(lambda a: program(constants, *a)))(arguments)
+
+    closed = jax.make_jaxpr(curvature)(list(constants), examples)
+    return (str(closed.jaxpr), *map(_content, closed.consts), *_embedded(closed.jaxpr))
 
 
 def _embedded(jaxpr: Any) -> Iterator[bytes | int]:
@@ -54,5 +70,8 @@ def _embedded(jaxpr: Any) -> Iterator[bytes | int]:
             if hasattr(parameter, "eqns"):
                 values += getattr(parameter, "consts", [])
                 yield from _embedded(parameter)
-        for value in values:
-            yield id(value) if isinstance(value, jax.core.Tracer) else np.asarray(value).tobytes()
+        yield from map(_content, values)
+
+
+def _content(value: Any) -> bytes | int:
+    return id(value) if isinstance(value, jax.core.Tracer) else np.asarray(value).tobytes()

@@ -161,3 +161,26 @@ def test_closures_that_differ_only_in_a_value_are_told_apart(kind, wrap):
     for value in (1.0, 1.0 + 1e-9):
         actual = core.objective(np.zeros(3), X, Y, loss=scaled(kind(value)))
         np.testing.assert_allclose(actual, value * np.log(2), 1e-14)
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+@pytest.mark.parametrize("kind", [float, lambda v: jnp.full(2, v / 2)], ids=["number", "array"])
+def test_losses_that_differ_only_in_a_hand_written_rule_are_told_apart(kind, mode):
+    def with_slope(factor):
+        def slope(z):
+            return jnp.sum(factor) * jax.nn.sigmoid(z)
+
+        def plain(z):
+            return jnp.log1p(jnp.exp(z))
+
+        if mode == "jvp":
+            soft = jax.custom_jvp(plain)
+            soft.defjvps(lambda tangent, _, z: slope(z) * tangent)
+        else:
+            soft = jax.custom_vjp(plain)
+            soft.defvjp(lambda z: (plain(z), z), lambda z, cotangent: (slope(z) * cotangent,))
+        return lambda z, y: soft(z) - y * z
+
+    for value in (1.0, 1.5):
+        actual = core.gradient(np.zeros(3), X, Y, loss=with_slope(kind(value)))
+        np.testing.assert_allclose(actual, X.T @ (value / 2 - Y) / len(Y), 1e-12)
