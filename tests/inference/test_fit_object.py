@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import BIRTHWT, simulate
+from support import BIRTHWT, HERE, R, assert_matches, simulate
 
 import jaxlogit as jl
+from jaxlogit.model.fitted import PICKLE_FORMAT
 
 SMALL = "low ~ age + lwt + smoke"
 
@@ -36,6 +37,26 @@ def test_a_pickled_bootstrap_works_as_before(birth_bootstrap):
     np.testing.assert_array_equal(
         loaded.fit.bootstrap(256).coef, birth_bootstrap.fit.bootstrap(256).coef
     )
+
+
+@pytest.mark.parametrize("version", range(1, PICKLE_FORMAT + 1))
+def test_every_stored_format_opens_whole(births, version):
+    stored = pickle.loads((HERE / "stored" / f"format_{version}.pickle").read_bytes())
+    resamples, fit = stored["bootstrap"], stored["bootstrap"].fit
+    assert_matches(fit.coef, R["birthwt"]["coef"])
+    assert_matches(fit.se, R["birthwt"]["se"])
+    assert "200 resamples" in str(resamples.summary("bca"))
+    np.testing.assert_allclose(fit.lr_tests(), jl.fit(BIRTHWT, births).lr_tests(), 1e-6)
+
+    formula = "low ~ bs(age, df=3) + scale(lwt) + I(race == 'black')"
+    again = jl.fit(formula, births, loss="probit", penalty=jl.L2(0.01))
+    np.testing.assert_allclose(
+        stored["transforms"].predict_proba(births[:9]), again.predict_proba(births[:9]), 1e-6
+    )
+    X = births[["age", "lwt"]].to_numpy()
+    again = jl.fit(X, births.race, loss="softmax")
+    np.testing.assert_allclose(stored["arrays"].predict_proba(X), again.predict_proba(X), 1e-6)
+    np.testing.assert_allclose(stored["arrays"].se, again.se, 1e-6)
 
 
 def test_nothing_that_the_caller_holds_can_change_a_fit(births):
