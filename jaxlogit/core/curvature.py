@@ -17,6 +17,7 @@ class Products:
 
     times: Callable[[Array], Array]
     rough_diagonal: Array
+    covered: Array  # the coefficients whose rows and columns it has
 
     def __matmul__(self, v: Array) -> Array:
         return self.times(v)

@@ -100,7 +100,9 @@ _advance_compiled = jax.jit(advance)
 def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Array]:
     """Newton's step, and whether it is the true one: not damped, and not cut short."""
     free, gradient, hessian = problem.free.ravel(), here.gradient.ravel(), here.hessian
-    if problem.l1 is not None and not isinstance(hessian, curvature.Products):
+    if isinstance(hessian, curvature.Products):
+        free = hessian.covered
+    elif problem.l1 is not None:
         hessian = lift(hessian, problem.l1.ravel(), problem.scale.ravel())
     matrix, factor, damping = curvature.make_definite(hessian, free, problem.scale.ravel())
     if problem.l1 is None:

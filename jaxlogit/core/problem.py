@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlogit.core.curvature import Products, restrict
+from jaxlogit.core.curvature import restrict
 from jaxlogit.core.likelihood import information
 from jaxlogit.core.linear import log_determinant
 from jaxlogit.core.losses import Loss
@@ -58,6 +58,10 @@ class Chunks(abc.ABC):
     @abc.abstractmethod
     def map(self, function: Callable[[Rows], T]) -> Iterator[T]: ...
 
+    @abc.abstractmethod
+    def changed(self, function: Callable[[Rows], Rows]) -> "Chunks":
+        """The function of each block, held in memory."""
+
 
 def sum_over(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> T:
     parts = blocks.map(function) if isinstance(blocks, Chunks) else map(function, blocks)
@@ -82,29 +86,6 @@ def approximate(problem: Problem, coef: Array, order: int = 2) -> Quadratic:
         return mean
     seen = problem if isinstance(problem.penalty, Firth) else problem._replace(blocks=())
     return _add(mean, _approximate_penalty(seen, coef, order))
-
-
-def approximate_by_products(problem: Problem, coef: Array) -> Quadratic:
-    """As `approximate`, with v ↦ Xᵀ(W·(X·v)) in place of a Hessian too large to hold."""
-    curvatures = [
-        (rows.X, row_derivatives(problem.loss, rows.X.times(coef), *rows[1:], 2).hessian)
-        for rows in problem.blocks
-    ]
-    # Wide problems take only penalties that act on each coefficient alone: a diagonal Hessian.
-    penalty_gradient = jax.grad(functools.partial(penalty_value, problem))
-    diagonal = jax.jvp(penalty_gradient, (coef,), (jnp.ones_like(coef),))[1].ravel()
-
-    def times(v: Array) -> Array:
-        v = v.reshape(coef.shape)
-        parts = (X.transposed_times(_row_products(W, X.times(v))) for X, W in curvatures)
-        return (
-            jnp.ravel(functools.reduce(operator.add, parts)) / problem.total + diagonal * v.ravel()
-        )
-
-    summed = sum(jnp.sum(W, axis=0) for _, W in curvatures) / problem.total
-    typical = summed if coef.ndim == 1 else jnp.diag(summed)[None, :]
-    hessian = Products(times, jnp.ravel(typical * problem.scale**2) + diagonal)
-    return approximate(problem, coef, order=1)._replace(hessian=hessian)
 
 
 @functools.partial(jax.jit, static_argnames="order")
@@ -167,9 +148,6 @@ def _approximate_penalty(problem: Problem, coef: Array, order: int) -> Quadratic
 def _row_information(loss: Loss, z: Array, weights: Array, offset: Array | None) -> Array:
     z = z if offset is None else z + offset
     return jax.vmap(lambda z, w: w * information(loss, z))(z, weights)
-
-
-_row_products = jax.jit(jax.vmap(jnp.dot))
 
 
 def _add(a: T, b: T) -> T:

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxlogit.core import drivers, newton
 from jaxlogit.core.curvature import Products
-from jaxlogit.core.problem import Problem, approximate, approximate_by_products, row_derivatives
+from jaxlogit.core.problem import Problem, approximate, row_derivatives
+from jaxlogit.core.products import approximate_by_products
 from jaxlogit.core.status import Status
 from jaxlogit.data.dataset import Block
 from jaxlogit.inference import batches, rank
@@ -163,7 +164,7 @@ def run_newton(
         end = _newton_compiled(setup.problem, theta, max_steps, tolerance, hessian)
     elif setup.spec.is_wide:
         evaluate = functools.partial(approximate_by_products, setup.problem)
-        unused = Products(lambda v: v, setup.problem.scale)
+        unused = Products(lambda v: v, setup.problem.scale, setup.problem.free)
         state = newton.minimize(evaluate, setup.problem, theta, max_steps, tolerance, unused)
         end = (state.estimate, state.here.value, None, state.status, state.n_steps)
     else:

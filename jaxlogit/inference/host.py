@@ -1,5 +1,6 @@
 """Rows that stay outside JAX: large, sparse or streamed. Only their z and residuals enter it."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,8 +24,14 @@ class HostChunks(Chunks):
         return iter(self.rows)
 
     def map(self, function: Callable[[Rows], T]) -> Iterator[T]:
+        return self._each(lambda rows: fetch(function(rows)))
+
+    def changed(self, function: Callable[[Rows], Rows]) -> Chunks:
+        return HostChunks(list(self._each(function)))
+
+    def _each(self, function: Callable[[Rows], T]) -> Iterator[T]:
         with batches.serial_blas():
-            yield from batches.in_threads(lambda rows: fetch(function(rows)), self.rows, warm=True)
+            yield from batches.in_threads(function, self.rows, warm=True)
 
 
 class HostMatrix:
@@ -39,18 +46,29 @@ class HostMatrix:
             basis = Basis(zeros, zeros, zeros + 1)
         self.X, self.basis, self.size = X, basis, size
         self.n, self.first = X.shape[0], len(basis.scale) - X.shape[1]
+        self.held: Any = slice(self.first, None)  # the coefficient of each column of X
+
+    def only(self, columns: Any) -> "HostMatrix":
+        """A copy of these columns, if they are few enough to repay it."""
+        slopes = np.flatnonzero(np.asarray(columns)[self.first :])
+        if len(slopes) > self.X.shape[1] / 3:
+            return self
+        narrow = copy.copy(self)
+        narrow.X, narrow.held = self.X[:, slopes], slopes + self.first
+        return narrow
 
     def times(self, theta: Any) -> np.ndarray:
         coef = self.basis.to_user(np.asarray(theta))
         z = np.zeros((self.size, *coef.shape[1:]))
-        np.add(self.X @ coef[self.first :], coef[0] if self.first else 0, out=z[: self.n])
+        np.add(self.X @ coef[self.held], coef[0] if self.first else 0, out=z[: self.n])
         return z
 
     def transposed_times(self, residuals: Any) -> np.ndarray:
         r = np.asarray(residuals)[: self.n]
-        total = r.sum(axis=0, keepdims=True)
-        raw = np.concatenate([total[: self.first], (r.T @ self.X).T])
-        return ((raw - np.multiply.outer(self.basis.center, total[0])).T / self.basis.scale).T
+        total = r.sum(axis=0)
+        centred = np.multiply.outer(self.basis.is_intercept - self.basis.center, total)
+        centred[self.held] += (r.T @ self.X).T
+        return (centred.T / self.basis.scale).T
 
     def gram(self, weights: Any) -> np.ndarray:
         W, p = np.asarray(weights)[: self.n], len(self.basis.scale)

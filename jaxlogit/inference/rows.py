@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.data.dataset import Block
+from jaxlogit.inference.batches import n_workers
 
 Blocks = Iterable[Block]
 
@@ -36,11 +37,13 @@ def take(block: Block, rows: Any) -> Block:
     return Block._make(None if part is None else part[rows] for part in block)
 
 
-def chunks(blocks: Blocks, keep_sparse_whole: bool = False, n_classes: int = 1) -> Iterator[Block]:
+def chunks(blocks: Blocks, wide: bool = False, n_classes: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
         size = max(4096, 1 << (CHUNK_CELLS // (p + n_classes**2)).bit_length() >> 1)
-        if n <= size or (keep_sparse_whole and is_sparse(block.X)):
+        if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
+            size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_CELLS))
+        if n <= size:
             yield block
         else:
             yield from (take(block, slice(start, start + size)) for start in range(0, n, size))

@@ -50,6 +50,12 @@ def specify(dataset: Dataset, loss: LossTraits, penalty: Any) -> Specification:
     dense = int(spec.unpenalised.sum() if spec.is_wide else len(design.names)) * (n_classes or 1)
     remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
     require_memory(80.0 * dense**2, f"the Hessian of {dense:,} coefficients", remedy)
+    if spec.is_wide and not isinstance(dataset.blocks, tuple):
+        require_memory(
+            8.0 * dataset.n_rows * len(design.names),
+            "a penalised fit with over 1,500 coefficients holds its rows in memory, and this one",
+            "Use fewer columns, or pass a sparse matrix.",
+        )
     return spec
 
 

@@ -1,9 +1,11 @@
 """Sparse, wide, streamed and large data give what dense data in memory give."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from scipy import sparse
 from scipy.special import expit, softmax
@@ -83,6 +85,25 @@ def test_wide_fit_is_optimal_and_never_dense(l1_ratio):
     assert peak < 8 * np.prod(X.shape) / 5
 
 
+@pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
+def test_wide_fit_in_several_chunks_is_optimal(l1_ratio):
+    X, y = wide_problem(n=15_001, per_row=20)
+    coef = jl.fit(X, y, penalty=jl.ElasticNet(0.001, l1_ratio)).coef.to_numpy()
+    assert_optimal(X, y, coef, 0.001 * l1_ratio, 0.001 * (1 - l1_ratio))
+
+
+def test_wide_lasso_finds_a_column_that_matters_only_beside_another():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 1600)) / 10
+    signal, noise = rng.normal(size=(2, 400))
+    y = (rng.random(400) < expit(3 * signal)) * 1.0
+    noise -= np.polyval(np.polyfit(y, noise, 1), y)  # no gradient at the start
+    X[:, 0], X[:, 1] = signal + noise + 50, noise
+    coef = jl.fit(X, y, penalty=jl.L1(0.01)).coef.to_numpy()
+    assert coef[2] < -1
+    assert_optimal(X, y, coef, 0.01, 0)
+
+
 def test_wide_fit_beside_a_timestamp():
     X, y = wide_problem()
     seconds = np.round(1e5 * (np.random.default_rng(1).normal(size=len(y)) + y))
@@ -109,6 +130,18 @@ def test_wide_softmax_is_optimal():
     coef -= coef.mean(axis=1, keepdims=True)
     residuals = softmax(X @ coef[1:] + coef[0], axis=1) - np.eye(3)[y.astype(int)]
     np.testing.assert_allclose(X.T @ residuals / len(y), -0.01 * coef[1:], rtol=0, atol=1e-9)
+
+
+def test_wide_softmax_lasso_is_optimal():
+    X, y = wide_problem(p=1000)
+    y[::3] = 2
+    fit = jl.fit(X, y, loss="softmax", penalty=jl.L1(0.004))
+    residuals = np.asarray(fit.predict_proba(X)) - np.eye(3)[y.astype(int)]
+    pull = np.abs(X.T @ residuals / len(y)).max(axis=1)
+    active = np.asarray(fit.coef)[1:].any(axis=1)
+    assert 0 < active.sum() < 300
+    np.testing.assert_allclose(pull[active], 0.004, rtol=0, atol=1e-9)
+    assert np.all(pull[~active] <= 0.004 + 1e-12)
 
 
 def test_separation_in_a_free_column_of_a_wide_fit():
@@ -181,6 +214,20 @@ def test_redundancy_and_separation_in_a_stream(stored):
     with pytest.raises(jl.SeparationError) as error:
         jl.fit("y ~ x + time + marker", files)
     assert error.value.terms == ["marker"]
+
+
+def test_a_wide_stream_is_held_in_memory_or_refused(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    level = np.arange(6400) % 1600
+    y = (rng.random(6400) < expit(rng.normal(size=1600)[level])) * 1.0
+    pd.DataFrame({"y": y, "level": level}).to_parquet(tmp_path / "rows.parquet")
+    files = jl.ParquetFiles(tmp_path, chunk_rows=2500)
+    coef = jl.fit("y ~ C(level)", files, penalty=jl.L2(0.001)).coef.to_numpy()
+    assert_optimal(sparse.eye_array(1600, format="csr")[level][:, 1:], y, coef, 0, 0.001)
+
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=7e7))
+    with pytest.raises(jl.DataError, match="holds its rows in memory"):
+        jl.fit("y ~ C(level)", files, penalty=jl.L2(0.001))
 
 
 def test_what_needs_dense_rows_says_so(stored):
