@@ -39,6 +39,14 @@ def restrict(matrix: Array, free: Array) -> Array:
     return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(free.size, dtype=matrix.dtype))
 
 
+def add_diagonal(hessian: Any, extra: Array) -> Any:
+    if isinstance(hessian, Products):
+        return Products(
+            lambda v: hessian.times(v) + extra * v, hessian.rough_diagonal + extra, hessian.covered
+        )
+    return hessian + jnp.diag(extra)
+
+
 def sound_pivots(factor: Array, matrix: Array) -> Array:
     """Cholesky never raises, and can give a finite factor of a singular matrix."""
     return jnp.diag(factor) ** 2 > 100 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
@@ -95,7 +103,7 @@ def _conjugate_gradients(hessian: Products, rhs: Array, free: Array) -> Array:
     solution, residual, direction = jnp.zeros_like(rhs), rhs, rhs / diagonal
     size = residual @ direction
     enough = accuracy(hessian) ** 2 * size
-    for _ in range(10 * rhs.size):
+    for _ in range(10 * int(free.sum())):
         if not size > enough:
             break
         product = jnp.where(free, hessian @ direction, 0)

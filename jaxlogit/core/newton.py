@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxlogit.core import curvature
 from jaxlogit.core.control import choose, repeat
 from jaxlogit.core.problem import Problem, Quadratic, l1_value
-from jaxlogit.core.proximal import lift, proximal_step
+from jaxlogit.core.proximal import lift, proximal_step, steepest
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
@@ -102,8 +102,10 @@ def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Ar
     free, gradient, hessian = problem.free.ravel(), here.gradient.ravel(), here.hessian
     if isinstance(hessian, curvature.Products):
         free = hessian.covered
-    elif problem.l1 is not None:
-        hessian = lift(hessian, problem.l1.ravel(), problem.scale.ravel())
+    if problem.l1 is not None:
+        point, l1 = coef.ravel(), problem.l1.ravel()
+        pull = jnp.where(free, steepest(point, gradient, l1), 0)
+        hessian = lift(hessian, point, pull, l1, problem.scale.ravel())
     matrix, factor, damping = curvature.make_definite(hessian, free, problem.scale.ravel())
     if problem.l1 is None:
         return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0

@@ -27,17 +27,23 @@ def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     return jnp.where(coef == 0, at_zero, gradient + l1 * jnp.sign(coef))
 
 
-def lift(hessian: Array, l1: Array, scale: Array) -> Array:
-    """A little more curvature for penalised coefficients, which leaves the optimum where it is.
+def lift(hessian: Any, coef: Array, pull: Array, l1: Array, scale: Array) -> Any:
+    """More curvature for penalised coefficients, which leaves the optimum where it is.
 
-    L1 has an optimum even with a singular Hessian, as with more columns than rows. Coefficients
-    that it does not touch get nothing, so that redundancy or separation among them still shows.
+    L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
+    the support can outgrow the rank, and a solve on it would then run off to the nearest zero and
+    drop one coefficient a round. So the lift is large far away, and fades with the subgradient
+    `pull`, which keeps convergence quadratic.
+
+    Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
     """
-    diagonal = jnp.diag(hessian)
-    limits = jnp.finfo(hessian.dtype)
+    diagonal = hessian.diagonal()
+    limits = jnp.finfo(diagonal.dtype)
     flat = jnp.abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
-    extra = jnp.where(flat, scale**2, limits.eps ** (2 / 3) * diagonal)
-    return hessian + jnp.diag(jnp.where(l1 > 0, extra, 0))
+    lone_steps = jnp.where(flat, 0, jnp.abs(scale * pull / diagonal))
+    distance = jnp.max(lone_steps) / (1 + jnp.max(jnp.abs(scale * coef)))
+    extra = jnp.where(flat, scale**2, jnp.clip(distance, limits.eps ** (2 / 3), 0.1) * diagonal)
+    return curvature.add_diagonal(hessian, jnp.where(l1 > 0, extra, 0))
 
 
 def proximal_step(

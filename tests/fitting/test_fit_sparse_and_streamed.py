@@ -104,6 +104,16 @@ def test_wide_lasso_finds_a_column_that_matters_only_beside_another():
     assert_optimal(X, y, coef, 0.01, 0)
 
 
+@pytest.mark.parametrize("n_columns", [400, 1700])
+def test_a_weak_lasso_with_far_more_columns_than_rows(n_columns):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(120, n_columns)) + rng.normal(size=(120, 1))
+    y = (rng.random(120) < expit(X[:, :10] @ rng.normal(size=10))) * 1.0
+    coef = jl.fit(X, y, penalty=jl.L1(1e-5)).coef.to_numpy()
+    assert np.count_nonzero(coef) <= 120
+    assert_optimal(X, y, coef, 1e-5, 0)
+
+
 def test_wide_fit_beside_a_timestamp():
     X, y = wide_problem()
     seconds = np.round(1e5 * (np.random.default_rng(1).normal(size=len(y)) + y))
