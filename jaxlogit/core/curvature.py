@@ -1,7 +1,7 @@
 """Solving H·d = r, with the Hessian H as a matrix or known only by its products."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +17,12 @@ class Products:
 
     times: Callable[[Array], Array]
     rough_diagonal: Array
-    covered: Array  # the coefficients whose rows and columns it has
+    covered: Array  # the coefficients for which `times` is right
+    block: Callable[[Array], Array]  # the matrix among a few coefficients
+
+    @classmethod
+    def identity(cls, size: int) -> "Products":
+        return cls(lambda v: v, jnp.ones(size), jnp.ones(size, bool), lambda few: jnp.eye(len(few)))
 
     def __matmul__(self, v: Array) -> Array:
         return self.times(v)
@@ -41,10 +46,13 @@ def restrict(matrix: Array, free: Array) -> Array:
 
 def add_diagonal(hessian: Any, extra: Array) -> Any:
     if isinstance(hessian, Products):
-        return Products(
-            lambda v: hessian.times(v) + extra * v, hessian.rough_diagonal + extra, hessian.covered
-        )
+        times, diagonal = hessian.times, hessian.rough_diagonal + extra
+        return replace(hessian, times=lambda v: times(v) + extra * v, rough_diagonal=diagonal)
     return hessian + jnp.diag(extra)
+
+
+def block(hessian: Any, chosen: Array) -> Array:
+    return hessian.block(chosen) if isinstance(hessian, Products) else hessian[chosen][:, chosen]
 
 
 def sound_pivots(factor: Array, matrix: Array) -> Array:

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlogit.core import curvature
+from jaxlogit.core import curvature, proximal
 from jaxlogit.core.control import choose, repeat
 from jaxlogit.core.problem import Problem, Quadratic, l1_value
-from jaxlogit.core.proximal import lift, proximal_step, steepest
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
@@ -99,18 +98,13 @@ _advance_compiled = jax.jit(advance)
 
 def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Array]:
     """Newton's step, and whether it is the true one: not damped, and not cut short."""
-    free, gradient, hessian = problem.free.ravel(), here.gradient.ravel(), here.hessian
-    if isinstance(hessian, curvature.Products):
-        free = hessian.covered
+    free, gradient, scale = problem.free.ravel(), here.gradient.ravel(), problem.scale.ravel()
     if problem.l1 is not None:
-        point, l1 = coef.ravel(), problem.l1.ravel()
-        pull = jnp.where(free, steepest(point, gradient, l1), 0)
-        hessian = lift(hessian, point, pull, l1, problem.scale.ravel())
-    matrix, factor, damping = curvature.make_definite(hessian, free, problem.scale.ravel())
-    if problem.l1 is None:
-        return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0
-    step, finished = proximal_step(coef.ravel(), gradient, matrix, problem.l1.ravel(), free)
-    return step.reshape(coef.shape), finished & (damping == 0)
+        lasso = proximal.Lasso(coef.ravel(), gradient, problem.l1.ravel(), free, scale)
+        step, trusted = proximal.direction(lasso, here.hessian)
+        return step.reshape(coef.shape), trusted
+    matrix, factor, damping = curvature.make_definite(here.hessian, free, scale)
+    return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0
 
 
 def relative_size(step: Array, coef: Array, scale: Array) -> Array:

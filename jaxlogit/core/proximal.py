@@ -7,11 +7,25 @@ repeat. Every round lowers the model, and the zeros are exact.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxlogit.core import curvature
-from jaxlogit.core.control import choose, repeat
+from jaxlogit.core.control import choose, either, repeat
+
+WORKING_SET = 256  # coefficients: a matrix of this size is factorised in well under a millisecond
+FEW = 384  # up to this many, a round of the search is cheap with all of them
+
+
+class Lasso(NamedTuple):
+    """What a step depends on, apart from the Hessian. Each has an entry for every coefficient."""
+
+    coef: Array
+    gradient: Array
+    l1: Array
+    free: Array
+    scale: Array
 
 
 class _Search(NamedTuple):
@@ -27,29 +41,71 @@ def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     return jnp.where(coef == 0, at_zero, gradient + l1 * jnp.sign(coef))
 
 
-def lift(hessian: Any, coef: Array, pull: Array, l1: Array, scale: Array) -> Any:
+def direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
+    """The step, and whether it is the true one: not damped, and not cut short.
+
+    While few of many coefficients are in the model, only they and the keenest zeros may move.
+    """
+    if lasso.coef.size <= FEW:
+        return _direction(lasso, hessian)
+    chosen, has_room = _working_set(lasso)
+
+    def among_few(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
+        return _direction_among(chosen, lasso, curvature.block(hessian, chosen))
+
+    return either(has_room, among_few, _direction, lasso, hessian)
+
+
+@jax.jit
+def _working_set(lasso: Lasso) -> tuple[Array, Array]:
+    coef, gradient, l1, free, scale = lasso
+    inside = free & ((coef != 0) | (l1 == 0))
+    keenness = jnp.where(
+        inside, jnp.inf, jnp.where(free, (jnp.abs(gradient) - l1) / scale, -jnp.inf)
+    )
+    return jax.lax.top_k(keenness, WORKING_SET)[1], jnp.sum(inside) <= WORKING_SET * 7 // 8
+
+
+@jax.jit
+def _direction_among(chosen: Array, lasso: Lasso, block: Array) -> tuple[Array, Array]:
+    step, trusted = _direction(Lasso._make(part[chosen] for part in lasso), block)
+    return jnp.zeros_like(lasso.coef).at[chosen].set(step), trusted
+
+
+def _direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
+    if isinstance(hessian, curvature.Products):
+        lasso = lasso._replace(free=hessian.covered)
+    matrix, _, damping = curvature.make_definite(_lift(hessian, lasso), lasso.free, lasso.scale)
+    step, finished = _search(matrix, lasso)
+    return step, finished & (damping == 0)
+
+
+def _lift(hessian: Any, lasso: Lasso) -> Any:
     """More curvature for penalised coefficients, which leaves the optimum where it is.
 
     L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
     the support can outgrow the rank, and a solve on it would then run off to the nearest zero and
-    drop one coefficient a round. So the lift is large far away, and fades with the subgradient
-    `pull`, which keeps convergence quadratic.
+    drop one coefficient a round. Where rounds are costly, the lift is therefore large far away. It
+    fades with the subgradient, which keeps convergence quadratic.
 
     Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
     """
+    coef, gradient, l1, free, scale = lasso
     diagonal = hessian.diagonal()
     limits = jnp.finfo(diagonal.dtype)
     flat = jnp.abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
-    lone_steps = jnp.where(flat, 0, jnp.abs(scale * pull / diagonal))
+    lone_steps = jnp.where(
+        free & ~flat, jnp.abs(scale * steepest(coef, gradient, l1) / diagonal), 0
+    )
     distance = jnp.max(lone_steps) / (1 + jnp.max(jnp.abs(scale * coef)))
-    extra = jnp.where(flat, scale**2, jnp.clip(distance, limits.eps ** (2 / 3), 0.1) * diagonal)
+    share = jnp.clip(distance * (coef.size > FEW), limits.eps ** (2 / 3), 0.1)
+    extra = jnp.where(flat, scale**2, share * diagonal)
     return curvature.add_diagonal(hessian, jnp.where(l1 > 0, extra, 0))
 
 
-def proximal_step(
-    coef: Array, gradient: Array, hessian: Any, l1: Array, free: Array
-) -> tuple[Array, Array]:
-    """The step from `coef`, and whether the search for it finished."""
+def _search(hessian: Any, lasso: Lasso) -> tuple[Array, Array]:
+    """The step, and whether the search for it finished."""
+    coef, gradient, l1, free, _ = lasso
     unit = jnp.sqrt(hessian.diagonal())
 
     def excess(point: Array, slope: Array) -> Array:

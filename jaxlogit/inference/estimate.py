@@ -164,7 +164,7 @@ def run_newton(
         end = _newton_compiled(setup.problem, theta, max_steps, tolerance, hessian)
     elif setup.spec.is_wide:
         evaluate = functools.partial(approximate_by_products, setup.problem)
-        unused = Products(lambda v: v, setup.problem.scale, setup.problem.free)
+        unused = Products.identity(theta.size)
         state = newton.minimize(evaluate, setup.problem, theta, max_steps, tolerance, unused)
         end = (state.estimate, state.here.value, None, state.status, state.n_steps)
     else:

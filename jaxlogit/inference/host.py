@@ -87,6 +87,12 @@ class HostMatrix:
         blocks[k, m] = blocks[m, k] = grams / units
         return blocks.transpose(2, 0, 3, 1).reshape(p * K, p * K)
 
+    def gram_among(self, columns: np.ndarray, weights: Any) -> np.ndarray:
+        """The columns must include the intercept, if there is one."""
+        basis = Basis(*(part[columns] for part in self.basis[:3]))
+        slopes = columns[self.first :] - self.first
+        return HostMatrix(self.X[:, slopes], basis, self.size).gram(weights)
+
     def _centred(self) -> np.ndarray:
         rows = np.empty(
             (self.n, len(self.basis.scale)), order="F" if self.X.strides[0] == 8 else "C"

@@ -132,6 +132,18 @@ def test_wide_path_is_optimal_throughout():
         assert_optimal(X, y, coef.to_numpy(), alpha, 0)
 
 
+@pytest.mark.parametrize("n_columns", [450, 1600])
+def test_path_is_optimal_before_and_after_it_outgrows_the_working_set(n_columns):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, n_columns))
+    y = (rng.random(150) < expit(X[:, :5].sum(axis=1))) * 1.0
+    path = jl.fit_path(X, y, l1_ratio=0.05, alphas=5, min_ratio=0.01, cv=2)
+    sizes = path.scores["n_nonzero"]
+    assert 0 < sizes.iloc[1] < 200 and sizes.iloc[-1] > 256
+    for alpha, coef in path.coef.iterrows():
+        assert_optimal(X, y, coef.to_numpy(), 0.05 * alpha, 0.95 * alpha)
+
+
 def test_wide_softmax_is_optimal():
     X, y = wide_problem(p=1000)
     y[::3] = 2
