@@ -89,6 +89,7 @@ def _lift(hessian: Any, lasso: Lasso) -> Any:
     fades with the subgradient, which keeps convergence quadratic.
 
     Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
+    Nor do those whose penalty is lost in the rounding of their gradient.
     """
     coef, gradient, l1, free, scale = lasso
     diagonal = hessian.diagonal()
@@ -100,7 +101,8 @@ def _lift(hessian: Any, lasso: Lasso) -> Any:
     distance = jnp.max(lone_steps) / (1 + jnp.max(jnp.abs(scale * coef)))
     share = jnp.clip(distance * (coef.size > FEW), limits.eps ** (2 / 3), 0.1)
     extra = jnp.where(flat, scale**2, share * diagonal)
-    return curvature.add_diagonal(hessian, jnp.where(l1 > 0, extra, 0))
+    penalised = l1 > 16 * limits.eps * jnp.abs(diagonal) / scale
+    return curvature.add_diagonal(hessian, jnp.where(penalised, extra, 0))
 
 
 def _search(hessian: Any, lasso: Lasso) -> tuple[Array, Array]:

@@ -55,3 +55,13 @@ def test_redundant_columns_that_the_penalty_leaves_free_do_not_converge():
     X[:, 2] = X[:, 1]
     penalty = jl.ElasticNet(0.1 * (np.arange(P) > 2), 1.0)
     assert core.solve(X, signal > 0, penalty=penalty).status == jl.Status.SINGULAR
+
+
+def test_a_column_that_float32_cannot_tell_from_the_intercept_is_singular():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=100)
+    y = np.float32(signal + rng.logistic(size=100) > 0)
+    X = np.float32(np.column_stack([np.ones(100), 1.7e9 + 1e3 * signal]))
+    solution = core.solve(X, y, penalty=jl.L1(np.float32([0, 0.02])))
+    assert solution.coef.dtype == np.float32
+    assert solution.status == core.Status.SINGULAR
