@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxlogit.core import curvature, linear
 from jaxlogit.core.problem import Problem, approximate
+from jaxlogit.core.proximal import in_model
 
 
 @jax.custom_jvp
@@ -24,9 +25,7 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     problem, _, converged = primals
     coef = as_solution(*primals)
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
-    moving = (
-        problem.free if problem.l1 is None else problem.free & ((coef != 0) | (problem.l1 == 0))
-    )
+    moving = problem.free if problem.l1 is None else in_model(coef, problem.l1, problem.free)
 
     def optimality(problem: Problem) -> Array:
         gradient = approximate(problem, coef, order=1).gradient

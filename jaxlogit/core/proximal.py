@@ -35,6 +35,11 @@ class _Search(NamedTuple):
     rounds: Array
 
 
+def in_model(coef: Array, l1: Array, free: Array) -> Array:
+    """The free coefficients that the penalty does not hold at zero."""
+    return free & ((coef != 0) | (l1 == 0))
+
+
 def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     """The smallest subgradient of the penalised objective. It is zero exactly at the optimum."""
     at_zero = jnp.sign(gradient) * jnp.maximum(jnp.abs(gradient) - l1, 0)
@@ -59,7 +64,7 @@ def direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
 @jax.jit
 def _working_set(lasso: Lasso) -> tuple[Array, Array]:
     coef, gradient, l1, free, scale = lasso
-    inside = free & ((coef != 0) | (l1 == 0))
+    inside = in_model(coef, l1, free)
     keenness = jnp.where(
         inside, jnp.inf, jnp.where(free, (jnp.abs(gradient) - l1) / scale, -jnp.inf)
     )
@@ -95,11 +100,12 @@ def _lift(hessian: Any, lasso: Lasso) -> Any:
     diagonal = hessian.diagonal()
     limits = jnp.finfo(diagonal.dtype)
     flat = jnp.abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
-    lone_steps = jnp.where(
-        free & ~flat, jnp.abs(scale * steepest(coef, gradient, l1) / diagonal), 0
-    )
-    distance = jnp.max(lone_steps) / (1 + jnp.max(jnp.abs(scale * coef)))
-    share = jnp.clip(distance * (coef.size > FEW), limits.eps ** (2 / 3), 0.1)
+    share = limits.eps ** (2 / 3)
+    if coef.size > FEW:
+        pull = steepest(coef, gradient, l1)
+        lone_steps = jnp.where(free & ~flat, jnp.abs(scale * pull / diagonal), 0)
+        distance = jnp.max(lone_steps) / (1 + jnp.max(jnp.abs(scale * coef)))
+        share = jnp.clip(distance, share, 0.1)
     extra = jnp.where(flat, scale**2, share * diagonal)
     penalised = l1 > 16 * limits.eps * jnp.abs(diagonal) / scale
     return curvature.add_diagonal(hessian, jnp.where(penalised, extra, 0))
@@ -157,8 +163,6 @@ def _search(hessian: Any, lasso: Lasso) -> tuple[Array, Array]:
     def unfinished(search: _Search) -> Array:
         return jnp.linalg.norm(excess(search.point, search.slope)) > enough
 
-    start = _Search(
-        coef, gradient, admit(free & ((coef != 0) | (l1 == 0)), violation), jnp.int32(0)
-    )
+    start = _Search(coef, gradient, admit(in_model(coef, l1, free), violation), jnp.int32(0))
     end = repeat(lambda s: unfinished(s) & (s.rounds < 200), improve, start)
     return end.point - coef, ~unfinished(end)

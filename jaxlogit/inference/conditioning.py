@@ -130,11 +130,9 @@ def _moments(
 
 
 def _sparse_squares(X: Any, center: np.ndarray) -> np.ndarray:
-    shifted = np.flatnonzero(center)  # columns that are mostly not zero, and so are few
-    squares = np.ones(X.shape[0]) @ type(X)((X.data**2, X.indices, X.indptr), X.shape)
-    if len(shifted):
-        squares[shifted] = np.sum((X[:, shifted].toarray() - center[shifted]) ** 2, axis=0)
-    return squares
+    stored, where = X.data, X.indices
+    zeros = X.shape[0] - np.bincount(where, minlength=len(center))
+    return np.bincount(where, (stored - center[where]) ** 2, len(center)) + zeros * center**2
 
 
 def _is_healthy(gram: np.ndarray) -> bool:
