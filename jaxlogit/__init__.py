@@ -4,27 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
+from jaxlogit.storage import migration
 
 __version__ = "0.1.0"
+
+migration.install()
 
 # Each name is imported at its first use: JAX and pandas take seconds to load, which
 # `jaxlogit --help` should not wait for, and matplotlib need not be installed.
 _HOMES = {
     "L1": "core.penalties",
     "L2": "core.penalties",
-    "Bootstrap": "model.bootstrap",
+    "Bootstrap": "api.bootstrap",
     "ElasticNet": "core.penalties",
     "Firth": "core.penalties",
-    "Fit": "model.result",
-    "ParquetFiles": "data.parquet",
+    "Fit": "api.result",
+    "ParquetFiles": "files.parquet",
     "Status": "core.status",
-    "check_derivatives": "model.tools",
-    "evaluate": "model.tools",
-    "fit": "model.fitting",
-    "fit_many": "model.many",
-    "fit_path": "model.path",
-    "odds_ratio_table": "model.table",
-    "read_table": "data.files",
+    "check_derivatives": "api.tools",
+    "evaluate": "api.tools",
+    "fit": "api.fit",
+    "fit_many": "api.fit_many",
+    "fit_path": "api.fit_path",
+    "odds_ratio_table": "api.table",
+    "read_table": "files.reading",
 }
 _MODULES = {
     "closed_form": "derivatives.closed_form",
@@ -37,19 +40,19 @@ _MODULES = {
 if TYPE_CHECKING:
     from jaxlogit import core, datasets
     from jaxlogit import plots as plots
+    from jaxlogit.api.bootstrap import Bootstrap
+    from jaxlogit.api.fit import fit
+    from jaxlogit.api.fit_many import fit_many
+    from jaxlogit.api.fit_path import fit_path
+    from jaxlogit.api.result import Fit
+    from jaxlogit.api.table import odds_ratio_table
+    from jaxlogit.api.tools import check_derivatives, evaluate
     from jaxlogit.core import losses
     from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
     from jaxlogit.core.status import Status
-    from jaxlogit.data.files import read_table
-    from jaxlogit.data.parquet import ParquetFiles
     from jaxlogit.derivatives import closed_form
-    from jaxlogit.model.bootstrap import Bootstrap
-    from jaxlogit.model.fitting import fit
-    from jaxlogit.model.many import fit_many
-    from jaxlogit.model.path import fit_path
-    from jaxlogit.model.result import Fit
-    from jaxlogit.model.table import odds_ratio_table
-    from jaxlogit.model.tools import check_derivatives, evaluate
+    from jaxlogit.files.parquet import ParquetFiles
+    from jaxlogit.files.reading import read_table
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> Any:

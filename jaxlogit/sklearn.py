@@ -7,10 +7,10 @@ from typing import Any, Self, cast
 import numpy as np
 from scipy import sparse
 
+from jaxlogit.api import classifier
 from jaxlogit.core.status import Status
-from jaxlogit.data.names import listing
 from jaxlogit.errors import DataError, warn
-from jaxlogit.model import classifier
+from jaxlogit.names import listing
 
 try:
     from joblib import wrap_non_picklable_objects

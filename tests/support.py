@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit
 
@@ -37,3 +38,14 @@ def textbook_newton(X, y, weights=1.0, offset=0.0):
         if np.all(np.abs(step) < 1e-10 * se):
             return coef, se
     raise AssertionError("the reference solver did not converge")
+
+
+def cauchit(z, y):
+    """A custom loss. Stored fits name it, so it must stay here."""
+    p = 0.5 + jnp.arctan(z) / jnp.pi
+    return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
+
+
+def quartic(coef):
+    """A custom penalty, which stored fits name too."""
+    return 0.01 * jnp.sum(coef[1:] ** 2 + coef[1:] ** 4)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from jaxlogit.model.report import Report, number
+from jaxlogit.api.report import Report, number
 
 LABELS = [
     "<script>alert(1)</script>",

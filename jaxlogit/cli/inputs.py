@@ -10,9 +10,9 @@ import pandas as pd
 
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded
-from jaxlogit.data.files import read_table
-from jaxlogit.data.names import match_case, match_name, unknown_column
 from jaxlogit.errors import DataError
+from jaxlogit.files.reading import read_table
+from jaxlogit.names import match_case, match_name, unknown_column
 
 _PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster")
 

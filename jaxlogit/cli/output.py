@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.report import Report, number
+from jaxlogit.api.result import Fit
 from jaxlogit.cli.request import Request
-from jaxlogit.model.bootstrap import Bootstrap
-from jaxlogit.model.report import Report, number
-from jaxlogit.model.result import Fit
 
 
 def render(report: Report, format: str) -> str:

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit.api.fit import fit
+from jaxlogit.api.result import Fit
+from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import inputs, output
 from jaxlogit.cli.drawing import draw
 from jaxlogit.cli.request import Request
 from jaxlogit.cli.streams import decoded, write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
-from jaxlogit.data.names import listing, nearest
 from jaxlogit.errors import DataError, warn
-from jaxlogit.model.fitting import fit
-from jaxlogit.model.result import Fit
-from jaxlogit.model.table import odds_ratio_table
+from jaxlogit.names import listing, nearest
 
 
 def run_fit(request: Request) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 def load_library() -> None:
     # Imports make many objects and no garbage. Frozen, they are not searched at exit either.
     gc.disable()
-    importlib.import_module("jaxlogit.model.fitting")
-    importlib.import_module("jaxlogit.data.formula_data")
+    importlib.import_module("jaxlogit.api.fit")
+    importlib.import_module("jaxlogit.data.formulas.learning")
     gc.freeze()
     gc.enable()
     _cache_compilations()

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxlogit.core import losses, penalties
 from jaxlogit.core.matrix import Dense
-from jaxlogit.core.problem import Problem, Rows
+from jaxlogit.core.objective import Problem, Rows
 from jaxlogit.core.tracing import as_pytree
 
 BINARY = (losses.logistic, losses.probit, losses.cloglog)

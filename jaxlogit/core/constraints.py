@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxlogit.core import newton
-from jaxlogit.core.problem import Problem, Quadratic, approximate
+from jaxlogit.core.objective import Problem, Quadratic, approximate
 
 
 class Constrained(NamedTuple):

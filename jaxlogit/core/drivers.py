@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from jaxlogit.core import first_order, losses, newton
 from jaxlogit.core.implicit import as_solution
+from jaxlogit.core.objective import Problem, approximate, l1_value, row_derivatives
 from jaxlogit.core.penalties import Firth
-from jaxlogit.core.problem import Problem, approximate, l1_value, row_derivatives
 from jaxlogit.core.status import RUNNING, Status
 from jaxlogit.core.whitening import whiten
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxlogit.core import newton
 from jaxlogit.core.control import choose
-from jaxlogit.core.problem import Problem, approximate
+from jaxlogit.core.objective import Problem, approximate
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 20_000

@@ -9,8 +9,8 @@ from jaxlogit.core import drivers
 from jaxlogit.core.arguments import build
 from jaxlogit.core.drivers import Solution, Trace, minimize
 from jaxlogit.core.losses import Loss
+from jaxlogit.core.objective import Problem, approximate
 from jaxlogit.core.penalties import Firth
-from jaxlogit.core.problem import Problem, approximate
 
 __all__ = ["gradient", "hessian", "minimize", "objective", "solve", "trace", "why_not"]
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxlogit.core import curvature, linear
-from jaxlogit.core.problem import Problem, approximate
+from jaxlogit.core.objective import Problem, approximate
 from jaxlogit.core.proximal import in_model
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxlogit.core import curvature, proximal
 from jaxlogit.core.control import choose, repeat
-from jaxlogit.core.problem import Problem, Quadratic, l1_value
+from jaxlogit.core.objective import Problem, Quadratic, l1_value
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200

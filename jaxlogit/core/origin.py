@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxlogit.core.curvature import restrict
 from jaxlogit.core.linear import cholesky
 from jaxlogit.core.matrix import Dense, Tabulated, entries
-from jaxlogit.core.problem import Problem, Rows, approximate, penalty_value, row_derivatives
+from jaxlogit.core.objective import Problem, Rows, approximate, penalty_value, row_derivatives
 
 
 class Origin(NamedTuple):

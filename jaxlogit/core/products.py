@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxlogit.core.curvature import Products
 from jaxlogit.core.matrix import Matrix
-from jaxlogit.core.problem import (
+from jaxlogit.core.objective import (
     Chunks,
     Problem,
     Quadratic,

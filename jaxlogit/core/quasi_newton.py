@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Shaped
 from jaxlogit.core.curvature import restrict
 from jaxlogit.core.linear import cho_solve, cholesky
 from jaxlogit.core.matrix import EXACT, entries
+from jaxlogit.core.objective import Problem, penalty_value
 from jaxlogit.core.origin import Origin, hessian_of
-from jaxlogit.core.problem import Problem, penalty_value
 
 TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
 ROUGH_STEPS = 14  # a batch waits for its slowest member, and a separated one never arrives

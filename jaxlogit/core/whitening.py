@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxlogit.core.arguments import column_scale
 from jaxlogit.core.linear import cholesky
 from jaxlogit.core.matrix import Dense, entries
-from jaxlogit.core.problem import Problem
+from jaxlogit.core.objective import Problem
 
 
 def whiten(problem: Problem, coef: Array) -> tuple[Problem, Array, Dense]:

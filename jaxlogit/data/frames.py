@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.names import require_distinct, unknown_column
 from jaxlogit.errors import DataError
+from jaxlogit.names import require_distinct, unknown_column
 
 # Smaller inputs are copied, so that changing them later cannot change a fit.
 COPY_BELOW_CELLS = 2_000_000

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import first_row
-from jaxlogit.data.labels import Tally, is_non_label, near_duplicates, non_labels, truth_of
+from jaxlogit.data.levels import Tally, is_non_label, near_duplicates, non_labels, truth_of
 from jaxlogit.errors import DataError
 
 

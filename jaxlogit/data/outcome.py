@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from jaxlogit.data.labels import Levels, Tally, plain, truth_of
-from jaxlogit.data.names import listing, nearest
+from jaxlogit.data.levels import Levels, Tally, plain, truth_of
 from jaxlogit.errors import DataError
+from jaxlogit.names import listing, nearest
 
 _EVENT_CODINGS = ({0: False, 1: True}, {-1: False, 1: True}, {"0": False, "1": True})
 

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data import arrays, frames
-from jaxlogit.data.dataset import Block, Dataset, Design, Outcome
-from jaxlogit.data.names import require_distinct
-from jaxlogit.data.parquet import ParquetFiles
-from jaxlogit.data.response import Request, Response, learn_response
-from jaxlogit.data.rows import as_series
-from jaxlogit.data.tables import CompleteRows, MemoryTable, require_rows
+from jaxlogit.data import frames
+from jaxlogit.data import matrices as arrays
+from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
+from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
+from jaxlogit.data.per_row import as_series
+from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.errors import DataError, warn
+from jaxlogit.files.parquet import ParquetFiles
+from jaxlogit.names import require_distinct
 
 _ZERO_ONE, _FALSE_TRUE = Outcome("y", (0, 1)), Outcome("y", (False, True))
 
@@ -122,8 +123,8 @@ def _from_frame(
     ):
         design = arrays.ArrayDesign(len(columns), intercept, columns)
     else:
-        from jaxlogit.data.design import learn_design
-        from jaxlogit.data.expressions import Expression
+        from jaxlogit.data.formulas.design import learn_design
+        from jaxlogit.data.formulas.expressions import Expression
 
         terms = [[Expression.of_column(name)] for name in columns]
         rows = CompleteRows(MemoryTable(predictors), ())
@@ -144,7 +145,7 @@ def _refuse_outcome_among(predictors: pd.DataFrame, y: pd.Series) -> None:
 def _from_formula(
     formula: str, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
 ) -> Dataset:
-    from jaxlogit.data.formula_data import learn_formula
+    from jaxlogit.data.formulas.learning import learn_formula
 
     arguments = {role: v for role, v in request.per_row.items() if not isinstance(v, str)}
     if isinstance(data, (str, os.PathLike)):

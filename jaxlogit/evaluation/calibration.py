@@ -8,9 +8,9 @@ import pandas as pd
 from scipy.special import logit, ndtri
 
 from jaxlogit import core
-from jaxlogit.core.padding import padded_size
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.tally import Tally
+from jaxlogit.runtime.tiles import padded_size
 
 MAX_BINS = 1_000_000
 

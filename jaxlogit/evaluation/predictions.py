@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
-from jaxlogit.data.arrays import as_array
-from jaxlogit.data.labels import Levels, Tally
-from jaxlogit.data.names import listing
+from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.data.matrices import as_array
 from jaxlogit.data.outcome import outcome_levels
-from jaxlogit.data.rows import as_series
+from jaxlogit.data.per_row import as_series
 from jaxlogit.errors import DataError
+from jaxlogit.names import listing
 
 
 class Predictions(NamedTuple):

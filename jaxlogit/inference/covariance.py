@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.core.problem import expected_information
-from jaxlogit.data.dataset import Dataset
+from jaxlogit.core.objective import expected_information
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import chunks, weights_of
 from jaxlogit.errors import DataError
-from jaxlogit.inference import rank
-from jaxlogit.inference.by_row import row_terms
-from jaxlogit.inference.devices import fetch
-from jaxlogit.inference.estimate import WELL_CONDITIONED, Estimate
+from jaxlogit.fitting import rank
+from jaxlogit.fitting.by_row import row_terms
+from jaxlogit.fitting.solve import WELL_CONDITIONED, Estimate
 from jaxlogit.inference.intervals import sum_by
-from jaxlogit.inference.rows import chunks, weights_of
+from jaxlogit.runtime.devices import fetch
 
 KINDS = ("model", "HC0", "HC1", "HC2", "HC3")
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax.nn import logsumexp
 from jaxtyping import Array
 
-from jaxlogit.inference.limits import Limit
-from jaxlogit.inference.refit import Refits
+from jaxlogit.fitting.divergence import Limit
+from jaxlogit.fitting.refit import Refits
 
 
 def log_odds(log_chances: Array) -> Array:

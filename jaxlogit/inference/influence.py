@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.core.implicit import as_solution
-from jaxlogit.core.problem import Problem
-from jaxlogit.data.dataset import Block
-from jaxlogit.data.limits import require_memory
-from jaxlogit.inference import by_row
-from jaxlogit.inference.estimate import Estimate
-from jaxlogit.inference.rows import weights_of, with_intercept
-from jaxlogit.inference.setup import pad
+from jaxlogit.core.objective import Problem
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.fitting import by_row
+from jaxlogit.fitting.problem import pad
+from jaxlogit.fitting.solve import Estimate
+from jaxlogit.runtime.memory import require_memory
 
 
 def weight_derivatives(found: Estimate, functionals: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from jaxlogit.inference.resampling import Population
+from jaxlogit.inference.schemes import Population
 
 METHODS = ("percentile", "basic", "bca")
 

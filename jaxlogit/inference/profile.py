@@ -9,9 +9,9 @@ from scipy.special import ndtri
 from jaxlogit.core.constraints import Constrained, minimize_holding
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.inference import batches
-from jaxlogit.inference.devices import fetch
-from jaxlogit.inference.estimate import Estimate
+from jaxlogit.fitting.solve import Estimate
+from jaxlogit.runtime import threads as batches
+from jaxlogit.runtime.devices import fetch
 
 _minimize_batch = jax.jit(jax.vmap(minimize_holding, (None, 0, 0)))
 

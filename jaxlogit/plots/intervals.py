@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
-from jaxlogit.model.bootstrap import Bootstrap
-from jaxlogit.model.result import Fit
 from jaxlogit.plots import canvas
 
 if TYPE_CHECKING:

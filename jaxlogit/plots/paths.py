@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxlogit.api.fit_path import Path
 from jaxlogit.errors import DataError
-from jaxlogit.model.path import Path
 from jaxlogit.plots import canvas
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
-from jaxlogit.model.bootstrap import Bootstrap
-from jaxlogit.model.result import Fit
 from jaxlogit.plots import canvas
 from jaxlogit.plots.scenarios import Scenarios
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit.api import options, prediction
+from jaxlogit.api.result import Fit
 from jaxlogit.data import frames
 from jaxlogit.errors import DataError
-from jaxlogit.model import options, prediction
-from jaxlogit.model.result import Fit
 
 
 class Scenarios:

@@ -10,8 +10,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jaxlogit.data.files import read_table
 from jaxlogit.errors import DataError
+from jaxlogit.files.reading import read_table
 
 CLEAN = "y,dose,city\n1,0.5,Zürich\n0,12.25,São Paulo\n1,-3.0,None\n"
 EXPECTED = {"y": [1, 0, 1], "dose": [0.5, 12.25, -3.0], "city": ["Zürich", "São Paulo", "None"]}

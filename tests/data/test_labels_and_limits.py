@@ -8,10 +8,10 @@ import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxlogit.data.limits import require_memory
 from jaxlogit.data.prepare import prepare
-from jaxlogit.data.progress import progress
 from jaxlogit.errors import DataError
+from jaxlogit.runtime.memory import require_memory
+from jaxlogit.runtime.progress import progress
 
 
 def fit(right, x, **options):

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxlogit.data.parquet import ParquetFiles
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, DataWarning
+from jaxlogit.files.parquet import ParquetFiles
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
+from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
-from jaxlogit.data.rows import column_values
 from jaxlogit.errors import DataError
 
 X = np.array([[1.0, 5.0], [2.0, 0.0], [3.0, 7.0], [4.0, 8.0]])

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxlogit import datasets
-from jaxlogit.data.names import match_case, match_name
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, DataWarning
+from jaxlogit.names import match_case, match_name
 
 BIRTHWT = datasets.birthwt()
 R = json.loads((Path(__file__).parents[1] / "reference" / "r_values.json").read_text())

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
-from jaxlogit.data.rows import column_values
 from jaxlogit.errors import DataError
 
 NON_LABELS = ["#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "", "  "]

@@ -10,7 +10,7 @@ import pytest
 from support import BIRTHWT, HERE, R, assert_matches, simulate
 
 import jaxlogit as jl
-from jaxlogit.model.fitted import PICKLE_FORMAT
+from jaxlogit.api.fitted import PICKLE_FORMAT
 
 SMALL = "low ~ age + lwt + smoke"
 

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from support import R, simulate, textbook_newton
 
 import jaxlogit as jl
-from jaxlogit.model import resamples
+from jaxlogit.api import resamples
 
 MEASURES = ("leverage", "cooks_distance", "deviance_residual", "pearson_residual")
 

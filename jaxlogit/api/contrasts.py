@@ -1,0 +1,111 @@
+"""A user's contrast as a JAX function of the solver's coefficients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax.tree_util import Partial
+
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.options import position
+from jaxlogit.api.scales import is_number
+from jaxlogit.errors import DataError
+from jaxlogit.inference.effects import value_and_jacobian
+
+
+def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
+    """The function, and a name for each of its values."""
+    if callable(what):
+        function = _from_callable(fitted, what)
+        index = pd.RangeIndex(jax.eval_shape(function, fitted.coef).size)
+    elif isinstance(what, Mapping | pd.Series) and len(what):
+        what = dict(what)
+        nested = all(isinstance(value, Mapping | pd.Series) for value in what.values())
+        named: dict[Any, Any] = what if nested else {_describe(what): what}
+        rows = np.stack([_row(fitted, combination) for combination in named.values()])
+        function, index = Partial(_linear, rows @ fitted.functionals), pd.Index(list(named))
+    else:
+        raise DataError(
+            "A contrast is a dict such as {'smoke': 1, 'smoke:age': 30}, or a function of the "
+            f"coefficients, not {what!r}."
+        )
+    if fitted.found.setup.aliased.any():
+        _require_estimable(fitted, function)
+    return function, index
+
+
+def _require_estimable(fitted: Fitted, function: Partial) -> None:
+    aliased = fitted.found.setup.aliased
+    # A redundant column's coefficient is held at zero, where a square or a product has no slope.
+    nudge = np.linspace(0.1, 0.2, fitted.coef.size).reshape(fitted.coef.shape)
+    for coef in (fitted.coef, fitted.coef + nudge * fitted.spec.by_coefficient(aliased)):
+        slopes = np.asarray(value_and_jacobian(function, coef)[1])
+        by_column = slopes.reshape(len(slopes), len(coef), -1).swapaxes(1, 2)
+        uses_one = np.any(by_column[..., aliased], axis=-1)
+        if np.any(uses_one & ~fitted.is_estimable(by_column)):
+            raise DataError("The contrast needs a redundant column, which has no coefficient.")
+
+
+def _row(fitted: Fitted, combination: Mapping[str, Any]) -> np.ndarray:
+    labels = tuple(fitted.labels)
+    row = np.zeros(len(labels))
+    for name, weight in combination.items():
+        if not is_number(weight):
+            raise DataError(
+                f"The weight of {name!r} in a contrast must be a number, not {weight!r}."
+            )
+        row[position(name, labels)] = weight
+    return row
+
+
+def _describe(combination: Mapping[str, Any]) -> str:
+    parts = (name if weight == 1 else f"{weight}·{name}" for name, weight in combination.items())
+    return " + ".join(map(str, parts)).replace("+ -", "− ")
+
+
+def _linear(rows: jax.Array, coef: jax.Array) -> jax.Array:
+    return rows @ coef.ravel()
+
+
+class _ByName(dict):
+    def __missing__(self, name: Any) -> Any:
+        if isinstance(name, str):
+            position(name, tuple(self))
+        raise TypeError("not a name")
+
+
+def _from_callable(fitted: Fitted, function: Callable) -> Partial:
+    def by_name(coef: jax.Array) -> jax.Array:
+        values = _ByName(zip(fitted.labels, fitted.reported(coef), strict=True))
+        return jnp.ravel(jnp.asarray(function(values), float))
+
+    def by_position(coef: jax.Array) -> jax.Array:
+        shaped = coef if coef.ndim == 1 else coef[:, 1:] - coef[:, :1]  # as `Fit.coef`
+        return jnp.ravel(jnp.asarray(function(shaped), float))
+
+    causes = []
+    for candidate in (by_name, by_position):
+        try:
+            jax.eval_shape(candidate, fitted.coef)
+        except (TypeError, AttributeError, IndexError) as error:
+            causes.append(error)
+        else:
+            if candidate is by_position:
+                _require_in_bounds(candidate, fitted.coef)
+            return Partial(candidate)
+    cause = causes[1] if "not a name" in str(causes[0]) else causes[0]
+    reason = str(cause).strip().partition("\n")[0]
+    raise DataError(f"JAX cannot trace the contrast: {reason} Write it with jax.numpy.") from cause
+
+
+def _require_in_bounds(function: Callable, coef: np.ndarray) -> None:
+    """JAX answers a position past the end with the last value, where NumPy raises."""
+    try:
+        function(coef.copy())
+    except IndexError as error:
+        raise DataError(f"The contrast uses a coefficient that does not exist: {error}.") from error
+    except AttributeError:
+        pass  # it uses what only a JAX array has, such as `.at`

@@ -1,0 +1,180 @@
+"""`fit_many`: thousands of separate fits in one call."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.api import options
+from jaxlogit.api.fitted import coefficient_index
+from jaxlogit.api.resamples import count_endings
+from jaxlogit.data import frames
+from jaxlogit.data import matrices as arrays
+from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.chunks import take, weights_of
+from jaxlogit.data.per_row import column_values
+from jaxlogit.data.prepare import prepare
+from jaxlogit.errors import DataError, warn
+from jaxlogit.families.custom import traits_of
+from jaxlogit.fitting import many
+from jaxlogit.runtime import threads as batches
+from jaxlogit.runtime.precision import in_float64
+from jaxlogit.runtime.progress import progress
+from jaxlogit.runtime.tiles import padded_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fits:
+    """A row for each fit. Separated and rank-deficient ones are marked as in a bootstrap."""
+
+    coef: pd.DataFrame
+    status: pd.Series
+    _se: pd.DataFrame | None
+
+    @property
+    def se(self) -> pd.DataFrame:
+        if self._se is None:
+            raise DataError("A penalised fit has no valid Wald errors. Bootstrap it with jl.fit.")
+        return self._se
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return count_endings(self.status.to_numpy())
+
+    def __repr__(self) -> str:
+        endings = ", ".join(
+            f"{n:,} {name.replace('_', '-')}" for name, n in self.counts.items() if n
+        )
+        return f"{len(self.coef):,} fits: {endings}\n\n{self.coef!r}"
+
+
+@in_float64
+def fit_many(
+    model: Any,
+    data: Any,
+    *,
+    by: Any = None,
+    loss: Any = "logistic",
+    penalty: Any = None,
+    intercept: bool = True,
+    event: Any = None,
+    reference: Any = None,
+    trials: Any = None,
+    offset: Any = None,
+    freq_weights: Any = None,
+) -> Fits:
+    """Fit the same model to many data sets. The keywords are those of `jl.fit`.
+
+    Either X, y or any per-row array has a leading axis of fits, or `by` names the column (or gives
+    the array) whose groups are fitted separately. Groups share one design: its levels and
+    transforms are learned from all the rows.
+
+    >>> import jaxlogit as jl
+    >>> jl.fit_many("low ~ smoke", jl.datasets.birthwt(), by="race").coef["smoke"].round(2)
+    race
+    black    1.19
+    other    0.22
+    white    1.75
+    Name: smoke, dtype: float64
+    """
+    traits = traits_of(loss)
+    labels = {
+        "intercept": intercept,
+        "event": event,
+        "reference": reference,
+        "multiclass": traits.is_softmax,
+    }
+    per_row = {"trials": trials, "offset": offset, "freq_weights": freq_weights}
+    if by is None:
+        dataset, index, members = _stacked(model, data, labels, per_row)
+    else:
+        dataset, index, members = _grouped(model, data, by, labels | per_row)
+    spec = options.specify(dataset, traits, penalty)
+    if spec.is_wide:
+        raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
+
+    columns = coefficient_index(dataset).view()
+    coef, se = np.empty((2, len(index), len(columns)))
+    status = np.empty(len(index), np.int8)
+    solved = batches.in_threads(lambda m: (m[0], many.solve(spec, m[1]())), members)
+    with progress(len(index), "Fitting") as advance:
+        for numbers, results in solved:
+            coef[numbers], se[numbers], status[numbers] = results
+            advance(len(np.unique(numbers)))
+    if failed := count_endings(status)["failed"]:
+        warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
+    errors = None if spec.is_shrunk else pd.DataFrame(se, index, columns)
+    return Fits(pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors)
+
+
+def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:
+    length = batches.batch_size(len(numbers), 200.0 * cells)
+    for start in range(0, len(numbers), length):
+        yield numbers[np.minimum(np.arange(start, start + length), len(numbers) - 1)]
+
+
+def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.Index, Iterator]:
+    if isinstance(X, str):
+        raise DataError("With a formula, say which column holds the groups: by='site'.")
+    given = {
+        role: arrays.as_array(v, role) for role, v in {"y": y, **per_row}.items() if v is not None
+    }
+    names = tuple(frames.as_pandas(X).columns) if frames.is_frame(X) else None
+    X = arrays.as_array(X, "X")
+    shapes = {"X": X.shape[:-1], **{role: values.shape for role, values in given.items()}}
+    shape = max(shapes.values(), key=len)
+    if len(shape) != 2 or any(own not in (shape, shape[1:]) for own in shapes.values()):
+        found = ", ".join(f"{role} {own}" for role, own in (shapes | {"X": X.shape}).items())
+        raise DataError(
+            "X must be (fits, rows, columns) or (rows, columns), and the others (fits, rows) or "
+            f"(rows,), with an axis of fits on at least one. The shapes are {found}."
+        )
+    if not all(shape):
+        raise DataError(f"There are no fits, or they have no rows: the shape is {shape}.")
+    X = arrays.as_matrix(X.reshape(int(np.prod(X.shape[:-1])), X.shape[-1])).reshape(X.shape)
+    flat: dict[str, Any] = {
+        role: np.broadcast_to(values, shape).ravel() for role, values in given.items()
+    }
+    outcomes = flat.pop("y")
+    dataset = prepare(
+        np.empty((len(outcomes), 0)), outcomes, **labels | {"intercept": True}, **flat
+    )
+    dataset = replace(dataset, design=arrays.ArrayDesign(X.shape[-1], labels["intercept"], names))
+    block: Block = next(iter(dataset.blocks))
+    rest = (None if part is None else part.reshape(shape) for part in block[1:])
+    stack = Block._make([np.broadcast_to(X, (*shape, X.shape[-1])), *rest])
+
+    def members() -> Iterator:
+        for numbers in _in_batches(np.arange(shape[0]), shape[1] * len(dataset.design.names)):
+            yield numbers, functools.partial(take, stack, numbers)
+
+    return dataset, pd.RangeIndex(shape[0]), members()
+
+
+def _grouped(model: Any, data: Any, by: Any, keywords: dict) -> tuple[Dataset, pd.Index, Iterator]:
+    dataset = prepare(model, data, also_required=[by] if isinstance(by, str) else [], **keywords)
+    options.require_dense(dataset, "fit_many")
+    block: Block = next(iter(dataset.blocks))
+    codes, names = pd.factorize(
+        column_values(by, dataset.frame, dataset.n_rows, "by", kept=dataset.kept), sort=True
+    )
+    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    starts, weights = np.cumsum(sizes) - sizes, weights_of(block)
+    lengths = np.array([padded_size(int(size)) for size in sizes])
+
+    def gather(numbers: np.ndarray) -> Block:
+        places = np.arange(int(lengths[numbers[0]]))
+        rows = order[starts[numbers, None] + np.minimum(places, sizes[numbers, None] - 1)]
+        return take(block, rows)._replace(weights=weights[rows] * (places < sizes[numbers, None]))
+
+    def members() -> Iterator:
+        for length in np.unique(lengths):
+            for numbers in _in_batches(
+                np.flatnonzero(lengths == length), length * len(dataset.design.names)
+            ):
+                yield numbers, functools.partial(gather, numbers)
+
+    return dataset, pd.Index(names, name=by if isinstance(by, str) else None), members()

@@ -1,0 +1,235 @@
+"""Checking the options of a fit against each other and against the data."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxlogit.core.arguments import flat_along_classes
+from jaxlogit.core.functions import why_not
+from jaxlogit.core.penalties import Firth, Shrinkage
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import is_sparse
+from jaxlogit.errors import DataError
+from jaxlogit.families.custom import traced
+from jaxlogit.fitting.model import LossTraits, Solver, Specification
+from jaxlogit.inference import covariance
+from jaxlogit.names import listing, nearest
+from jaxlogit.runtime.memory import require_memory
+
+
+def specify(dataset: Dataset, loss: LossTraits, penalty: Any) -> Specification:
+    design = dataset.design
+    n_classes = len(dataset.outcome.labels) if dataset.outcome.multiclass else None
+    spec = Specification(loss, design.intercept, np.ones(len(design.names), bool), n_classes)
+    if isinstance(penalty, Shrinkage):
+        alpha = per_column(penalty.alpha, dataset, "alpha")
+        if not 0 <= _as_number(penalty.l1_ratio) <= 1:
+            raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
+        if alpha.any():
+            spec = replace(spec, penalty=replace(penalty, alpha=alpha), unpenalised=alpha == 0)
+    elif isinstance(penalty, Firth):
+        if not loss.is_likelihood or dataset.weight_kind == "sampling":
+            raise DataError(
+                "Firth's penalty corrects a likelihood, so it works neither with sampling_weights "
+                "nor with a loss that is not one. Use jl.L2(alpha)."
+            )
+        require_dense(dataset, "Firth's penalty")
+        spec = replace(spec, penalty=penalty)
+    elif callable(penalty) and not isinstance(penalty, type):
+        spec = _with_custom_penalty(spec, penalty)
+    elif penalty is not None:
+        raise DataError(
+            "penalty must be jl.L2(alpha), jl.L1(alpha), jl.ElasticNet(alpha, l1_ratio), "
+            f"jl.Firth() or a function of the coefficients, not {penalty!r}."
+        )
+    dense = int(spec.unpenalised.sum() if spec.is_wide else len(design.names)) * (n_classes or 1)
+    remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
+    require_memory(80.0 * dense**2, f"the Hessian of {dense:,} coefficients", remedy)
+    if spec.is_wide and not isinstance(dataset.blocks, tuple):
+        require_memory(
+            8.0 * dataset.n_rows * len(design.names),
+            "a penalised fit with over 1,500 coefficients holds its rows in memory, and this one",
+            "Use fewer columns, or pass a sparse matrix.",
+        )
+    return spec
+
+
+def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
+    """One number, one for each slope, or a mapping by term. What is not given gets zero."""
+    names, first = dataset.design.names, int(dataset.design.intercept)
+    spread = np.zeros(len(names))
+    try:
+        if isinstance(values, Mapping | pd.Series):
+            for name, value in values.items():
+                spread[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = value
+        elif np.ndim(values) == 0 or np.shape(values) == (len(names) - first,):
+            spread[first:] = values
+        elif np.shape(values) == (len(names),):
+            spread[:] = values
+        else:
+            raise DataError(
+                f"{role} has {np.size(values)} values, but there are {len(names) - first} slopes: "
+                f"{listing(names[first:])}."
+            )
+    except DataError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{role} must be made of numbers, not {values!r}.") from error
+    if not np.all(np.isfinite(spread) & (spread >= 0)):
+        raise DataError(f"{role} must be finite and not negative, but it is {values!r}.")
+    if first and spread[0]:
+        raise DataError(f"The intercept is never penalised, so its {role} must be 0.")
+    return spread
+
+
+def position(name: Any, names: tuple[str, ...]) -> int:
+    if name not in names:
+        hint = nearest(name, names) or f" They are {listing(names)}."
+        raise DataError(f"The model has no coefficient named {name!r}.{hint}")
+    return names.index(name)
+
+
+def check_solver(solver: Solver, spec: Specification, dataset: Dataset) -> None:
+    for name in ("max_steps", "batch_size"):
+        if getattr(solver, name) is not None:
+            require_count(getattr(solver, name), name)
+    require_count(solver.seed, "seed", least=0)
+    if solver.tol is not None:
+        require_fraction(solver.tol, "tol")
+    has_l1 = isinstance(spec.penalty, Shrinkage) and spec.penalty.l1_ratio > 0
+    if reason := why_not(solver.method, solver.batch_size, has_l1, spec.is_firth):
+        raise DataError(reason)
+    if not solver.is_newton:
+        require_dense(dataset, "An optax solver")
+
+
+def check_devices(devices: Any, spec: Specification, dataset: Dataset) -> None:
+    listed = list(devices) if np.ndim(devices) == 1 else []
+    known = all(isinstance(device, jax.Device) for device in listed)
+    if not (listed and known and len(set(listed)) == len(listed)):
+        raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
+    require_dense(dataset, "Sharing rows between devices")
+    if spec.is_wide:
+        raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
+
+
+def covariance_kind(cov: str | None, spec: Specification, dataset: Dataset) -> str | None:
+    """Which covariance the fit has, if it has a valid one."""
+    if cov is not None and cov not in covariance.KINDS:
+        raise DataError(f"cov must be one of {listing(covariance.KINDS)}, not {cov!r}.")
+    if spec.is_shrunk:
+        if cov is not None:
+            raise DataError(
+                "A penalised fit has no valid Wald errors. Leave out cov, and bootstrap."
+            )
+        return None
+    needs_sandwich = {
+        "cluster": dataset.n_clusters is not None,
+        "sampling_weights": dataset.weight_kind == "sampling",
+        "a loss that is not a likelihood": not spec.loss.is_likelihood,
+    }
+    cause = next((name for name, applies in needs_sandwich.items() if applies), None)
+    kind = cov or ("HC0" if cause else "model")
+    if cause and kind == "model":
+        raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'HC0'.")
+    if spec.is_firth and kind != "model":
+        raise DataError(
+            "Robust errors are not valid with Firth's penalty. Fit without cov and cluster, "
+            "and use fit.bootstrap(cluster=...)."
+        )
+    if kind in ("HC2", "HC3") and (
+        spec.n_classes or dataset.n_clusters or not spec.loss.is_likelihood
+    ):
+        raise DataError(
+            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. Use 'HC1'."
+        )
+    return kind
+
+
+def initial_coef(init: Any, spec: Specification, dataset: Dataset) -> np.ndarray | None:
+    """From the shape of `Fit.coef`. NaN, as for a redundant column, starts at zero."""
+    if init is None:
+        return None
+    names = dataset.design.names
+    if isinstance(init, Mapping | pd.Series | pd.DataFrame) and not isinstance(
+        getattr(init, "index", None), pd.RangeIndex
+    ):
+        init = pd.Series(init) if isinstance(init, Mapping) else init
+        for name in init.index:
+            position(name, names)
+        init = init.reindex(list(names))
+    try:
+        coef = np.array(init, float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"init must be made of numbers, not {init!r}.") from error
+    if spec.n_classes is not None and coef.shape == (len(names), spec.n_classes - 1):
+        coef = np.column_stack([np.zeros(len(names)), coef])
+    if coef.shape != spec.shape or np.isinf(coef).any():
+        raise DataError(
+            f"init must be finite and shaped like the coefficients, with a value for each of "
+            f"{listing(names)}. It has shape {coef.shape}."
+        )
+    return np.nan_to_num(coef)
+
+
+def require_in_memory(dataset: Dataset, what: str) -> None:
+    if not isinstance(dataset.blocks, tuple):
+        raise DataError(f"{what} needs the rows in memory. Load them with jl.read_table.")
+
+
+def require_dense(dataset: Dataset, what: str) -> None:
+    require_in_memory(dataset, what)
+    if is_sparse(next(iter(dataset.blocks)).X):
+        raise DataError(f"{what} needs a dense X. Pass X.toarray() if that fits in memory.")
+
+
+def require_count(value: Any, name: str, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise DataError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def require_fraction(value: Any, name: str) -> None:
+    if not 0 < _as_number(value) < 1:
+        raise DataError(f"{name} must be between 0 and 1, not {value!r}.")
+
+
+def require_level(level: Any) -> None:
+    if not 0 < _as_number(level) < 1:
+        raise DataError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+
+
+def require_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise DataError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+
+
+def _as_number(value: Any) -> float:
+    """NaN, which fails every comparison, for what is not a number."""
+    return float(value) if isinstance(value, numbers.Real) else np.nan
+
+
+def _with_custom_penalty(spec: Specification, penalty: Any) -> Specification:
+    function = traced(penalty, "penalty", "(coef)", np.zeros(spec.shape))
+    slopes, flat = (np.asarray(part) for part in _probe_penalty(function, np.zeros(spec.shape)))
+    if not np.isfinite(slopes).all():
+        raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")
+    unpenalised = ~slopes.any(axis=0).reshape(len(slopes[0]), -1).any(axis=1)
+    if np.any(flat.reshape(len(flat), -1)[:, 0] & ~unpenalised):
+        raise DataError(
+            "This penalty ignores a shift of all classes, so the softmax has no unique minimum. "
+            "Add a term such as jnp.sum(coef.sum(axis=1) ** 2)."
+        )
+    return replace(spec, penalty=function, unpenalised=unpenalised)
+
+
+@jax.jit
+def _probe_penalty(penalty: Any, zeros: jax.Array) -> tuple:
+    pattern = np.random.default_rng(0).normal(size=zeros.shape)
+    points = np.stack([0.1 * pattern, -pattern, 30 * pattern])
+    values, slopes = jax.vmap(jax.value_and_grad(penalty))(points)
+    return (slopes.T + 0 * values).T, flat_along_classes(penalty, zeros)

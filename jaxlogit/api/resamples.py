@@ -1,0 +1,123 @@
+"""From the options of a bootstrap to its resamples and their refits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.api import options
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.core.status import Status
+from jaxlogit.data.per_row import column_values
+from jaxlogit.errors import DataError, warn
+from jaxlogit.fitting import by_row
+from jaxlogit.fitting.refit import Refits, Weighting, refit
+from jaxlogit.fitting.solve import Estimate
+from jaxlogit.inference import schemes as resampling
+from jaxlogit.inference.schemes import Population
+
+KINDS = ("cases", "parametric", "bayesian")
+
+
+class Plan(NamedTuple):
+    group: Population
+    weighting: Weighting
+    n_resamples: int
+    scheme: str  # as the summary names it
+
+
+def drawn(
+    fitted: Fitted,
+    n_resamples: int,
+    seed: int,
+    kind: str = "cases",
+    strata: Any = None,
+    cluster: Any = None,
+) -> Plan:
+    options.require_count(n_resamples, "n_resamples")
+    options.require_count(seed, "seed", least=0)
+    options.require_choice(kind, "kind", KINDS)
+    block, dataset = fitted.rows("The bootstrap"), fitted.dataset
+
+    def labels(values: Any, role: str) -> np.ndarray:
+        return column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
+
+    strata = None if strata is None else labels(strata, "strata")
+    cluster = block.cluster if cluster is None else labels(cluster, "cluster")
+    scheme = (
+        kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
+    )
+    if kind != "parametric":
+        group = resampling.population(block, dataset.weight_kind == "frequency", strata, cluster)
+        draw = resampling.bayesian if kind == "bayesian" else resampling.with_replacement
+        return Plan(group, draw(group, seed), n_resamples, scheme)
+    if scheme != kind or dataset.weight_kind == "sampling" or not fitted.spec.loss.is_likelihood:
+        raise DataError(
+            "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
+            "ignore clusters, strata and sampling_weights. Use kind='cases'."
+        )
+    z = by_row.linear_predictor(block.X, fitted.coef, block.offset)
+    group, weighting = resampling.parametric(block, by_row.chances(fitted.spec.loss, z), seed)
+    return Plan(group, weighting, n_resamples, scheme)
+
+
+def given(fitted: Fitted, indices: Any) -> Plan:
+    indices = _checked_indices(indices, fitted.dataset.n_rows)
+    group, weighting = resampling.by_index(fitted.rows("The bootstrap"), indices)
+    return Plan(group, weighting, len(indices), "given indices")
+
+
+def run(
+    fitted: Fitted,
+    plan: Plan,
+    batch_size: int | None = None,
+    devices: Sequence[Any] | None = None,
+    variation: float = 1.0,
+) -> Refits:
+    """`variation` is the variance of each unit's count, which sets how exactly to solve."""
+    group, weighting, n_refits, _ = plan
+    if batch_size is not None:
+        options.require_count(batch_size, "batch_size")
+        batch_size = min(batch_size, n_refits)
+    if devices is not None:
+        options.require_dense(fitted.dataset, "Sharing resamples between devices")
+        if not len(devices):
+            raise DataError("devices needs at least one device.")
+    counts = group.counts if group.unit is None else group.counts[group.unit]
+    variances = variation * counts * group.copy_weights**2
+    found = on_population(fitted, group)
+    refits = refit(
+        found, weighting, n_refits, variances=variances, batch_size=batch_size, devices=devices
+    )
+    if failed := count_endings(refits.status)["failed"]:
+        warn(f"{failed:,} of {n_refits:,} refits did not converge. They are NaN, and left out.")
+    return refits
+
+
+def on_population(fitted: Fitted, group: Population) -> Estimate:
+    found = fitted.found
+    return found._replace(setup=replace(found.setup.on(group.rows), devices=None))
+
+
+def count_endings(status: np.ndarray) -> dict[str, int]:
+    named = (Status.CONVERGED, Status.SEPARATED, Status.RANK_DEFICIENT)
+    counts = {ending.name.lower(): int(np.sum(status == ending)) for ending in named}
+    return counts | {"failed": len(status) - sum(counts.values())}
+
+
+def _checked_indices(indices: Any, n_rows: int) -> np.ndarray:
+    wanted = f"indices must be resamples × rows, of whole numbers from 0 to {n_rows - 1:,}"
+    try:
+        indices = np.asarray(indices)
+    except ValueError as error:
+        raise DataError(f"{wanted}, but its rows differ in length.") from error
+    if indices.ndim != 2 or indices.dtype.kind not in "iu" or not indices.size:
+        raise DataError(f"{wanted}, not {indices.dtype} of shape {indices.shape}.")
+    if indices.shape[1] != n_rows:
+        raise DataError(
+            f"{wanted}. The fit used {n_rows:,} rows, but a resample has {indices.shape[1]:,}."
+        )
+    if indices.min() < 0 or indices.max() >= n_rows:
+        raise DataError(f"{wanted}, but they run from {indices.min()} to {indices.max()}.")
+    return indices.astype(np.intp, copy=False)

@@ -1,0 +1,248 @@
+"""`Fit`: a fitted model, and all that can be asked of it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jax.tree_util import Partial
+from scipy.special import ndtr, ndtri
+
+from jaxlogit.api import diagnostics, options, prediction, resamples
+from jaxlogit.api import likelihood_tests as likelihood
+from jaxlogit.api import optimism as validation
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.estimands import Effects
+from jaxlogit.api.report import Report
+from jaxlogit.api.summary import summarise
+from jaxlogit.errors import DataError
+from jaxlogit.fitting import by_row
+from jaxlogit.inference.effects import value_and_jacobian
+from jaxlogit.runtime.precision import in_float64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Effects):
+    """The immutable result of `jl.fit`."""
+
+    @property
+    def coef(self) -> Any:
+        """A Series by term. For softmax, a table of terms × classes, against the reference."""
+        return self._fitted.labelled(self._fitted.reported(self._fitted.coef), "coef")
+
+    @property
+    def se(self) -> Any:
+        """Standard errors, shaped as `coef`."""
+        return self._fitted.labelled(self._fitted.errors(), "se")
+
+    @property
+    def cov(self) -> pd.DataFrame:
+        fitted = self._fitted
+        spread = fitted.spread() + fitted.blank[:, None]
+        return pd.DataFrame(spread @ spread.T, fitted.index.view(), fitted.index.view())
+
+    @property
+    @in_float64
+    def p_values(self) -> Any:
+        """By Wald's test or, with Firth's penalty, by the penalised likelihood ratio."""
+        fitted = self._fitted
+        if fitted.spec.is_firth:
+            return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
+        return fitted.labelled(_wald_p(fitted.reported(fitted.coef), fitted.errors()), "p")
+
+    @property
+    def n_rows(self) -> int:
+        """The rows that were used."""
+        return self._fitted.dataset.n_rows
+
+    @property
+    def n_dropped(self) -> int:
+        """The rows that were left out for a missing value."""
+        return self._fitted.dataset.n_dropped
+
+    @property
+    def n_steps(self) -> int:
+        """The solver's steps on all the rows, after any head start from a sample of them."""
+        return self._fitted.found.n_steps
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """(non-event, event), or the softmax classes in the order of `predict_proba`."""
+        return tuple(self._fitted.dataset.outcome.labels[k] for k in self._fitted.class_order)
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood at the estimate, without any penalty."""
+        return self._grouping[1] - self._summed_loss("log-likelihood")
+
+    @property
+    def deviance(self) -> float:
+        return 2 * (self._summed_loss("deviance") - self._grouping[0])
+
+    @functools.cached_property
+    @in_float64
+    def null_deviance(self) -> float:
+        likelihood.require_likelihood(self._fitted, "deviance")
+        return 2 * (likelihood.null_loss(self._fitted) - self._grouping[0])
+
+    @property
+    def aic(self) -> float:
+        return self._criterion("AIC", 2)
+
+    @property
+    def bic(self) -> float:
+        return self._criterion("BIC", np.log(self._grouping[2]))
+
+    @in_float64
+    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """Intervals for the coefficients: "wald", or "profile", which is the default for Firth."""
+        fitted = self._fitted
+        method = ("profile" if fitted.spec.is_firth else "wald") if method is None else method
+        if method not in ("wald", "profile"):
+            raise DataError(
+                f"method must be 'wald' or 'profile', not {method!r}. "
+                "Percentile, basic and BCa intervals come from fit.bootstrap()."
+            )
+        options.require_level(level)
+        if method == "profile":
+            limits = likelihood.profile_intervals(fitted, level)
+        else:
+            limits = _wald_limits(
+                fitted.reported(fitted.coef) + fitted.blank, fitted.errors(), level
+            )
+        return pd.DataFrame(limits, fitted.index.view(), pd.Index(["lower", "upper"]))
+
+    def summary(
+        self, method: str | None = None, level: float = 0.95, per: Mapping[str, float] | None = None
+    ) -> Report:
+        """A report to print, or to show in a notebook. Its numbers are in `.table`."""
+        return summarise(self, method, level, per)
+
+    @in_float64
+    def predict_proba(self, new: Any = None, *, offset: Any = None) -> Any:
+        """The probability of the event for each new row, by default the fitted ones.
+
+        For softmax, a table with a column for each class. An incomplete row gives NaN.
+        """
+        fitted = self._fitted
+        X, offset, index = prediction.new_rows(fitted, new, offset)
+        chances = by_row.chances(fitted.spec.loss, by_row.linear_predictor(X, fitted.coef, offset))
+        if fitted.spec.n_classes is None:
+            return chances[:, 1].copy()
+        return pd.DataFrame(chances[:, fitted.class_order], index, pd.Index(self.classes))
+
+    def predict(self, new: Any = None, threshold: float = 0.5, *, offset: Any = None) -> np.ndarray:
+        """The event's label where its probability is at least `threshold`, and else the other.
+
+        For softmax, the most probable class. An incomplete row gives None.
+        """
+        multiclass = self._fitted.spec.n_classes is not None
+        # Infinity is the threshold that `jl.evaluate` gives for "never predict the event".
+        valid = np.asarray(threshold).dtype.kind in "iuf" and (
+            0 <= threshold <= 1 or threshold == np.inf
+        )
+        if not valid or (multiclass and threshold != 0.5):
+            raise DataError("threshold must be a probability, and is only for a binary outcome.")
+        p = np.asarray(self.predict_proba(new, offset=offset))
+        choice = p.argmax(axis=1) if multiclass else (p >= threshold).astype(int)
+        labels = pd.Index(self.classes).to_numpy()[choice]
+        unknown = np.isnan(p[:, 0] if multiclass else p)
+        return np.where(unknown, np.array(None), labels.astype(object)) if unknown.any() else labels
+
+    @in_float64
+    def bootstrap(
+        self,
+        n_resamples: int | None = None,
+        *,
+        seed: int = 0,
+        indices: Any = None,
+        kind: str = "cases",
+        strata: Any = None,
+        cluster: Any = None,
+        batch_size: int | None = None,
+        devices: Sequence[Any] | None = None,
+    ) -> Bootstrap:
+        """Refit `n_resamples` resamples (2000 by default), each to 1e-4 standard errors.
+
+        indices: your own resamples, as positions among the fitted rows (resamples × rows).
+        kind: "cases" draws rows, "parametric" draws outcomes, "bayesian" draws Dirichlet weights.
+        strata: a column or array. Each stratum keeps its size.
+        cluster: draw whole clusters. By default those of the fit, if it has any.
+        batch_size, devices: how many resamples to solve at once, and where. Neither changes them.
+        """
+        fitted = self._fitted
+        if indices is None:
+            count = 2000 if n_resamples is None else n_resamples
+            plan = resamples.drawn(fitted, count, seed, kind, strata, cluster)
+        elif (n_resamples, seed, kind) == (None, 0, "cases") and strata is None and cluster is None:
+            plan = resamples.given(fitted, indices)
+        else:
+            raise DataError("indices fixes the resamples: leave out the options that draw them.")
+        refits = resamples.run(fitted, plan, batch_size, devices)
+        return Bootstrap(fitted, self, plan.group, refits, plan.scheme)
+
+    @in_float64
+    def lr_tests(self) -> pd.DataFrame:
+        """A likelihood-ratio test for each term that no interaction contains, as R's drop1."""
+        return likelihood.term_tests(self._fitted)
+
+    @in_float64
+    def compare(self, other: "Fit") -> pd.Series:
+        """The likelihood-ratio test between this fit and a nested one, on the same rows."""
+        if not isinstance(other, Fit):
+            raise DataError(f"compare() needs another fit, not a {type(other).__name__}.")
+        return likelihood.compare(self._fitted, other._fitted)
+
+    @in_float64
+    def influence(self, *, leave_one_out: bool = False) -> diagnostics.Influence:
+        """Leverage, residuals, Cook's distance, and each row's effect on each coefficient."""
+        return diagnostics.row_influence(self._fitted, leave_one_out)
+
+    @in_float64
+    def validate(
+        self, n_resamples: int = 500, *, seed: int = 0, strata: Any = None
+    ) -> pd.DataFrame:
+        """AUC, Brier score and calibration slope, corrected for optimism by the bootstrap."""
+        return validation.validate(self._fitted, n_resamples, seed, strata)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def _infer(self, function: Partial, method: str | None, level: float) -> pd.DataFrame:
+        if method not in (None, "wald"):
+            raise DataError(
+                f"A fit gives 'wald' intervals here, not {method!r}. Others need fit.bootstrap()."
+            )
+        options.require_level(level)
+        value, slopes = map(np.asarray, value_and_jacobian(function, self._fitted.coef))
+        se = self._fitted.errors(slopes)
+        lower, upper = _wald_limits(value, se, level).T
+        return pd.DataFrame(
+            {"estimate": value, "se": se, "lower": lower, "upper": upper, "p": _wald_p(value, se)}
+        )
+
+    @functools.cached_property
+    def _grouping(self) -> tuple[float, float, float]:
+        return likelihood.grouping_terms(self._fitted)
+
+    def _summed_loss(self, what: str) -> float:
+        likelihood.require_likelihood(self._fitted, what)
+        return self._fitted.mean_loss * self._fitted.found.setup.total
+
+    def _criterion(self, name: str, price: float) -> float:
+        likelihood.require_plain_likelihood(self._fitted, name, robust_too=False)
+        return float(price * self._fitted.found.setup.free.sum() - 2 * self.loglik)
+
+
+def _wald_limits(value: np.ndarray, se: np.ndarray, level: float) -> np.ndarray:
+    return value[:, None] + np.outer(se, [-1, 1]) * ndtri((1 + level) / 2)
+
+
+def _wald_p(value: np.ndarray, se: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 2 * ndtr(-np.abs(value / se))

@@ -1,0 +1,74 @@
+"""From the scale on which an interval is computed to the one on which it is reported."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from jaxlogit.api import options
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.errors import DataError
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is one finite real number, of Python, NumPy or JAX."""
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf" and np.isfinite(value)
+
+
+def checked_units(per: Any) -> dict[str, float]:
+    if per is not None and not isinstance(per, Mapping):
+        raise DataError(f"per gives units by term, as in per={{'lwt': 10}}, not {per!r}.")
+    for name, size in (per or {}).items():
+        if not is_number(size) or size == 0:
+            raise DataError(f"per[{name!r}] must be a number other than zero, not {size!r}.")
+    return dict(per or {})
+
+
+def exponentiate(
+    fitted: Fitted, logs: pd.DataFrame, per: Mapping[str, float] | None
+) -> pd.DataFrame:
+    """From rows of coefficients to odds ratios, without the intercept."""
+    names = fitted.dataset.design.names
+    units = np.ones(len(names))
+    for name, size in checked_units(per).items():
+        units[options.position(name, names)] = size
+    with np.errstate(over="ignore"):
+        ratios = pd.DataFrame(
+            np.exp(logs.to_numpy().T * fitted.by_reported(units)).T, logs.index, logs.columns
+        )
+    return ratios.loc[fitted.by_reported(np.arange(len(names)) >= fitted.spec.intercept)]
+
+
+def require_odds(fitted: Fitted) -> None:
+    if not fitted.spec.loss.has_odds:
+        raise DataError(
+            f"The coefficients of the {fitted.spec.loss.name} loss are not log-odds, so there are "
+            "no odds ratios. Use conf_int() or risks()."
+        )
+
+
+def from_log_scale(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    with np.errstate(over="ignore"):
+        table = _transformed(table, np.exp, np.exp)
+    return table.rename(columns={"estimate": name, "se": "log_se"})
+
+
+def from_log_odds(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    def slope(x: Any) -> Any:
+        return expit(x) * expit(-x)
+
+    table = _transformed(table.drop(columns="p", errors="ignore"), expit, slope)
+    return table.rename(columns={"estimate": name, "se": "log_odds_se"})
+
+
+def _transformed(table: pd.DataFrame, function: Callable, slope: Callable) -> pd.DataFrame:
+    changes = {name: function(table[name]) for name in ("estimate", "lower", "upper")}
+    for side in ("lower", "upper"):
+        if f"{side}_error" in table:
+            error = table[f"{side}_error"].to_numpy()
+            with np.errstate(invalid="ignore"):
+                scaled = error * slope(table[side].to_numpy())
+            changes[f"{side}_error"] = np.where(np.isin(error, (0, np.inf)), error, scaled)
+    return table.assign(**changes)

@@ -1,0 +1,170 @@
+"""The printed account of a fit."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.report import Report, interval, number, p_value
+from jaxlogit.api.scales import exponentiate, is_number
+from jaxlogit.core.penalties import Shrinkage
+from jaxlogit.errors import DataError
+from jaxlogit.names import listing
+
+if TYPE_CHECKING:
+    from jaxlogit.api.bootstrap import Bootstrap
+    from jaxlogit.api.result import Fit
+
+_METHODS = {"wald": "Wald", "bca": "BCa"}
+_MOST_ROWS = 200
+
+
+def summarise(
+    fit: "Fit",
+    method: str | None = None,
+    level: float = 0.95,
+    per: Mapping[str, float] | None = None,
+    resamples: "Bootstrap | None" = None,
+    resampled_method: str | None = None,
+) -> Report:
+    fitted = fit._fitted
+    has_odds, has_errors = fitted.spec.loss.has_odds, fitted.root is not None
+    if per and not has_odds:
+        raise DataError("per scales odds ratios, which this loss does not have.")
+    table = pd.DataFrame({"coef": fitted.reported(fitted.coef) + fitted.blank}, fitted.index.view())
+    if has_errors:
+        table["se"] = fitted.errors() + fitted.blank
+        table["p"] = np.ravel(fit.p_values.to_numpy().T)
+    if has_odds:
+        table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
+
+    sources: list[tuple[str, Any, str]] = []
+    if has_errors or method is not None:
+        sources.append(("", fit, method or ("profile" if fitted.spec.is_firth else "wald")))
+    if resamples is not None:
+        sources.append(("bootstrap_", resamples, resampled_method or "percentile"))
+    shown = {"coef": "coef", "se": "se", "p": "p", "odds_ratio": "odds ratio"}
+    columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
+    for prefix, source, name in sources:
+        limits = source.odds_ratios(name, level, per) if has_odds else source.conf_int(name, level)
+        table[[f"{prefix}lower", f"{prefix}upper"]] = limits[["lower", "upper"]].reindex(
+            table.index
+        )
+        pairs = table[[f"{prefix}lower", f"{prefix}upper"]].to_numpy()[:_MOST_ROWS]
+        columns.append(
+            [f"{100 * level:g}% {_METHODS.get(name, name)}", *(interval(*pair) for pair in pairs)]
+        )
+
+    names = fitted.dataset.design.names
+    units = [f" (per {per[name]:g})" if per and name in per else "" for name in names]
+    labels = [
+        a + b for a, b in zip(fitted.labels, fitted.by_reported(np.array(units)), strict=True)
+    ]
+    cells = tuple(zip(["term", *labels[:_MOST_ROWS]], *columns, strict=True))
+    notes = _notes(fit, len(labels)) + ([] if resamples is None else _bootstrap_notes(resamples))
+    table = table if table.index.nlevels > 1 else table.rename_axis("term")
+    return Report(table, tuple(_heading(fitted)), cells, tuple(notes))
+
+
+def _cells(table: pd.DataFrame, name: str) -> list[str]:
+    values = table[name].to_numpy()[:_MOST_ROWS]
+    if name == "p":
+        return [p_value(p) for p in values]
+    digits = 3 if name == "odds_ratio" else 4
+    return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
+
+
+def describe_outcome(fitted: Fitted) -> str:
+    dataset, totals = fitted.dataset, fitted.found.setup.outcomes
+    outcome, weighted = dataset.outcome, " by weight" if dataset.weight_kind == "sampling" else ""
+    if outcome.multiclass:
+        classes = f"{len(totals)} classes against the reference {outcome.labels[0]}"
+        return f"Outcome: {outcome.name}, {classes}"
+    event = (
+        f"successes in {outcome.name}"
+        if dataset.has_trials
+        else f"{outcome.name} = {outcome.labels[1]}"
+    )
+    return f"Event: {event} ({totals[1]:,.10g} of {totals.sum():,.10g}{weighted})"
+
+
+def describe_rows(fitted: Fitted) -> str:
+    dataset = fitted.dataset
+    text = f"Rows used: {dataset.n_rows:,}"
+    text += f" ({dataset.n_dropped:,} dropped for missing values)" if dataset.n_dropped else ""
+    text += f", with {dataset.weight_kind} weights" if dataset.weight_kind else ""
+    text += ", with an offset" if dataset.has_offset else ""
+    return text + (f", in {dataset.n_clusters:,} clusters" if dataset.n_clusters else "")
+
+
+def _heading(fitted: Fitted) -> list[str]:
+    name = fitted.spec.loss.name
+    title = (
+        f"{name.capitalize()} regression"
+        if isinstance(fitted.loss, str)
+        else f"Regression with the {name} loss"
+    )
+    lines = [title + (f": {fitted.dataset.formula}" if fitted.dataset.formula else "")]
+    lines += [describe_outcome(fitted), describe_rows(fitted)]
+    if fitted.penalty is not None:
+        lines.append(f"Penalty: {_describe_penalty(fitted)}")
+    if fitted.cov_kind not in (None, "model"):
+        clustered = "cluster-" if fitted.dataset.n_clusters else ""
+        lines.append(f"Standard errors: {clustered}robust ({fitted.cov_kind})")
+    return lines
+
+
+def _describe_penalty(fitted: Fitted) -> str:
+    penalty = fitted.penalty
+    if fitted.spec.is_firth:
+        return "Firth, with penalised likelihood-ratio p-values"
+    if not isinstance(penalty, Shrinkage):
+        return "custom"
+    alpha = f"alpha = {float(penalty.alpha):g}" if is_number(penalty.alpha) else "alpha by term"
+    ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
+    return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
+
+
+def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
+    fitted, notes = fit._fitted, []
+    if n_coefficients > _MOST_ROWS:
+        notes.append(
+            f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
+        )
+    if fitted.spec.loss.is_likelihood and fitted.dataset.weight_kind != "sampling":
+        figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
+        figures += f" (null {fit.null_deviance:.2f})"
+        notes.append(
+            figures + ("" if fitted.spec.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
+        )
+    if fitted.spec.is_shrunk:
+        notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
+    if fitted.found.setup.aliased.any():
+        names = np.array(fitted.dataset.design.names)[fitted.found.setup.aliased].tolist()
+        notes.append(f"Redundant, and so NaN: {listing(names, str)}")
+    return notes
+
+
+def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
+    counts, fitted = resamples.counts, resamples._fitted
+    endings = [f"{counts['separated']:,} separated"]
+    endings += [
+        f"{counts[k]:,} {k.replace('_', '-')}" for k in ("rank_deficient", "failed") if counts[k]
+    ]
+    drawn = f"{resamples.n_resamples:,} resamples ({resamples.scheme})"
+    notes = [f"Bootstrap: {drawn}, {', '.join(endings)}"]
+    draws = resamples._draws
+    unknown = np.isnan(draws) & ~np.isnan(fitted.blank)
+    for text, marks in (
+        ("Infinite, and counted in the tails", np.isinf(draws)),
+        ("Undetermined, and left out", unknown),
+    ):
+        found = [
+            f"{label} ({n:,})"
+            for label, n in zip(fitted.labels, marks.sum(axis=0), strict=True)
+            if n
+        ]
+        notes += [f"{text}: {listing(found, str)}"] if found else []
+    return notes

@@ -1,0 +1,105 @@
+"""Passes over the rows of a data set, on the host."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.data.blocks import Block
+from jaxlogit.runtime.threads import n_workers
+
+Blocks = Iterable[Block]
+
+CHUNK_CELLS = 1 << 20  # 8 MB: a chunk is still in the cache when it is needed a second time
+
+
+@dataclass(frozen=True)
+class Lazily:
+    """`function(source)`, started afresh for each pass, so that its items are never all held."""
+
+    function: Callable[[Any], Iterable[Any]]
+    source: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.function(self.source))
+
+
+def is_sparse(X: Any) -> bool:
+    return not isinstance(X, np.ndarray)
+
+
+def weights_of(block: Block) -> np.ndarray:
+    return np.ones(len(block.y)) if block.weights is None else block.weights
+
+
+def take(block: Block, rows: Any) -> Block:
+    return Block._make(None if part is None else part[rows] for part in block)
+
+
+def chunks(blocks: Blocks, wide: bool = False, n_classes: int = 1) -> Iterator[Block]:
+    for block in blocks:
+        n, p = block.X.shape
+        size = max(4096, 1 << (CHUNK_CELLS // (p + n_classes**2)).bit_length() >> 1)
+        if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
+            size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_CELLS))
+        if n <= size:
+            yield block
+        else:
+            yield from (take(block, slice(start, start + size)) for start in range(0, n, size))
+
+
+def with_intercept(X: Any, intercept: bool) -> np.ndarray:
+    """A dense copy of a chunk, with a column for every coefficient."""
+    full = np.ones((X.shape[0], X.shape[1] + intercept))
+    full[:, int(intercept) :] = X.toarray() if is_sparse(X) else X
+    return full
+
+
+def chosen_columns(X: Any, intercept: bool, columns: np.ndarray) -> np.ndarray:
+    """Some columns of `with_intercept(X)`, without building the others."""
+    slopes = columns[int(intercept) :]
+    return with_intercept(X if slopes.all() else X[:, slopes], intercept and bool(columns[0]))
+
+
+def split_trials(block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
+    """One row for the successes and one for the failures, so that any loss sees only 0 and 1.
+
+    Also returns the row that each came from, and how many trials it stands for.
+    """
+    n = len(block.y)
+    if block.trials is None:
+        return block, np.arange(n), np.ones(n)
+    counts = np.column_stack([block.y, block.trials - block.y]).ravel()
+    used = np.flatnonzero(counts)
+    source = used // 2
+    rows = take(block, source)
+    weights = weights_of(rows) * counts[used]
+    return rows._replace(y=1.0 - used % 2, trials=None, weights=weights), source, counts[used]
+
+
+def single_trials(blocks: Blocks) -> Blocks:
+    if isinstance(blocks, tuple):
+        return tuple(_single_trials(blocks))
+    return Lazily(_single_trials, blocks)
+
+
+def _single_trials(blocks: Blocks) -> Iterator[Block]:
+    return (block if block.trials is None else split_trials(block)[0] for block in blocks)
+
+
+def spaced_rows(block: Block, size: int) -> Block:
+    """About `size` rows of positive weight from all over the block."""
+    n = len(block.y)
+    if block.weights is not None and not block.weights.all():
+        used = np.flatnonzero(block.weights)
+        return take(block, used if len(used) <= size else used[_spaced(len(used), size)])
+    if n > size > 10_000 and not is_sparse(block.X) and block.X.flags.c_contiguous:
+        return take(block, slice(None, None, n // size | 1))  # a view, where a copy would be large
+    return block if n <= size else take(block, _spaced(n, size))
+
+
+def _spaced(n: int, size: int) -> np.ndarray:
+    # An irrational jitter keeps the sample from falling in step with a periodic design.
+    i = np.arange(size)
+    return ((i + i * 0.6180339887498949 % 1) * (n / size)).astype(np.intp)

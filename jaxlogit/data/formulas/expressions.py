@@ -1,0 +1,220 @@
+"""A column or a function of columns, evaluated alike on the fitted rows, chunks and new rows."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.complete_rows import CompleteRows
+from jaxlogit.data.formulas.transforms import FUNCTIONS
+from jaxlogit.data.frames import as_numbers, column_of, kind_of
+from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.errors import DataError
+from jaxlogit.runtime.memory import refuse_identifier
+
+
+class _Text(NamedTuple):
+    """How to read a column of labels that an expression computes with."""
+
+    levels: Levels
+    dtype: pd.CategoricalDtype | None
+
+    def read(self, column: pd.Series) -> pd.Series:
+        codes = self.levels.codes(column)
+        if self.dtype is None:
+            return pd.Series(np.array(self.levels.labels, object)[codes], column.index, object)
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=self.dtype), column.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    name: str  # as it is shown
+    code: str  # Python, with an alias for each column
+    aliases: Mapping[str, str]
+    numeric: frozenset[str] = frozenset()  # the columns that held numbers in the fit
+    texts: Mapping[str, _Text] = field(default_factory=dict)
+    learned: tuple[Any, ...] = ()  # states of transforms, and summaries such as x.mean()
+
+    @classmethod
+    def of_column(cls, name: str) -> "Expression":
+        return cls(name, "column", {"column": name})
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.aliases.values())
+
+    @property
+    def is_column(self) -> bool:
+        return self.code in self.aliases
+
+    @property
+    def category_column(self) -> str | None:
+        """The column whose values are the labels: x in x, C(x) and lower(x)."""
+        node = ast.parse(self.code, mode="eval").body
+        while isinstance(node, ast.Call) and _called(node) in ("C", "lower") and node.args:
+            node = node.args[0]
+        return self.aliases.get(node.id) if isinstance(node, ast.Name) else None
+
+    def evaluate(self, frame: pd.DataFrame) -> Any:
+        if self.is_column:
+            return column_of(frame, self.name)
+        return self._run(self.code, self._scope(frame, self.learned))
+
+    def learn(self, rows: CompleteRows) -> "Expression":
+        """The same expression, with all that depends on other rows fixed from `rows`."""
+        if self.is_column:
+            return self
+        tree = ast.parse(self.code, mode="eval")
+        numeric = frozenset(c for c in self.columns if kind_of(rows.sample(c)) == "number")
+        typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows))
+        if not any(map(_is_stateful, ast.walk(tree))):
+            # Most expressions summarise nothing, and then a stream need not load whole columns.
+            trial = typed._learn_from(rows.first_chunk)
+            if not trial.learned:
+                return trial
+        return typed._learn_from(rows.whole(self.columns))
+
+    def _learn_texts(self, tree: ast.AST, rows: CompleteRows) -> dict[str, _Text]:
+        texts = {}
+        for alias, name in self.aliases.items():
+            sample = rows.sample(name)
+            declared = isinstance(sample.dtype, pd.CategoricalDtype)
+            if kind_of(sample) != "label" or _is_handled(tree, alias, by_methods=not declared):
+                continue
+            tally = Tally(name)
+            for chunk in rows.chunks([name]):
+                tally.add(column_of(chunk, name))
+            tally.refuse_numbers_as_text(rows.dropped(name))
+            tally.refuse_non_labels()
+            refuse_identifier(
+                name, len(tally.counts), np.inf, "Compute the term as a column first."
+            )
+            tally.refuse_near_duplicates()
+            levels = tally.levels()
+            dtype = pd.CategoricalDtype(levels.labels, sample.cat.ordered) if declared else None
+            texts[name] = _Text(levels, dtype)
+        return texts
+
+    def _learn_from(self, frame: pd.DataFrame) -> "Expression":
+        learner = _Learner(self, frame)
+        code = ast.unparse(learner.visit(ast.parse(self.code, mode="eval")))
+        return replace(self, code=code, learned=tuple(learner.learned))
+
+    def _scope(self, frame: pd.DataFrame, learned: Any) -> dict[str, Any]:
+        scope = {**FUNCTIONS, "_learned": learned, "_countable": _countable}
+        for alias, name in self.aliases.items():
+            column = column_of(frame, name)
+            if name in self.texts:
+                column = self.texts[name].read(column)
+            elif name in self.numeric:
+                values = as_numbers(column, f"Column {name!r}")
+                # Integers would overflow silently in year**6, and exp(flag) would be float16.
+                is_logic = values.dtype.kind == "b" and any(sign in self.code for sign in "&|~")
+                if not is_logic and name != self.category_column:
+                    values = values.astype(np.float64, copy=False)
+                column = pd.Series(values, frame.index, copy=False)
+            scope[alias] = column
+        return scope
+
+    def _run(self, code: str, scope: dict[str, Any]) -> Any:
+        try:
+            with np.errstate(all="ignore"):  # a result that is not finite gets its own message
+                return eval(_compiled(code), scope)
+        except DataError:
+            raise
+        except Exception as error:  # the formula's own code can raise anything
+            raise DataError(
+                f"{self.name} cannot be computed. {type(error).__name__}: {error}"
+            ) from error
+
+
+class _Learner(ast.NodeTransformer):
+    """Rewrites an expression so that it no longer looks at rows other than its own."""
+
+    def __init__(self, expression: Expression, frame: pd.DataFrame) -> None:
+        self.expression, self.n_rows = expression, len(frame)
+        self.learned: list[Any] = []
+        self.scope = expression._scope(frame, self.learned)
+
+    def _remembered(self, value: Any) -> ast.expr:
+        self.learned.append(value)
+        return ast.parse(f"_learned[{len(self.learned) - 1}]", mode="eval").body
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if _is_stateful(node):
+            node.keywords.append(ast.keyword("_state", self._remembered({})))
+        if not any(_is_name(each, self.expression.aliases) for each in ast.walk(node)):
+            return node
+        value = self.expression._run(ast.unparse(node), self.scope)
+        value = getattr(value, "__wrapped__", value)  # formulaic's proxies pass for scalars
+        is_short = isinstance(value, (np.ndarray, pd.Series)) and value.shape[:1] != (self.n_rows,)
+        return self._remembered(value) if is_short or pd.api.types.is_scalar(value) else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """Make smoke == "yes" hold for the label that all spellings of yes became."""
+        self.generic_visit(node)
+        sides = [node.left, *node.comparators]
+        for alias, name in self.expression.aliases.items():
+            text = self.expression.texts.get(name)
+            if text is not None and any(_is_name(side, [alias]) for side in sides):
+                for side in sides:
+                    if isinstance(side, ast.Constant) and isinstance(side.value, str):
+                        code = text.levels.position(side.value)
+                        side.value = side.value if code is None else text.levels.labels[code]
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, (ast.Add, ast.Sub)):
+            node.left = _as_count(node.left)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.USub):
+            node.operand = _as_count(node.operand)
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        return node  # its body has no value until it is called
+
+
+def _as_count(node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name("_countable", ast.Load()), [node], [])
+
+
+def _countable(value: Any) -> Any:
+    """Booleans as numbers: to pandas, True + True is True and -True is False."""
+    return value.astype(np.float64) if getattr(value, "dtype", None) == np.bool_ else value
+
+
+@lru_cache(maxsize=256)
+def _compiled(code: str) -> Any:
+    return compile(code, "<formula>", "eval")
+
+
+def _called(node: ast.AST) -> str:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+
+
+def _is_name(node: ast.AST, names: Any) -> bool:
+    return isinstance(node, ast.Name) and node.id in names
+
+
+def _is_stateful(node: ast.AST) -> bool:
+    return getattr(FUNCTIONS.get(_called(node)), "__is_stateful_transform__", False)
+
+
+def _is_handled(tree: ast.AST, alias: str, by_methods: bool) -> bool:
+    """Whether each use says how to read the text, as C(x), lower(x) and x.str.len() do."""
+    return all(
+        _called(node) in ("C", "lower")
+        or (by_methods and isinstance(node, ast.Attribute) and node.attr in ("str", "astype"))
+        for node in ast.walk(tree)
+        if any(_is_name(child, [alias]) for child in ast.iter_child_nodes(node))
+    )

@@ -1,0 +1,224 @@
+"""The factors that terms multiply: numbers in one or more columns, or coded categories."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+from scipy.sparse import csc_array
+
+from jaxlogit.data.complete_rows import CompleteRows
+from jaxlogit.data.formulas.expressions import Expression
+from jaxlogit.data.formulas.transforms import Category
+from jaxlogit.data.frames import as_numbers, is_missing, kind_of
+from jaxlogit.data.levels import Levels, Tally, plain
+from jaxlogit.errors import DataError
+from jaxlogit.names import listing
+from jaxlogit.runtime.memory import refuse_identifier
+
+_PROBE_ROWS = 200
+
+
+class Evaluated(NamedTuple):
+    columns: dict[str, pd.Series]  # by the suffix of their names: "" for a single column
+    spans_intercept: bool = False
+    category: Category | None = None  # the arguments of C(...)
+
+    @property
+    def first(self) -> pd.Series:
+        return next(iter(self.columns.values()))
+
+
+def evaluate(expression: Expression, frame: pd.DataFrame) -> Evaluated:
+    """An expression's columns for complete rows, whichever container it returns them in."""
+    result = expression.evaluate(frame)
+    if expression.is_column:
+        return Evaluated({"": result})
+    category = result if isinstance(result, Category) else None
+    result = result if category is None else category.data
+    metadata = getattr(result, "__formulaic_metadata__", None)
+    result = getattr(result, "__wrapped__", result)
+    if isinstance(result, np.ndarray) and result.ndim == 2:
+        fields = getattr(metadata, "column_names", None) or range(result.shape[1])
+        result = dict(zip(fields, result.T, strict=True))
+    if isinstance(result, (dict, pd.DataFrame)):
+        parts = {f"[{name}]": values for name, values in result.items()}
+    else:
+        parts = {"": result}
+    columns = {suffix: _as_column(part, expression, frame) for suffix, part in parts.items()}
+    if not columns or (category is not None and len(columns) > 1):
+        raise DataError(f"{expression.name} gives {len(columns)} columns, which cannot be coded.")
+    return Evaluated(columns, getattr(metadata, "spans_intercept", False), category)
+
+
+def _as_column(values: Any, expression: Expression, frame: pd.DataFrame) -> pd.Series:
+    if getattr(values, "shape", None) != (len(frame),):
+        raise DataError(f"{expression.name} must give one value for each row.")
+    column = pd.Series(getattr(values, "array", values), frame.index, copy=False)
+    wrong = is_missing(column)
+    if column.dtype.kind == "f":
+        wrong = wrong | np.isinf(column.to_numpy(np.float64, na_value=np.nan))
+    if wrong.any():
+        i = int(wrong.argmax())
+        inputs = listing(expression.columns, lambda c: f"{c} is {plain(frame[c].iloc[i])!r}")
+        raise DataError(
+            f"{expression.name} is {column.iloc[i]} in row {frame.index[i]}, where {inputs}. "
+            "Drop such rows, or use a transform that is defined and finite for them."
+        )
+    return column
+
+
+def learn_expression(expression: Expression, rows: CompleteRows) -> tuple[Expression, Evaluated]:
+    """Fix what an expression learns from the data, and evaluate it on the first chunk."""
+    expression = expression.learn(rows)
+    frame = rows.first_chunk
+    sample = evaluate(expression, frame)
+    if not expression.is_column and len(frame) > 1:
+        # A value that changes when other rows go could not be computed for a chunk or a new row.
+        some = slice(1, 2 * _PROBE_ROWS, 2)
+        again = evaluate(expression, frame.iloc[some]).columns
+        if again.keys() != sample.columns.keys() or not all(
+            _same(again[suffix], column.iloc[some]) for suffix, column in sample.columns.items()
+        ):
+            raise DataError(
+                f"{expression.name} depends on rows other than its own, so new rows could not be "
+                "coded in the same way. Compute it as a column first."
+            )
+    return expression, sample
+
+
+def _same(one: pd.Series, other: pd.Series) -> bool:
+    if one.dtype.kind == other.dtype.kind == "f":
+        return np.allclose(one, other, rtol=1e-9, atol=1e-9 * other.abs().max())
+    return one.tolist() == other.tolist()
+
+
+@dataclass(frozen=True)
+class NumericFactor:
+    expression: Expression
+    fields: tuple[str, ...]
+    spans_intercept: bool  # as a full spline basis does; `reduced` then drops its first column
+
+    def suffixes(self, reduced: bool) -> Sequence[str]:
+        return self.fields[reduced:]
+
+    def values(self, frame: pd.DataFrame) -> list[np.ndarray]:
+        name = self.expression.name
+        what = f"Column {name!r}" if self.expression.is_column else name
+        return [as_numbers(c, what) for c in evaluate(self.expression, frame).columns.values()]
+
+    def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
+        return values[j + reduced]
+
+
+class Coding(NamedTuple):
+    suffixes: tuple[str, ...]
+    matrix: Any  # CSC, levels × columns: dense, 50,000 levels would take 20 GB
+
+
+@dataclass(frozen=True)
+class CategoryFactor:
+    expression: Expression
+    levels: Levels
+    codings: tuple[Coding, Coding]  # full and reduced
+    reference: Any
+    spans_intercept: bool
+
+    def suffixes(self, reduced: bool) -> Sequence[str]:
+        return self.codings[reduced].suffixes
+
+    def values(self, frame: pd.DataFrame) -> np.ndarray:
+        return self.levels.codes(evaluate(self.expression, frame).first)
+
+    def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
+        matrix = self.codings[reduced].matrix
+        entries = slice(matrix.indptr[j], matrix.indptr[j + 1])
+        by_level = np.zeros(len(self.levels.labels))
+        by_level[matrix.indices[entries]] = matrix.data[entries]
+        return by_level[values]
+
+
+Factor = NumericFactor | CategoryFactor
+
+
+def learn_factors(
+    expressions: Sequence[Expression], rows: CompleteRows, n_observations: float
+) -> list[Factor]:
+    """Learn each expression's transforms, and then the levels of all categories in one pass."""
+    factors: dict[int, Factor] = {}
+    categories: dict[int, tuple[Expression, Category | None, Tally]] = {}
+    for i, unlearned in enumerate(expressions):
+        expression, sample = learn_expression(unlearned, rows)
+        if sample.category or (len(sample.columns) == 1 and kind_of(sample.first) == "label"):
+            name = expression.category_column or expression.name
+            categories[i] = expression, sample.category, Tally(name)
+        else:
+            factors[i] = NumericFactor(expression, tuple(sample.columns), sample.spans_intercept)
+            factors[i].values(rows.first_chunk.iloc[:1])  # refuse dates before any long pass
+    if categories:
+        columns = [name for expression, _, _ in categories.values() for name in expression.columns]
+        for chunk in rows.chunks(columns):
+            for expression, _, tally in categories.values():
+                tally.add(evaluate(expression, chunk).first)
+    for i, (expression, category, tally) in categories.items():
+        if category is None:
+            column = expression.category_column
+            tally.refuse_numbers_as_text(() if column is None else rows.dropped(column))
+        factors[i] = _category(expression, category, _levels(tally, category, n_observations))
+    return [factors[i] for i in range(len(expressions))]
+
+
+def _levels(tally: Tally, category: Category | None, n_observations: float) -> Levels:
+    tally.refuse_non_labels()
+    remedy = "Leave it out of the model. If it marks groups of rows, pass it as cluster=."
+    refuse_identifier(tally.name, len(tally.counts), n_observations, remedy)
+    if category is None:
+        tally.refuse_near_duplicates()
+    levels = tally.levels()
+    if category is not None and category.levels is not None:
+        chosen = {levels.position(plain(label)): plain(label) for label in category.levels}
+        chosen.pop(None, None)
+        if others := [label for i, label in enumerate(levels.labels) if i not in chosen]:
+            raise DataError(f"{tally.name!r} also has {listing(others)}. Add them to levels=.")
+        levels = replace(levels, labels=tuple(chosen.values()))
+    if len(levels.labels) == 1:
+        raise DataError(
+            f"{tally.name!r} has one level only, {levels.labels[0]!r}, in the rows used, "
+            "so it has no effect to estimate. Leave it out of the model."
+        )
+    return levels
+
+
+def _category(expression: Expression, category: Category | None, levels: Levels) -> CategoryFactor:
+    labels = list(levels.labels)
+    reference = labels[0]
+    try:
+        contrasts = _contrasts(None if category is None else category.contrasts)
+        if isinstance(contrasts, TreatmentContrasts):
+            compared = set(contrasts.get_coding_column_names(labels, reduced_rank=True))
+            reference = next(label for label in labels if label not in compared)
+        codings = _coding(contrasts, labels, False), _coding(contrasts, labels, True)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"The contrasts of {expression.name} do not suit its levels, {listing(labels)}: {error}"
+        ) from error
+    spans_intercept = category is None or category.spans_intercept
+    return CategoryFactor(expression, levels, codings, reference, spans_intercept)
+
+
+def _contrasts(given: Any) -> Contrasts:
+    if given is None:
+        return TreatmentContrasts()
+    given = given() if isinstance(given, type) else given
+    return given if isinstance(given, Contrasts) else CustomContrasts(given)
+
+
+def _coding(contrasts: Contrasts, labels: list[Any], reduced: bool) -> Coding:
+    pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
+    fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
+    matrix: Any = csc_array(contrasts.get_coding_matrix(labels, reduced_rank=reduced, sparse=True))
+    if matrix.shape != (len(labels), len(fields)):
+        raise ValueError("they need one row for each level.")
+    return Coding(tuple(pattern.format(name="", field=field) for field in fields), matrix)

@@ -1,0 +1,102 @@
+"""The outcome and the design of a formula, learned from a table in memory or on disk."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.complete_rows import CompleteRows, Table
+from jaxlogit.data.formulas.design import FormulaDesign, learn_design
+from jaxlogit.data.formulas.expressions import Expression
+from jaxlogit.data.formulas.factors import evaluate, learn_expression
+from jaxlogit.data.formulas.parsing import parse
+from jaxlogit.data.frames import column_of, kind_of, require_columns
+from jaxlogit.data.levels import refuse_text_among
+from jaxlogit.data.responses import Request, Response, Values, learn_response
+from jaxlogit.errors import DataError
+
+
+@dataclass(frozen=True)
+class _PerRow:
+    """Where the outcome and the per-row arguments come from."""
+
+    outcome: Expression
+    named: Mapping[str, str]
+    given: Values  # only beside a frame in memory, which is one chunk
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.outcome.columns, *self.named.values()]
+
+    def values(self, chunk: pd.DataFrame) -> Values:
+        named = {role: column_of(chunk, name) for role, name in self.named.items()}
+        return {"y": evaluate(self.outcome, chunk).first, **named, **self.given}
+
+
+@dataclass(frozen=True)
+class FormulaBlocks:
+    """One block for each chunk with a complete row, built afresh on each pass."""
+
+    rows: CompleteRows
+    design: FormulaDesign
+    response: Response
+    per_row: _PerRow
+
+    def __len__(self) -> int:
+        return len(self.rows.chunk_sizes)
+
+    def __iter__(self) -> Iterator[Block]:
+        for chunk in self.rows.chunks([*self.design.columns, *self.per_row.columns]):
+            yield self.response.block(self.design.build(chunk), self.per_row.values(chunk))
+
+
+def _refuse_dropped_text(
+    rows: CompleteRows, outcome: Expression, request: Request, given: Values
+) -> None:
+    """Where numbers are needed but came as text, the cause may lie in an incomplete row."""
+    sources = {role: value for role, value in request.per_row.items() if role != "cluster"}
+    if "trials" in sources and outcome.is_column:
+        sources["the outcome"] = outcome.name
+    for role, source in sources.items():
+        if isinstance(source, str):
+            if _is_text(rows.sample(source)):
+                refuse_text_among(rows.dropped(source), f"Column {source!r}")
+        elif _is_text(given[role].loc[rows.kept]):
+            refuse_text_among([given[role]], role)
+
+
+def _is_text(values: pd.Series) -> bool:
+    is_categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    return kind_of(values.astype(object) if is_categorical else values) == "label"
+
+
+def learn_formula(
+    formula: str,
+    table: Table,
+    intercept: bool,
+    request: Request,
+    given: Values,
+    also_required: Sequence[str],
+) -> FormulaBlocks:
+    """`given` holds the per-row arguments that are not columns, for all of the table's rows."""
+    named = {role: value for role, value in request.per_row.items() if isinstance(value, str)}
+    for role, name in named.items():
+        require_columns([name], table.columns, role)
+    require_columns(also_required, table.columns, "this fit")
+    reserved = [*named.values(), *also_required]
+    parsed = parse(formula, table.columns, reserved)
+    rows = CompleteRows(table, list(dict.fromkeys([*parsed.columns, *reserved])))
+    if rows.kept is not None:
+        _refuse_dropped_text(rows, parsed.outcome, request, given)
+        given = {role: values.loc[rows.kept] for role, values in given.items()}
+
+    outcome, sample = learn_expression(parsed.outcome, rows)
+    if len(sample.columns) != 1:
+        raise DataError(f"The outcome {outcome.name} must be one column.")
+    per_row = _PerRow(outcome, named, given)
+    chunks = map(per_row.values, rows.chunks(per_row.columns))
+    response = learn_response(chunks, outcome.name, request, sample.category is not None)
+    intercept = intercept and parsed.intercept
+    design = learn_design(parsed.terms, intercept, rows, response.n_observations)
+    return FormulaBlocks(rows, design, response, per_row)

@@ -1,0 +1,280 @@
+"""Text and categories: which labels a column has, which are one, and which are a mistake."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.frames import first_row, not_finite
+from jaxlogit.errors import DataError
+from jaxlogit.names import listing, nearest, quoted
+from jaxlogit.runtime.memory import MAX_LEVELS
+
+_TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+_LOOKS_NUMERIC = re.compile(r"\s*[-+−]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*%?\s*")
+# No number may follow the unit, as one does in "5 to 9" and "1 May 2020". "4th" is a rank.
+_WITH_UNIT = re.compile(
+    r"\s*[-+−]?[.,]?\d[\d.,]*\s*(?!th\b)((?:/?[^\W\d_]|[°$€£¥])(?:\S|\s(?!\d))*)"
+)
+_MANY_NUMBERS = 5
+_FEW_WITH_UNIT = 10
+_NON_LABELS = {"", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#n/a"}
+_NON_LABELS |= {"#spill!", "#calc!", "#error!"}
+
+
+def _folded(label: Any) -> str:
+    return str(label).strip().casefold()
+
+
+def truth_of(label: Any) -> bool | None:
+    """What a spelling of yes, no, true or false means. None for any other label."""
+    return _TRUTH.get(_folded(label))
+
+
+def plain(label: Any) -> Any:
+    """A Python value. 2.0 is 2, so that a gap in a column of integers renames no level."""
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, Decimal):
+        label = float(label)
+    return int(label) if isinstance(label, float) and label.is_integer() else label
+
+
+def _distinct(values: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
+    """Each row's code, and the labels in order of appearance."""
+    try:
+        codes, uniques = values.factorize()
+    except (TypeError, NotImplementedError) as error:
+        raise DataError(f"{name!r} must hold one number or label in each row: {error}") from error
+    labels = [plain(label) for label in uniques.tolist()]
+    if len(codes) and codes.min() < 0:
+        raise not_finite(repr(name), np.nan, first_row(values, codes < 0))
+    for code, label in enumerate(labels):
+        if isinstance(label, float) and not math.isfinite(label):
+            raise not_finite(repr(name), label, first_row(values, codes == code))
+        if isinstance(label, complex):
+            raise DataError(f"{name!r} holds complex numbers, which cannot be labels.")
+    return codes, labels
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The labels of a category in order, and the code of any spelling of them."""
+
+    name: str
+    labels: tuple[Any, ...]
+    spelling: Callable[[Any], Any] = plain  # equal for the spellings of one label
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {self.spelling(label): code for code, label in enumerate(self.labels)}
+
+    def position(self, label: Any) -> int | None:
+        return self._positions.get(self.spelling(label))
+
+    def codes(self, values: pd.Series) -> np.ndarray:
+        codes, seen = _distinct(values, self.name)
+        positions = [self.position(label) for label in seen]
+        if None in positions:
+            unseen = positions.index(None)
+            raise DataError(
+                f"{self.name!r} is {seen[unseen]!r} in row "
+                f"{first_row(values, codes == unseen)}, a level that the model has not seen. "
+                f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}"
+            )
+        return np.array(positions, dtype=np.intp)[codes]
+
+
+def _spelling_among_truths(label: Any) -> Any:
+    return _TRUTH.get(_folded(label), ("other", label))
+
+
+def _spelling_among_others(label: Any) -> Any:
+    # Among other labels, "N" and "n" need not mean no.
+    is_word = isinstance(label, str) and _folded(label) in ("yes", "no", "true", "false")
+    return _folded(label) if is_word else label
+
+
+class Tally:
+    """The labels of one column, counted over any number of chunks."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.counts: dict[Any, int] = {}
+        self.first_rows: dict[Any, Any] = {}
+        self.declared: dict[Any, None] = {}  # a categorical's own levels, in its order
+
+    def add(self, values: pd.Series) -> None:
+        if len(self.counts) > MAX_LEVELS:
+            return  # it will be refused, and counting on could exhaust memory
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            self.declared.update(dict.fromkeys(map(plain, values.cat.categories.tolist())))
+        codes, labels = _distinct(values, self.name)
+        # Codes come in order of appearance, so their running maximum steps at each first row.
+        firsts = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(labels)))
+        rows = values.index.take(firsts).tolist()
+        for label, count, row in zip(labels, np.bincount(codes).tolist(), rows, strict=True):
+            self.counts[label] = self.counts.get(label, 0) + count
+            self.first_rows.setdefault(label, row)
+
+    def levels(self) -> Levels:
+        """The labels in use: sorted, or in a categorical's order, with yes and no spelled once."""
+        only_truths = all(truth_of(label) is not None for label in self.counts)
+        spelling = _spelling_among_truths if only_truths else _spelling_among_others
+        if self.declared:
+            ordered = [label for label in self.declared if label in self.counts]
+        else:
+            ordered = _sorted(self.counts)
+        labels = []
+        for spellings in _grouped(ordered, spelling):
+            commonest = max(spellings, key=self.counts.__getitem__)
+            is_truth = isinstance(commonest, str) and truth_of(commonest) is not None
+            strip = is_truth and spelling(commonest.strip()) == spelling(commonest)
+            labels.append(commonest.strip() if strip else commonest)
+        if not self.declared:
+            # Sorted as text, "Yes" would come before "no".
+            labels = sorted(labels, key=spelling) if only_truths else _sorted(labels)
+        return Levels(self.name, tuple(labels), spelling)
+
+    def refuse_numbers_as_text(self, dropped: Iterable[pd.Series] = ()) -> None:
+        """Refuse a measurement held as text: stray cells or units must not make a category.
+
+        `dropped` has the column's cells in incomplete rows, which may be what made it text.
+        """
+        if self.declared:
+            return
+        as_category = f"If it is a category, write C({quoted(self.name)}) or make it a Categorical."
+        stray = {label: row for label, row in self.first_rows.items() if not _is_number(label)}
+        n_numbers = len(self.counts) - len(stray)
+        if (label := _with_shared_unit(stray, n_numbers)) is not None:
+            raise DataError(
+                f"Column {self.name!r} holds numbers with a unit, such as {label!r} in row "
+                f"{stray[label]}. Remove the unit and convert it to numbers. {as_category}"
+            )
+        if 2 * sum(self.counts[label] for label in stray) >= sum(self.counts.values()):
+            # Most results of a test can be "<25" or "ND", and the rest still be measurements.
+            if n_numbers >= _MANY_NUMBERS and n_numbers > len(stray):
+                raise DataError(
+                    f"Column {self.name!r} has {n_numbers:,} different numbers, but also the text "
+                    f"{_cells(stray)}. Replace such cells with numbers, or empty them. "
+                    f"{as_category}"
+                )
+            return
+        if stray := stray or _text_among(dropped):
+            raise DataError(
+                f"Column {self.name!r} is mostly numbers, but has the text {_cells(stray)}. "
+                f"Correct or empty such cells. {as_category}"
+            )
+        texts = {label: row for label, row in self.first_rows.items() if isinstance(label, str)}
+        if percentages := {label: row for label, row in texts.items() if label.endswith("%")}:
+            raise DataError(
+                f"Column {self.name!r} has percentages that could mean 33 or 0.33, such as "
+                f"{_cells(percentages)}. Write every cell as a plain number. {as_category}"
+            )
+        label, row = next(iter(texts.items()))
+        raise DataError(
+            f"Column {self.name!r} holds numbers stored as text, such as {label!r} in row {row}. "
+            f"Convert it, as with pandas.to_numeric. {as_category}"
+        )
+
+    def refuse_non_labels(self) -> None:
+        """Refuse cells that stand for no value, which would otherwise be a level."""
+        if wrong := {label: row for label, row in self.first_rows.items() if is_non_label(label)}:
+            raise non_labels(f"Column {self.name!r}", wrong)
+
+    def refuse_near_duplicates(self) -> None:
+        """Refuse to guess: "Male" is probably "male", but the genotype "Aa" is not "AA"."""
+        if self.declared:
+            return
+        if shown := near_duplicates(self.levels().labels):
+            name = quoted(self.name)
+            raise DataError(
+                f"Column {self.name!r} has labels that differ only in letter case or surrounding "
+                f"spaces: {shown}. To merge them, write lower({name}) in the formula. "
+                f"To keep them apart, write C({name}) or make the column a pandas Categorical."
+            )
+
+
+def near_duplicates(labels: Iterable[Any]) -> str:
+    """The labels that differ only in letter case or surrounding spaces, for a message."""
+    texts = [label for label in labels if isinstance(label, str)]
+    if len(set(map(_folded, texts))) == len(texts):
+        return ""
+    clashes = [group for group in _grouped(texts, _folded) if len(group) > 1]
+    return listing(clashes, lambda group: " and ".join(map(repr, group)), limit=4)
+
+
+def is_non_label(label: Any) -> bool:
+    return isinstance(label, str) and _folded(label) in _NON_LABELS
+
+
+def non_labels(what: str, rows: Mapping[Any, Any]) -> DataError:
+    return DataError(
+        f"{what} has blank text or a spreadsheet's error value: {_cells(rows)}. Correct such "
+        'cells, make them missing values, or give them a label such as "unknown".'
+    )
+
+
+def refuse_text_among(parts: Iterable[pd.Series], what: str) -> None:
+    if stray := _text_among(parts):
+        raise DataError(
+            f"{what} must hold numbers, but has the text {_cells(stray)}. "
+            "Correct or empty such cells."
+        )
+
+
+def _cells(rows: Mapping[Any, Any]) -> str:
+    return listing(list(rows), lambda cell: f"{cell!r} in row {rows[cell]}", limit=3)
+
+
+def _is_number(label: Any) -> bool:
+    return _LOOKS_NUMERIC.fullmatch(str(label)) is not None
+
+
+def _text_among(parts: Iterable[pd.Series]) -> dict[Any, Any]:
+    """The first row of each text that is not a number, in the first part that has any."""
+    for part in parts:
+        rows: dict[Any, Any] = {}
+        for row, cell in part.items():
+            if isinstance(cell, str) and not _is_number(cell):
+                rows.setdefault(cell, row)
+        if rows:
+            return rows
+    return {}
+
+
+def _with_shared_unit(texts: Collection[Any], n_numbers: int) -> str | None:
+    """A label such as "182 lb", if there are too many like it to be a few doses or sizes."""
+    matches = (_WITH_UNIT.fullmatch(text) for text in texts if isinstance(text, str))
+    units = {match.string: match[1] for match in matches if match}
+    commonest = max(_grouped(units, lambda text: _folded(units[text])), key=len, default=[])
+    mostly = 2 * (len(units) + n_numbers) > len(texts) + n_numbers
+    return commonest[0] if mostly and len(commonest) > _FEW_WITH_UNIT else None
+
+
+def _sorted(labels: Collection[Any]) -> list[Any]:
+    try:
+        return sorted(labels)
+    except TypeError:  # numbers among text
+        return sorted(labels, key=str)
+
+
+def _grouped(labels: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for label in labels:
+        groups.setdefault(key(label), []).append(label)
+    return list(groups.values())
+
+
+def lower(values: Any) -> pd.Series:
+    """The formula transform that merges labels differing in letter case or surrounding spaces."""
+    column = pd.Series(values)
+    codes, labels = column.factorize()
+    lowered = np.array([str(label).strip().lower() for label in labels], dtype=object)
+    return pd.Series(lowered[codes], index=column.index, dtype=object)

@@ -1,0 +1,232 @@
+"""All of a block but X: the outcome, trials, weights, offset and clusters."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.blocks import Block, Outcome
+from jaxlogit.data.frames import as_numbers, require_present
+from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
+from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.data.outcome import outcome_levels
+from jaxlogit.errors import DataError
+from jaxlogit.runtime.memory import refuse_identifier
+
+Values = Mapping[str, pd.Series]  # some rows of "y" and of each per-row argument, by keyword
+
+
+@dataclass(frozen=True)
+class Request:
+    """The caller's options. `per_row` holds the arrays and column names given, by keyword."""
+
+    per_row: Mapping[str, Any]
+    multiclass: bool = False
+    event: Any = None
+    reference: Any = None
+
+    def __post_init__(self) -> None:
+        given = self.per_row
+        if "freq_weights" in given and "sampling_weights" in given:
+            raise DataError("Give freq_weights or sampling_weights, not both.")
+        if self.multiclass:
+            if self.event is not None:
+                raise DataError('loss="softmax" has no event. Choose its reference= instead.')
+            if "trials" in given:
+                raise DataError(
+                    'loss="softmax" takes no trials. Give one row for each class, '
+                    "with its count in freq_weights."
+                )
+            if "offset" in given:
+                raise DataError('loss="softmax" takes no offset: each class would need its own.')
+        elif self.reference is not None:
+            raise DataError('reference= needs loss="softmax". For two outcomes, choose the event=.')
+        if "trials" in given and self.event is not None:
+            raise DataError("With trials the outcome counts the events, so leave out event=.")
+
+    @property
+    def columns(self) -> list[str]:
+        return [value for value in self.per_row.values() if isinstance(value, str)]
+
+    @property
+    def weight_kind(self) -> Literal["frequency", "sampling"] | None:
+        if "freq_weights" in self.per_row:
+            return "frequency"
+        return "sampling" if "sampling_weights" in self.per_row else None
+
+    @property
+    def weight_role(self) -> str:
+        return "sampling_weights" if self.weight_kind == "sampling" else "freq_weights"
+
+    def describe(self, role: str) -> str:
+        value = self.per_row.get(role)
+        return f"{role} (column {value!r})" if isinstance(value, str) else role
+
+    def numbers(self, values: Values, role: str) -> np.ndarray | None:
+        if role not in values:
+            return None
+        return as_numbers(values[role], self.describe(role)).astype(np.float64)
+
+    def weights(self, values: Values) -> np.ndarray | None:
+        role = self.weight_role
+        weights = self.numbers(values, role)
+        if weights is not None:
+            cause = f"{self.describe(role)} cannot be negative"
+            _refuse_rows(weights < 0, values[role], cause, "Use 0 to leave a row out.")
+        return weights
+
+    def counts(self, values: Values, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Successes and trials."""
+        what = self.describe("trials")
+        trials = as_numbers(values["trials"], what).astype(np.float64)
+        wrong = (trials < 0) | (trials != np.rint(trials))
+        cause = f"{what} must be whole numbers from zero up"
+        _refuse_rows(wrong, values["trials"], cause, "Fractional weights go in freq_weights.")
+        y, outcome = values["y"], f"With trials, the outcome {name!r}"
+        successes = as_numbers(y, outcome).astype(np.float64)
+        whole = np.rint(successes)  # a proportion times its trials is whole only up to rounding
+        _refuse_rows(
+            np.abs(successes - whole) > 1e-12 * trials,
+            y,
+            f"{outcome} must be a whole number of successes",
+            "If it is a proportion, multiply it by the trials and round.",
+        )
+        cause = f"{outcome} must lie between 0 and {what}"
+        remedy = "Trials count the successes and the failures together."
+        _refuse_rows((whole < 0) | (whole > trials), y, cause, remedy)
+        return whole, trials
+
+
+@dataclass(frozen=True)
+class Response:
+    request: Request
+    outcome: Outcome
+    levels: Levels | None  # None beside trials
+    clusters: pd.Index | None
+    n_observations: float  # rows, counting trials and frequency weights
+
+    def block(self, X: Any, values: Values) -> Block:
+        request = self.request
+        if self.levels is None:
+            y, trials = request.counts(values, self.outcome.name)
+        else:
+            y, trials = self.levels.codes(values["y"]).astype(np.float64), None
+        cluster = None
+        if self.clusters is not None:
+            codes, labels = values["cluster"].factorize()
+            cluster = self.clusters.get_indexer(np.asarray(labels))[codes]
+        offset = request.numbers(values, "offset")
+        return Block(X, y, trials, request.weights(values), offset, cluster)
+
+
+def learn_response(
+    chunks: Iterable[Values], name: str, request: Request, labels_as_given: bool = False
+) -> Response:
+    """Check every row, and find the outcome's labels and the clusters, in one pass."""
+    tally, weighted = Tally(name), Tally(name)
+    clusters = _Clusters(request.describe("cluster"))
+    n_rows, n_repeated, successes, failures = 0, 0.0, 0.0, 0.0
+    has_weight = False
+    for values in chunks:
+        y, weights = values["y"], request.weights(values)
+        counted = np.ones(len(y), bool) if weights is None else weights > 0
+        has_weight |= bool(counted.any())
+        repeats = weights if request.weight_kind == "frequency" else None
+        if "trials" in values:
+            events, trials = request.counts(values, name)
+            successes += float(events @ counted)
+            failures += float((trials - events) @ counted)
+            repeats = trials if repeats is None else trials * repeats
+        else:
+            tally.add(y)
+            if weights is not None:
+                weighted.add(y.loc[counted])
+        if "cluster" in values:
+            clusters.add(values["cluster"], counted)
+        request.numbers(values, "offset")
+        n_rows += len(y)
+        n_repeated += 0.0 if repeats is None else repeats.sum()
+    if not has_weight:
+        raise DataError(f"{request.describe(request.weight_role)} are all zero: no row counts.")
+
+    n_observations = max(n_rows, n_repeated)
+    if "trials" in request.per_row:
+        levels = None
+        _require_both_outcomes(name, successes, failures)
+    else:
+        if request.multiclass:
+            tally.refuse_non_labels()
+        if not labels_as_given:
+            tally.refuse_near_duplicates()
+        levels = outcome_levels(tally, request.multiclass, request.event, request.reference)
+        refuse_identifier(name, len(levels.labels), n_observations, "An outcome must be a class.")
+        if request.weight_kind:
+            _require_weight_in_each_class(levels, weighted)
+    outcome = Outcome(name, (0, 1) if levels is None else levels.labels, request.multiclass)
+    if request.multiclass:
+        outcome = replace(outcome, reference_place=tally.levels().labels.index(outcome.labels[0]))
+    index = clusters.index() if "cluster" in request.per_row else None
+    return Response(request, outcome, levels, index, n_observations)
+
+
+class _Clusters:
+    """Cluster labels in order of appearance. Unlike levels, there may be millions."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self.parts: list[np.ndarray] = []
+        self.with_weight: set[Any] = set()
+        self.undeclared_text = False
+
+    def add(self, values: pd.Series, counted: np.ndarray) -> None:
+        require_present(values, self.what)
+        if values.dtype.kind in "fc":
+            as_numbers(values, self.what)
+        self.parts.append(np.asarray(values.unique()))
+        if holds_text(values):
+            refuse_non_labels(values, self.parts[-1], self.what)
+            self.undeclared_text |= not isinstance(values.dtype, pd.CategoricalDtype)
+        if len(self.with_weight) < 2:
+            self.with_weight.update(values.loc[counted].unique()[:2])
+        if sum(map(len, self.parts)) > 2 * len(self.parts[0]):  # merging at each chunk is quadratic
+            self.parts = [pd.unique(np.concatenate(self.parts))]
+
+    def index(self) -> pd.Index:
+        if len(self.with_weight) < 2:
+            raise DataError(
+                f"{self.what} puts every row that counts in one cluster. "
+                "Clustered errors need at least two clusters, and many to be reliable."
+            )
+        labels = pd.unique(np.concatenate(self.parts))
+        if self.undeclared_text:
+            refuse_near_duplicates(labels, self.what)
+        return pd.Index(labels)
+
+
+def _refuse_rows(wrong: np.ndarray, values: pd.Series, cause: str, remedy: str) -> None:
+    if wrong.any():
+        first = int(wrong.argmax())
+        raise DataError(
+            f"{cause}, but row {values.index[first]} has {values.iloc[first]}. {remedy}"
+        )
+
+
+def _require_both_outcomes(name: str, successes: float, failures: float) -> None:
+    if not (successes and failures):
+        raise DataError(
+            f"The outcome {name!r} has one class only: no trial that counts is a "
+            f"{'failure' if successes else 'success'}. A model needs both."
+        )
+
+
+def _require_weight_in_each_class(levels: Levels, weighted: Tally) -> None:
+    present = {levels.position(label) for label in weighted.counts}
+    for position, label in enumerate(levels.labels):
+        if position not in present:
+            left = "one class only" if len(present) == 1 else "an empty class"
+            raise DataError(
+                f"The outcome {levels.name!r} has {left}: every row with {label!r} has zero "
+                "weight. Give such rows some weight, or drop the class if others remain."
+            )

@@ -1,0 +1,1 @@
+"""What kind of outcome a loss is for, and all that follows from that."""

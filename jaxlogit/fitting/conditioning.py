@@ -1,0 +1,144 @@
+"""Choosing a basis, at a cost that grows only with the trouble that the columns give."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.core import penalties
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import (
+    Blocks,
+    chosen_columns,
+    chunks,
+    is_sparse,
+    weights_of,
+    with_intercept,
+)
+from jaxlogit.errors import DataError
+from jaxlogit.fitting import rank
+from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.host import HostMatrix
+from jaxlogit.fitting.model import Specification
+
+HEALTHY = 1e-6  # the least eigenvalue of the columns' correlations that needs no rotation
+
+
+def find_basis(
+    spec: Specification, blocks: Blocks, spread: np.ndarray | None
+) -> tuple[Basis, np.ndarray, np.ndarray]:
+    """The basis, which columns are redundant, and the size of each column in that basis."""
+    p = len(spec.unpenalised)
+    is_intercept, center = np.zeros(p), np.zeros(p)
+    if spec.intercept:
+        is_intercept[0] = 1
+        center[1:] = rank.middle(with_intercept(rank.sample_rows(blocks, 31).X, False))
+    mixable, ridge = _mixable(spec, spread)
+    aliased = np.zeros(p, bool)
+
+    # More rows cannot lower the rank, so a healthy sample settles it for all of them.
+    for rows in ((rank.sample_rows(blocks, 2000 + 4 * int(mixable.sum())),), blocks):
+        with np.errstate(over="ignore", invalid="ignore"):
+            scale, gram = _moments(rows, is_intercept, center, mixable)
+        if not np.isfinite(scale).all():
+            raise DataError("A column has values beyond 1e150, whose squares overflow. Rescale it.")
+        basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
+        gram += np.diag((ridge / basis.scale**2)[mixable])
+        if _is_healthy(gram) and (rows is blocks or scale.all()):
+            return basis, aliased, np.ones(p)
+
+    if spec.unpenalised.any():
+        aliased[spec.unpenalised] = ~rank.span(blocks, spec.intercept, spec.unpenalised).kept
+    kept = ~aliased[mixable]
+    if _is_healthy(gram[np.ix_(kept, kept)]):
+        return basis, aliased, np.ones(p)
+    basis, scale = rotate(spec, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0)
+    return basis, aliased, scale
+
+
+def rotate(
+    spec: Specification,
+    blocks: Blocks,
+    basis: Basis,
+    aliased: np.ndarray,
+    spread: np.ndarray | None,
+    row_weights: Callable[[Block], np.ndarray],
+) -> tuple[Basis, np.ndarray]:
+    """A basis orthonormal under the given weights, and the plain size of its columns.
+
+    It comes from a QR decomposition of X, which keeps twice the digits that XᵀX would.
+    """
+    mixable, ridge = _mixable(spec, spread)
+    columns = mixable & ~aliased
+    center, scale = basis.center[columns], basis.scale[columns]
+
+    def scaled(block: Block) -> np.ndarray:
+        return (chosen_columns(block.X, spec.intercept, columns) - center) / scale
+
+    total = sum(row_weights(block).sum() for block in chunks(blocks))
+    pieces = (scaled(b) * np.sqrt(row_weights(b) / total)[:, None] for b in chunks(blocks))
+    R = rank.triangle(
+        itertools.chain(pieces, [np.diag(np.sqrt(ridge[columns]) / scale)]), len(scale)
+    )
+    pivots = np.diag(R)
+    R += np.diag(pivots == 0)  # a direction without curvature is left as it is
+    inverse = np.linalg.inv(R * np.where(pivots < 0, -1, 1)[:, None])
+
+    used = (scaled(b)[weights_of(b) > 0] @ inverse for b in chunks(blocks))
+    sums = np.sum([np.append((X**2).sum(axis=0), len(X)) for X in used], axis=0)
+    sizes, rotation = np.ones(len(columns)), np.eye(len(columns))
+    sizes[columns] = np.maximum(np.sqrt(sums[:-1] / sums[-1]), 1e-3)
+    rotation[np.ix_(columns, columns)] = inverse
+    return basis._replace(rotation=rotation), sizes
+
+
+def _mixable(spec: Specification, spread: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that a rotation may combine, and the L2 strength on each.
+
+    An L1 penalty needs its columns left apart, or its zeros would not be exact.
+    """
+    penalty, p = spec.penalty, len(spec.unpenalised)
+    if not spec.is_ridge:
+        return spec.unpenalised, np.zeros(p)
+    assert isinstance(penalty, penalties.Shrinkage)
+    return np.ones(p, bool), penalties.strengths(penalty, penalty.alpha, spread)[1]
+
+
+def _moments(
+    blocks: Blocks, is_intercept: np.ndarray, center: np.ndarray, columns: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The root mean square of every centred column, and the correlations of some."""
+    first = int(is_intercept[:1].sum())
+    n, squares, gram = 0, np.zeros(len(center) - first), np.zeros((columns.sum(),) * 2)
+    for block in chunks(blocks):
+        X = block.X if block.weights is None else block.X[block.weights > 0]
+        n += X.shape[0]
+        if is_sparse(X):
+            squares += _sparse_squares(X, center[first:])
+            part = Basis(is_intercept[columns], center[columns], np.ones(columns.sum()))
+            gram += HostMatrix(X[:, columns[first:]], part, X.shape[0]).gram(np.ones(X.shape[0]))
+        else:
+            full = with_intercept(X, bool(first))
+            full -= center
+            squares += np.einsum("ij,ij->j", full, full)[first:]
+            full = full if columns.all() else full[:, columns]
+            gram += full.T @ full
+    scale = np.concatenate([[1.0][:first], np.sqrt(squares / n)])
+    units = np.where(scale > 0, scale, 1)[columns]
+    return scale, gram / (n * units[:, None] * units)
+
+
+def _sparse_squares(X: Any, center: np.ndarray) -> np.ndarray:
+    stored, where = X.data, X.indices
+    zeros = X.shape[0] - np.bincount(where, minlength=len(center))
+    return np.bincount(where, (stored - center[where]) ** 2, len(center)) + zeros * center**2
+
+
+def _is_healthy(gram: np.ndarray) -> bool:
+    # A Cholesky factor of the shifted matrix exists just when every eigenvalue exceeds the shift.
+    try:
+        np.linalg.cholesky(gram - HEALTHY * np.eye(len(gram)))
+    except np.linalg.LinAlgError:
+        return False
+    return True

@@ -1,0 +1,215 @@
+"""Ways to resample, each as weights on one shared set of rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_of
+from jaxlogit.errors import DataError
+from jaxlogit.fitting.problem import pad
+from jaxlogit.fitting.refit import Weighting
+from jaxlogit.inference.sampler import Urn, draw_counts
+from jaxlogit.runtime.tiles import padded_size
+
+MERGE_GAIN = 4  # a multinomial draw costs about this many tickets, and then saves the refit rows
+
+
+@dataclass(frozen=True)
+class Population:
+    """The units that are resampled: observations, or whole clusters."""
+
+    rows: Block  # single trials, with their full weights
+    counts: np.ndarray  # how many identical copies of each unit there are
+    unit: np.ndarray | None = None  # of each row, if the rows are not themselves the units
+    strata: np.ndarray | None = None  # of each unit
+
+    @property
+    def copy_weights(self) -> np.ndarray:
+        """What one copy of its unit adds to the weight of each row."""
+        counts = self.counts if self.unit is None else self.counts[self.unit]
+        return weights_of(self.rows) / np.where(counts > 0, counts, 1)
+
+    def weights(self, drawn: Any) -> Any:
+        """From counts of units (resamples × units) to weights of rows, padded."""
+        size = padded_size(len(self.rows.y), tight=True)
+        if self.unit is not None:
+            drawn = drawn[:, pad(self.unit, size)]
+        elif drawn.shape[1] < size:
+            drawn = pad(drawn.T, size).T
+        return drawn * pad(self.copy_weights, size)
+
+
+def population(
+    block: Block, is_frequency: bool, strata: np.ndarray | None, cluster: np.ndarray | None
+) -> Population:
+    rows, source, trials = split_trials(block)
+    if rows.weights is not None and not rows.weights.all():
+        used = rows.weights > 0
+        rows, source, trials = take(rows, used), source[used], trials[used]
+    strata = None if strata is None else pd.factorize(strata[source])[0]
+    if cluster is None:
+        counts = weights_of(rows) if is_frequency else trials
+        return _varied(merge_identical(Population(rows, counts, None, strata)))
+    unit, labels = pd.factorize(cluster[source])
+    if len(labels) < 2:
+        raise DataError("There is only one cluster, so every resample would be the same.")
+    if strata is not None:
+        of_cluster = np.zeros(len(labels), int)
+        of_cluster[unit] = strata
+        if np.any(of_cluster[unit] != strata):
+            raise DataError("A cluster spans several strata. Give strata that hold whole clusters.")
+        strata = of_cluster
+    return _varied(Population(rows, np.ones(len(labels)), unit, strata))
+
+
+def _varied(group: Population) -> Population:
+    if group.strata is not None and np.bincount(group.strata).max() == 1:
+        raise DataError(
+            "Every stratum holds only one cluster or one distinct row, so every resample would be "
+            "the same. Give wider strata."
+        )
+    return group
+
+
+def merge_identical(group: Population) -> Population:
+    """One row for each distinct observation, if that leaves far fewer than there are."""
+    X, most = group.rows.X, group.counts.sum() / MERGE_GAIN
+    if is_sparse(X):
+        return group
+    each = None if group.rows.weights is None else group.copy_weights
+    beside = [v for v in (group.rows.y, each, group.rows.offset, group.strata) if v is not None]
+    mixers = np.random.default_rng(0).uniform(1, 2, X.shape[1] + len(beside))
+    sizes = np.abs(X[:1000]).max(axis=0)
+    mixers[: X.shape[1]] /= np.where(sizes > 0, sizes, 1)
+    keys = X @ mixers[: X.shape[1]]
+    for values, mixer in zip(beside, mixers[X.shape[1] :], strict=True):
+        keys += mixer * values
+    codes, distinct = pd.factorize(keys.view(np.int64))
+    if len(distinct) > 2 * most:
+        return group
+
+    # Equal keys only suggest equal rows, so each row is compared with the one that replaces it.
+    chosen = np.empty(len(distinct), np.intp)
+    chosen[codes] = np.arange(len(codes))
+    few, start = X[chosen], 0
+    for chunk in chunks([group.rows]):
+        if not np.array_equal(few.take(codes[start : start + len(chunk.y)], axis=0), chunk.X):
+            return group
+        start += len(chunk.y)
+    if not all(np.array_equal(values[chosen][codes], values) for values in beside):
+        return group
+
+    # Sorted, the same observations get the same resamples however they were laid out.
+    table = np.column_stack([few, *(values[chosen] for values in beside if values is not each)])
+    table = table if each is None else np.column_stack([table, each[chosen]])
+    _, first, place = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    if len(first) > most:
+        return group
+    counts = np.bincount(place.ravel(), np.bincount(codes, group.counts))
+    chosen = chosen[first]
+    rows = take(group.rows, chosen)._replace(weights=counts * (1 if each is None else each[chosen]))
+    return Population(rows, counts, None, None if group.strata is None else group.strata[chosen])
+
+
+def with_replacement(group: Population, seed: int) -> Weighting:
+    """The ordinary bootstrap: as many units as there are, from each stratum."""
+    counts = whole_numbers(group.counts)
+    strata = np.zeros(len(counts), int) if group.strata is None else group.strata
+    order = np.arange(len(counts)) if group.strata is None else np.argsort(strata, kind="stable")
+    totals = np.bincount(strata, counts).astype(np.int64)
+    n = int(totals.sum())
+    if n >= MERGE_GAIN * len(counts):
+        members = np.split(order, np.cumsum(np.bincount(strata))[:-1])
+
+        def multinomial(generator: np.random.Generator) -> np.ndarray:
+            drawn = np.zeros(len(counts))
+            for units, total in zip(members, totals, strict=True):
+                drawn[units] = generator.multinomial(total, counts[units] / total)
+            return drawn
+
+        return _on_host(group, seed, multinomial)
+
+    size, urn = padded_size(n, tight=True), Urn(jnp.asarray(n))
+    if group.strata is not None or n != len(counts):
+        urn = urn._replace(owner=pad(np.repeat(order, counts[order]).astype(np.int32), size))
+    if group.strata is not None:
+        first, width = (
+            np.repeat(v, totals).astype(np.int32) for v in (np.cumsum(totals) - totals, totals)
+        )
+        urn = urn._replace(first=pad(first, size), width=pad(width, size))
+    urn, key = jax.device_put(urn), np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+    plain = group.unit is None and bool(np.all(group.copy_weights == 1))
+
+    def on_device(numbers: np.ndarray) -> Any:
+        drawn = draw_counts(key, numbers, urn, size, padded_size(len(counts), tight=True))
+        return drawn if plain else group.weights(drawn)
+
+    return on_device
+
+
+def bayesian(group: Population, seed: int) -> Weighting:
+    """Dirichlet weights, which never leave a row out. Rubin (1981)."""
+    strata = np.zeros(len(group.counts), int) if group.strata is None else group.strata
+    totals = np.bincount(strata, group.counts)
+
+    def dirichlet(generator: np.random.Generator) -> np.ndarray:
+        drawn = generator.standard_gamma(group.counts)
+        return drawn * (totals / np.bincount(strata, drawn))[strata]
+
+    return _on_host(group, seed, dirichlet)
+
+
+def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population, Weighting]:
+    """New outcomes from the fitted `chances` (rows × outcomes), for the same predictors.
+
+    Each row is laid out once for every outcome, so a new outcome is again only a new weight.
+    """
+    trials = whole_numbers(weights_of(block) * (1 if block.trials is None else block.trials))
+    (n, K), chances = chances.shape, chances / chances.sum(axis=1, keepdims=True)
+    source, expected = np.repeat(np.arange(n), K), (trials[:, None] * chances).ravel()
+    rows = take(block, source)._replace(
+        y=np.tile(np.arange(K) * 1.0, n), trials=None, weights=expected
+    )
+    group = Population(rows, expected, None, source)
+    return group, _on_host(
+        group, seed, lambda generator: generator.multinomial(trials, chances).ravel()
+    )
+
+
+def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
+    """The caller's own resamples. A row that is drawn brings its weight and its trials along."""
+    rows, source, _ = split_trials(block)
+    n = len(block.y)
+    group = Population(rows, np.ones(n), source)
+
+    def weighting(numbers: np.ndarray) -> np.ndarray:
+        return group.weights(np.stack([np.bincount(indices[i], minlength=n) for i in numbers]))
+
+    return group, weighting
+
+
+def _on_host(
+    group: Population, seed: int, draw: Callable[[np.random.Generator], np.ndarray]
+) -> Weighting:
+    def weighting(numbers: np.ndarray) -> np.ndarray:
+        return group.weights(np.stack([draw(np.random.default_rng([seed, i])) for i in numbers]))
+
+    return weighting
+
+
+def whole_numbers(
+    counts: np.ndarray, what: str = "This bootstrap", remedy: str = "use kind='bayesian'"
+) -> np.ndarray:
+    whole = np.rint(counts)
+    if np.any(np.abs(counts - whole) > 1e-9):
+        raise DataError(
+            f"{what} draws observations, so freq_weights must be whole numbers. If they are "
+            f"survey weights, fit with sampling_weights; otherwise {remedy}."
+        )
+    return whole.astype(np.int64)

@@ -1,0 +1,1 @@
+"""The machine: precision, tiles, threads, devices, memory and progress."""

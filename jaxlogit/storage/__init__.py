@@ -1,0 +1,1 @@
+"""Fits that outlive their process: JSON files and pickles."""
