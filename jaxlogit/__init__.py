@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
+from jaxlogit.runtime import forks
 from jaxlogit.storage import migration
 
 __version__ = "0.1.0"
 
 migration.install()
+forks.watch_forks()
 
 # Each name is imported at its first use: JAX and pandas take seconds to load, which
 # `jaxlogit --help` should not wait for, and matplotlib need not be installed.

@@ -1,10 +1,7 @@
 import gc
-import os
 
 import pytest
 
-# The suite's time is nearly all compilation, of programs that then run for microseconds.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 # JAX keeps millions of small objects alive, and searching them for cycles finds little.
 gc.set_threshold(200_000, 50, 100)
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from jax.tree_util import Partial
 
 from jaxlogit.api import options
 from jaxlogit.api.estimands import Effects
@@ -42,7 +41,7 @@ class Bootstrap(Effects):
     @property
     def coef(self) -> pd.DataFrame:
         """A row for each resample."""
-        return pd.DataFrame(self._draws, columns=self._fitted.index.view(), copy=True)
+        return pd.DataFrame(self._draws, columns=self._fitted.model.index, copy=True)
 
     @property
     def status(self) -> np.ndarray:
@@ -90,25 +89,29 @@ class Bootstrap(Effects):
 
     @functools.cached_property
     def _draws(self) -> np.ndarray:
-        return self._refits.linear(self._fitted.reported) + self._fitted.blank
+        return self._refits.linear(self._fitted.model.reported) + self._fitted.blank
+
+    @property
+    def _cells_for_each_value(self) -> int:
+        return 3 * (self._fitted.model.size + self.n_resamples)
 
     def _table(self, values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, self._fitted.index.view(), pd.Index(["lower", "upper"]))
+        return pd.DataFrame(values, self._fitted.model.index, pd.Index(["lower", "upper"]))
 
     def _coefficient_interval(self, method: str | None, level: float) -> intervals.Interval:
         fitted = self._fitted
-        estimates = fitted.reported(fitted.coef)
+        estimates = fitted.model.reported(fitted.estimate.coef)
         slopes = (
-            fitted.functionals if method == "bca" else None
+            fitted.model.functionals if method == "bca" else None
         )  # a wide model has no room for them
         return self._interval(self._draws, estimates, slopes, method, level)
 
-    def _infer(self, function: Partial, method: str | None, level: float) -> pd.DataFrame:
-        value, slopes = map(np.asarray, effects.value_and_jacobian(function, self._fitted.coef))
+    def _infer(self, estimand: effects.Estimand, method: str | None, level: float) -> pd.DataFrame:
+        value, slopes = estimand.linearised(self._fitted.estimate.coef)
         require_memory(
             24.0 * value.size * self.n_resamples, "these intervals", "Ask for fewer at a time."
         )
-        draws = effects.resampled_values(function, self._refits)
+        draws = effects.resampled_values(estimand, self._refits)
         limits, errors = self._interval(draws, value, slopes, method, level)
         unbounded, known = np.isinf(draws).any(axis=0), np.ma.masked_invalid(draws)
         se = np.where(unbounded, np.inf, np.ma.filled(known.std(axis=0, ddof=1), np.nan))
@@ -134,8 +137,7 @@ class Bootstrap(Effects):
             assert slopes is not None
             if self.scheme.startswith("bayesian"):
                 raise DataError("BCa does not apply to the Bayesian bootstrap. Use 'percentile'.")
-            options.require_dense(self._fitted.dataset, "BCa")
-            self._fitted.require_unchanged()
+            self._fitted.rows("BCa", dense=True)
             influence = weight_derivatives(on_population(self._fitted, self._group), slopes)
             accelerations = intervals.acceleration(influence, self._group)
         return intervals.interval(draws, estimates, level, method, accelerations)

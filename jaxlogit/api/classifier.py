@@ -7,17 +7,17 @@ from scipy import special
 
 from jaxlogit.api import options
 from jaxlogit.core import losses
+from jaxlogit.core.arguments import flatten
+from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import L2, ElasticNet
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block, Dataset, Outcome
 from jaxlogit.data.matrices import ArrayDesign, as_matrix
 from jaxlogit.errors import DataError
-from jaxlogit.families.custom import traits_of
-from jaxlogit.fitting.by_row import log_chances
+from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting.divergence import diverging
-from jaxlogit.fitting.model import Solver
 from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.solve import estimate
+from jaxlogit.fitting.solve import solve
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -50,29 +50,28 @@ def attempt(
     outcome = Outcome("y", tuple(range(task.n_classes)), multiclass)
     dataset = Dataset(ArrayDesign(task.X.shape[1], task.intercept), outcome, (block,), len(task.y))
 
-    traits = traits_of(task.loss)
+    family = family_of(task.loss)
     if is_logistic(task.loss):
-        traits = traits_of("softmax" if multiclass else "logistic")
+        family = family_of("softmax" if multiclass else "logistic")
     elif multiclass:
         raise DataError(
-            f"Only binary classification is supported with the {traits.name} loss, but y has "
+            f"Only binary classification is supported with the {family.name} loss, but y has "
             f"{task.n_classes} classes. Use loss='logistic', or OneVsRestClassifier."
         )
     penalty = ElasticNet(task.alpha, task.l1_ratio) if task.l1_ratio else L2(task.alpha)
-    spec = options.specify(dataset, traits, penalty)
-    options.check_solver(Solver(method), spec, dataset)
-    start = None if init is None else init.reshape(spec.shape)
-    solver = Solver(method, max_steps, tol)
-    found = estimate(set_up(spec, dataset.blocks), solver, start)
+    model = options.specify(dataset, family, penalty)
+    options.check_solver(Solver(method), model, dataset)
+    solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
+    solved = solve(set_up(model, dataset.blocks), solver, start)
 
-    coef = np.array(found.coef).reshape(len(spec.unpenalised), -1)
+    coef = model.by_predictor(solved.coef).T.copy()
     if multiclass:
         # A shift of all classes changes no probability, but it would change an L1 penalty.
-        shiftable = spec.unpenalised | (task.l1_ratio == 0)
+        shiftable = model.unpenalised | (task.l1_ratio == 0)
         coef[shiftable] -= coef[shiftable].mean(axis=1, keepdims=True)
-    moves = np.zeros(coef.shape, bool) if found.cone is None else diverging(found.setup, found.cone)
-    unbounded = np.asarray(moves.reshape(coef.shape).any(axis=1))
-    return Attempt(coef, found.status, found.n_steps, unbounded, found.setup.aliased)
+    moves = np.zeros(model.size, bool) if solved.cone is None else diverging(model, solved.cone)
+    unbounded = np.asarray(model.by_predictor(moves).any(axis=0))
+    return Attempt(coef, solved.status, int(solved.end.n_steps), unbounded, solved.problem.aliased)
 
 
 @in_float64
@@ -82,7 +81,7 @@ def log_probabilities(loss: Any, z: np.ndarray) -> np.ndarray:
         return special.log_softmax(z, axis=1)
     if is_logistic(loss):  # SciPy compiles nothing for a new number of rows
         return special.log_expit(np.column_stack([-z, z]))
-    return np.array(log_chances(traits_of(loss), z))
+    return family_of(loss).log_chances(z[None]).T.copy()
 
 
 def scores(loss: Any, z: np.ndarray) -> np.ndarray:

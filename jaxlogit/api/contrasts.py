@@ -1,4 +1,4 @@
-"""A user's contrast as a JAX function of the solver's coefficients."""
+"""A user's contrast as an estimand."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,50 +7,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax.tree_util import Partial
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.options import position
 from jaxlogit.api.scales import is_number
+from jaxlogit.core.arguments import unflatten
+from jaxlogit.core.tracing import as_pytree
 from jaxlogit.errors import DataError
-from jaxlogit.inference.effects import value_and_jacobian
+from jaxlogit.inference.effects import Custom, Estimand, Linear
 
 
-def as_function(fitted: Fitted, what: Any) -> tuple[Partial, pd.Index]:
-    """The function, and a name for each of its values."""
+def as_estimand(fitted: Fitted, what: Any) -> tuple[Estimand, pd.Index]:
+    """The estimand, and a name for each of its values."""
     if callable(what):
         function = _from_callable(fitted, what)
-        index = pd.RangeIndex(jax.eval_shape(function, fitted.coef).size)
+        index = pd.RangeIndex(len(function.linearised(fitted.estimate.coef)[0]))
     elif isinstance(what, Mapping | pd.Series) and len(what):
         what = dict(what)
         nested = all(isinstance(value, Mapping | pd.Series) for value in what.values())
         named: dict[Any, Any] = what if nested else {_describe(what): what}
         rows = np.stack([_row(fitted, combination) for combination in named.values()])
-        function, index = Partial(_linear, rows @ fitted.functionals), pd.Index(list(named))
+        function, index = Linear(rows @ fitted.model.functionals), pd.Index(list(named))
     else:
         raise DataError(
             "A contrast is a dict such as {'smoke': 1, 'smoke:age': 30}, or a function of the "
             f"coefficients, not {what!r}."
         )
-    if fitted.found.setup.aliased.any():
+    if fitted.estimate.aliased.any():
         _require_estimable(fitted, function)
     return function, index
 
 
-def _require_estimable(fitted: Fitted, function: Partial) -> None:
-    aliased = fitted.found.setup.aliased
+def _require_estimable(fitted: Fitted, estimand: Estimand) -> None:
+    model, aliased, coef = fitted.model, fitted.estimate.aliased, fitted.estimate.coef
     # A redundant column's coefficient is held at zero, where a square or a product has no slope.
-    nudge = np.linspace(0.1, 0.2, fitted.coef.size).reshape(fitted.coef.shape)
-    for coef in (fitted.coef, fitted.coef + nudge * fitted.spec.by_coefficient(aliased)):
-        slopes = np.asarray(value_and_jacobian(function, coef)[1])
-        by_column = slopes.reshape(len(slopes), len(coef), -1).swapaxes(1, 2)
+    for at in (coef, coef + np.linspace(0.1, 0.2, len(coef)) * model.by_coefficient(aliased)):
+        by_column = model.by_predictor(estimand.linearised(at)[1])
         uses_one = np.any(by_column[..., aliased], axis=-1)
-        if np.any(uses_one & ~fitted.is_estimable(by_column)):
+        if np.any(uses_one & ~fitted.estimate.is_estimable(by_column)):
             raise DataError("The contrast needs a redundant column, which has no coefficient.")
 
 
 def _row(fitted: Fitted, combination: Mapping[str, Any]) -> np.ndarray:
-    labels = tuple(fitted.labels)
+    labels = tuple(fitted.model.labels)
     row = np.zeros(len(labels))
     for name, weight in combination.items():
         if not is_number(weight):
@@ -66,10 +65,6 @@ def _describe(combination: Mapping[str, Any]) -> str:
     return " + ".join(map(str, parts)).replace("+ -", "− ")
 
 
-def _linear(rows: jax.Array, coef: jax.Array) -> jax.Array:
-    return rows @ coef.ravel()
-
-
 class _ByName(dict):
     def __missing__(self, name: Any) -> Any:
         if isinstance(name, str):
@@ -77,25 +72,27 @@ class _ByName(dict):
         raise TypeError("not a name")
 
 
-def _from_callable(fitted: Fitted, function: Callable) -> Partial:
+def _from_callable(fitted: Fitted, function: Callable) -> Custom:
+    model, at = fitted.model, fitted.estimate.coef
+
     def by_name(coef: jax.Array) -> jax.Array:
-        values = _ByName(zip(fitted.labels, fitted.reported(coef), strict=True))
+        values = _ByName(zip(model.labels, model.reported(coef), strict=True))
         return jnp.ravel(jnp.asarray(function(values), float))
 
     def by_position(coef: jax.Array) -> jax.Array:
-        shaped = coef if coef.ndim == 1 else coef[:, 1:] - coef[:, :1]  # as `Fit.coef`
+        shaped = unflatten(model.reported(coef), fitted.labelled(fitted.coef, "").shape)
         return jnp.ravel(jnp.asarray(function(shaped), float))
 
     causes = []
     for candidate in (by_name, by_position):
         try:
-            jax.eval_shape(candidate, fitted.coef)
+            traced = as_pytree(candidate, None, at)
         except (TypeError, AttributeError, IndexError) as error:
             causes.append(error)
         else:
             if candidate is by_position:
-                _require_in_bounds(candidate, fitted.coef)
-            return Partial(candidate)
+                _require_in_bounds(candidate, at)
+            return Custom(traced)
     cause = causes[1] if "not a name" in str(causes[0]) else causes[0]
     reason = str(cause).strip().partition("\n")[0]
     raise DataError(f"JAX cannot trace the contrast: {reason} Write it with jax.numpy.") from cause

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import options, resamples
+from jaxlogit.api import resamples
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.prediction import row_index
-from jaxlogit.data.chunks import split_trials, weights_of
+from jaxlogit.data.chunks import split_trials, sum_by, weights_of
 from jaxlogit.errors import DataError
-from jaxlogit.inference import covariance, influence
-from jaxlogit.inference.intervals import sum_by
+from jaxlogit.inference import influence
 from jaxlogit.inference.schemes import Population
 
 
@@ -48,29 +47,35 @@ class Influence:
 
 
 def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
-    options.require_dense(fitted.dataset, "influence()")
-    block, spec, n = fitted.rows("influence()"), fitted.spec, fitted.dataset.n_rows
-    weights = weights_of(block)
-    each = np.minimum(weights, 1) if fitted.dataset.weight_kind == "frequency" else weights
+    block, model, n = (
+        fitted.rows("influence()", dense=True),
+        fitted.model,
+        fitted.estimate.sample.n_rows,
+    )
+    assert fitted.data is not None
+    assert fitted.solved is not None
+    weights, index = weights_of(block), row_index(fitted.data)
+    each = np.minimum(weights, 1) if fitted.estimate.sample.weight_kind == "frequency" else weights
     rows, source, _ = split_trials(block)
     group = Population(rows, weights / np.where(each > 0, each, 1), source)
-    labelled = functools.partial(pd.DataFrame, index=row_index(fitted), columns=fitted.index.view())
+    labelled = functools.partial(pd.DataFrame, index=index, columns=fitted.model.index)
 
-    rates = influence.weight_derivatives(resamples.on_population(fitted, group), fitted.functionals)
+    rates = influence.weight_derivatives(
+        resamples.on_population(fitted, group), fitted.model.functionals
+    )
     effects = labelled(sum_by(source, rates * group.copy_weights[:, None], n) + fitted.blank)
 
     refitted = table = None
     if leave_one_out:
 
-        def without(numbers: np.ndarray) -> np.ndarray:
-            return group.weights(np.maximum(group.counts - (np.arange(n) == numbers[:, None]), 0))
+        def without(numbers: range) -> np.ndarray:
+            return group.weights(
+                np.maximum(group.counts - (np.arange(n) == np.array(numbers)[:, None]), 0)
+            )
 
         plan = resamples.Plan(group, without, n, "leave one out")
         refits = resamples.run(fitted, plan, variation=1 / group.counts.sum())
-        refitted = labelled(refits.linear(fitted.reported) + fitted.blank)
-    if spec.loss.is_likelihood and spec.n_classes is None and not spec.is_shrunk:
-        root = covariance.model_root(fitted.found)
-        table = pd.DataFrame(
-            influence.diagnostics(fitted.found, root, block, each), row_index(fitted)
-        )
+        refitted = labelled(refits.linear(fitted.model.reported) + fitted.blank)
+    if model.family.is_likelihood and model.family.has_event and not model.is_shrunk:
+        table = pd.DataFrame(influence.diagnostics(fitted.solved, block, each), index)
     return Influence(effects, refitted, table)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jax.tree_util import Partial
 
-from jaxlogit.api import counterfactuals, options, prediction, scales
-from jaxlogit.api.contrasts import as_function
+from jaxlogit.api import prediction, scales
+from jaxlogit.api.contrasts import as_estimand
+from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fitted import Fitted
-from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.data.chunks import with_intercept
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.by_row import log_chance_function
 from jaxlogit.inference import effects
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
+from jaxlogit.runtime.threads import batches
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +45,7 @@ class Effects(abc.ABC):
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame: ...
 
     @abc.abstractmethod
-    def _infer(self, function: Partial, method: str | None, level: float) -> pd.DataFrame:
+    def _infer(self, estimand: effects.Estimand, method: str | None, level: float) -> pd.DataFrame:
         """The columns estimate, se, lower and upper, and any that the method adds."""
 
     def odds_ratios(
@@ -55,7 +55,7 @@ class Effects(abc.ABC):
         fitted = self._fitted
         scales.require_odds(fitted)
         table = self.conf_int(method, level)
-        table.insert(0, "odds_ratio", fitted.reported(fitted.coef) + fitted.blank)
+        table.insert(0, "odds_ratio", fitted.coef)
         table = scales.exponentiate(fitted, table, per)
         table[["lower", "upper"]] = np.sort(table[["lower", "upper"]], axis=1)  # for negative units
         return table
@@ -76,8 +76,8 @@ class Effects(abc.ABC):
         """
         if odds_ratio:
             scales.require_odds(self._fitted)
-        function, index = as_function(self._fitted, what)
-        table = self._infer(function, method, level).set_axis(index)
+        estimand, index = as_estimand(self._fitted, what)
+        table = self._infer(estimand, method, level).set_axis(index)
         return scales.from_log_scale(table, "odds_ratio") if odds_ratio else table
 
     @in_float64
@@ -93,17 +93,16 @@ class Effects(abc.ABC):
 
         The other predictors keep the values that they have in the fitted rows.
         """
-        fitted = self._fitted
-        link, events, offset, shares = _population(fitted, "risks()")
-        values = counterfactuals.exposure_values(fitted, exposure, values)
-        require_memory(
-            32.0 * len(values) * len(shares) * fitted.coef.size, "these risks", "Give fewer values."
+        rows, family = FittedRows(self._fitted, "risks()"), self._fitted.model.family
+        values = rows.exposure_values(exposure, values)
+        first = _compact(rows.had(exposure, values[0]))
+        require_memory(16.0 * len(values) * first.size, "these risks", "Give fewer values.")
+        scenarios = [first, *(_compact(rows.had(exposure, value)) for value in values[1:])]
+        estimand = effects.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares)
+        table = self._infer(estimand, method, level)
+        levels, others = (
+            family.by_event(pd.Index(some, name=exposure), True) for some in (values, values[1:])
         )
-        scenarios = np.stack([counterfactuals.rows_with(fitted, exposure, v) for v in values])
-        function = Partial(effects.standardised_risks, link, events, scenarios, offset, shares)
-        table = self._infer(function, method, level)
-        levels = self._by_class(pd.Index(values, name=exposure))
-        others = self._by_class(pd.Index(values[1:], name=exposure))
         start, middle = len(levels), len(levels) + len(others)
         return Risks(
             scales.from_log_odds(table.iloc[:start].set_axis(levels), "risk"),
@@ -121,69 +120,52 @@ class Effects(abc.ABC):
     ) -> pd.DataFrame:
         """The mean change in probability per unit of each continuous column, through every term
         that uses it. By default, all numeric columns with more than two values."""
-        fitted = self._fitted
-        link, events, offset, shares = _population(fitted, "marginal_effects()")
+        rows = FittedRows(self._fitted, "marginal_effects()")
         if columns is None:
-            names = prediction.predictors(fitted)
-            columns = [name for name in names if counterfactuals.is_continuous(fitted, name)]
+            columns = list(filter(rows.is_continuous, rows.names))
         columns = [columns] if isinstance(columns, str) else list(columns)
-        if not columns or not all(counterfactuals.is_continuous(fitted, name) for name in columns):
+        if not columns or not all(map(rows.is_continuous, columns)):
             raise DataError(
                 "Marginal effects need continuous columns. For categories, use risks()."
             )
-        X, tables = with_intercept(fitted.rows("marginal_effects()").X, fitted.spec.intercept), []
-        for name in columns:
-            rates = counterfactuals.rates(fitted, name)
-            function = Partial(effects.mean_slope, link, events, X, rates, offset, shares)
-            tables.append(
-                self._infer(function, method, level).set_axis(self._by_class(pd.Index([name])))
-            )
-        return pd.concat(tables).rename(columns={"estimate": "effect"})
+        X = with_intercept(rows.block.X, rows.model.intercept)
+        rates = [_compact(rows.rates(name)) for name in columns]
+        table = self._infer(
+            effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares), method, level
+        )
+        index = rows.model.family.by_event(pd.Index(columns), first=False)
+        index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
+        return table.set_axis(index).rename(columns={"estimate": "effect"})
 
     @in_float64
     def predict_interval(
         self, new: Any = None, *, offset: Any = None, method: str | None = None, level: float = 0.95
     ) -> pd.DataFrame:
         """Predicted probabilities with intervals, which are computed on the log-odds scale."""
-        fitted = self._fitted
-        X, offset, index = prediction.new_rows(fitted, new, offset)
-        need = 32.0 * X.shape[0] * fitted.coef.size * (fitted.spec.n_classes or 2)
-        require_memory(need, "these intervals", "Ask for fewer rows at a time.")
-        X, link = with_intercept(X, fitted.spec.intercept), log_chance_function(fitted.spec.loss)
-        offset = np.zeros(len(X)) if offset is None else offset
-        # One NaN would spread through the derivatives to every other row.
-        known, events = ~np.isnan(X.sum(axis=1) + offset), _events(fitted)
-        if not known.any():
+        model, n_events = self._fitted.model, len(self._fitted.model.family.events)
+        X, offset, index = prediction.new_rows(self._fitted, new, offset)
+        offset = np.zeros(X.shape[0]) if offset is None else offset
+        is_known = ~np.isnan(X.sum(axis=1) + offset)
+        if not len(known := np.flatnonzero(is_known)):
             raise DataError("There is no complete row to give an interval for.")
-        offset = offset[known] if fitted.spec.n_classes is None else 0.0
-        function = Partial(effects.predicted_log_odds, link, events, X[known], offset)
-        places = np.repeat(known, len(events))
-        table = self._infer(function, method, level).set_axis(np.flatnonzero(places))
-        if fitted.spec.n_classes is not None:
-            names = [index.name, "class"]
-            index = pd.MultiIndex.from_product([index, _classes(fitted)], names=names)
-        table = table.reindex(range(len(places))).set_axis(index)
+        tables = []
+        for some in batches(len(known), 8.0 * n_events * self._cells_for_each_value, 2**26):
+            rows = with_intercept(X[known[some]], model.intercept), offset[known[some]]
+            tables.append(self._infer(effects.PredictedLogOdds(model, *rows), method, level))
+        places = np.repeat(is_known, n_events)
+        table = pd.concat(tables).set_axis(np.flatnonzero(places)).reindex(range(len(places)))
+        table = table.set_axis(model.family.by_event(index, first=False))
         return scales.from_log_odds(table, "probability")
 
-    def _by_class(self, index: pd.Index) -> pd.Index:
-        if self._fitted.spec.n_classes is None:
-            return index
-        return pd.MultiIndex.from_product(
-            [_classes(self._fitted), index], names=["class", index.name]
-        )
+    @property
+    def _cells_for_each_value(self) -> int:
+        return 3 * self._fitted.model.size
 
 
-def _events(fitted: Fitted) -> np.ndarray:
-    return np.array([1] if fitted.spec.n_classes is None else fitted.class_order)
+def _compact(X: np.ndarray) -> Any:
+    """Sparse if that saves much, as it does with a factor of many levels."""
+    if X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
+        return X
+    from scipy.sparse import csr_array
 
-
-def _classes(fitted: Fitted) -> list[Any]:
-    return [fitted.dataset.outcome.labels[k] for k in fitted.class_order]
-
-
-def _population(fitted: Fitted, what: str) -> tuple:
-    options.require_dense(fitted.dataset, what)
-    block = fitted.rows(what)
-    weights = weights_of(block) * (1 if block.trials is None else block.trials)
-    offset = 0.0 if block.offset is None else block.offset
-    return log_chance_function(fitted.spec.loss), _events(fitted), offset, weights / weights.sum()
+    return csr_array(X)

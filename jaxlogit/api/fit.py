@@ -1,23 +1,23 @@
 """`fit`: from a formula or arrays to a `Fit`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxlogit.api import options
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
+from jaxlogit.core.drivers import Solver
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import ConvergenceError, SeparationError, warn
-from jaxlogit.families.custom import traits_of
+from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting.divergence import diverging
-from jaxlogit.fitting.model import Solver
 from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.solve import Estimate, estimate
+from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.inference.estimate import Estimate
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
@@ -66,12 +66,12 @@ def fit(
     lwt          0.88   0.78   0.99
     smoke        1.97   1.04   3.72
     """
-    traits = traits_of(loss)
+    family = family_of(loss)
     dataset = prepare(
         model,
         data,
         intercept=intercept,
-        multiclass=traits.is_softmax,
+        multiclass=not family.has_event,
         event=event,
         reference=reference,
         trials=trials,
@@ -80,41 +80,38 @@ def fit(
         sampling_weights=sampling_weights,
         cluster=cluster,
     )
-    spec = options.specify(dataset, traits, penalty)
-    kind = options.covariance_kind(cov, spec, dataset)
-    method = Solver(solver, max_steps, tol, batch_size, seed)
-    options.check_solver(method, spec, dataset)
+    specified = options.specify(dataset, family, penalty)
+    kind = options.covariance_kind(cov, specified, dataset)
+    method = Solver(solver, batch_size, max_steps, tol, seed)
+    options.check_solver(method, specified, dataset)
     if devices is not None:
-        options.check_devices(devices, spec, dataset)
-    setup = set_up(spec, single_trials(dataset.blocks), devices)
-    found = estimate(setup, method, options.initial_coef(init, spec, dataset))
-    return finish(dataset, found, loss, penalty, kind)
+        options.check_devices(devices, specified, dataset)
+    start = options.initial_coef(init, specified, dataset)
+    problem = set_up(specified, single_trials(dataset.blocks))
+    return finish(dataset, solve(problem, method, start, devices=devices), kind)
 
 
-def finish(dataset: Dataset, found: Estimate, loss: Any, penalty: Any, kind: str | None) -> Fit:
-    require_estimate(dataset, found)
-    if found.setup.aliased.any():
-        names = [
-            name for name, out in zip(dataset.design.names, found.setup.aliased, strict=True) if out
-        ]
+def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:
+    require_estimate(solved)
+    model, aliased = solved.problem.model, solved.problem.aliased
+    if aliased.any():
+        names = list(itertools.compress(model.design.names, aliased))
         warn(f"Redundant given the columns before them, and so reported as NaN: {listing(names)}.")
-    return Fit(Fitted.of(dataset, found, loss, penalty, kind))
+    return Fit(Fitted(model, Estimate.of(solved, dataset, cov_kind), dataset, solved))
 
 
-def require_estimate(dataset: Dataset, found: Estimate) -> None:
-    if found.cone is not None:
-        names, classes = dataset.design.names, dataset.outcome.labels
-        terms = [
-            names[place[0]] if len(place) == 1 else f"{classes[place[0]]}:{names[place[1]]}"
-            for place in np.argwhere(diverging(found.setup, found.cone).T)
-        ]
+def require_estimate(solved: Solved) -> None:
+    model = solved.problem.model
+    if solved.cone is not None:
+        moves = model.by_predictor(diverging(model, solved.cone))[~model.family.anchored]
+        terms = list(itertools.compress(model.labels, moves.ravel()))
         raise SeparationError(
             f"The data are separated: some rows' outcomes are predicted perfectly, so there is no "
             f"finite estimate for {listing(terms, limit=12)}. Fit with penalty=jl.Firth() or "
             "penalty=jl.L2(alpha), or merge rare categories.",
             terms,
         )
-    if found.status != Status.CONVERGED:
+    if solved.status != Status.CONVERGED:
         raise ConvergenceError(
-            f"The fit did not converge in {found.n_steps:,} steps. {found.status.advice}"
+            f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
         )

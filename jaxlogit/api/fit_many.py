@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
-from jaxlogit.api.fitted import coefficient_index
 from jaxlogit.api.resamples import count_endings
 from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
@@ -18,12 +17,11 @@ from jaxlogit.data.chunks import take, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, warn
-from jaxlogit.families.custom import traits_of
-from jaxlogit.fitting import many
-from jaxlogit.runtime import threads as batches
+from jaxlogit.families.lookup import family_of
+from jaxlogit.inference.stacked import solve_stacked
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
-from jaxlogit.runtime.tiles import padded_size
+from jaxlogit.runtime.threads import batches, in_threads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,40 +78,38 @@ def fit_many(
     white    1.75
     Name: smoke, dtype: float64
     """
-    traits = traits_of(loss)
+    family = family_of(loss)
     labels = {
         "intercept": intercept,
         "event": event,
         "reference": reference,
-        "multiclass": traits.is_softmax,
+        "multiclass": not family.has_event,
     }
     per_row = {"trials": trials, "offset": offset, "freq_weights": freq_weights}
     if by is None:
         dataset, index, members = _stacked(model, data, labels, per_row)
     else:
         dataset, index, members = _grouped(model, data, by, labels | per_row)
-    spec = options.specify(dataset, traits, penalty)
-    if spec.is_wide:
+    specified = options.specify(dataset, family, penalty)
+    if specified.is_wide:
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
 
-    columns = coefficient_index(dataset).view()
+    columns = specified.index
     coef, se = np.empty((2, len(index), len(columns)))
     status = np.empty(len(index), np.int8)
-    solved = batches.in_threads(lambda m: (m[0], many.solve(spec, m[1]())), members)
+    solved = in_threads(lambda m: (m[0], solve_stacked(specified, m[1]())), members)
     with progress(len(index), "Fitting") as advance:
         for numbers, results in solved:
             coef[numbers], se[numbers], status[numbers] = results
-            advance(len(np.unique(numbers)))
+            advance(len(numbers))
     if failed := count_endings(status)["failed"]:
         warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
-    errors = None if spec.is_shrunk else pd.DataFrame(se, index, columns)
+    errors = None if specified.is_shrunk else pd.DataFrame(se, index, columns)
     return Fits(pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors)
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:
-    length = batches.batch_size(len(numbers), 200.0 * cells)
-    for start in range(0, len(numbers), length):
-        yield numbers[np.minimum(np.arange(start, start + length), len(numbers) - 1)]
+    return (numbers[some] for some in batches(len(numbers), 8.0 * cells, 2**22))
 
 
 def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.Index, Iterator]:
@@ -163,10 +159,10 @@ def _grouped(model: Any, data: Any, by: Any, keywords: dict) -> tuple[Dataset, p
     )
     order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
     starts, weights = np.cumsum(sizes) - sizes, weights_of(block)
-    lengths = np.array([padded_size(int(size)) for size in sizes])
+    lengths = np.ceil(1.5 ** np.ceil(np.log(sizes) / np.log(1.5)))  # similar groups share a batch
 
     def gather(numbers: np.ndarray) -> Block:
-        places = np.arange(int(lengths[numbers[0]]))
+        places = np.arange(sizes[numbers].max())
         rows = order[starts[numbers, None] + np.minimum(places, sizes[numbers, None] - 1)]
         return take(block, rows)._replace(weights=weights[rows] * (places < sizes[numbers, None]))
 

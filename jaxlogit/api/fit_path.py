@@ -11,17 +11,18 @@ from jaxlogit.api.fit import finish, require_estimate
 from jaxlogit.api.result import Fit
 from jaxlogit.core.penalties import L1, L2, ElasticNet
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import single_trials, split_trials, weights_of
+from jaxlogit.data.chunks import single_trials, split_trials, take, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import scores
-from jaxlogit.families.custom import traits_of
-from jaxlogit.fitting import by_row, folds, path
-from jaxlogit.fitting.problem import Setup, set_up
-from jaxlogit.fitting.solve import estimate
+from jaxlogit.families.lookup import family_of
+from jaxlogit.fitting import folds, path
+from jaxlogit.fitting.problem import Problem, set_up
+from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
+from jaxlogit.runtime.threads import batches
 
 SCORES = ("log_loss", "accuracy", "auc", "brier")
 
@@ -93,14 +94,14 @@ def fit_path(
     options.require_count(seed, "seed", least=0)
     if cv is None and (groups is not None or (score, rule, seed) != ("log_loss", "best", 0)):
         raise DataError("groups, score, rule and seed are for cross-validation, but cv is None.")
-    traits = traits_of(loss)
-    if traits.is_softmax and score == "auc":
+    family = family_of(loss)
+    if not family.has_event and score == "auc":
         raise DataError("AUC is for a binary outcome. Use log_loss, accuracy or brier.")
     dataset = prepare(
         model,
         data,
         intercept=intercept,
-        multiclass=traits.is_softmax,
+        multiclass=not family.has_event,
         event=event,
         reference=reference,
         trials=trials,
@@ -121,37 +122,43 @@ def fit_path(
         return ElasticNet(alpha * by_term, l1_ratio, standardize)
 
     blocks = single_trials(dataset.blocks)
-    spec = options.specify(dataset, traits, penalty(1))
-    setup = set_up(replace(spec, penalty=L1(factors, standardize)), blocks)
-    null, largest = path.null_fit(setup)
-    require_estimate(dataset, null)
-    alphas = _alphas(alphas, min_ratio, largest / max(l1_ratio, 1e-3), setup)
+    specified = options.specify(dataset, family, penalty(1))
+    problem = set_up(replace(specified, penalty=L1(factors, standardize)), blocks)
+    null = path.null_fit(problem)
+    if isinstance(null, Solved):
+        require_estimate(null)
+        null = null.coef
+    largest = path.largest_alpha(problem, null)
+    alphas = _alphas(alphas, min_ratio, largest / max(l1_ratio, 1e-3), problem)
     held_out = None if cv is None else _held_out(dataset, cv, groups, seed)
     n_fits = len(alphas) * (1 if held_out is None else 1 + len(held_out))
-    require_memory(24.0 * n_fits * null.theta.size, "this path", "Ask for fewer alphas.")
+    require_memory(24.0 * n_fits * null.size, "this path", "Ask for fewer alphas.")
 
-    setup = set_up(replace(spec, penalty=penalty(alphas[-1])), blocks)
-    training = weights_of(setup.block)[None]
+    problem = set_up(replace(specified, penalty=penalty(alphas[-1])), blocks)
+    training = weights_of(problem.block)[None]
     if held_out is not None:
         training = np.vstack([training, np.maximum(training - held_out, 0)])
-    coefs = path.follow(setup, [penalty(alpha) for alpha in alphas], training, null.coef)
+    coefs = path.follow(problem, [penalty(alpha) for alpha in alphas], training, null)
 
     index = pd.Index(alphas, name="alpha")
-    in_use = np.count_nonzero(coefs[:, 0].reshape(len(alphas), len(factors), -1), axis=2) > 0
-    table = pd.DataFrame({"n_nonzero": in_use[:, int(spec.intercept) :].sum(axis=1)}, index)
+    in_use = np.count_nonzero(specified.by_predictor(coefs[:, 0]), axis=1) > 0
+    table = pd.DataFrame({"n_nonzero": in_use[:, int(specified.intercept) :].sum(axis=1)}, index)
     alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:
-        columns = [_score(score, setup, coefs[:, 1 + k], w) for k, w in enumerate(held_out)]
+        columns = [_score(score, problem, coefs[:, 1 + k], w) for k, w in enumerate(held_out)]
         by_fold = pd.DataFrame(np.column_stack(columns), index)
         table["mean"], table["se"] = mean, se = folds.pooled(by_fold.to_numpy(), held_out.sum(1))
         best, one_se = _choose(alphas, -mean if score in ("accuracy", "auc") else mean, se)
         alpha = best if rule == "best" else one_se
 
-    found = estimate(setup.with_penalty(penalty(alpha)), init=coefs[np.argmax(alphas == alpha), 0])
-    alike = bool(np.all(factors[int(spec.intercept) :] == 1))
-    fit = finish(dataset, found, loss, penalty(alpha, 1.0) if alike else penalty(alpha), None)
+    alike = bool(np.all(factors[int(specified.intercept) :] == 1))
+    chosen = options.specify(dataset, family, penalty(alpha, 1.0) if alike else penalty(alpha))
+    start = coefs[np.argmax(alphas == alpha), 0]
+    fit = finish(dataset, solve(replace(problem, model=chosen), init=start), None)
     fitted = fit._fitted
-    coef = pd.DataFrame(fitted.reported(coefs[:, 0]) + fitted.blank, index, fitted.index.view())
+    coef = pd.DataFrame(
+        fitted.model.reported(coefs[:, 0]) + fitted.blank, index, fitted.model.index
+    )
     return Path(coef, table, by_fold, score, best, one_se, alpha, fit)
 
 
@@ -161,17 +168,17 @@ def _choose(alphas: np.ndarray, cost: np.ndarray, se: np.ndarray) -> tuple[float
     return float(alphas[best]), float(alphas[cost <= cost[best] + se[best]].max())
 
 
-def _alphas(alphas: Any, min_ratio: float | None, largest: float, setup: Setup) -> np.ndarray:
+def _alphas(alphas: Any, min_ratio: float | None, largest: float, problem: Problem) -> np.ndarray:
     if np.ndim(alphas) == 0:
         options.require_count(alphas, "alphas")
         if min_ratio is None:
-            min_ratio = 0.01 if setup.n_rows <= len(setup.scale) else 1e-4
+            min_ratio = 0.01 if problem.n_rows <= len(problem.scale) else 1e-4
         options.require_fraction(min_ratio, "min_ratio")
         if not largest > 1e-300:
             raise DataError(
                 "No penalised column is related to the outcome: every slope stays zero."
             )
-        require_memory(24.0 * alphas * setup.free.size, "this path", "Ask for fewer alphas.")
+        require_memory(24.0 * alphas * problem.free.size, "this path", "Ask for fewer alphas.")
         return largest * np.geomspace(1, min_ratio, alphas)
     alphas = np.asarray(alphas)
     numeric = alphas.size and alphas.dtype.kind in "iuf"
@@ -215,24 +222,25 @@ def _held_out(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.ndarray:
     return held_out
 
 
-def _score(name: str, setup: Setup, coefs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    block, held = setup.block, weights > 0
-    X, y, w = block.X[held], block.y[held], weights[held]
-    offset, values = None if block.offset is None else block.offset[held], []
-    for coef in coefs:
-        log_p = by_row.log_chances(setup.spec.loss, by_row.linear_predictor(X, coef, offset))
-        seen = np.arange(log_p.shape[1]) == y[:, None]
+def _score(name: str, problem: Problem, coefs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    model, rows = problem.model, take(problem.block._replace(weights=weights), weights > 0)
+    seen = np.arange(model.family.n_outcomes)[:, None] == rows.y
+
+    def of_batch(some: slice) -> np.ndarray:
+        log_p = model.family.log_chances(model.predictors(rows.X, coefs[some], rows.offset))
         if name == "log_loss":  # from logarithms, so that a confident mistake costs a finite amount
-            values.append(np.average(-log_p[seen], weights=w))
-        elif setup.spec.n_classes is None:
-            values.append(getattr(scores, name)(y, np.exp(log_p[:, 1]), w))
+            by_row = -np.where(seen, log_p, 0).sum(axis=1)
+        elif model.family.has_event:
+            return getattr(scores, name)(rows.y, np.exp(log_p[:, 1]), rows.weights)
+        elif name == "brier":
+            by_row = np.sum((np.exp(log_p) - seen) ** 2, axis=1)
         else:
-            by_row_score = (
-                np.sum((np.exp(log_p) - seen) ** 2, 1) if name == "brier" else log_p.argmax(1) == y
-            )
-            values.append(np.average(by_row_score, weights=w))
+            by_row = log_p.argmax(axis=1) == rows.y
+        return np.average(by_row, axis=1, weights=rows.weights)
+
+    values = np.concatenate(list(map(of_batch, batches(len(coefs), 64.0 * seen.size))))
     if np.isnan(values).any():
         raise DataError(
             f"A fold has one outcome only, so it has no {name}. Use fewer folds, or log_loss."
         )
-    return np.array(values)
+    return values

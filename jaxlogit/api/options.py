@@ -9,54 +9,66 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxlogit.core.arguments import flat_along_classes
-from jaxlogit.core.functions import why_not
+from jaxlogit.core import penalties
+from jaxlogit.core.arguments import flatten, on_flat
+from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import Firth, Shrinkage
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import is_sparse
 from jaxlogit.errors import DataError
 from jaxlogit.families.custom import traced
-from jaxlogit.fitting.model import LossTraits, Solver, Specification
+from jaxlogit.families.family import Family
+from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.inference import covariance
 from jaxlogit.names import listing, nearest
 from jaxlogit.runtime.memory import require_memory
 
 
-def specify(dataset: Dataset, loss: LossTraits, penalty: Any) -> Specification:
-    design = dataset.design
-    n_classes = len(dataset.outcome.labels) if dataset.outcome.multiclass else None
-    spec = Specification(loss, design.intercept, np.ones(len(design.names), bool), n_classes)
+def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
+    design, family = dataset.design, family.of(dataset.outcome)
+    unpenalised, note = np.ones(len(design.names), bool), None
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
         if not 0 <= _as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
-        if alpha.any():
-            spec = replace(spec, penalty=replace(penalty, alpha=alpha), unpenalised=alpha == 0)
+        unpenalised, note = alpha == 0, _describe(penalty)
+        penalty = replace(penalty, alpha=alpha) if alpha.any() else None
     elif isinstance(penalty, Firth):
-        if not loss.is_likelihood or dataset.weight_kind == "sampling":
+        if not family.is_likelihood or dataset.weight_kind == "sampling":
             raise DataError(
                 "Firth's penalty corrects a likelihood, so it works neither with sampling_weights "
                 "nor with a loss that is not one. Use jl.L2(alpha)."
             )
         require_dense(dataset, "Firth's penalty")
-        spec = replace(spec, penalty=penalty)
+        note = "Firth, with penalised likelihood-ratio p-values"
     elif callable(penalty) and not isinstance(penalty, type):
-        spec = _with_custom_penalty(spec, penalty)
+        (penalty, unpenalised), note = custom_penalty(penalty, family, len(design.names)), "custom"
     elif penalty is not None:
         raise DataError(
             "penalty must be jl.L2(alpha), jl.L1(alpha), jl.ElasticNet(alpha, l1_ratio), "
             f"jl.Firth() or a function of the coefficients, not {penalty!r}."
         )
-    dense = int(spec.unpenalised.sum() if spec.is_wide else len(design.names)) * (n_classes or 1)
+    offset = (dataset.has_offset, dataset.offset_column)
+    model = Model(family, design, unpenalised, penalty, note, dataset.formula, *offset)
+
+    dense = int(unpenalised.sum() if model.is_wide else model.width) * family.n_predictors
     remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
-    require_memory(80.0 * dense**2, f"the Hessian of {dense:,} coefficients", remedy)
-    if spec.is_wide and not isinstance(dataset.blocks, tuple):
+    need = 80.0 * dense**2 + 24.0 * dense**3 * model.is_firth
+    require_memory(need, f"the Hessian of {dense:,} coefficients", remedy)
+    if model.is_wide and not isinstance(dataset.blocks, tuple):
         require_memory(
-            8.0 * dataset.n_rows * len(design.names),
+            8.0 * dataset.n_rows * model.width,
             "a penalised fit with over 1,500 coefficients holds its rows in memory, and this one",
             "Use fewer columns, or pass a sparse matrix.",
         )
-    return spec
+    return model
+
+
+def _describe(penalty: Shrinkage) -> str:
+    by_term = np.ndim(penalty.alpha) or isinstance(penalty.alpha, Mapping)
+    alpha = "alpha by term" if by_term else f"alpha = {np.float64(penalty.alpha):g}"
+    ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
+    return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
 
 
 def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
@@ -94,35 +106,34 @@ def position(name: Any, names: tuple[str, ...]) -> int:
     return names.index(name)
 
 
-def check_solver(solver: Solver, spec: Specification, dataset: Dataset) -> None:
+def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
     for name in ("max_steps", "batch_size"):
         if getattr(solver, name) is not None:
             require_count(getattr(solver, name), name)
     require_count(solver.seed, "seed", least=0)
     if solver.tol is not None:
         require_fraction(solver.tol, "tol")
-    has_l1 = isinstance(spec.penalty, Shrinkage) and spec.penalty.l1_ratio > 0
-    if reason := why_not(solver.method, solver.batch_size, has_l1, spec.is_firth):
+    if reason := solver.why_not(model.has_l1, model.is_firth):
         raise DataError(reason)
     if not solver.is_newton:
         require_dense(dataset, "An optax solver")
 
 
-def check_devices(devices: Any, spec: Specification, dataset: Dataset) -> None:
+def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
     listed = list(devices) if np.ndim(devices) == 1 else []
     known = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and known and len(set(listed)) == len(listed)):
         raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
     require_dense(dataset, "Sharing rows between devices")
-    if spec.is_wide:
+    if model.is_wide:
         raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
 
 
-def covariance_kind(cov: str | None, spec: Specification, dataset: Dataset) -> str | None:
+def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | None:
     """Which covariance the fit has, if it has a valid one."""
     if cov is not None and cov not in covariance.KINDS:
         raise DataError(f"cov must be one of {listing(covariance.KINDS)}, not {cov!r}.")
-    if spec.is_shrunk:
+    if model.is_shrunk:
         if cov is not None:
             raise DataError(
                 "A penalised fit has no valid Wald errors. Leave out cov, and bootstrap."
@@ -131,19 +142,19 @@ def covariance_kind(cov: str | None, spec: Specification, dataset: Dataset) -> s
     needs_sandwich = {
         "cluster": dataset.n_clusters is not None,
         "sampling_weights": dataset.weight_kind == "sampling",
-        "a loss that is not a likelihood": not spec.loss.is_likelihood,
+        "a loss that is not a likelihood": not model.family.is_likelihood,
     }
     cause = next((name for name, applies in needs_sandwich.items() if applies), None)
     kind = cov or ("HC0" if cause else "model")
     if cause and kind == "model":
         raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'HC0'.")
-    if spec.is_firth and kind != "model":
+    if model.is_firth and kind != "model":
         raise DataError(
             "Robust errors are not valid with Firth's penalty. Fit without cov and cluster, "
             "and use fit.bootstrap(cluster=...)."
         )
     if kind in ("HC2", "HC3") and (
-        spec.n_classes or dataset.n_clusters or not spec.loss.is_likelihood
+        not model.family.has_event or dataset.n_clusters or not model.family.is_likelihood
     ):
         raise DataError(
             f"{kind} needs each row's leverage, so a binary likelihood and no cluster. Use 'HC1'."
@@ -151,7 +162,7 @@ def covariance_kind(cov: str | None, spec: Specification, dataset: Dataset) -> s
     return kind
 
 
-def initial_coef(init: Any, spec: Specification, dataset: Dataset) -> np.ndarray | None:
+def initial_coef(init: Any, model: Model, dataset: Dataset) -> np.ndarray | None:
     """From the shape of `Fit.coef`. NaN, as for a redundant column, starts at zero."""
     if init is None:
         return None
@@ -167,14 +178,14 @@ def initial_coef(init: Any, spec: Specification, dataset: Dataset) -> np.ndarray
         coef = np.array(init, float)
     except (TypeError, ValueError) as error:
         raise DataError(f"init must be made of numbers, not {init!r}.") from error
-    if spec.n_classes is not None and coef.shape == (len(names), spec.n_classes - 1):
+    if model.family.anchored.any() and coef.shape == (len(names), len(model.family.reporting)):
         coef = np.column_stack([np.zeros(len(names)), coef])
-    if coef.shape != spec.shape or np.isinf(coef).any():
+    if coef.shape != model.family.coef_shape(len(names)) or np.isinf(coef).any():
         raise DataError(
             f"init must be finite and shaped like the coefficients, with a value for each of "
             f"{listing(names)}. It has shape {coef.shape}."
         )
-    return np.nan_to_num(coef)
+    return flatten(np.nan_to_num(coef))
 
 
 def require_in_memory(dataset: Dataset, what: str) -> None:
@@ -213,23 +224,20 @@ def _as_number(value: Any) -> float:
     return float(value) if isinstance(value, numbers.Real) else np.nan
 
 
-def _with_custom_penalty(spec: Specification, penalty: Any) -> Specification:
-    function = traced(penalty, "penalty", "(coef)", np.zeros(spec.shape))
-    slopes, flat = (np.asarray(part) for part in _probe_penalty(function, np.zeros(spec.shape)))
-    if not np.isfinite(slopes).all():
+def custom_penalty(penalty: Any, family: Family, width: int) -> tuple[CustomPenalty, np.ndarray]:
+    """The function as it is now, and the columns that it leaves free."""
+    shape = family.coef_shape(width)
+    function = on_flat(traced(penalty, "penalty", "(coef)", np.zeros(shape)), shape)
+    pattern = np.random.default_rng(0).normal(size=np.prod(shape))
+    values, slopes, _ = penalties.derivatives(function, np.outer([0.1, -1, 30], pattern))
+    if not (np.isfinite(slopes).all() and np.isfinite(values).all()):
         raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")
-    unpenalised = ~slopes.any(axis=0).reshape(len(slopes[0]), -1).any(axis=1)
-    if np.any(flat.reshape(len(flat), -1)[:, 0] & ~unpenalised):
+    slopes = slopes.reshape(3, -1, width)
+    unpenalised, shifted = ~slopes.any(axis=(0, 1)), np.abs(slopes.sum(axis=1))
+    ignored = np.all(shifted <= 1e-13 * np.abs(slopes).sum(axis=1), axis=0)
+    if np.any(ignored & ~unpenalised):
         raise DataError(
             "This penalty ignores a shift of all classes, so the softmax has no unique minimum. "
             "Add a term such as jnp.sum(coef.sum(axis=1) ** 2)."
         )
-    return replace(spec, penalty=function, unpenalised=unpenalised)
-
-
-@jax.jit
-def _probe_penalty(penalty: Any, zeros: jax.Array) -> tuple:
-    pattern = np.random.default_rng(0).normal(size=zeros.shape)
-    points = np.stack([0.1 * pattern, -pattern, 30 * pattern])
-    values, slopes = jax.vmap(jax.value_and_grad(penalty))(points)
-    return (slopes.T + 0 * values).T, flat_along_classes(penalty, zeros)
+    return CustomPenalty(penalty, function), unpenalised

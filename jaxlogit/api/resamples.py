@@ -1,7 +1,6 @@
 """From the options of a bootstrap to its resamples and their refits."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,9 @@ from jaxlogit.api.fitted import Fitted
 from jaxlogit.core.status import Status
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
-from jaxlogit.fitting import by_row
 from jaxlogit.fitting.refit import Refits, Weighting, refit
-from jaxlogit.fitting.solve import Estimate
-from jaxlogit.inference import schemes as resampling
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference import schemes
 from jaxlogit.inference.schemes import Population
 
 KINDS = ("cases", "parametric", "bayesian")
@@ -38,7 +36,8 @@ def drawn(
     options.require_count(n_resamples, "n_resamples")
     options.require_count(seed, "seed", least=0)
     options.require_choice(kind, "kind", KINDS)
-    block, dataset = fitted.rows("The bootstrap"), fitted.dataset
+    block, dataset, model = fitted.rows("The bootstrap"), fitted.data, fitted.model
+    assert dataset is not None
 
     def labels(values: Any, role: str) -> np.ndarray:
         return column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
@@ -49,22 +48,22 @@ def drawn(
         kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
     )
     if kind != "parametric":
-        group = resampling.population(block, dataset.weight_kind == "frequency", strata, cluster)
-        draw = resampling.bayesian if kind == "bayesian" else resampling.with_replacement
+        group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
+        draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
         return Plan(group, draw(group, seed), n_resamples, scheme)
-    if scheme != kind or dataset.weight_kind == "sampling" or not fitted.spec.loss.is_likelihood:
+    if scheme != kind or dataset.weight_kind == "sampling" or not fitted.model.family.is_likelihood:
         raise DataError(
             "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
             "ignore clusters, strata and sampling_weights. Use kind='cases'."
         )
-    z = by_row.linear_predictor(block.X, fitted.coef, block.offset)
-    group, weighting = resampling.parametric(block, by_row.chances(fitted.spec.loss, z), seed)
+    z = model.predictors(block.X, fitted.estimate.coef, block.offset)
+    group, weighting = schemes.parametric(block, np.exp(model.family.log_chances(z)).T, seed)
     return Plan(group, weighting, n_resamples, scheme)
 
 
 def given(fitted: Fitted, indices: Any) -> Plan:
-    indices = _checked_indices(indices, fitted.dataset.n_rows)
-    group, weighting = resampling.by_index(fitted.rows("The bootstrap"), indices)
+    indices = _checked_indices(indices, fitted.estimate.sample.n_rows)
+    group, weighting = schemes.by_index(fitted.rows("The bootstrap"), indices)
     return Plan(group, weighting, len(indices), "given indices")
 
 
@@ -81,23 +80,24 @@ def run(
         options.require_count(batch_size, "batch_size")
         batch_size = min(batch_size, n_refits)
     if devices is not None:
-        options.require_dense(fitted.dataset, "Sharing resamples between devices")
+        fitted.rows("Sharing resamples between devices", dense=True)
         if not len(devices):
             raise DataError("devices needs at least one device.")
     counts = group.counts if group.unit is None else group.counts[group.unit]
     variances = variation * counts * group.copy_weights**2
-    found = on_population(fitted, group)
     refits = refit(
-        found, weighting, n_refits, variances=variances, batch_size=batch_size, devices=devices
+        on_population(fitted, group), weighting, n_refits, variances, batch_size, devices
     )
     if failed := count_endings(refits.status)["failed"]:
         warn(f"{failed:,} of {n_refits:,} refits did not converge. They are NaN, and left out.")
     return refits
 
 
-def on_population(fitted: Fitted, group: Population) -> Estimate:
-    found = fitted.found
-    return found._replace(setup=replace(found.setup.on(group.rows), devices=None))
+def on_population(fitted: Fitted, group: Population) -> Solved:
+    assert fitted.solved is not None
+    problem = fitted.solved.problem
+    same = group.rows is problem.block
+    return fitted.solved._replace(problem=problem if same else problem.on(group.rows))
 
 
 def count_endings(status: np.ndarray) -> dict[str, int]:

@@ -1,13 +1,11 @@
 """`Fit`: a fitted model, and all that can be asked of it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jax.tree_util import Partial
 from scipy.special import ndtr, ndtri
 
 from jaxlogit.api import diagnostics, options, prediction, resamples
@@ -18,8 +16,7 @@ from jaxlogit.api.estimands import Effects
 from jaxlogit.api.report import Report
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
-from jaxlogit.fitting import by_row
-from jaxlogit.inference.effects import value_and_jacobian
+from jaxlogit.inference.effects import Estimand
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -30,47 +27,47 @@ class Fit(Effects):
     @property
     def coef(self) -> Any:
         """A Series by term. For softmax, a table of terms × classes, against the reference."""
-        return self._fitted.labelled(self._fitted.reported(self._fitted.coef), "coef")
+        return self._fitted.labelled(self._fitted.coef, "coef")
 
     @property
     def se(self) -> Any:
         """Standard errors, shaped as `coef`."""
-        return self._fitted.labelled(self._fitted.errors(), "se")
+        return self._fitted.labelled(self._fitted.se, "se")
 
     @property
     def cov(self) -> pd.DataFrame:
         fitted = self._fitted
-        spread = fitted.spread() + fitted.blank[:, None]
-        return pd.DataFrame(spread @ spread.T, fitted.index.view(), fitted.index.view())
+        root = fitted.model.reported(fitted.root) + fitted.blank
+        return pd.DataFrame(root.T @ root, fitted.model.index, fitted.model.index)
 
     @property
     @in_float64
     def p_values(self) -> Any:
         """By Wald's test or, with Firth's penalty, by the penalised likelihood ratio."""
         fitted = self._fitted
-        if fitted.spec.is_firth:
+        if fitted.model.is_firth:
             return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
-        return fitted.labelled(_wald_p(fitted.reported(fitted.coef), fitted.errors()), "p")
+        return fitted.labelled(_wald_p(fitted.coef, fitted.se), "p")
 
     @property
     def n_rows(self) -> int:
         """The rows that were used."""
-        return self._fitted.dataset.n_rows
+        return self._fitted.estimate.sample.n_rows
 
     @property
     def n_dropped(self) -> int:
         """The rows that were left out for a missing value."""
-        return self._fitted.dataset.n_dropped
+        return self._fitted.estimate.sample.n_dropped
 
     @property
     def n_steps(self) -> int:
         """The solver's steps on all the rows, after any head start from a sample of them."""
-        return self._fitted.found.n_steps
+        return self._fitted.estimate.n_steps
 
     @property
     def classes(self) -> tuple[Any, ...]:
         """(non-event, event), or the softmax classes in the order of `predict_proba`."""
-        return tuple(self._fitted.dataset.outcome.labels[k] for k in self._fitted.class_order)
+        return self._fitted.model.family.classes
 
     @property
     def loglik(self) -> float:
@@ -81,7 +78,7 @@ class Fit(Effects):
     def deviance(self) -> float:
         return 2 * (self._summed_loss("deviance") - self._grouping[0])
 
-    @functools.cached_property
+    @property
     @in_float64
     def null_deviance(self) -> float:
         likelihood.require_likelihood(self._fitted, "deviance")
@@ -99,7 +96,7 @@ class Fit(Effects):
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """Intervals for the coefficients: "wald", or "profile", which is the default for Firth."""
         fitted = self._fitted
-        method = ("profile" if fitted.spec.is_firth else "wald") if method is None else method
+        method = ("profile" if fitted.model.is_firth else "wald") if method is None else method
         if method not in ("wald", "profile"):
             raise DataError(
                 f"method must be 'wald' or 'profile', not {method!r}. "
@@ -109,10 +106,8 @@ class Fit(Effects):
         if method == "profile":
             limits = likelihood.profile_intervals(fitted, level)
         else:
-            limits = _wald_limits(
-                fitted.reported(fitted.coef) + fitted.blank, fitted.errors(), level
-            )
-        return pd.DataFrame(limits, fitted.index.view(), pd.Index(["lower", "upper"]))
+            limits = _wald_limits(fitted.coef, fitted.se, level)
+        return pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
 
     def summary(
         self, method: str | None = None, level: float = 0.95, per: Mapping[str, float] | None = None
@@ -126,29 +121,26 @@ class Fit(Effects):
 
         For softmax, a table with a column for each class. An incomplete row gives NaN.
         """
-        fitted = self._fitted
-        X, offset, index = prediction.new_rows(fitted, new, offset)
-        chances = by_row.chances(fitted.spec.loss, by_row.linear_predictor(X, fitted.coef, offset))
-        if fitted.spec.n_classes is None:
-            return chances[:, 1].copy()
-        return pd.DataFrame(chances[:, fitted.class_order], index, pd.Index(self.classes))
+        model, coef = self._fitted.model, self._fitted.estimate.coef
+        X, offset, index = prediction.new_rows(self._fitted, new, offset)
+        chances = np.exp(model.family.log_chances(model.predictors(X, coef, offset)))
+        return model.family.probabilities(chances, index)
 
     def predict(self, new: Any = None, threshold: float = 0.5, *, offset: Any = None) -> np.ndarray:
         """The event's label where its probability is at least `threshold`, and else the other.
 
         For softmax, the most probable class. An incomplete row gives None.
         """
-        multiclass = self._fitted.spec.n_classes is not None
+        family = self._fitted.model.family
         # Infinity is the threshold that `jl.evaluate` gives for "never predict the event".
         valid = np.asarray(threshold).dtype.kind in "iuf" and (
             0 <= threshold <= 1 or threshold == np.inf
         )
-        if not valid or (multiclass and threshold != 0.5):
+        if not valid or not (family.has_event or threshold == 0.5):
             raise DataError("threshold must be a probability, and is only for a binary outcome.")
         p = np.asarray(self.predict_proba(new, offset=offset))
-        choice = p.argmax(axis=1) if multiclass else (p >= threshold).astype(int)
-        labels = pd.Index(self.classes).to_numpy()[choice]
-        unknown = np.isnan(p[:, 0] if multiclass else p)
+        labels = pd.Index(self.classes).to_numpy()[family.choose(p, threshold)]
+        unknown = np.isnan(p if p.ndim == 1 else p[:, 0])
         return np.where(unknown, np.array(None), labels.astype(object)) if unknown.any() else labels
 
     @in_float64
@@ -213,30 +205,30 @@ class Fit(Effects):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _infer(self, function: Partial, method: str | None, level: float) -> pd.DataFrame:
+    def _infer(self, estimand: Estimand, method: str | None, level: float) -> pd.DataFrame:
         if method not in (None, "wald"):
             raise DataError(
                 f"A fit gives 'wald' intervals here, not {method!r}. Others need fit.bootstrap()."
             )
         options.require_level(level)
-        value, slopes = map(np.asarray, value_and_jacobian(function, self._fitted.coef))
-        se = self._fitted.errors(slopes)
+        value, slopes = estimand.linearised(self._fitted.estimate.coef)
+        se = np.linalg.norm(slopes @ self._fitted.root.T, axis=1)
         lower, upper = _wald_limits(value, se, level).T
         return pd.DataFrame(
             {"estimate": value, "se": se, "lower": lower, "upper": upper, "p": _wald_p(value, se)}
         )
 
-    @functools.cached_property
-    def _grouping(self) -> tuple[float, float, float]:
-        return likelihood.grouping_terms(self._fitted)
+    @property
+    def _grouping(self) -> list[float]:
+        return likelihood.grouping_terms(self._fitted).tolist()
 
     def _summed_loss(self, what: str) -> float:
         likelihood.require_likelihood(self._fitted, what)
-        return self._fitted.mean_loss * self._fitted.found.setup.total
+        return self._fitted.estimate.mean_loss * self._fitted.estimate.total
 
     def _criterion(self, name: str, price: float) -> float:
         likelihood.require_plain_likelihood(self._fitted, name, robust_too=False)
-        return float(price * self._fitted.found.setup.free.sum() - 2 * self.loglik)
+        return float(price * self._fitted.estimate.n_free - 2 * self.loglik)
 
 
 def _wald_limits(value: np.ndarray, se: np.ndarray, level: float) -> np.ndarray:

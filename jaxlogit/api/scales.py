@@ -30,21 +30,21 @@ def exponentiate(
     fitted: Fitted, logs: pd.DataFrame, per: Mapping[str, float] | None
 ) -> pd.DataFrame:
     """From rows of coefficients to odds ratios, without the intercept."""
-    names = fitted.dataset.design.names
+    names = fitted.model.design.names
     units = np.ones(len(names))
     for name, size in checked_units(per).items():
         units[options.position(name, names)] = size
     with np.errstate(over="ignore"):
         ratios = pd.DataFrame(
-            np.exp(logs.to_numpy().T * fitted.by_reported(units)).T, logs.index, logs.columns
+            np.exp(logs.to_numpy().T * fitted.model.by_reported(units)).T, logs.index, logs.columns
         )
-    return ratios.loc[fitted.by_reported(np.arange(len(names)) >= fitted.spec.intercept)]
+    return ratios.loc[fitted.model.by_reported(np.arange(len(names)) >= fitted.model.intercept)]
 
 
 def require_odds(fitted: Fitted) -> None:
-    if not fitted.spec.loss.has_odds:
+    if not fitted.model.family.has_odds:
         raise DataError(
-            f"The coefficients of the {fitted.spec.loss.name} loss are not log-odds, so there are "
+            f"The coefficients of the {fitted.model.family.name} loss are not log-odds, so there are "
             "no odds ratios. Use conf_int() or risks()."
         )
 

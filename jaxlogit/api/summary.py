@@ -8,8 +8,7 @@ import pandas as pd
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.report import Report, interval, number, p_value
-from jaxlogit.api.scales import exponentiate, is_number
-from jaxlogit.core.penalties import Shrinkage
+from jaxlogit.api.scales import exponentiate
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing
 
@@ -30,19 +29,19 @@ def summarise(
     resampled_method: str | None = None,
 ) -> Report:
     fitted = fit._fitted
-    has_odds, has_errors = fitted.spec.loss.has_odds, fitted.root is not None
+    has_odds, has_errors = fitted.model.family.has_odds, fitted.estimate.root is not None
     if per and not has_odds:
         raise DataError("per scales odds ratios, which this loss does not have.")
-    table = pd.DataFrame({"coef": fitted.reported(fitted.coef) + fitted.blank}, fitted.index.view())
+    table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
     if has_errors:
-        table["se"] = fitted.errors() + fitted.blank
+        table["se"] = fitted.se
         table["p"] = np.ravel(fit.p_values.to_numpy().T)
     if has_odds:
         table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
 
     sources: list[tuple[str, Any, str]] = []
     if has_errors or method is not None:
-        sources.append(("", fit, method or ("profile" if fitted.spec.is_firth else "wald")))
+        sources.append(("", fit, method or ("profile" if fitted.model.is_firth else "wald")))
     if resamples is not None:
         sources.append(("bootstrap_", resamples, resampled_method or "percentile"))
     shown = {"coef": "coef", "se": "se", "p": "p", "odds_ratio": "odds ratio"}
@@ -57,10 +56,11 @@ def summarise(
             [f"{100 * level:g}% {_METHODS.get(name, name)}", *(interval(*pair) for pair in pairs)]
         )
 
-    names = fitted.dataset.design.names
+    names = fitted.model.design.names
     units = [f" (per {per[name]:g})" if per and name in per else "" for name in names]
     labels = [
-        a + b for a, b in zip(fitted.labels, fitted.by_reported(np.array(units)), strict=True)
+        a + b
+        for a, b in zip(fitted.model.labels, fitted.model.by_reported(np.array(units)), strict=True)
     ]
     cells = tuple(zip(["term", *labels[:_MOST_ROWS]], *columns, strict=True))
     notes = _notes(fit, len(labels)) + ([] if resamples is None else _bootstrap_notes(resamples))
@@ -77,54 +77,34 @@ def _cells(table: pd.DataFrame, name: str) -> list[str]:
 
 
 def describe_outcome(fitted: Fitted) -> str:
-    dataset, totals = fitted.dataset, fitted.found.setup.outcomes
-    outcome, weighted = dataset.outcome, " by weight" if dataset.weight_kind == "sampling" else ""
-    if outcome.multiclass:
-        classes = f"{len(totals)} classes against the reference {outcome.labels[0]}"
-        return f"Outcome: {outcome.name}, {classes}"
-    event = (
-        f"successes in {outcome.name}"
-        if dataset.has_trials
-        else f"{outcome.name} = {outcome.labels[1]}"
-    )
-    return f"Event: {event} ({totals[1]:,.10g} of {totals.sum():,.10g}{weighted})"
+    totals, sample = fitted.estimate.outcomes, fitted.estimate.sample
+    return fitted.model.family.describe(totals, sample.has_trials, sample.weight_kind == "sampling")
 
 
 def describe_rows(fitted: Fitted) -> str:
-    dataset = fitted.dataset
-    text = f"Rows used: {dataset.n_rows:,}"
-    text += f" ({dataset.n_dropped:,} dropped for missing values)" if dataset.n_dropped else ""
-    text += f", with {dataset.weight_kind} weights" if dataset.weight_kind else ""
-    text += ", with an offset" if dataset.has_offset else ""
-    return text + (f", in {dataset.n_clusters:,} clusters" if dataset.n_clusters else "")
+    sample = fitted.estimate.sample
+    text = f"Rows used: {sample.n_rows:,}"
+    text += f" ({sample.n_dropped:,} dropped for missing values)" if sample.n_dropped else ""
+    text += f", with {sample.weight_kind} weights" if sample.weight_kind else ""
+    text += ", with an offset" if fitted.model.has_offset else ""
+    return text + (f", in {sample.n_clusters:,} clusters" if sample.n_clusters else "")
 
 
 def _heading(fitted: Fitted) -> list[str]:
-    name = fitted.spec.loss.name
+    name = fitted.model.family.name
     title = (
         f"{name.capitalize()} regression"
-        if isinstance(fitted.loss, str)
+        if isinstance(fitted.model.family.given, str)
         else f"Regression with the {name} loss"
     )
-    lines = [title + (f": {fitted.dataset.formula}" if fitted.dataset.formula else "")]
+    lines = [title + (f": {fitted.model.formula}" if fitted.model.formula else "")]
     lines += [describe_outcome(fitted), describe_rows(fitted)]
-    if fitted.penalty is not None:
-        lines.append(f"Penalty: {_describe_penalty(fitted)}")
-    if fitted.cov_kind not in (None, "model"):
-        clustered = "cluster-" if fitted.dataset.n_clusters else ""
-        lines.append(f"Standard errors: {clustered}robust ({fitted.cov_kind})")
+    if fitted.model.penalty_note is not None:
+        lines.append(f"Penalty: {fitted.model.penalty_note}")
+    if fitted.estimate.cov_kind not in (None, "model"):
+        clustered = "cluster-" if fitted.estimate.sample.n_clusters else ""
+        lines.append(f"Standard errors: {clustered}robust ({fitted.estimate.cov_kind})")
     return lines
-
-
-def _describe_penalty(fitted: Fitted) -> str:
-    penalty = fitted.penalty
-    if fitted.spec.is_firth:
-        return "Firth, with penalised likelihood-ratio p-values"
-    if not isinstance(penalty, Shrinkage):
-        return "custom"
-    alpha = f"alpha = {float(penalty.alpha):g}" if is_number(penalty.alpha) else "alpha by term"
-    ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
-    return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
 
 
 def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
@@ -133,16 +113,16 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         notes.append(
             f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
         )
-    if fitted.spec.loss.is_likelihood and fitted.dataset.weight_kind != "sampling":
+    if fitted.model.family.is_likelihood and fitted.estimate.sample.weight_kind != "sampling":
         figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
         figures += f" (null {fit.null_deviance:.2f})"
         notes.append(
-            figures + ("" if fitted.spec.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
+            figures + ("" if fitted.model.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
         )
-    if fitted.spec.is_shrunk:
+    if fitted.model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
-    if fitted.found.setup.aliased.any():
-        names = np.array(fitted.dataset.design.names)[fitted.found.setup.aliased].tolist()
+    if fitted.estimate.aliased.any():
+        names = np.array(fitted.model.design.names)[fitted.estimate.aliased].tolist()
         notes.append(f"Redundant, and so NaN: {listing(names, str)}")
     return notes
 
@@ -163,7 +143,7 @@ def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
     ):
         found = [
             f"{label} ({n:,})"
-            for label, n in zip(fitted.labels, marks.sum(axis=0), strict=True)
+            for label, n in zip(fitted.model.labels, marks.sum(axis=0), strict=True)
             if n
         ]
         notes += [f"{text}: {listing(found, str)}"] if found else []

@@ -98,7 +98,7 @@ def _lines_by_term(
     fitted: Fitted, per: Mapping[str, float]
 ) -> tuple[dict[str, list[_Line]], list[str]]:
     """The terms that have odds ratios of their own, and the names of the others."""
-    design, X = fitted.dataset.design, fitted.rows("The table").X
+    design, X = fitted.model.design, fitted.rows("The table").X
     if not design.intercept or not design.terms:
         raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
     found = {term: _lines(fitted, X, term, term in per) for term in design.terms}
@@ -120,11 +120,11 @@ def _lines_by_term(
 
 
 def _lines(fitted: Fitted, X: np.ndarray, term: str, has_unit: bool) -> list[_Line]:
-    design: Any = fitted.dataset.design
+    design: Any = fitted.model.design
     others = {name for other, names in design.variables.items() if other != term for name in names}
     if len(design.parts[term]) > 1 or others.intersection(design.variables[term]):
         return []  # The term cannot change while all the others stay as they are.
-    frame: Any = fitted.dataset.frame
+    frame: Any = fitted.dataset("The table").frame
     columns = X[:, np.array(design.terms[term]) - 1]
     factor = next(each for each in design.factors if each.expression.name == term)
     if hasattr(factor, "levels"):
@@ -153,7 +153,7 @@ def _records(
     events, totals = weights * block.y, weights * (1 if block.trials is None else block.trials)
     adjusted = _log_figures(whole, method, level)
     for term, lines in shown.items():
-        positions, unit = list(fitted.dataset.design.terms[term]), per.get(term, 1)
+        positions, unit = list(fitted.model.design.terms[term]), per.get(term, 1)
         crude = _log_figures(_crude_fit(fitted, positions), method, level)[1:]
         for line in lines:
             record = {
@@ -176,18 +176,18 @@ def _records(
 
 def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
     """From the whole model's own columns, so that rows, levels and transforms stay the same."""
-    block, dataset = fitted.rows("The table"), fitted.dataset
-    names = pd.Index([dataset.design.names[j] for j in positions])
-    is_sampled = dataset.weight_kind == "sampling"
+    block = fitted.rows("The table")
+    names = pd.Index([fitted.model.design.names[j] for j in positions])
+    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
     return fit(
         pd.DataFrame(block.X[:, np.array(positions) - 1], columns=names),
         block.y,
-        penalty=fitted.penalty,
+        penalty=fitted.model.penalty,
         trials=block.trials,
         offset=block.offset,
         freq_weights=None if is_sampled else block.weights,
         sampling_weights=block.weights if is_sampled else None,
-        cov=fitted.cov_kind,
+        cov=fitted.estimate.cov_kind,
         cluster=block.cluster,
     )
 
@@ -195,7 +195,7 @@ def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
 def _log_figures(model: Fit, method: str, level: float) -> np.ndarray:
     figures = np.column_stack([model.coef, model.conf_int(method, level), model.p_values])
     # The column that is kept in place of a redundant one has absorbed that one's effect.
-    figures[~model._fitted.is_estimable(np.eye(len(figures)))] = np.nan
+    figures[~model._fitted.estimate.is_estimable(np.eye(len(figures)))] = np.nan
     return figures
 
 
@@ -225,19 +225,19 @@ def _cells(table: pd.DataFrame, level: float) -> tuple[tuple[str, ...], ...]:
 def _notes(
     fitted: Fitted, table: pd.DataFrame, left_out: list[str], method: str
 ) -> tuple[str, ...]:
-    dataset = fitted.dataset
+    sample = fitted.estimate.sample
     how = "Wald intervals" if method == "wald" else "Profile-likelihood intervals"
-    if fitted.spec.is_firth:
+    if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
-    elif fitted.cov_kind != "model":
-        robust = "cluster-robust" if dataset.n_clusters else "robust"
-        how += f" and p-values, from {robust} errors ({fitted.cov_kind})."
+    elif fitted.estimate.cov_kind != "model":
+        robust = "cluster-robust" if sample.n_clusters else "robust"
+        how += f" and p-values, from {robust} errors ({fitted.estimate.cov_kind})."
     else:
         how += " and p-values." if method == "wald" else "; Wald p-values."
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
-    if dataset.has_offset:
+    if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
-    if dataset.weight_kind:
+    if sample.weight_kind:
         notes.append("Events and totals are sums of weights.")
     if left_out:
         notes.append(f"Also adjusted for, but with no single odds ratio: {', '.join(left_out)}")

@@ -1,5 +1,6 @@
-"""From the arguments of `jl.core`'s functions to a `Problem`."""
+"""From the arguments of `jl.core`'s functions to an `Objective`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,26 +8,29 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import Partial
-from jaxtyping import Array
 
 from jaxlogit.core import losses, penalties
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.matrix import Dense
-from jaxlogit.core.objective import Problem, Rows
+from jaxlogit.core.objective import Objective, Rows
 from jaxlogit.core.tracing import as_pytree
+from jaxlogit.runtime.forks import refuse_forked_jax
 
 BINARY = (losses.logistic, losses.probit, losses.cloglog)
 
 
 def build(
     coef: Any, X: Any, y: Any, loss: Any, weights: Any, offset: Any, penalty: Any
-) -> tuple[Problem, Array]:
-    """The problem and the coefficients (zeros if None), all in one floating-point type."""
+) -> tuple[Objective, Array, tuple[int, ...]]:
+    """The objective, the flat coefficients (zeros if None) and the caller's shape for them."""
+    refuse_forked_jax()
     X, coef = jnp.asarray(X), None if coef is None else jnp.asarray(coef)
     dtypes = [X.dtype] if coef is None else [X.dtype, coef.dtype]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     dtype = max(floats, key=lambda t: t.itemsize, default=jnp.result_type(float))
-    loss = _loss_function(loss)
+    loss = loss_function(loss)
     X, y = X.astype(dtype), _outcomes(y, loss, coef, dtype)
     if X.ndim != 2 or y.ndim == 0 or len(y) != len(X) or X.size == 0:
         raise ValueError(f"X must be rows × columns and y as long: got {X.shape} and {y.shape}.")
@@ -35,9 +39,9 @@ def build(
     coef = jnp.zeros(shape, dtype) if coef is None else coef.astype(dtype)
     if coef.shape != shape:
         raise ValueError(f"The coefficients must have shape {shape}, not {coef.shape}.")
-    weights = _spread(1 if weights is None else weights, y.shape[:1], dtype, "weights")
+    weights = _repeated(1 if weights is None else weights, y.shape[:1], dtype, "weights")
     weights = _nan_unless(weights >= 0, weights)
-    offset = None if offset is None else _spread(offset, y.shape, dtype, "offset")
+    offset = None if offset is None else _repeated(offset, y.shape, dtype, "offset")
 
     row = jax.ShapeDtypeStruct(y.shape[1:], dtype)
     traced = Partial(loss) if loss in losses.BY_NAME.values() else as_pytree(loss, "loss", row, row)
@@ -47,17 +51,39 @@ def build(
         # Adding a number to every class changes nothing, so the first class is held where no
         # penalty settles the choice.
         free = free.at[:, 0].set(~jnp.all(unpenalised, axis=1))
-    rows, scale = Rows(Dense(X), y, weights, offset), column_scale(X, shape)
-    return Problem((rows,), jnp.sum(weights), traced, free, scale, smooth, l1), coef
+    y, offset = (a if a is None else a.reshape(len(X), -1).T for a in (y, offset))
+    blocks, total = (Rows(Dense(X.T), y, weights, offset),), jnp.sum(weights)
+    loss, scale = losses.on_vectors(traced, shape[1:]), column_scale(X.T, coef.size)
+    return Objective(blocks, total, loss, flatten(free), scale, smooth, l1), flatten(coef), shape
 
 
-def column_scale(X: Array, shape: tuple[int, ...]) -> Array:
+def flatten(coef: Any) -> Any:
+    """From columns × predictors, as callers hold them, to one predictor after another."""
+    return coef.reshape(len(coef), -1).T.ravel()
+
+
+def unflatten(flat: Any, shape: tuple[int, ...]) -> Any:
+    """The reverse, along the last axis."""
+    lead = flat.shape[:-1]
+    return flat.reshape(*lead, -1, shape[0]).mT.reshape(*lead, *shape)
+
+
+def on_flat(penalty: Partial, shape: tuple[int, ...]) -> Partial:
+    return Partial(_unflattening(shape), penalty)
+
+
+@functools.lru_cache(64)
+def _unflattening(shape: tuple[int, ...]) -> Callable[[Partial, Array], Array]:
+    return lambda penalty, flat: penalty(unflatten(flat, shape))
+
+
+def column_scale(columns: Array, size: int) -> Array:
     """The largest |x| for each coefficient. A mean would hide a step that moves only a few rows."""
-    size = jnp.max(jnp.abs(jax.lax.stop_gradient(X)), axis=0)
-    return _spread(jnp.where(size > 0, size, 1), shape, X.dtype, "X")
+    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(columns)), axis=1)
+    return jnp.tile(jnp.where(largest > 0, largest, 1), size // len(columns))
 
 
-def _loss_function(loss: Any) -> Callable[..., Any]:
+def loss_function(loss: Any) -> Callable[..., Any]:
     if isinstance(loss, str) and loss in losses.BY_NAME:
         return losses.BY_NAME[loss]
     if not callable(loss):
@@ -91,7 +117,7 @@ def _nan_unless(valid: Array, values: Array) -> Array:
     return values * jnp.where(valid, 1, jnp.nan).astype(values.dtype)
 
 
-def _spread(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+def _repeated(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
     """Repeat `values` along the trailing axes of `shape`."""
     values = jnp.asarray(values).astype(dtype)
     if values.shape != shape[: values.ndim]:
@@ -102,11 +128,12 @@ def _spread(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array
 def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, Any, Array]:
     """The smooth part, the L1 strengths, and which coefficients feel neither."""
     if penalty is None or isinstance(penalty, penalties.Firth):
-        return penalty, None, jnp.ones(coef.shape, bool)
+        return None if penalty is None else Jeffreys(), None, jnp.ones(coef.shape, bool)
     if not isinstance(penalty, penalties.Shrinkage):
         if not callable(penalty):
             raise TypeError(f"penalty must be L1, L2, ElasticNet, Firth or a function: {penalty!r}")
-        return as_pytree(penalty, "penalty", coef), None, flat_along_classes(penalty, coef)
+        smooth = penalties.Smooth(on_flat(as_pytree(penalty, "penalty", coef), coef.shape))
+        return smooth, None, _ignores_shift(penalty, coef)
 
     spread = None
     if penalty.standardize:
@@ -114,16 +141,16 @@ def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, 
         shifted = X - X[:1]  # makes a constant column exactly zero, and so leaves it free
         variance = jnp.sum(share * (shifted - jnp.sum(share * shifted, 0, keepdims=True)) ** 2, 0)
         spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
-        spread = _spread(spread, coef.shape, coef.dtype, "X")
-    alpha = _spread(penalty.alpha, coef.shape, coef.dtype, "alpha")
+        spread = _repeated(spread, coef.shape, coef.dtype, "X")
+    alpha = _repeated(penalty.alpha, coef.shape, coef.dtype, "alpha")
     penalty = jax.tree.map(lambda a: jnp.asarray(a).astype(coef.dtype), penalty)
     both = penalties.strengths(penalty, alpha, spread)
     l1, l2 = (_nan_unless(strength >= 0, strength) for strength in both)
-    smooth = None if isinstance(penalty, penalties.L1) else Partial(penalties.ridge, l2)
-    return smooth, None if isinstance(penalty, penalties.L2) else l1, (l1 == 0) & (l2 == 0)
+    smooth = None if isinstance(penalty, penalties.L1) else penalties.Ridge(flatten(l2))
+    return smooth, None if isinstance(penalty, penalties.L2) else flatten(l1), (l1 == 0) & (l2 == 0)
 
 
-def flat_along_classes(penalty: Any, coef: Array) -> Array:
+def _ignores_shift(penalty: Any, coef: Array) -> Array:
     """For each row of softmax coefficients, whether `penalty` ignores a shift of all classes."""
     if coef.ndim == 1:
         return jnp.zeros(coef.shape, bool)

@@ -1,45 +1,80 @@
-"""Loops and branches that work both compiled and from Python.
+"""Loops and branches that work both in NumPy and under JAX's tracing.
 
-Data in a JAX array is solved in one compiled program. Sparse and streamed data cannot enter one,
-so the very same solver then runs a step at a time.
+Each solver is written once against these. `jl.core` traces it, and `vmap` gives it a batch.
+`jl.fit` runs it in NumPy, where a batch is a leading axis, and nothing but the loss is compiled.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.core
 import jax.numpy as jnp
+import numpy as np
 
+Array = Any  # of NumPy or of JAX
 T = TypeVar("T")
 
-
-def repeat(running: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
-    """`while running(state): state = step(state)`."""
-    if isinstance(running(state), jax.core.Tracer):
-        return jax.lax.while_loop(running, step, state)
-    while running(state):
-        state = step(state)
-    return state
+_HOST = (np.ndarray, np.generic)
 
 
-def either(condition: Any, usual: Callable[..., T], rare: Callable[..., T], *arguments: Any) -> T:
-    """`(usual if condition else rare)(*arguments)`.
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, _HOST) else jnp
 
-    Under vmap, `lax.cond` always runs both branches. A loop runs only if some member needs it.
+
+def repeat(running: Callable[..., Array], step: Callable[..., T], state: T, *fixed: Any) -> T:
+    """`while running(state, *fixed): state = step(state, *fixed)`.
+
+    Members of a NumPy batch leave it as they finish, so that they cost nothing more.
     """
-    if not isinstance(condition, jax.core.Tracer):
-        return (usual if condition else rare)(*arguments)
+    going = running(state, *fixed)
+    if not isinstance(going, _HOST):
+        return jax.lax.while_loop(lambda s: running(s, *fixed), lambda s: step(s, *fixed), state)
+    while going.all() if going.ndim else going:
+        state = step(state, *fixed)
+        going = running(state, *fixed)
+    if not (going.ndim and going.any()):
+        return state
+    rest = repeat(running, step, *(select(part, going) for part in (state, *fixed)))
+    return jax.tree.map(lambda whole, part: replaced(whole, going, part), state, rest)
 
-    def once(state: tuple[Any, T]) -> tuple[Any, T]:
-        # Tied to the state, or the compiler would move the work out of the loop.
-        return True, rare(*jax.lax.optimization_barrier((arguments, state[0]))[0])
 
-    return repeat(lambda state: ~state[0], once, (condition, usual(*arguments)))[1]
+def select(batch: T, members: Array) -> T:
+    """Some members of a batch: of an object that can `select`, or else of each of its arrays."""
+    own: Any = getattr(batch, "select", None)
+    return own(members) if own else jax.tree.map(lambda array: array[members], batch)
 
 
-def choose(condition: Any, if_true: T, if_false: T) -> T:
-    """`if_true if condition else if_false`, for whole pytrees."""
-    if isinstance(condition, jax.core.Tracer):
-        return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-    return if_true if condition else if_false
+def select_if_batched(array: Array, members: Array, ndim: int) -> Array:
+    """An array with only its own `ndim` axes is shared by all the members."""
+    return array[members] if np.ndim(array) > ndim else array
+
+
+def replaced(whole: np.ndarray, members: Array, part: Array) -> np.ndarray:
+    whole = np.array(whole)
+    whole[members] = part
+    return whole
+
+
+def choose(condition: Array, if_true: T, if_false: T) -> T:
+    """`if_true if condition else if_false`, for whole pytrees, and for each member of a batch."""
+    if isinstance(condition, bool | np.bool_):
+        return if_true if condition else if_false
+    xp = namespace(condition)
+
+    def pick(a: Array, b: Array) -> Array:
+        if xp is np and isinstance(a, np.ndarray) and a.ndim > 1 and condition.all():
+            return a
+        spare = max(np.ndim(a), np.ndim(b)) - condition.ndim
+        return xp.where(condition.reshape(condition.shape + (1,) * spare), a, b)
+
+    return jax.tree.map(pick, if_true, if_false)
+
+
+def each(values: Array) -> Array:
+    """A number for each member, ready to multiply that member's vector."""
+    return values if isinstance(values, float) else values[..., None]
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Along the last axis."""
+    return np.vecdot(a, b) if isinstance(a, np.ndarray) else (a * b).sum(axis=-1)

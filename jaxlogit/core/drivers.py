@@ -1,18 +1,17 @@
-"""The compiled programs that run a solver on a `Problem`."""
+"""A whole solve as one traced program, for `jl.core`, optax and devices."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax import Array
 
-from jaxlogit.core import first_order, losses, newton
+from jaxlogit.core import first_order, newton
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.implicit import as_solution
-from jaxlogit.core.objective import Problem, approximate, l1_value, row_derivatives
-from jaxlogit.core.penalties import Firth
+from jaxlogit.core.objective import Objective, expand, l1_value, row_derivatives
 from jaxlogit.core.status import RUNNING, Status
-from jaxlogit.core.whitening import whiten
+from jaxlogit.core.whitening import for_each_predictor, whiten
 
 
 class Solution(NamedTuple):
@@ -28,118 +27,130 @@ class Trace(NamedTuple):
     loss: Array
 
 
-@functools.partial(jax.jit, static_argnames=("solver", "batch_size"))
-def solve(
-    problem: Problem,
-    start: Array,
-    max_steps: int | None,
-    tol: float | None,
-    seed: int,
-    solver: Any,
-    batch_size: int | None,
-) -> Solution:
+@jax.tree_util.register_pytree_node_class
+class Solver(NamedTuple):
+    method: Any = "newton"  # or an optax optimizer
+    batch_size: int | None = None
+    max_steps: Any = None
+    tol: Any = None
+    seed: Any = 0
+
+    @property
+    def is_newton(self) -> bool:
+        return isinstance(self.method, str)
+
+    def tree_flatten(self) -> tuple:
+        """The numbers can change without compiling."""
+        return self[2:], self[:2]
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, numbers: tuple) -> "Solver":
+        return cls(*static, *numbers)
+
+    def why_not(self, has_l1: bool, has_firth: bool) -> str | None:
+        """The reason that these options do not go together, if there is one."""
+        method, batch_size = self.method, self.batch_size
+        if isinstance(method, str) and method == "newton":
+            if batch_size is not None:
+                return "batch_size needs an optax solver: Newton's method uses every row."
+        elif not (hasattr(method, "init") and hasattr(method, "update")):
+            wanted = "'newton' or an optax optimizer like optax.lbfgs()"
+            return f"solver must be {wanted}, not {method!r}."
+        elif has_l1:
+            return "An L1 penalty needs solver='newton': optax cannot reach exact zeros."
+        elif batch_size is not None and has_firth:
+            return "Firth's penalty needs every row at each step: leave out batch_size."
+        elif batch_size is not None and batch_size < 1:
+            return f"batch_size must be at least 1, not {batch_size}."
+        return None
+
+
+def minimize(objective: Objective, start: Array, solver: Solver, n_rows: Any) -> newton.State:
+    """Rows from `n_rows` on are padding."""
+    max_steps = solver.max_steps
+    if solver.is_newton:
+        steps = newton.MAX_STEPS if max_steps is None else max_steps
+        return newton.minimize(objective, start, steps, solver.tol)
+    batches = _batches(objective, solver, n_rows)
+    if max_steps is None:
+        max_steps = first_order.MAX_STEPS * (1 if batches is None else 10)
+    return first_order.minimize(solver.method, objective, start, max_steps, solver.tol, batches)
+
+
+def solve(objective: Objective, start: Array, solver: Solver, is_custom: bool) -> Solution:
+    """`minimize`, in coordinates that suit it, with the derivatives of the minimum."""
     axes = None
     # A learning rate and a penalty both refer to the caller's coordinates.
-    if isinstance(solver, str) and problem.l1 is None and problem.penalty in (None, Firth()):
-        problem, start, axes = whiten(problem, start)
-    frozen, start = jax.lax.stop_gradient((problem, start))
-    options = (max_steps, tol, seed, _n_rows(problem), solver, batch_size)
-    coef, status, n_steps = minimize(frozen, start, *options)
-    if getattr(problem.loss, "func", None) not in losses.BY_NAME.values():
-        doubtful = (status == Status.CONVERGED.value) & _rests_on_rounding(frozen, coef, tol)
+    invariant = objective.l1 is None and isinstance(objective.penalty, Jeffreys | None)
+    if solver.is_newton and invariant:
+        objective, start, axes = whiten(objective, start)
+    frozen, start = jax.lax.stop_gradient((objective, start))
+    end = minimize(frozen, start, solver, _n_rows(objective))
+    status = end.status
+    if is_custom:
+        doubtful = (status == Status.CONVERGED.value) & _rests_on_rounding(frozen, end.coef, solver)
         status = jnp.where(doubtful, jnp.int32(Status.SINGULAR), status)
-    coef = as_solution(problem, coef, status == Status.CONVERGED.value)
-    return Solution(coef if axes is None else axes.times(coef), status, n_steps)
+    coef = as_solution(objective, end.coef, status == Status.CONVERGED.value)
+    return Solution(coef if axes is None else for_each_predictor(axes, coef), status, end.n_steps)
 
 
-def _rests_on_rounding(problem: Problem, coef: Array, tol: float | None) -> Array:
+def _rests_on_rounding(objective: Objective, coef: Array, solver: Solver) -> Array:
     """Whether `coef` is no minimum without the rows whose slope is rounding error.
 
     Far out, a plainly written loss has a slope of exactly zero and a meaningless curvature, which
     together would pass for convergence.
     """
-    (rows,) = problem.blocks
-    z, ones = rows.X.times(coef), jnp.ones_like(rows.weights)
+    (rows,) = objective.blocks
+    z, eps = rows.predictors(coef), jnp.finfo(coef.dtype).eps
 
     def slopes(z: Array) -> Array:
-        gradient = row_derivatives(problem.loss, z, rows.y, ones, rows.offset, 1).gradient
-        return jnp.abs(gradient).reshape(len(z), -1).max(axis=1)
+        return jnp.abs(row_derivatives(objective.loss, z, rows.y, 1).gradient).max(axis=0)
 
     # A row that is fitted exactly has no slope either, but unlike a flat one it has some nearby.
-    nudge = jnp.linspace(0.5, 0, z[0].size, dtype=z.dtype).reshape(z[:1].shape)
-    informative = slopes(z) + slopes(z + nudge) > 8 * jnp.finfo(z.dtype).eps
-    weights = jnp.where(informative, rows.weights, 0)
-    rest = problem._replace(blocks=(rows._replace(weights=weights),))
-    step, trusted = newton.direction(coef, approximate(rest, coef), rest)
-    near = jnp.finfo(z.dtype).eps ** 0.25 + (0 if tol is None else tol)
-    return ~(trusted & (newton.relative_size(step, coef, problem.scale) <= near))
+    nudge = jnp.linspace(0.5, 0, len(z), dtype=z.dtype)[:, None]
+    weights = jnp.where(slopes(z) + slopes(z + nudge) > 8 * eps, rows.weights, 0)
+    rest = objective._replace(blocks=(rows._replace(weights=weights),))
+    step, trusted = newton.direction(coef, expand(rest, coef), rest)
+    near = eps**0.25 + (0 if solver.tol is None else solver.tol)
+    return ~(trusted & (newton.measure(step, coef, objective.scale)[0] <= near))
 
 
-@functools.partial(jax.jit, static_argnames=("solver", "batch_size"))
-def minimize(
-    problem: Problem,
-    start: Array,
-    max_steps: int | None,
-    tol: float | None,
-    seed: int,
-    n_rows: int,
-    solver: Any,
-    batch_size: int | None,
-) -> Solution:
-    if isinstance(solver, str):
-        steps = newton.MAX_STEPS if max_steps is None else max_steps
-        end = newton.minimize(functools.partial(approximate, problem), problem, start, steps, tol)
-        return Solution(end.estimate, end.status, end.n_steps)
-    batches = _batches(problem, batch_size, n_rows, seed)
-    if max_steps is None:
-        max_steps = first_order.MAX_STEPS * (1 if batches is None else 10)
-    return Solution(*first_order.minimize(solver, problem, start, max_steps, tol, batches))
-
-
-@functools.partial(jax.jit, static_argnames=("solver", "batch_size", "steps"))
-def trace(
-    problem: Problem,
-    start: Array,
-    seed: int,
-    solver: Any,
-    batch_size: int | None,
-    steps: int,
-) -> Trace:
+def trace(objective: Objective, start: Array, solver: Solver, steps: int) -> Trace:
     def newton_step(state: newton.State) -> newton.State:
         def attempt(s: newton.State) -> newton.State:
-            return newton.advance(s, approximate(problem, s.trial), problem, steps + 1, 0.0)
+            return newton.advance(s, s.trial, expand(objective, s.trial), objective, steps + 1, 0.0)
 
         def unmoved(s: newton.State) -> Array:
             return (s.status == RUNNING) & (s.n_steps == state.n_steps)
 
         return jax.lax.while_loop(unmoved, attempt, state)
 
-    if isinstance(solver, str):
-        first, step = newton_step(newton.start(start)), newton_step
-    else:
-        batches = _batches(problem, batch_size, _n_rows(problem), seed)
-        first = first_order.start(solver, start)
-        # Plain descent needs no softmax class held at zero, since it never inverts a Hessian.
-        problem = problem._replace(free=jnp.ones_like(problem.free))
-        step = functools.partial(first_order.advance, solver, problem, batches=batches)
+    batches = _batches(objective, solver, _n_rows(objective))
+    # Plain descent needs no softmax class held at zero, since it never inverts a Hessian.
+    loose = objective._replace(free=jnp.ones_like(objective.free))
 
     def record(state: Any, _: None) -> tuple[Any, Trace]:
-        return step(state), Trace(state.coef, value(problem, state.coef))
+        if solver.is_newton:
+            return newton_step(state), Trace(state.point, value(objective, state.point))
+        after = first_order.advance(solver.method, loose, state, batches)
+        return after, Trace(state.coef, value(objective, state.coef))
 
+    if solver.is_newton:
+        first = newton_step(newton.start(start))
+    else:
+        first = first_order.start(solver.method, start)
     return jax.lax.scan(record, first, length=steps + 1)[1]
 
 
-def value(problem: Problem, coef: Array) -> Array:
-    return approximate(problem, coef, order=0).value + l1_value(problem.l1, coef)
+def value(objective: Objective, coef: Array) -> Array:
+    return expand(objective, coef, order=0).value + l1_value(objective.l1, coef)
 
 
-def _n_rows(problem: Problem) -> int:
-    return sum(len(rows.y) for rows in problem.blocks)
+def _n_rows(objective: Objective) -> int:
+    return sum(len(rows.weights) for rows in objective.blocks)
 
 
-def _batches(
-    problem: Problem, size: int | None, n_rows: int, seed: int
-) -> first_order.Minibatches | None:
-    if size is None or size >= _n_rows(problem):
+def _batches(objective: Objective, solver: Solver, n_rows: Any) -> first_order.Minibatches | None:
+    if solver.batch_size is None or solver.batch_size >= _n_rows(objective):
         return None
-    return first_order.Minibatches(size, n_rows, jax.random.key(seed))
+    return first_order.Minibatches(solver.batch_size, n_rows, jax.random.key(solver.seed))

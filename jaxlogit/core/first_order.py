@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax import Array
 
 from jaxlogit.core import newton
 from jaxlogit.core.control import choose
-from jaxlogit.core.objective import Problem, approximate
+from jaxlogit.core.objective import Objective, expand
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 20_000
@@ -33,67 +33,71 @@ def start(optimizer: Any, coef: Array) -> State:
     return State(coef, memory, jnp.int32(0), coef, jnp.zeros_like(coef))
 
 
-def advance(optimizer: Any, problem: Problem, state: State, batches: Minibatches | None) -> State:
+def advance(
+    optimizer: Any, objective: Objective, state: State, batches: Minibatches | None
+) -> State:
     """One update."""
     import optax  # slow to load, and Newton's method never needs it
 
     bias = jnp.zeros_like(state.coef)
     if batches is not None:
-        state, problem, bias = _draw_batch(problem, state, batches)
+        state, objective, bias = _draw_batch(objective, state, batches)
 
     def value_fn(coef: Array) -> Array:
-        return approximate(problem, coef, order=0).value - jnp.sum(bias * coef)
+        return expand(objective, coef, order=0).value - jnp.sum(bias * coef)
 
     value, gradient = jax.value_and_grad(value_fn)(state.coef)
-    gradient = jnp.where(problem.free, gradient, 0)
+    gradient = jnp.where(objective.free, gradient, 0)
     # Line searches, as in optax.lbfgs, need the extra arguments. The wrapper lets others drop them.
     update = optax.with_extra_args_support(optimizer).update
     with jax.numpy_dtype_promotion("standard"):  # optax mixes its step counts with floats
         updates, memory = update(
             gradient, state.memory, state.coef, value=value, grad=gradient, value_fn=value_fn
         )
-    coef = jnp.where(problem.free, state.coef + jnp.asarray(updates), state.coef)
+    coef = jnp.where(objective.free, state.coef + jnp.asarray(updates), state.coef)
     return state._replace(coef=coef, memory=memory, n_steps=state.n_steps + 1)
 
 
 def minimize(
     optimizer: Any,
-    problem: Problem,
+    objective: Objective,
     coef: Array,
     max_steps: Any,
     tolerance: Any = None,
     batches: Minibatches | None = None,
-) -> tuple[Array, Array, Array]:
-    """Run until Newton's step says that the minimum is near. Returns coef, status and n_steps."""
+) -> newton.State:
+    """Run until Newton's step says that the minimum is near. That step is not taken."""
     tolerance = jnp.finfo(coef.dtype).eps ** 0.45 if tolerance is None else tolerance
     # A Hessian costs about as much as one gradient for each coefficient.
     between_checks = max(10, coef.size) * (1 if batches is None else _epoch(batches))
 
-    def run_and_check(carry: tuple[State, Array]) -> tuple[State, Array]:
+    def run_and_check(carry: tuple[State, newton.State]) -> tuple[State, newton.State]:
         stop = jnp.minimum(carry[0].n_steps + between_checks, max_steps)
 
         def step(inner: tuple[State, Array]) -> tuple[State, Array]:
             # L-BFGS divides zero by zero once it has converged: keep the last finite point.
-            after = advance(optimizer, problem, inner[0], batches)
+            after = advance(optimizer, objective, inner[0], batches)
             finite = jnp.all(jnp.isfinite(after.coef))
             return choose(finite, after, inner[0]), finite
 
         state, finite = jax.lax.while_loop(
             lambda inner: inner[1] & (inner[0].n_steps < stop), step, (carry[0], jnp.bool_(True))
         )
-        here = approximate(problem, state.coef)
-        remaining, trusted = newton.direction(state.coef, here, problem)
-        arrived = newton.relative_size(remaining, state.coef, problem.scale) <= tolerance
-        return state, first_that_holds(
+        here = expand(objective, state.coef)
+        remaining, trusted = newton.direction(state.coef, here, objective)
+        arrived = newton.measure(remaining, state.coef, objective.scale)[0] <= tolerance
+        status = first_that_holds(
             (~jnp.isfinite(here.value), Status.NOT_FINITE),
             (arrived & trusted, Status.CONVERGED),
             (~finite, Status.NOT_FINITE),
             (state.n_steps >= max_steps, Status.MAX_STEPS),
         )
+        return state, carry[1]._replace(
+            point=state.coef, here=here, n_steps=state.n_steps, status=status
+        )
 
-    first = (start(optimizer, coef), jnp.int32(RUNNING))
-    state, status = jax.lax.while_loop(lambda carry: carry[1] == RUNNING, run_and_check, first)
-    return state.coef, status, state.n_steps
+    first = (start(optimizer, coef), newton.start(coef))
+    return jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, run_and_check, first)[1]
 
 
 def _epoch(batches: Minibatches) -> Array:
@@ -101,8 +105,8 @@ def _epoch(batches: Minibatches) -> Array:
 
 
 def _draw_batch(
-    problem: Problem, state: State, batches: Minibatches
-) -> tuple[State, Problem, Array]:
+    objective: Objective, state: State, batches: Minibatches
+) -> tuple[State, Objective, Array]:
     """Random rows, and their gradient's error at an anchor that moves once an epoch.
 
     Subtracting that error (SVRG; Johnson and Zhang, 2013) makes the noise vanish at the optimum,
@@ -110,15 +114,15 @@ def _draw_batch(
     """
     anchor, anchor_gradient = jax.lax.cond(
         state.n_steps % _epoch(batches) == 0,
-        lambda: (state.coef, approximate(problem, state.coef, order=1).gradient),
+        lambda: (state.coef, expand(objective, state.coef, order=1).gradient),
         lambda: (state.anchor, state.anchor_gradient),
     )
     key = jax.random.fold_in(batches.key, state.n_steps)
     chosen = jax.random.randint(key, (batches.size,), 0, jnp.int32(batches.n_rows), jnp.int32)
-    (rows,) = problem.blocks
+    (rows,) = objective.blocks
     share = batches.size / jnp.asarray(batches.n_rows, state.coef.dtype)
-    batch = problem._replace(
-        blocks=(jax.tree.map(lambda a: a[chosen], rows),), total=problem.total * share
+    batch = objective._replace(
+        blocks=(jax.tree.map(lambda a: a[..., chosen], rows),), total=objective.total * share
     )
-    bias = approximate(batch, anchor, order=1).gradient - anchor_gradient
+    bias = expand(batch, anchor, order=1).gradient - anchor_gradient
     return state._replace(anchor=anchor, anchor_gradient=anchor_gradient), batch, bias

@@ -3,24 +3,22 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxlogit.core import drivers
-from jaxlogit.core.arguments import build
-from jaxlogit.core.drivers import Solution, Trace, minimize
+from jaxlogit.core import drivers, losses
+from jaxlogit.core.arguments import build, loss_function, unflatten
+from jaxlogit.core.drivers import Solution, Solver, Trace
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Problem, approximate
-from jaxlogit.core.penalties import Firth
-
-__all__ = ["gradient", "hessian", "minimize", "objective", "solve", "trace", "why_not"]
-
-Coef = Float[ArrayLike, "columns *classes"]
-Predictors = Float[ArrayLike, "rows columns"]
+from jaxlogit.core.objective import Objective, expand
+from jaxlogit.runtime.tiles import run_whole
 
 
 def objective(
-    coef: Coef,
-    X: Predictors,
+    coef: ArrayLike,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     loss: str | Loss = "logistic",
@@ -37,12 +35,12 @@ def objective(
     >>> round(float(objective(jnp.zeros(2), X, y)), 4)  # ln 2
     0.6931
     """
-    return drivers.value(*build(coef, X, y, loss, weights, offset, penalty))
+    return run_whole(drivers.value, *build(coef, X, y, loss, weights, offset, penalty)[:2])
 
 
 def gradient(
-    coef: Coef,
-    X: Predictors,
+    coef: ArrayLike,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     loss: str | Loss = "logistic",
@@ -51,14 +49,13 @@ def gradient(
     penalty: Any = None,
 ) -> Array:
     """The gradient that the solvers use. An L1 penalty adds alpha·sign(b)."""
-    problem, at = build(coef, X, y, loss, weights, offset, penalty)
-    smooth = approximate(problem, at, order=1).gradient
-    return smooth if problem.l1 is None else smooth + problem.l1 * jnp.sign(at)
+    built, at, shape = build(coef, X, y, loss, weights, offset, penalty)
+    return unflatten(run_whole(_gradient, built, at), shape)
 
 
 def hessian(
-    coef: Coef,
-    X: Predictors,
+    coef: ArrayLike,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     loss: str | Loss = "logistic",
@@ -67,12 +64,13 @@ def hessian(
     penalty: Any = None,
 ) -> Array:
     """The Hessian that the solvers use, shaped as `jax.hessian` shapes it."""
-    problem, at = build(coef, X, y, loss, weights, offset, penalty)
-    return approximate(problem, at).hessian.reshape(at.shape * 2)
+    built, at, shape = build(coef, X, y, loss, weights, offset, penalty)
+    order = unflatten(np.arange(at.size), shape).ravel()
+    return run_whole(expand, built, at).hessian[order][:, order].reshape(shape * 2)
 
 
 def solve(
-    X: Predictors,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     loss: str | Loss = "logistic",
@@ -80,7 +78,7 @@ def solve(
     offset: ArrayLike | None = None,
     penalty: Any = None,
     solver: Any = "newton",
-    init: Coef | None = None,
+    init: ArrayLike | None = None,
     max_steps: int | None = None,
     tol: float | None = None,
     batch_size: int | None = None,
@@ -95,13 +93,15 @@ def solve(
     >>> round(float(solve(X, y).coef[0]), 4)  # ln 3
     1.0986
     """
-    problem, start = build(init, X, y, loss, weights, offset, penalty)
-    _check_solver(solver, problem, batch_size)
-    return drivers.solve(problem, start, max_steps, tol, seed, solver, batch_size)
+    built, start, shape = build(init, X, y, loss, weights, offset, penalty)
+    method = _checked(Solver(solver, batch_size, max_steps, tol, seed), built)
+    is_custom = loss_function(loss) not in losses.BY_NAME.values()
+    found = run_whole(drivers.solve, built, start, method, is_custom=is_custom)
+    return found._replace(coef=unflatten(found.coef, shape))
 
 
 def trace(
-    X: Predictors,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     steps: int,
@@ -110,33 +110,23 @@ def trace(
     offset: ArrayLike | None = None,
     penalty: Any = None,
     solver: Any = "newton",
-    init: Coef | None = None,
+    init: ArrayLike | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Trace:
     """Take exactly `steps` steps, and record the coefficients and the objective after each."""
-    problem, start = build(init, X, y, loss, weights, offset, penalty)
-    _check_solver(solver, problem, batch_size)
-    return drivers.trace(problem, start, seed, solver, batch_size, steps)
+    built, start, shape = build(init, X, y, loss, weights, offset, penalty)
+    method = _checked(Solver(solver, batch_size, seed=seed), built)
+    found = run_whole(drivers.trace, built, start, method, steps=steps)
+    return found._replace(coef=unflatten(found.coef, shape))
 
 
-def why_not(solver: Any, batch_size: int | None, has_l1: bool, has_firth: bool) -> str | None:
-    """The reason that these options do not go together, if there is one."""
-    if isinstance(solver, str) and solver == "newton":
-        if batch_size is not None:
-            return "batch_size needs an optax solver: Newton's method uses every row."
-    elif not (hasattr(solver, "init") and hasattr(solver, "update")):
-        return f"solver must be 'newton' or an optax optimizer like optax.lbfgs(), not {solver!r}."
-    elif has_l1:
-        return "An L1 penalty needs solver='newton': optax cannot reach exact zeros."
-    elif batch_size is not None and has_firth:
-        return "Firth's penalty needs every row at each step: leave out batch_size."
-    elif batch_size is not None and batch_size < 1:
-        return f"batch_size must be at least 1, not {batch_size}."
-    return None
+def _gradient(built: Objective, coef: Array) -> Array:
+    smooth = expand(built, coef, order=1).gradient
+    return smooth if built.l1 is None else smooth + built.l1 * jnp.sign(coef)
 
 
-def _check_solver(solver: Any, problem: Problem, batch_size: int | None) -> None:
-    has_firth = isinstance(problem.penalty, Firth)
-    if reason := why_not(solver, batch_size, problem.l1 is not None, has_firth):
+def _checked(solver: Solver, built: Objective) -> Solver:
+    if reason := solver.why_not(built.l1 is not None, isinstance(built.penalty, Jeffreys)):
         raise ValueError(reason)
+    return solver

@@ -7,38 +7,40 @@ terms of the solution itself, so it can be differentiated again.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax import Array
 
 from jaxlogit.core import curvature, linear
-from jaxlogit.core.objective import Problem, approximate
+from jaxlogit.core.objective import Objective, expand
 from jaxlogit.core.proximal import in_model
 
 
 @jax.custom_jvp
-def as_solution(problem: Problem, coef: Array, converged: Array) -> Array:
-    """`coef` unchanged, with the derivatives of the minimum of `problem`."""
+def as_solution(objective: Objective, coef: Array, converged: Array) -> Array:
+    """`coef` unchanged, with the derivatives of the minimum of `objective`."""
     return coef
 
 
 @as_solution.defjvp
 def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    problem, _, converged = primals
+    objective, _, converged = primals
     coef = as_solution(*primals)
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
-    moving = problem.free if problem.l1 is None else in_model(coef, problem.l1, problem.free)
+    moving = (
+        objective.free if objective.l1 is None else in_model(coef, objective.l1, objective.free)
+    )
 
-    def optimality(problem: Problem) -> Array:
-        gradient = approximate(problem, coef, order=1).gradient
-        return gradient if problem.l1 is None else gradient + problem.l1 * jnp.sign(coef)
+    def optimality(objective: Objective) -> Array:
+        gradient = expand(objective, coef, order=1).gradient
+        return gradient if objective.l1 is None else gradient + objective.l1 * jnp.sign(coef)
 
-    _, push = jax.jvp(optimality, (problem,), (tangents[0],))
+    _, push = jax.jvp(optimality, (objective,), (tangents[0],))
     # The observed Hessian: for probit or cloglog the expected information would be wrong here.
-    hessian = curvature.restrict(approximate(problem, coef).hessian, moving.ravel())
+    hessian = curvature.restrict(expand(objective, coef).hessian, moving)
     factor = linear.cholesky(jax.lax.stop_gradient(hessian))
     # An L1 minimum need not be unique, and then it has no derivative either.
     exists = converged & jnp.all(curvature.sound_pivots(factor, hessian))
     spoil = jnp.where(exists, 1, jnp.nan).astype(coef.dtype)
     # On both sides of the solve, since it masks what does not move in either mode.
-    push = jnp.where(moving, spoil * push, 0).ravel()
+    push = jnp.where(moving, spoil * push, 0)
     change = -spoil * jnp.sum(linear.inverse(hessian) * push[None, :], axis=1)
-    return coef, change.reshape(coef.shape)
+    return coef, change

@@ -7,17 +7,18 @@ all come from these functions by autodiff, so each is spelled for its *derivativ
 -0.5
 """
 
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import erfc
-from jaxtyping import Array, Float
+from jax import Array
+from jax.lax import erfc
 
 __all__ = ["cloglog", "focal", "label_smoothing", "logistic", "probit", "softmax", "squared_error"]
 
-Scalar = Float[Array, ""]
+Scalar = Array
 Loss = Callable[[Array, Array], Array]
 
 
@@ -32,7 +33,7 @@ def logistic(z: Scalar, y: Scalar) -> Scalar:
     return linear + jnp.log1p(jnp.exp(jnp.where(positive, -z, z)))
 
 
-def softmax(z: Float[Array, " classes"], y: Float[Array, " classes"]) -> Scalar:
+def softmax(z: Array, y: Array) -> Scalar:
     """Cross-entropy −Σ yₖ·log(pₖ), where pₖ ∝ exp(zₖ) and y is one-hot.
 
     The winning class is kept out of the sum: inside it, 1 + tiny would round its gradient away.
@@ -107,6 +108,16 @@ def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     series = 1 + jnp.sum(jnp.cumprod(1 - 2 * k) * jnp.exp(-2 * k * jnp.log(t)[None]))
     log_far = jnp.log(series / t) - (t * t + math.log(2 * math.pi)) / 2
     return jnp.where(far, log_far, jnp.log(jnp.where(far, 1, tail))), jnp.log1p(-tail)
+
+
+def on_vectors(loss: jax.tree_util.Partial, shape: tuple[int, ...]) -> jax.tree_util.Partial:
+    """The solvers hold z and y as vectors, whatever `shape` the loss takes them in."""
+    return jax.tree_util.Partial(_reshaping(shape), loss)
+
+
+@functools.cache
+def _reshaping(shape: tuple[int, ...]) -> Callable[[Loss, Array, Array], Array]:
+    return lambda loss, z, y: loss(z.reshape(shape), y.reshape(shape))
 
 
 BY_NAME: dict[str, Loss] = {

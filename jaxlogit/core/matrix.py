@@ -1,73 +1,121 @@
 """The three things that a solver does with X."""
 
+import functools
+import math
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
 
-# A GPU would otherwise round float32 products to about three digits.
-EXACT = jax.lax.Precision.HIGHEST
+from jaxlogit.core.control import Array
 
 
 class Matrix(Protocol):
-    """Dense, sparse, streamed and sharded data differ only here."""
+    """Dense, sparse, streamed and sharded data differ only here.
 
-    def times(self, coef: Any, /) -> Any:
+    Each operation takes a stack of vectors, such as one for each linear predictor, and any batch
+    axis before that.
+    """
+
+    @property
+    def width(self) -> int: ...
+
+    def times(self, coef: Array, /) -> Array:
         """X·b"""
 
-    def transposed_times(self, residuals: Any, /) -> Any:
+    def transposed_times(self, residuals: Array, /) -> Array:
         """Xᵀr"""
 
-    def gram(self, weights: Any, /) -> Any:
-        """XᵀWX. With a K × K weight for each row, it has a row for each (column, class)."""
+    def gram(self, weights: Array, /) -> Array:
+        """XᵀWX"""
 
 
 class Dense(NamedTuple):
-    """X as a JAX array, on one device or with its rows sharded over many."""
+    """X as one array. With a batch axis, each member has an X of its own."""
 
-    values: Float[Array, "rows columns"]
+    columns: Array  # columns × rows
+
+    @property
+    def width(self) -> int:
+        return self.columns.shape[-2]
 
     def times(self, coef: Array) -> Array:
-        return jnp.matmul(self.values, coef, precision=EXACT)
+        return product(coef, self.columns)
 
     def transposed_times(self, residuals: Array) -> Array:
-        return jnp.tensordot(self.values, residuals, (0, 0), precision=EXACT)
+        return product(residuals, self.columns.mT)
 
     def gram(self, weights: Array) -> Array:
-        if weights.ndim == 1:
-            # The barrier keeps the transpose out of the product, which is slow with it folded in.
-            scaled = jax.lax.optimization_barrier(self.values.T * weights[None, :])
-            return jnp.matmul(scaled, self.values, precision=EXACT)
-
-        def for_class(row: Array) -> Array:
-            return self.transposed_times(self.values[:, :, None] * row[:, None, :])
-
-        # A class at a time, to hold K copies of X and not K².
-        blocks = jax.lax.map(for_class, jnp.swapaxes(weights, 0, 1))
-        size = self.values.shape[1] * weights.shape[1]
-        return jnp.swapaxes(blocks, 0, 1).reshape(size, size)
-
-
-class Tabulated(NamedTuple):
-    """A small X beside each row's xxᵀ, so that a whole batch of XᵀWX is one matrix product."""
-
-    values: Float[Array, "rows columns"]
-    squares: Float[Array, "rows pairs"]
-
-    @classmethod
-    def of(cls, X: Array) -> "Tabulated":
-        return cls(X, (X[:, :, None] * X[:, None, :]).reshape(len(X), -1))
-
-    times = Dense.times
-    transposed_times = Dense.transposed_times
-
-    def gram(self, weights: Array) -> Array:
-        p = self.values.shape[1]
-        return jnp.matmul(weights, self.squares, precision=EXACT).reshape(p, p)
+        columns = self.columns
+        if not isinstance(columns, np.ndarray):
+            return _traced_grams(columns, weights)
+        count = math.prod(weights.shape[:-1])
+        if columns.ndim == 2 and count > max(self.width / 5, 2):
+            return _grams_by_pairs(columns, weights)
+        if columns.ndim == 2 and columns.size > 1 << 15:
+            grams = [symmetric_gram(columns, w) for w in weights.reshape(count, -1)]
+            return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
+        columns = columns[..., None, :, :]
+        return (columns * weights[..., None, :]) @ columns.mT
 
 
-def entries(X: Matrix) -> Float[Array, "rows columns"]:
-    """X itself, for the few methods that need it dense and in memory."""
-    assert isinstance(X, Dense | Tabulated)
-    return X.values
+def product(stack: Array, matrix: Array) -> Array:
+    if not (isinstance(stack, np.ndarray) and isinstance(matrix, np.ndarray)):
+        # A GPU would otherwise round float32 products to about three digits.
+        return jnp.matmul(stack, matrix, precision="highest")
+    if stack.ndim > 2 == matrix.ndim:  # NumPy would make one small product for each member
+        flat = stack.reshape(math.prod(stack.shape[:-1]), stack.shape[-1])
+        return (flat @ matrix).reshape(*stack.shape[:-1], matrix.shape[1])
+    return stack @ matrix
+
+
+def block_gram(X: Matrix, weights: Array) -> Array:
+    """From a symmetric K × K weight for each row to a block of XᵀWX for each pair of predictors."""
+    K = weights.shape[-2]
+    if K == 1:
+        return X.gram(weights[..., 0, :, :])[..., 0, :, :]
+    first, second, place = _pairs(K)
+    blocks = X.gram(weights[..., first, second, :])[..., place, :, :].swapaxes(-3, -2)
+    return blocks.reshape(*blocks.shape[:-4], K * X.width, K * X.width)
+
+
+def symmetric_gram(columns: np.ndarray, weights: np.ndarray, out: Any = None) -> np.ndarray:
+    """For one vector of weights. `out` is room for a scaled copy of the columns."""
+    if weights.min() < 0 < weights.max():
+        return (columns * weights) @ columns.T
+    scaled = np.multiply(columns, np.sqrt(np.abs(weights)), out=out)
+    gram = scaled @ scaled.T  # NumPy sees that this is symmetric: half the work
+    return gram if weights.max() > 0 else -gram
+
+
+def _grams_by_pairs(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For many vectors of weights, it pays to multiply out each pair of columns once."""
+    (first, second, place), (p, n) = _pairs(len(columns)), columns.shape
+    flat = weights.reshape(math.prod(weights.shape[:-1]), n).T
+    if len(first) * n <= 1 << 17:
+        sums = (columns[first] * columns[second]) @ flat
+    else:
+        columns, room = np.ascontiguousarray(columns), np.empty((p, n))
+        parts = [np.multiply(columns[j:], columns[j], out=room[j:]) @ flat for j in range(p)]
+        sums = np.concatenate(parts)
+    return sums[place].transpose(2, 0, 1).reshape(*weights.shape[:-1], p, p)
+
+
+@functools.lru_cache(64)
+def _pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pair of positions once, and for every two positions the number of their pair."""
+    first, second = np.triu_indices(size)
+    place = np.empty((size, size), int)
+    place[first, second] = place[second, first] = np.arange(len(first))
+    return first, second, place
+
+
+def _traced_grams(columns: Array, weights: Array) -> Array:
+    def gram(w: Array) -> Array:
+        # The barrier keeps the scaling out of the product, which is slow with it folded in.
+        return product(jax.lax.optimization_barrier(columns * w[None, :]), columns.T)
+
+    flat = weights.reshape(-1, weights.shape[-1])
+    grams = gram(flat[0]) if len(flat) == 1 else jax.lax.map(gram, flat)  # one copy of X at a time
+    return grams.reshape(*weights.shape[:-1], len(columns), len(columns))

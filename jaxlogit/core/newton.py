@@ -7,130 +7,144 @@ the full one can overshoot and diverge even where a finite minimum exists.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
 
 from jaxlogit.core import curvature, proximal
-from jaxlogit.core.control import choose, repeat
-from jaxlogit.core.objective import Problem, Quadratic, l1_value
+from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
+from jaxlogit.core.matrix import product
+from jaxlogit.core.objective import Objective, Quadratic, expand, l1_value
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
 
 
 class State(NamedTuple):
-    coef: Array  # the best point so far
+    """Where a solve stands, and in the end its result. It may have a batch axis."""
+
+    point: Array  # the best so far
     here: Quadratic  # the objective around it
     step: Array  # Newton's step from it
+    size: Array  # of that step, in units of z
     length: Array  # the fraction of that step to try next
     n_steps: Array
     status: Array
 
     @property
     def trial(self) -> Array:
-        return self.coef + self.length * self.step
+        return self.point + each(self.length) * self.step
 
     @property
-    def estimate(self) -> Array:
+    def coef(self) -> Array:
         """The last step is free, and doubles the number of correct digits."""
-        return jnp.where(self.status == Status.CONVERGED, self.coef + self.step, self.coef)
+        return choose(self.status == Status.CONVERGED.value, self.point + self.step, self.point)
 
 
 def minimize(
-    evaluate: Callable[[Array], Quadratic],
-    problem: Problem,
+    objective: Objective,
     coef: Array,
     max_steps: Any = MAX_STEPS,
     tolerance: Any = None,
-    hessian: Any = None,
+    hessian: Array = None,
+    evaluate: Callable[[Objective, Array, int], Quadratic] = expand,
 ) -> State:
-    """Run to the end. If `evaluate` gives no Hessian, BFGS updates keep `hessian` current."""
-    geometry = problem._replace(blocks=(), loss=None, penalty=None)
-    run = advance if isinstance(hessian, curvature.Products) else _advance_compiled
+    """Run to the end. Given a `hessian`, BFGS keeps it current, and no other is computed."""
 
-    def step(state: State) -> State:
-        return run(state, evaluate(state.trial), geometry, max_steps, tolerance)
+    def step(state: State, objective: Objective) -> State:
+        trial = state.trial
+        there = evaluate(objective, trial, 2 if hessian is None else 1)
+        return advance(state, trial, there, objective, max_steps, tolerance)
 
-    return repeat(lambda state: state.status == RUNNING, step, start(coef, hessian))
+    with np.errstate(all="ignore"):  # what is not finite ends in a status
+        return repeat(lambda s, _: s.status == RUNNING, step, start(coef, hessian), objective)
 
 
-def start(coef: Array, hessian: Any = None) -> State:
-    coef = jnp.asarray(coef)
-    hessian = jnp.zeros((coef.size, coef.size), coef.dtype) if hessian is None else hessian
-    nowhere = Quadratic(jnp.full((), jnp.inf, coef.dtype), jnp.zeros_like(coef), hessian)
-    one = jnp.ones((), coef.dtype)
-    return State(coef, nowhere, jnp.zeros_like(coef), one, jnp.int32(-1), jnp.int32(RUNNING))
+def start(coef: Array, hessian: Array = None) -> State:
+    xp, batch = namespace(coef), coef.shape[:-1]
+    zeros, one = xp.zeros_like(coef), xp.ones(batch, coef.dtype)[()]
+    if hessian is None:
+        hessian = xp.broadcast_to(zeros[..., None], (*coef.shape, coef.shape[-1]))
+    before, infinity = xp.full(batch, -1, np.int32)[()], one * np.inf
+    nowhere = Quadratic(infinity, zeros, hessian)
+    return State(coef, nowhere, zeros, infinity, one, before, xp.full_like(before, RUNNING)[()])
 
 
 def advance(
-    state: State, there: Quadratic, problem: Problem, max_steps: Any, tolerance: Any
+    state: State,
+    trial: Array,
+    there: Quadratic,
+    objective: Objective,
+    max_steps: Any,
+    tolerance: Any,
 ) -> State:
     """Move to the trial point or shorten the step, given the objective `there`."""
+    moved, eps = trial - state.point, np.finfo(trial.dtype).eps
     if there.hessian is None:
-        moved, change = state.trial - state.coef, there.gradient - state.here.gradient
-        updated = curvature.secant_update(state.here.hessian, moved.ravel(), change.ravel())
-        there = there._replace(hessian=updated)
+        change = there.gradient - state.here.gradient
+        there = there._replace(hessian=curvature.secant_update(state.here.hessian, moved, change))
 
-    accepted = (state.n_steps < 0) | _is_better(state, there, problem.l1)
-    coef, here = choose(accepted, (state.trial, there), (state.coef, state.here))
-    step, trusted = direction(coef, here, problem)
-    n_steps = state.n_steps + accepted.astype(jnp.int32)
-    length = jnp.where(accepted, _first_length(step, coef, problem.scale), state.length / 2)
+    accepted = (state.n_steps < 0) | _is_better(state, moved, there, objective.l1)
+    point, here = choose(accepted, (trial, there), (state.point, state.here))
+    step, trusted = direction(point, here, objective)
+    n_steps = choose(accepted, state.n_steps + 1, state.n_steps)
+    size, length = measure(step, point, objective.scale)
+    length = choose(accepted, length, state.length / 2)
 
-    eps = jnp.finfo(coef.dtype).eps
-    size, before = (relative_size(d, coef, problem.scale) for d in (step, state.step))
     # Steps shrink quadratically near a minimum. Small ones that have stopped shrinking are noise.
-    only_noise_left = (size <= eps**0.37) & (size > before / 2) & (n_steps > 0)
+    only_noise_left = (size <= eps**0.37) & (size > state.size / 2)
     arrived = (size <= (eps**0.5 if tolerance is None else tolerance)) | only_noise_left
     status = first_that_holds(
-        (~jnp.isfinite(here.value + size), Status.NOT_FINITE),
+        (~(abs(here.value + size) < np.inf), Status.NOT_FINITE),
         (arrived & trusted, Status.CONVERGED),
         (arrived, Status.SINGULAR),
         (length * size < eps, Status.STALLED),
         (n_steps >= max_steps, Status.MAX_STEPS),
     )
-    return State(coef, here, step, length, n_steps, status)
+    return State(point, here, step, size, length, n_steps, status)
 
 
-_advance_compiled = jax.jit(advance)
-
-
-def direction(coef: Array, here: Quadratic, problem: Problem) -> tuple[Array, Array]:
+def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array, Array]:
     """Newton's step, and whether it is the true one: not damped, and not cut short."""
-    free, gradient, scale = problem.free.ravel(), here.gradient.ravel(), problem.scale.ravel()
-    if problem.l1 is not None:
-        lasso = proximal.Lasso(coef.ravel(), gradient, problem.l1.ravel(), free, scale)
-        step, trusted = proximal.direction(lasso, here.hessian)
-        return step.reshape(coef.shape), trusted
-    matrix, factor, damping = curvature.make_definite(here.hessian, free, scale)
-    return -curvature.solve(matrix, gradient, free, factor).reshape(coef.shape), damping == 0
+    (_, gradient, hessian), free, scale = here, objective.free, objective.scale
+    if objective.l1 is not None:
+        return proximal.direction(
+            proximal.Lasso(coef, gradient, objective.l1, free, scale), hessian
+        )
+    if objective.held is not None:
+        gradient, hessian = _holding(objective.held, gradient, hessian)
+    matrix, factor, damping = curvature.make_definite(hessian, free, scale)
+    return -curvature.solve(matrix, gradient, free, factor), damping == 0
 
 
-def relative_size(step: Array, coef: Array, scale: Array) -> Array:
-    """How far a step moves z. Convergence is judged by this alone.
+def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
+    """How far a step moves z, and the fraction of it to try first.
 
-    A small gradient or a small change in the loss proves nothing: both also occur with rare events,
-    with uneven weights, and under separation, where Newton's step stays near 1 for ever.
+    Convergence is judged by the first alone. A small gradient or a small change in the loss proves
+    nothing: both also occur with rare events, with uneven weights, and under separation, where
+    Newton's step stays near 1 for ever.
+
+    The fraction is 1, unless curvature has all but vanished: then the step is astronomical.
     """
-    return jnp.max(jnp.abs(scale * step) / (1 + jnp.abs(scale * coef)))
+    moves, effects = abs(scale * step), 1 + abs(scale * coef)
+    fraction = (8 + 2 * effects.max(axis=-1)) / moves.max(axis=-1)
+    return (moves / effects).max(axis=-1), namespace(coef).minimum(fraction, 1)
 
 
-def _first_length(step: Array, coef: Array, scale: Array) -> Array:
-    """1, unless curvature has all but vanished: then the step is astronomical in units of z."""
-    reach = 10 + 2 * jnp.max(jnp.abs(scale * coef))
-    return jnp.minimum(1, reach / jnp.max(jnp.abs(scale * step)))
+def _holding(held: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
+    """No slope in the held directions, and a curvature there that touches no others."""
+    xp = namespace(held)
+    loose = xp.eye(held.shape[-1], dtype=held.dtype) - held
+    stiff = each(each(abs(curvature.diagonal(hessian)).max(axis=-1))) * held
+    return curvature.times(loose, gradient), product(loose, product(hessian, loose)) + stiff
 
 
-def _is_better(state: State, there: Quadratic, l1: Array | None) -> Array:
+def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
     """Armijo's rule: the objective must fall by some share of what its slope promised."""
-    moved = state.trial - state.coef
-    l1_change = 0 if l1 is None else jnp.sum(l1 * (jnp.abs(state.trial) - jnp.abs(state.coef)))
-    promised = jnp.sum(state.here.gradient * moved) + l1_change
+    l1_change = 0 if l1 is None else dot(abs(state.point + moved) - abs(state.point), l1)
+    promised = dot(state.here.gradient, moved) + l1_change
     change = there.value - state.here.value + l1_change
     # Rounding hides a small change in the value, but the mean of the two slopes still measures it.
-    size = jnp.abs(state.here.value) + l1_value(l1, state.coef)
-    hidden = jnp.abs(change) <= jnp.finfo(moved.dtype).eps ** 0.5 * size
-    by_slopes = (promised + jnp.sum(there.gradient * moved) + l1_change) / 2
-    finite = jnp.isfinite(there.value + jnp.sum(there.gradient) + jnp.sum(there.hessian.diagonal()))
-    return finite & (jnp.where(hidden, by_slopes, change) <= 1e-4 * promised)
+    size = abs(state.here.value) + l1_value(l1, state.point)
+    hidden = abs(change) <= np.finfo(moved.dtype).eps ** 0.5 * size
+    by_slopes = (promised + dot(there.gradient, moved) + l1_change) / 2
+    finite = abs(there.value + by_slopes + curvature.diagonal(there.hessian).sum(axis=-1)) < np.inf
+    return finite & (choose(hidden, by_slopes, change) <= 1e-4 * promised)

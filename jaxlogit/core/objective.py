@@ -2,55 +2,61 @@
 
 Autodiff is applied to the loss of one row, and the chain rule through z = X·b is two matrix
 products. That takes less time and memory than differentiating with respect to b directly.
+
+The coefficients are one flat vector: those of the first linear predictor, then of the second.
 """
 
 import abc
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
 
-from jaxlogit.core.curvature import restrict
-from jaxlogit.core.likelihood import information
-from jaxlogit.core.linear import log_determinant
+from jaxlogit.core.control import Array, dot, each, namespace, select_if_batched
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import Matrix
-from jaxlogit.core.penalties import Firth
+from jaxlogit.core.matrix import Dense, Matrix, block_gram
+from jaxlogit.runtime.tiles import by_row
 
 T = TypeVar("T")
 
 
-class Rows(NamedTuple):
-    X: Matrix
-    y: Any
-    weights: Any
-    offset: Any = None
-
-
-class Problem(NamedTuple):
-    blocks: Iterable[Rows]  # chunks of rows only add
-    total: Any  # the sum of their weights
-    loss: Loss
-    free: Any  # which coefficients may move; it has their shape
-    scale: Any  # a typical |x| for each coefficient, which puts steps in units of z
-    penalty: Callable[[Array], Array] | Firth | None = None  # the smooth part
-    l1: Any = None  # the factor of each |b|
-
-
 class Quadratic(NamedTuple):
-    """The smooth part of the objective around one point."""
+    """A function around one point."""
 
-    value: Any
-    gradient: Any = None
-    hessian: Any = None  # square, over the flattened coefficients
+    value: Array
+    gradient: Array = None
+    hessian: Any = None
+
+
+class Rows(NamedTuple):
+    """The rows are the last axis of each array."""
+
+    X: Matrix
+    y: Array  # a vector for each row, as the loss takes it
+    weights: Array
+    offset: Array = None  # a vector for each row, as z is
+
+    def predictors(self, coef: Array) -> Array:
+        """z, as predictors × rows."""
+        z = self.X.times(coef.reshape(*coef.shape[:-1], -1, self.X.width))
+        return z if self.offset is None else z + self.offset
+
+    def summed(self, residuals: Array) -> Array:
+        """Xᵀr, as one flat vector."""
+        sums = self.X.transposed_times(residuals)
+        return sums.reshape(*sums.shape[:-2], -1)
+
+    def select(self, members: Array) -> "Rows":
+        X = self.X
+        X = Dense(select_if_batched(X.columns, members, 2)) if isinstance(X, Dense) else X
+        y, offset = (select_if_batched(a, members, 2) for a in (self.y, self.offset))
+        return Rows(X, y, select_if_batched(self.weights, members, 1), offset)
 
 
 class Chunks(abc.ABC):
-    """Blocks that stay outside JAX, and know how best to be passed over."""
+    """Blocks that know how best to be passed over."""
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Rows]: ...
@@ -59,96 +65,88 @@ class Chunks(abc.ABC):
     def map(self, function: Callable[[Rows], T]) -> Iterator[T]: ...
 
     @abc.abstractmethod
-    def changed(self, function: Callable[[Rows], Rows]) -> "Chunks":
-        """The function of each block, held in memory."""
+    def holding(self, blocks: Iterable[Rows]) -> "Chunks": ...
+
+
+class SmoothPenalty(Protocol):
+    def expand(self, objective: "Objective", coef: Array, order: int) -> Quadratic: ...
+
+    def select(self, members: Array) -> "SmoothPenalty": ...
+
+
+class Objective(NamedTuple):
+    """In NumPy, any array here may have a batch axis first. The others are shared."""
+
+    blocks: Iterable[Rows]  # chunks of rows only add
+    total: Array  # the sum of their weights
+    loss: Loss  # of two vectors, z and y
+    free: Array  # which coefficients may move
+    scale: Array  # a typical |x| for each coefficient, which puts steps in units of z
+    penalty: SmoothPenalty | None = None
+    l1: Array = None  # the factor of each |b|
+    held: Array = None  # the projection on the linear functions of b that may not change
+
+    def select(self, members: Array) -> "Objective":
+        free, scale, l1 = (select_if_batched(a, members, 1) for a in (self[3], self[4], self.l1))
+        blocks = self.blocks
+        if isinstance(blocks, tuple) or np.ndim(self.total):  # or else a stream would be held
+            blocks = with_blocks(blocks, [rows.select(members) for rows in blocks])
+        total, held = select_if_batched(self.total, members, 0), self.held
+        penalty = None if self.penalty is None else self.penalty.select(members)
+        held = select_if_batched(held, members, 2)
+        return Objective(blocks, total, self.loss, free, scale, penalty, l1, held)
+
+
+def with_blocks(like: Iterable[Rows], blocks: Iterable[Rows]) -> Iterable[Rows]:
+    return like.holding(blocks) if isinstance(like, Chunks) else tuple(blocks)
+
+
+def each_block(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> Iterator[T]:
+    return blocks.map(function) if isinstance(blocks, Chunks) else map(function, blocks)
 
 
 def sum_over(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> T:
-    parts = blocks.map(function) if isinstance(blocks, Chunks) else map(function, blocks)
-    return functools.reduce(_add, parts)
+    return functools.reduce(_add, each_block(blocks, function))
 
 
-def approximate(problem: Problem, coef: Array, order: int = 2) -> Quadratic:
-    """The value and the first `order` derivatives at `coef`, in one pass over the rows."""
+def expand(objective: Objective, coef: Array, order: int = 2) -> Quadratic:
+    """The smooth part's value and first `order` derivatives, in one pass over the rows."""
 
     def of_block(rows: Rows) -> Quadratic:
-        z = rows.X.times(coef)
-        by_row = row_derivatives(problem.loss, z, rows.y, rows.weights, rows.offset, order)
+        losses, residuals, weights = row_derivatives(
+            objective.loss, rows.predictors(coef), rows.y, order
+        )
+        shares = rows.weights / each(objective.total)
         return Quadratic(
-            by_row.value,
-            rows.X.transposed_times(by_row.gradient) if order >= 1 else None,
-            rows.X.gram(by_row.hessian) if order >= 2 else None,
+            dot(losses, shares),
+            rows.summed(residuals * shares[..., None, :]) if order >= 1 else None,
+            block_gram(rows.X, weights * shares[..., None, None, :]) if order >= 2 else None,
         )
 
-    summed = sum_over(problem.blocks, of_block)
-    mean = jax.tree.map(lambda part: part / problem.total, summed)
-    if problem.penalty is None:
+    mean = sum_over(objective.blocks, of_block)
+    if objective.penalty is None:
         return mean
-    seen = problem if isinstance(problem.penalty, Firth) else problem._replace(blocks=())
-    return _add(mean, _approximate_penalty(seen, coef, order))
+    return _add(mean, objective.penalty.expand(objective, coef, order))
 
 
-@functools.partial(jax.jit, static_argnames="order")
-def row_derivatives(
-    loss: Loss, z: Array, y: Array, weights: Array, offset: Array | None, order: int
-) -> Quadratic:
-    """The weighted sum of losses, each row's residual ∂ℓ/∂z and each row's IRLS weight ∂²ℓ/∂z²."""
-    z = z if offset is None else z + offset
-
-    def weighted(function: Loss) -> Array:
-        return jax.vmap(lambda z, y, w: w * function(z, y))(z, y, weights)
-
-    return Quadratic(
-        jnp.sum(weighted(loss)),
-        weighted(jax.grad(loss)) if order >= 1 else None,
-        weighted(jax.hessian(loss)) if order >= 2 else None,
-    )
+def row_derivatives(loss: Loss, z: Array, y: Array, order: int = 2) -> Quadratic:
+    """Each row's loss, its residual ∂ℓ/∂z and its IRLS weight ∂²ℓ/∂z²."""
+    if isinstance(z, np.ndarray):  # one compilation serves lower orders too, where that is cheap
+        order = 2 if z.shape[-2] == 1 else max(order, 1)
+    return Quadratic(*by_row(_UP_TO[order], loss, z, y))
 
 
-def expected_information(problem: Problem, coef: Array) -> Array:
-    """XᵀWX, with the curvature that the model expects in place of the observed one."""
-
-    def of_block(rows: Rows) -> Array:
-        z = rows.X.times(coef)
-        return rows.X.gram(_row_information(problem.loss, z, rows.weights, rows.offset))
-
-    return sum_over(problem.blocks, of_block)
+_UP_TO = (
+    lambda loss, z, y: (loss(z, y),),
+    lambda loss, z, y: jax.value_and_grad(loss)(z, y),
+    lambda loss, z, y: (*jax.value_and_grad(loss)(z, y), jax.hessian(loss)(z, y)),
+)
 
 
-def penalty_value(problem: Problem, coef: Array) -> Array:
-    """The smooth part of the penalty."""
-    if problem.penalty is None:
-        return jnp.zeros((), coef.dtype)
-    if isinstance(problem.penalty, Firth):
-        matrix = restrict(expected_information(problem, coef), problem.free.ravel())
-        return -log_determinant(matrix) / 2 / problem.total
-    return problem.penalty(coef)
-
-
-def l1_value(l1: Array | None, coef: Array) -> Array:
+def l1_value(l1: Array, coef: Array) -> Array:
     # b·sign(b) and not abs(b), whose derivative JAX sets to 1 at zero.
-    return jnp.zeros((), coef.dtype) if l1 is None else jnp.sum(l1 * coef * jnp.sign(coef))
-
-
-@functools.partial(jax.jit, static_argnames="order")
-def _approximate_penalty(problem: Problem, coef: Array, order: int) -> Quadratic:
-    value_and_grad = jax.value_and_grad(functools.partial(penalty_value, problem))
-    if order < 2:
-        value, gradient = value_and_grad(coef)
-        return Quadratic(value, gradient if order else None)
-    (value, gradient), along = jax.linearize(value_and_grad, coef)
-    axes = jnp.eye(coef.size, dtype=coef.dtype).reshape(-1, *coef.shape)
-    # Firth's penalty holds a copy of X for each direction, so it takes them one at a time.
-    together = None if isinstance(problem.penalty, Firth) else coef.size
-    hessian = jax.lax.map(lambda axis: along(axis)[1].ravel(), axes, batch_size=together)
-    return Quadratic(value, gradient, hessian)
-
-
-@jax.jit
-def _row_information(loss: Loss, z: Array, weights: Array, offset: Array | None) -> Array:
-    z = z if offset is None else z + offset
-    return jax.vmap(lambda z, w: w * information(loss, z))(z, weights)
+    return 0 if l1 is None else dot(coef * namespace(coef).sign(coef), l1)
 
 
 def _add(a: T, b: T) -> T:
-    return jax.tree.map(operator.add, a, b)
+    return jax.tree.map(lambda first, second: first + second, a, b)

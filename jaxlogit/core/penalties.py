@@ -1,12 +1,16 @@
-"""Penalties, added once to the weighted mean loss."""
+"""Penalties, added once to the weighted mean loss: as users state them, and as solvers see them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.tree_util import register_dataclass
-from jaxtyping import Array
+import numpy as np
+from jax.tree_util import Partial, register_dataclass
+
+from jaxlogit.core.control import Array, dot, namespace, select_if_batched
+from jaxlogit.core.matrix import product
+from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.runtime.tiles import compiled, pad
 
 
 @register_dataclass
@@ -63,11 +67,75 @@ def strengths(penalty: Shrinkage, alpha: Any, spread: Any) -> tuple[Any, Any]:
     return alpha * penalty.l1_ratio * unit, alpha * (1 - penalty.l1_ratio) * unit**2
 
 
-def ridge(strength: Array, coef: Array) -> Array:
-    return jnp.sum(strength * coef**2) / 2
+class Ridge(NamedTuple):
+    """Σ strength·b²/2. A quadratic is its own expansion, so there is nothing to differentiate."""
+
+    strength: Array
+
+    def select(self, members: Array) -> "Ridge":
+        return Ridge(select_if_batched(self.strength, members, 1))
+
+    def expand(self, objective: Objective, coef: Array, order: int) -> Quadratic:
+        hessian = None
+        if order == 2:
+            identity = namespace(coef).eye(coef.shape[-1], dtype=coef.dtype)
+            hessian = identity * self.strength[..., None, :]
+        return _quadratic(coef, self.strength * coef, hessian, order)
 
 
-def ridge_about_mean(strength: Array, coef: Array) -> Array:
-    """For softmax: `ridge` at the shift of all classes that makes it least. A faint penalty would
-    otherwise be all that resists the shift, and be lost in rounding."""
-    return ridge(strength, coef - jnp.mean(coef, axis=1, keepdims=True))
+class MixedRidge(NamedTuple):
+    """bᵀ·matrix·b/2: a ridge penalty in coordinates that mix its coefficients."""
+
+    matrix: Array
+
+    def select(self, members: Array) -> "MixedRidge":
+        return MixedRidge(select_if_batched(self.matrix, members, 2))
+
+    def expand(self, objective: Objective, coef: Array, order: int) -> Quadratic:
+        return _quadratic(coef, _times(self.matrix, coef), self.matrix, order)
+
+
+class Smooth(NamedTuple):
+    """Any JAX function of axes·b, or of b itself."""
+
+    function: Partial
+    axes: Array = None
+
+    def select(self, members: Array) -> "Smooth":
+        return Smooth(self.function, select_if_batched(self.axes, members, 2))
+
+    def expand(self, objective: Objective, coef: Array, order: int) -> Quadratic:
+        axes = self.axes
+        value, gradient, hessian = derivatives(
+            self.function, coef if axes is None else _times(axes, coef)
+        )
+        if axes is not None:
+            gradient, hessian = _times(axes.mT, gradient), product(axes.mT, product(hessian, axes))
+        return Quadratic(*(value, gradient, hessian)[: order + 1])
+
+
+def derivatives(function: Partial, coef: Array) -> Quadratic:
+    """Of a function of all the coefficients, which is compiled for their number."""
+    if not isinstance(coef, np.ndarray):
+        return _derivatives(function, coef)
+    points = np.atleast_2d(coef)
+    length = 32 if points.shape[1] <= 64 else 1
+    kernel = compiled(_for_points, function, points.shape[1])
+    tiles = [kernel(pad(points[i : i + length], length, 0)) for i in range(0, len(points), length)]
+    members = slice(len(points)) if coef.ndim == 2 else 0
+    return Quadratic(*(np.concatenate(parts)[members] for parts in zip(*tiles, strict=True)))
+
+
+def _derivatives(function: Partial, coef: Array) -> Quadratic:
+    return Quadratic(*jax.value_and_grad(function)(coef), jax.hessian(function)(coef))
+
+
+_for_points = jax.vmap(_derivatives, (None, 0))
+
+
+def _quadratic(coef: Array, slope: Array, hessian: Array, order: int) -> Quadratic:
+    return Quadratic(*(dot(slope, coef) / 2, slope, hessian)[: order + 1])
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    return product(vector[..., None, :], matrix.mT)[..., 0, :]

@@ -1,85 +1,91 @@
-"""The objective of a wide problem: v ↦ Xᵀ(W·(X·v)) stands for a Hessian too large to hold."""
+"""The objective of a wide problem, whose whole Hessian would be too large or too slow to form.
 
-import functools
-from typing import Any, Protocol, cast
+Under L1 only the working set needs one. Where that is large too, v ↦ Xᵀ(W·(X·v)) stands for it.
+"""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Iterable
+from typing import Protocol, cast
+
 import numpy as np
-from jaxtyping import Array
 
-from jaxlogit.core.curvature import Products
-from jaxlogit.core.matrix import Matrix
+from jaxlogit.core.curvature import Partly, Products, add_diagonal
+from jaxlogit.core.matrix import Matrix, block_gram
 from jaxlogit.core.objective import (
-    Chunks,
-    Problem,
+    Objective,
     Quadratic,
     Rows,
-    approximate,
-    penalty_value,
+    each_block,
     row_derivatives,
     sum_over,
+    with_blocks,
 )
+from jaxlogit.core.penalties import Ridge
+from jaxlogit.core.proximal import Lasso, working_set
 
-NEAR = 0.9  # a zero whose gradient is this share of its L1 strength may soon leave zero
+MOST_FORMED = 600  # coefficients: a larger matrix takes longer than conjugate gradients do
 
 
 class Narrowable(Matrix, Protocol):
-    def only(self, columns: Any, /) -> Matrix:
-        """X, for products that need no other columns."""
-        ...
-
-    def gram_among(self, columns: Any, weights: Any, /) -> Any:
-        """The rows and columns of XᵀWX for some columns of X, given in order."""
+    def only(self, columns: np.ndarray, /) -> Matrix:
+        """Some columns of X, in order, the first among them."""
         ...
 
 
-def approximate_by_products(problem: Problem, coef: Array) -> Quadratic:
-    assert isinstance(problem.blocks, Chunks)
-    here, awake = approximate(problem, coef, order=1), problem.free
-    if problem.l1 is not None:
-        # Most zeros stay zero, so a product need not read their columns. The next gradient checks.
-        awake = awake & ((coef != 0) | (jnp.abs(here.gradient) >= NEAR * problem.l1))
+def expand_by_products(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
+    """Wide problems take only penalties that act on each coefficient alone."""
 
-    def with_curvature(rows: Rows) -> Rows:
-        W = row_derivatives(problem.loss, rows.X.times(coef), *rows[1:], 2).hessian
-        return rows._replace(weights=W)
+    def of_block(rows: Rows) -> tuple:
+        losses, residuals, weights = row_derivatives(objective.loss, rows.predictors(coef), rows.y)
+        shares = rows.weights / objective.total
+        return (
+            losses @ shares,
+            rows.summed(residuals * shares),
+            rows._replace(weights=weights * shares),
+        )
 
-    blocks = problem.blocks.changed(with_curvature)
-    diagonal = _penalty_curvature(problem._replace(blocks=()), coef)
+    values, gradients, blocks = zip(*each_block(objective.blocks, of_block), strict=True)
+    value, gradient, ridge = sum(values), sum(gradients), np.zeros_like(coef)
+    if objective.penalty is not None:
+        assert isinstance(objective.penalty, Ridge)
+        extra, ridge = objective.penalty.expand(objective, coef, 1), objective.penalty.strength
+        value, gradient = value + extra.value, gradient + extra.gradient
 
-    @functools.cache
-    def narrowed() -> Chunks:
-        columns = jnp.any(awake.reshape(len(coef), -1), axis=1)
-        return blocks.changed(lambda rows: rows._replace(X=cast(Narrowable, rows.X).only(columns)))
+    width, K = blocks[0].X.width, len(blocks[0].weights)
+    typical = sum(np.einsum("kkn->k", rows.weights) for rows in blocks)
+    diagonal = np.repeat(typical, width) * objective.scale**2 + ridge
+    if objective.l1 is None:
+        hessian = _products(with_blocks(objective.blocks, blocks), slice(None), ridge, diagonal)
+        return Quadratic(value, gradient, hessian)
 
-    def times(v: Array) -> Array:
-        shaped = v.reshape(coef.shape)
-
-        def of_block(rows: Rows) -> Array:
-            return rows.X.transposed_times(_row_products(rows.weights, rows.X.times(shaped)))
-
-        return jnp.ravel(sum_over(narrowed(), of_block)) / problem.total + diagonal * v
-
-    def block(chosen: Array) -> Any:
-        n_classes = coef.size // len(coef)
-        column, of_class = np.divmod(np.asarray(chosen), n_classes)
-        columns, place = np.unique(column, return_inverse=True)
-        gram = sum_over(blocks, lambda r: cast(Narrowable, r.X).gram_among(columns, r.weights))
-        kept = place * n_classes + of_class
-        return gram[np.ix_(kept, kept)] / problem.total + np.diag(np.asarray(diagonal)[chosen])
-
-    summed = sum_over(blocks, lambda rows: jnp.sum(rows.weights, axis=0)) / problem.total
-    typical = summed if coef.ndim == 1 else jnp.diag(summed)[None, :]
-    rough_diagonal = jnp.ravel(typical * problem.scale**2) + diagonal
-    return here._replace(hessian=Products(times, rough_diagonal, awake.ravel(), block))
-
-
-@jax.jit
-def _penalty_curvature(problem: Problem, coef: Array) -> Array:
-    """Wide problems take only penalties that act on each coefficient alone: a diagonal Hessian."""
-    gradient = jax.grad(functools.partial(penalty_value, problem))
-    return jax.jvp(gradient, (coef,), (jnp.ones_like(coef),))[1].ravel()
+    chosen = working_set(Lasso(coef, gradient, objective.l1, objective.free, objective.scale))
+    columns, place = np.unique(chosen % width, return_inverse=True)
+    kept = chosen // width * len(columns) + place  # among the coefficients of those columns
+    narrowed = each_block(
+        with_blocks(objective.blocks, blocks),
+        lambda rows: rows._replace(X=cast(Narrowable, rows.X).only(columns)),
+    )
+    narrow = with_blocks(objective.blocks, list(narrowed))
+    if K * len(columns) > MOST_FORMED:
+        hessian = _products(narrow, kept, ridge[chosen], diagonal[chosen])
+    else:
+        gram = sum_over(narrow, lambda rows: block_gram(rows.X, rows.weights))
+        hessian = add_diagonal(gram if K == 1 else gram[np.ix_(kept, kept)], ridge[chosen])
+    return Quadratic(value, gradient, Partly(chosen, hessian))
 
 
-_row_products = jax.jit(jax.vmap(jnp.dot))
+def _products(
+    blocks: Iterable[Rows], kept: np.ndarray | slice, ridge: np.ndarray, diagonal: np.ndarray
+) -> Products:
+    """The blocks' weights are each row's curvature."""
+    first = next(iter(blocks))
+
+    def times(vector: np.ndarray) -> np.ndarray:
+        full = np.zeros((len(first.weights), first.X.width))
+        full.ravel()[kept] = vector
+
+        def of_block(rows: Rows) -> np.ndarray:
+            return rows.summed(np.einsum("kmn,mn->kn", rows.weights, rows.X.times(full)))
+
+        return sum_over(blocks, of_block)[kept] + ridge * vector
+
+    return Products(times, diagonal)

@@ -2,8 +2,9 @@
 
 import enum
 
-import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+
+from jaxlogit.core.control import Array, choose
 
 
 class Status(enum.IntEnum):
@@ -27,9 +28,9 @@ RUNNING = -1
 
 def first_that_holds(*endings: tuple[Array, Status]) -> Array:
     """The status beside the first true condition, or else RUNNING."""
-    status = jnp.int32(RUNNING)
+    status = np.int32(RUNNING)
     for happened, ending in reversed(endings):
-        status = jnp.where(happened, jnp.int32(ending), status)
+        status = choose(happened, np.int32(ending), status)
     return status
 
 

@@ -10,8 +10,8 @@ import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import Partial
-from jaxtyping import Array
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,15 @@ class _Program:
         return result.astype(jnp.result_type(arguments[0]))
 
 
-def as_pytree(function: Callable[..., Any], role: str, *examples: Any) -> Partial:
+def as_pytree(function: Callable[..., Any], role: str | None, *examples: Any) -> Partial:
     """Trace `function` now, and lift out the arrays and tracers that it closes over.
 
     Derivatives then reach those values, and a global that has changed since the last call is seen.
+    A function with a `role`, as a loss or a penalty, must return a scalar.
     """
     # JAX caches traces by function, so a new lambda is what forces a fresh look.
     closed, result = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
-    if getattr(result, "shape", None) != ():
+    if role is not None and getattr(result, "shape", None) != ():
         got = f"shape {result.shape}" if hasattr(result, "shape") else repr(result)
         raise TypeError(f"The {role} must return a scalar, but it returned {got}.")
     origin = getattr(function, "func", function)
@@ -46,7 +47,9 @@ def as_pytree(function: Callable[..., Any], role: str, *examples: Any) -> Partia
     if re.search("custom_(jvp|vjp)", program.fingerprint[0]):
         rules = _derivative_rules(program, closed.consts, examples)
         program = replace(program, fingerprint=program.fingerprint + rules)
-    return Partial(program, list(closed.consts))
+    # A copy, since the caller may change its own array while the result is still in use.
+    constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    return Partial(program, constants)
 
 
 def _derivative_rules(program: _Program, constants: Any, examples: tuple) -> tuple:
@@ -56,7 +59,7 @@ def _derivative_rules(program: _Program, constants: Any, examples: tuple) -> tup
         return lambda arguments: sum(map(jnp.sum, jax.grad(function)(arguments)))
 
     def curvature(constants: list[Array], arguments: tuple) -> Array:
-        return slope(slope(lambda a: program(constants, *a)))(arguments)
+        return slope(slope(lambda a: jnp.sum(program(constants, *a))))(arguments)
 
     closed = jax.make_jaxpr(curvature)(list(constants), examples)
     return (str(closed.jaxpr), *map(_content, closed.consts), *_embedded(closed.jaxpr))

@@ -63,6 +63,16 @@ class Outcome:
     reference_place: int = 0  # where the reference class stands in the classes' own order
 
 
+class Sample(NamedTuple):
+    """How many rows there were, and how they were sampled."""
+
+    n_rows: int
+    n_dropped: int
+    weight_kind: Literal["frequency", "sampling"] | None
+    n_clusters: int | None
+    has_trials: bool
+
+
 @dataclass(frozen=True)
 class Dataset:
     design: Design
@@ -78,3 +88,7 @@ class Dataset:
     formula: str | None = None
     frame: pd.DataFrame | None = None  # the used rows of the caller's table, every column
     kept: np.ndarray | None = None  # which of the caller's rows were used, if any was dropped
+
+    @property
+    def sample(self) -> Sample:
+        return Sample._make(getattr(self, name) for name in Sample._fields)

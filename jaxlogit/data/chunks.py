@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.runtime.threads import n_workers
+from jaxlogit.errors import DataError
+from jaxlogit.runtime.resources import n_workers
 
 Blocks = Iterable[Block]
 
@@ -30,17 +31,17 @@ def is_sparse(X: Any) -> bool:
 
 
 def weights_of(block: Block) -> np.ndarray:
-    return np.ones(len(block.y)) if block.weights is None else block.weights
+    return np.ones(block.y.shape) if block.weights is None else block.weights
 
 
 def take(block: Block, rows: Any) -> Block:
     return Block._make(None if part is None else part[rows] for part in block)
 
 
-def chunks(blocks: Blocks, wide: bool = False, n_classes: int = 1) -> Iterator[Block]:
+def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
-        size = max(4096, 1 << (CHUNK_CELLS // (p + n_classes**2)).bit_length() >> 1)
+        size = max(4096, 1 << (CHUNK_CELLS // (p + n_predictors**2)).bit_length() >> 1)
         if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
             size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_CELLS))
         if n <= size:
@@ -60,6 +61,10 @@ def chosen_columns(X: Any, intercept: bool, columns: np.ndarray) -> np.ndarray:
     """Some columns of `with_intercept(X)`, without building the others."""
     slopes = columns[int(intercept) :]
     return with_intercept(X if slopes.all() else X[:, slopes], intercept and bool(columns[0]))
+
+
+def sum_by(codes: np.ndarray, values: np.ndarray, n_codes: int) -> np.ndarray:
+    return np.column_stack([np.bincount(codes, column, n_codes) for column in values.T])
 
 
 def split_trials(block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
@@ -103,3 +108,15 @@ def _spaced(n: int, size: int) -> np.ndarray:
     # An irrational jitter keeps the sample from falling in step with a periodic design.
     i = np.arange(size)
     return ((i + i * 0.6180339887498949 % 1) * (n / size)).astype(np.intp)
+
+
+def whole_numbers(
+    counts: np.ndarray, what: str = "This bootstrap", remedy: str = "use kind='bayesian'"
+) -> np.ndarray:
+    whole = np.rint(counts)
+    if np.any(np.abs(counts - whole) > 1e-9):
+        raise DataError(
+            f"{what} draws observations, so freq_weights must be whole numbers. If they are "
+            f"survey weights, fit with sampling_weights; otherwise {remedy}."
+        )
+    return whole.astype(np.int64)

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit, ndtri
 
-from jaxlogit import core
+from jaxlogit.core.status import Status
 from jaxlogit.errors import DataError
+from jaxlogit.evaluation.recalibration import recalibrate
 from jaxlogit.evaluation.tally import Tally
-from jaxlogit.runtime.tiles import padded_size
 
 MAX_BINS = 1_000_000
 
@@ -43,8 +43,8 @@ def slope(tally: Tally) -> Figure:
         return Figure(-np.inf, separated)
     centred = z - np.average(z, weights=tally.cases)
     spread = np.sqrt(np.average(centred**2, weights=tally.cases))
-    X = np.column_stack([np.ones_like(z), centred / spread])
-    fitted = _last_coefficient("Calibration slope", X, np.zeros_like(z), tally)
+    X = np.stack([np.ones_like(z), centred / spread])
+    fitted = _last_coefficient("Calibration slope", X, None, tally)
     return fitted._replace(value=float(fitted.value / spread))
 
 
@@ -59,22 +59,15 @@ def in_the_large(tally: Tally) -> Figure:
     events = np.clip(np.cumsum(tally.cases) - tally.non_events.sum(), 0, tally.cases)
     ranked = Tally(tally.probability, events, tally.cases - events)
     shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax(ranked.non_events[::-1] > 0)]) / 2
-    fitted = _last_coefficient("Calibration in the large", np.ones((len(z), 1)), z + shift, ranked)
+    fitted = _last_coefficient("Calibration in the large", np.ones((1, len(z))), z + shift, ranked)
     return fitted._replace(value=float(fitted.value + shift))
 
 
-def _last_coefficient(name: str, X: np.ndarray, offset: np.ndarray, tally: Tally) -> Figure:
-    extra = (0, padded_size(len(X)) - len(X))
-    solution = core.solve(
-        np.pad(X, (extra, (0, 0))),
-        np.pad(tally.events / tally.cases, extra),
-        weights=np.pad(tally.cases, extra),
-        offset=np.pad(offset, extra),
-    )
-    status = core.Status(int(solution.status))
-    if status is not core.Status.CONVERGED:
+def _last_coefficient(name: str, X: np.ndarray, offset: np.ndarray | None, tally: Tally) -> Figure:
+    end = recalibrate(X, tally.events / tally.cases, tally.cases, offset)
+    if (status := Status(int(end.status))) is not Status.CONVERGED:
         return Figure(np.nan, f"{name} is unknown: its fit did not converge ({status.name}).")
-    return Figure(float(np.asarray(solution.coef)[-1]))
+    return Figure(float(end.coef[-1]))
 
 
 def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:

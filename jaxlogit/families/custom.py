@@ -1,39 +1,27 @@
 """What kind of loss a user's function is, found by trying it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.core import losses
+from jaxlogit.core.likelihood import log_probabilities
+from jaxlogit.core.losses import on_vectors
+from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.tracing import as_pytree
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.model import LossTraits
-from jaxlogit.names import nearest
+from jaxlogit.families.binary import Binary
 
 _GRID = np.concatenate([np.arange(-40, -4), np.arange(-4, 4, 0.125), np.arange(4, 41)]) + 0.0123
 _NEAR = np.abs(_GRID) < 3  # where even a plainly written loss does not overflow
-_BUILT_IN = {
-    name: LossTraits(Partial(function), name, has_odds=name in ("logistic", "softmax"))
-    for name, function in losses.BY_NAME.items()
-}
 
 
-def traits_of(loss: Any) -> LossTraits:
-    for name, function in losses.BY_NAME.items():
-        if loss is function or (isinstance(loss, str) and loss == name):
-            return _BUILT_IN[name]
-    if not callable(loss):
-        raise DataError(
-            f"loss must be a function (z, y) -> scalar or one of {', '.join(_BUILT_IN)}, "
-            f"not {loss!r}.{nearest(loss, _BUILT_IN)}"
-        )
+def custom_family(loss: Callable) -> Binary:
     function = traced(loss, "loss", "(z, y)", np.zeros(()), np.zeros(()))
-    values, slopes, curvatures = (np.asarray(part) for part in _probe(function))
-    for what, part in (("", values), ("derivative of the ", slopes + curvatures)):
+    values, slopes, curvatures = _on_grid(_prepared(function))
+    for what, part in (("", values), ("derivative of the ", abs(slopes) + abs(curvatures))):
         if not np.isfinite(part[_NEAR]).all():
             i, y = np.argwhere(~np.isfinite(part[_NEAR]))[0]
             raise DataError(
@@ -52,7 +40,23 @@ def traits_of(loss: Any) -> LossTraits:
     if vanishes and np.isnan(values).any():
         function = Partial(_zero_when_certain, function)
     name = getattr(getattr(loss, "func", loss), "__name__", "custom").strip("_<>")
-    return LossTraits(Partial(_off_zero, function), name, is_likelihood, has_odds, is_monotone)
+    function = _prepared(function)
+    link = Partial(log_probabilities, function) if is_likelihood else Partial(_through_sigmoid)
+    return Binary(loss, name, function, link, bool(is_likelihood), bool(has_odds), is_monotone)
+
+
+def _prepared(function: Partial) -> Partial:
+    return on_vectors(Partial(_off_zero, function), ())
+
+
+def _on_grid(loss: Partial) -> list[np.ndarray]:
+    """The loss and its two derivatives, each as grid × outcomes."""
+    z, y = np.repeat(_GRID, 2)[None], np.tile([0.0, 1.0], len(_GRID))[None]
+    return [part.reshape(-1, 2) for part in row_derivatives(loss, z, y)]
+
+
+def _through_sigmoid(z: jax.Array) -> jax.Array:
+    return jax.nn.log_sigmoid(jnp.concatenate([-z, z]))
 
 
 def _off_zero(loss: Partial, z: jax.Array, y: jax.Array) -> jax.Array:
@@ -75,12 +79,3 @@ def traced(function: Callable, role: str, signature: str, *examples: np.ndarray)
             f"JAX cannot trace the {role} as a function {signature} -> scalar: {cause} "
             "Write it with jax.numpy, and with jnp.where in place of `if`."
         ) from error
-
-
-@jax.jit
-def _probe(loss: Partial) -> tuple:
-    def on_grid(function: Callable) -> jax.Array:
-        both = jax.vmap(function, (None, 0))
-        return jax.vmap(both, (0, None))(jnp.asarray(_GRID), jnp.array([0.0, 1.0]))
-
-    return on_grid(loss), on_grid(jax.grad(loss)), on_grid(jax.hessian(loss))

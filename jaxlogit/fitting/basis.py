@@ -12,39 +12,47 @@ from jaxlogit.data.chunks import is_sparse
 
 
 class Basis(NamedTuple):
-    is_intercept: Any  # 1 for the intercept, 0 for every other column
-    center: Any
-    scale: Any
-    rotation: Any = None  # only for nearly collinear columns: it costs as much as a Hessian
+    """In a batch of fits that each have their own X, `center` and `scale` have a batch axis."""
+
+    is_intercept: np.ndarray  # 1 for the intercept, 0 for every other column
+    center: np.ndarray
+    scale: np.ndarray
+    rotation: np.ndarray | None = None  # only for nearly collinear columns: it costs a Hessian
 
     @property
     def needs_a_copy(self) -> bool:
         """Whether T, if applied to b and not to X, would cancel away the digits that it saves."""
         return self.rotation is not None or bool(np.any(np.abs(self.center) > 1e3 * self.scale))
 
-    def to_user(self, theta: Any) -> Any:
-        """T·θ, along the first axis. It works on JAX arrays too."""
-        column = (slice(None),) + (None,) * (theta.ndim - 1)
-        scaled = (theta if self.rotation is None else self.rotation @ theta) / self.scale[column]
-        return scaled - self.is_intercept[column] * (self.center @ scaled)[None]
+    def to_user(self, theta: np.ndarray) -> np.ndarray:
+        """T·θ for each predictor in the last axis. A batch of bases goes with the first."""
+        *batch, width = self.scale.shape
+        stack = theta.reshape(*batch, theta.size // self.scale.size, width)
+        stack = stack if self.rotation is None else stack @ self.rotation.T
+        stack = stack / self.scale[..., None, :]
+        if self.is_intercept[0]:
+            stack[..., 0] -= np.vecdot(stack, self.center[..., None, :])
+        return stack.reshape(theta.shape)
 
     def from_user(self, coef: np.ndarray) -> np.ndarray:
-        shifted = coef + np.multiply.outer(self.is_intercept, self.center @ coef)
-        scaled = (shifted.T * self.scale).T
-        return scaled if self.rotation is None else np.linalg.solve(self.rotation, scaled)
+        stack = coef.reshape(-1, len(self.scale))
+        stack = (stack + np.outer(stack @ self.center, self.is_intercept)) * self.scale
+        stack = stack if self.rotation is None else np.linalg.solve(self.rotation, stack.T).T
+        return stack.reshape(coef.shape)
 
-    def matrix(self, n_classes: int | None = None) -> np.ndarray:
-        """T, over the flattened coefficients."""
-        T = self.to_user(np.eye(len(self.scale)))
-        return T if n_classes is None else np.kron(T, np.eye(n_classes))
+    def matrix(self, n_predictors: int = 1) -> np.ndarray:
+        """T, over the flat coefficients."""
+        size = n_predictors * self.scale.shape[-1]
+        return self.to_user(np.broadcast_to(np.eye(size), (*self.scale.shape[:-1], size, size))).mT
 
     def columns(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
-        """X·T as a dense array. Centring comes first, where it loses no digits."""
-        first = len(self.scale) - X.shape[1]
-        full = np.empty((X.shape[0], len(self.scale))) if out is None else out
-        full[:, :first] = 1
-        np.subtract(X.toarray() if is_sparse(X) else X, self.center[first:], out=full[:, first:])
-        full *= 1 / self.scale
+        """X·T, as dense columns × rows. Centring comes first, where it loses no digits."""
+        first = self.scale.shape[-1] - X.shape[-1]
+        full = np.empty((*self.scale.shape, X.shape[-2])) if out is None else out
+        full[..., :first, :] = 1
+        dense, slopes = X.toarray() if is_sparse(X) else X, full[..., first:, :]
+        np.subtract(dense.mT, self.center[..., first:, None], out=slopes)
+        slopes *= 1 / self.scale[..., first:, None]
         if self.rotation is not None:
-            full[:] = full @ self.rotation
+            full[:] = self.rotation.T @ full
         return full

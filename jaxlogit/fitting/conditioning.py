@@ -19,22 +19,22 @@ from jaxlogit.data.chunks import (
 from jaxlogit.errors import DataError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.host import HostMatrix
-from jaxlogit.fitting.model import Specification
+from jaxlogit.fitting.centred import Centred
+from jaxlogit.fitting.model import Model
 
 HEALTHY = 1e-6  # the least eigenvalue of the columns' correlations that needs no rotation
 
 
 def find_basis(
-    spec: Specification, blocks: Blocks, spread: np.ndarray | None
+    model: Model, blocks: Blocks, spread: np.ndarray | None
 ) -> tuple[Basis, np.ndarray, np.ndarray]:
     """The basis, which columns are redundant, and the size of each column in that basis."""
-    p = len(spec.unpenalised)
+    p = len(model.unpenalised)
     is_intercept, center = np.zeros(p), np.zeros(p)
-    if spec.intercept:
+    if model.intercept:
         is_intercept[0] = 1
         center[1:] = rank.middle(with_intercept(rank.sample_rows(blocks, 31).X, False))
-    mixable, ridge = _mixable(spec, spread)
+    mixable, ridge = _mixable(model, spread)
     aliased = np.zeros(p, bool)
 
     # More rows cannot lower the rank, so a healthy sample settles it for all of them.
@@ -48,17 +48,19 @@ def find_basis(
         if _is_healthy(gram) and (rows is blocks or scale.all()):
             return basis, aliased, np.ones(p)
 
-    if spec.unpenalised.any():
-        aliased[spec.unpenalised] = ~rank.span(blocks, spec.intercept, spec.unpenalised).kept
+    if model.unpenalised.any():
+        aliased[model.unpenalised] = ~rank.span(blocks, model.intercept, model.unpenalised).kept
     kept = ~aliased[mixable]
     if _is_healthy(gram[np.ix_(kept, kept)]):
         return basis, aliased, np.ones(p)
-    basis, scale = rotate(spec, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0)
+    basis, scale = rotate(
+        model, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0
+    )
     return basis, aliased, scale
 
 
 def rotate(
-    spec: Specification,
+    model: Model,
     blocks: Blocks,
     basis: Basis,
     aliased: np.ndarray,
@@ -69,12 +71,12 @@ def rotate(
 
     It comes from a QR decomposition of X, which keeps twice the digits that XᵀX would.
     """
-    mixable, ridge = _mixable(spec, spread)
+    mixable, ridge = _mixable(model, spread)
     columns = mixable & ~aliased
     center, scale = basis.center[columns], basis.scale[columns]
 
     def scaled(block: Block) -> np.ndarray:
-        return (chosen_columns(block.X, spec.intercept, columns) - center) / scale
+        return (chosen_columns(block.X, model.intercept, columns) - center) / scale
 
     total = sum(row_weights(block).sum() for block in chunks(blocks))
     pieces = (scaled(b) * np.sqrt(row_weights(b) / total)[:, None] for b in chunks(blocks))
@@ -93,14 +95,14 @@ def rotate(
     return basis._replace(rotation=rotation), sizes
 
 
-def _mixable(spec: Specification, spread: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _mixable(model: Model, spread: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The columns that a rotation may combine, and the L2 strength on each.
 
     An L1 penalty needs its columns left apart, or its zeros would not be exact.
     """
-    penalty, p = spec.penalty, len(spec.unpenalised)
-    if not spec.is_ridge:
-        return spec.unpenalised, np.zeros(p)
+    penalty, p = model.penalty, len(model.unpenalised)
+    if not model.is_ridge:
+        return model.unpenalised, np.zeros(p)
     assert isinstance(penalty, penalties.Shrinkage)
     return np.ones(p, bool), penalties.strengths(penalty, penalty.alpha, spread)[1]
 
@@ -117,7 +119,7 @@ def _moments(
         if is_sparse(X):
             squares += _sparse_squares(X, center[first:])
             part = Basis(is_intercept[columns], center[columns], np.ones(columns.sum()))
-            gram += HostMatrix(X[:, columns[first:]], part, X.shape[0]).gram(np.ones(X.shape[0]))
+            gram += Centred(X[:, columns[first:]], part).gram(np.ones(X.shape[0]))
         else:
             full = with_intercept(X, bool(first))
             full -= center
@@ -142,3 +144,42 @@ def _is_healthy(gram: np.ndarray) -> bool:
     except np.linalg.LinAlgError:
         return False
     return True
+
+
+def standard_deviations(
+    blocks: Blocks, intercept: bool, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Weighted, with no correction for degrees of freedom, as in glmnet. 1 for a constant.
+
+    `weights`, or a batch of them, take the place of those of a block in memory.
+    """
+    first = next(iter(blocks))
+    if weights is not None and weights.ndim > 1:
+        return np.stack([standard_deviations(blocks, intercept, w) for w in weights])
+    if weights is not None:
+        blocks = (first := first._replace(weights=weights),)
+    variance = _sparse_variance(first) if is_sparse(first.X) else _dense_variance(blocks)
+    return np.concatenate([[1.0][:intercept], np.sqrt(np.where(variance > 0, variance, 1))])
+
+
+def _dense_variance(blocks: Blocks) -> np.ndarray:
+    total, sums, squares, origin = 0.0, 0.0, 0.0, None
+    for chunk in chunks(blocks):
+        w = weights_of(chunk)
+        if w.any():
+            # Measured from one of the rows, a timestamp keeps its digits and a constant is zero.
+            origin = chunk.X[w.argmax()] if origin is None else origin
+            X = chunk.X - origin
+            total, sums, squares = total + w.sum(), sums + w @ X, squares + w @ (X * X)
+    return np.asarray(squares / total - (sums / total) ** 2)
+
+
+def _sparse_variance(block: Block) -> np.ndarray:
+    w, p = weights_of(block), block.X.shape[1]
+    X, w = (block.X, w / w.sum()) if w.all() else (block.X[w > 0], w[w > 0] / w.sum())
+    shares = np.repeat(w, np.diff(X.indptr))
+    # As for dense rows, but only a column with no zeros can be shifted and stay sparse.
+    origin = X[[w.argmax()]].toarray()[0] * (np.bincount(X.indices, minlength=p) == len(w))
+    shifted = X.data - origin[X.indices]
+    mean, square = (np.bincount(X.indices, shares * shifted**k, p) for k in (1, 2))
+    return square - mean**2

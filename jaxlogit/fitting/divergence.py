@@ -7,31 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.core.status import Status
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.blocks import Block
 from jaxlogit.fitting import rank
-from jaxlogit.fitting.problem import Setup
-from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, project
-from jaxlogit.fitting.solve import Estimate, estimate
+from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.problem import set_up
+from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, is_unbounded, project
+from jaxlogit.fitting.solve import Solved, solve
 
 
 @dataclass(frozen=True)
 class Limit:
-    """The fit as `finite + t·direction`, for t → ∞. Every vector is over flattened coefficients."""
+    """The fit as `finite + t·direction`, for t → ∞. Every vector is over the flat coefficients."""
 
     finite: np.ndarray
     direction: np.ndarray  # it gives each separated row a margin of at least 1
     flat: np.ndarray  # columns: directions that no row depends on
     rounding: np.ndarray  # a bound on the rounding error of each entry of `flat`
-    cone: Cone
-    to_user: np.ndarray  # from the cone's coordinates
-    edges: np.ndarray  # the separated rows, within the cone's null space
-    heading: np.ndarray  # `direction`, within that space
+    to_user: np.ndarray  # from the coordinates of the cone of separating directions
+    null: np.ndarray  # columns: the span of that cone
+    tolerance: float  # margins below it are ties
+    edges: np.ndarray  # the separated rows, within that span
+    heading: np.ndarray  # `direction`, likewise
 
     def drift(self, functionals: np.ndarray) -> np.ndarray:
         """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
         drift, inside = np.zeros(len(functionals)), functionals @ self.to_user
-        for i in np.flatnonzero(self.cone.moves(inside)):
-            along = inside[i] @ self.cone.null
+        for i in np.flatnonzero(is_unbounded(inside, self.null, self.tolerance)):
+            along = inside[i] @ self.null
             along /= np.linalg.norm(along)
             rises, falls = (self._can_increase(sign * along) for sign in (1, -1))
             drift[i] = np.nan if rises == falls else np.inf if rises else -np.inf
@@ -41,7 +43,7 @@ class Limit:
     def _can_increase(self, along: np.ndarray) -> bool:
         if len(along) == 1:
             return bool(along[0] * self.edges[:, 0].sum() > 0)
-        return bool(np.linalg.norm(project(along, self.edges, self.cone.tolerance)[0]) > 1e-7)
+        return bool(np.linalg.norm(project(along, self.edges, self.tolerance)[0]) > 1e-7)
 
     def other_directions(self) -> Iterator[np.ndarray]:
         """Directions near the sides of the cone, which the likelihood favours just as much."""
@@ -51,7 +53,7 @@ class Limit:
         for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.heading):
             # Go 99% of the way to the nearest side, and scale up to keep every margin.
             closing = np.max(-(self.edges @ axis) / margins, initial=0.01)
-            yield self.to_user @ self.cone.null @ (100 * self.heading + 99 * axis / closing)
+            yield self.to_user @ self.null @ (100 * self.heading + 99 * axis / closing)
 
     @property
     def far(self) -> np.ndarray:
@@ -59,59 +61,59 @@ class Limit:
         return self.finite + 100 * self.direction
 
 
-def embedding(setup: Setup, cone: Cone) -> np.ndarray:
-    """The positions, among the flattened coefficients, of those that the cone describes."""
-    positions = np.arange(setup.free.size).reshape(setup.free.shape)[cone.span.leveller.columns]
-    return positions if positions.ndim == 1 else positions[:, 1:].ravel()
-
-
-def diverging(setup: Setup, cone: Cone) -> np.ndarray:
+def diverging(model: Model, cone: Cone) -> np.ndarray:
     """Which coefficients have no finite estimate."""
-    moves = np.zeros(setup.free.size, bool)
-    moves[embedding(setup, cone)] = cone.moves(cone.to_user())
-    return moves.reshape(setup.free.shape)
+    moves = np.zeros(model.size, bool)
+    moves[_places(model, cone).ravel()] = is_unbounded(cone.to_user(), cone.null, cone.tolerance)
+    return moves
+
+
+def _places(model: Model, cone: Cone) -> np.ndarray:
+    """The positions of the coefficients that the cone describes, as predictors × columns."""
+    positions = model.by_predictor(np.arange(model.size))
+    return positions[~model.family.anchored][:, cone.span.leveller.columns]
 
 
 class Settled(NamedTuple):
     status: Status
     finite: np.ndarray  # NaN if the solver failed
-    limit: Limit | None  # None if `finite` is the whole estimate
-    found: Estimate | None  # the fit that gave `finite`
+    limit: Limit | None = None  # None if `finite` is the whole estimate
+    solved: Solved | None = None  # the fit that gave `finite`
+    cone: Cone | None = None
 
 
-def solve_to_the_limit(setup: Setup, candidates: np.ndarray) -> Settled:
-    """Fit rows that are likely to be in trouble, with only the `candidates` among the columns."""
-    spec, block = setup.spec, setup.block
-    K = spec.n_classes or 2
-    cone = find_cone(
-        setup.blocks, spec.intercept, spec.unpenalised & candidates, K, spec.can_separate
-    )
+def settle(model: Model, block: Block, leave_out: np.ndarray | None = None) -> Settled:
+    """The one rescue: the exact test, and then the fit of whatever these rows leave finite."""
+    nothing, K = np.full(model.size, np.nan), model.family.n_outcomes
+    if not len(block.y):
+        return Settled(Status.RANK_DEFICIENT, nothing)
+    problem = set_up(model, (block,), leave_out)
+    columns = model.unpenalised if leave_out is None else model.unpenalised & ~leave_out
+    cone = find_cone((block,), model.intercept, columns, K, model.can_separate)
     if not cone.directions and cone.span.kept.all():
-        found = estimate(setup, known_finite=True)
-        return Settled(found.status, found.coef * (np.nan if found.status else 1), None, found)
+        solved = solve(problem, known_finite=True)
+        if solved.status:
+            return Settled(solved.status, nothing)
+        return Settled(solved.status, solved.coef, None, solved)
 
     constraints = cone.constraints(block)
     separated = cone.is_separated(constraints)
-    places, size = embedding(setup, cone), setup.free.size
+    places, size = _places(model, cone), model.size
     to_user = np.zeros((size, len(cone.null)))
-    to_user[places] = cone.to_user()
+    to_user[places.ravel()] = cone.to_user()
 
     # The other coefficients take their limits from the rows that are left, with one coefficient
     # held for each direction that those rows cannot see.
-    free = setup.free.copy()
-    seen = places.reshape(-1, K - 1)[cone.span.kept].ravel()
+    free, seen = problem.free.copy(), places[:, cone.span.kept].ravel()
     last_first = rank.independent(cone.null.T[:, ::-1], np.full(len(seen), 1e-8))[0][::-1]
-    free.ravel()[seen[last_first]] = False
-    if spec.n_classes is None:
-        rest = block._replace(weights=weights_of(block) * ~separated.any(axis=1))
-    else:
-        rest = block._replace(offset=-1e4 * separated)
-    finite, status, found = np.zeros(size), Status.CONVERGED, None
+    free[seen[last_first]] = False
+    finite, solved = np.zeros(size), None
     if free.any():
-        found = estimate(replace(setup, blocks=(rest,), free=free), known_finite=True)
-        finite, status = found.coef.ravel(), found.status
-    if status != Status.CONVERGED:
-        return Settled(status, np.full(free.shape, np.nan), None, None)
+        rest = (model.family.without(block, separated),)
+        solved = solve(replace(problem, blocks=rest, free=free), known_finite=True)
+        if solved.status:
+            return Settled(solved.status, nothing)
+        finite = solved.coef
 
     edges = constraints[separated]
     direction = np.zeros(len(cone.null))
@@ -124,10 +126,11 @@ def solve_to_the_limit(setup: Setup, candidates: np.ndarray) -> Settled:
 
     span, classes = cone.span, np.eye(K - 1)
     flat, rounding = np.zeros((2, size, span.null.shape[1] * (K - 1)))
-    flat[places] = np.kron(span.leveller.to_user() @ span.null, classes)
+    flat[places.ravel()] = np.kron(classes, span.leveller.to_user() @ span.null)
     error = 1e3 * cone.tolerance * np.abs(span.null).max(axis=0, initial=0)
-    rounding[places] = np.kron(np.outer(np.abs(span.leveller.to_user()).sum(1), error), classes)
-    in_null = edges @ cone.null, direction @ cone.null
-    limit = Limit(finite, to_user @ direction, flat, rounding, cone, to_user, *in_null)
+    sizes = np.abs(span.leveller.to_user()).sum(axis=1)
+    rounding[places.ravel()] = np.kron(classes, np.outer(sizes, error))
+    in_cone = (to_user, cone.null, cone.tolerance, edges @ cone.null, direction @ cone.null)
+    limit = Limit(finite, to_user @ direction, flat, rounding, *in_cone)
     status = Status.SEPARATED if cone.directions else Status.RANK_DEFICIENT
-    return Settled(status, finite.reshape(free.shape), limit, found)
+    return Settled(status, finite, limit, solved, cone)

@@ -3,9 +3,8 @@
 import numpy as np
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.chunks import weights_of, whole_numbers
 from jaxlogit.errors import DataError
-from jaxlogit.inference.schemes import whole_numbers
 
 
 def stratified(

@@ -5,55 +5,69 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.core.control import replaced
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import chosen_columns
 from jaxlogit.errors import ConvergenceError, SeparationError
-from jaxlogit.fitting.problem import Setup, pad, set_up
-from jaxlogit.fitting.refit import Attempts, newton_refits, to_user
-from jaxlogit.fitting.solve import Estimate, approximate_at, estimate, starting_point
+from jaxlogit.fitting.conditioning import standard_deviations
+from jaxlogit.fitting.problem import Problem, penalties_in, set_up
+from jaxlogit.fitting.refit import Rescue, newton_batch
+from jaxlogit.fitting.solve import FIRST_STEPS, Solved, expand_at, is_proven, solve
 from jaxlogit.runtime.progress import progress
-from jaxlogit.runtime.tiles import padded_size
+
+_DEAR_HESSIAN = 3e7  # rows × coefficients²: from here on, BFGS carries one Hessian along the path
 
 
-def null_fit(setup: Setup) -> tuple[Estimate, float]:
-    """The fit with every penalised slope at zero, and the least multiple of the setup's L1
-    penalty that holds them there."""
-    spec, coef = setup.spec, np.zeros(setup.spec.shape)
-    found = Estimate(setup, coef, np.nan, None, Status.CONVERGED, 0)
-    if spec.unpenalised.any():
-        X = chosen_columns(setup.block.X, False, spec.unpenalised[int(spec.intercept) :])
-        free_only = replace(spec, penalty=None, unpenalised=np.ones(spec.unpenalised.sum(), bool))
-        small = estimate(set_up(free_only, (setup.block._replace(X=X),)))
+def null_fit(problem: Problem) -> np.ndarray | Solved:
+    """The coefficients with every penalised slope at zero, or else the solve that failed."""
+    model, coef = problem.model, np.zeros(problem.model.size)
+    if model.unpenalised.any():
+        X = chosen_columns(problem.block.X, False, model.unpenalised[int(model.intercept) :])
+        free_only = replace(model, penalty=None, unpenalised=np.ones(model.unpenalised.sum(), bool))
+        small = solve(set_up(free_only, (problem.block._replace(X=X),)))
         if small.status != Status.CONVERGED:
-            return estimate(setup), np.nan  # the same failure, in terms of all the columns
-        coef[spec.unpenalised] = small.coef
-        found = found._replace(theta=starting_point(setup, coef))
-    gradient, l1 = approximate_at(setup, found.theta, order=1).gradient, setup.problem.l1
-    return found, float(np.max(np.abs(gradient[l1 > 0]) / l1[l1 > 0])) * (1 + 1e-7)
+            return solve(problem)  # the same failure, in terms of all the columns
+        coef[model.by_coefficient(model.unpenalised)] = small.coef
+    return coef
+
+
+def largest_alpha(problem: Problem, null: np.ndarray) -> float:
+    """The least multiple of the problem's L1 penalty that holds every slope at zero."""
+    objective = problem.objective
+    gradient, l1 = expand_at(objective, problem.start_at(null), order=1).gradient, objective.l1
+    return float(np.max(np.abs(gradient[l1 > 0]) / l1[l1 > 0])) * (1 + 1e-7)
 
 
 def follow(
-    setup: Setup, penalties: list[Any], weights: np.ndarray, start: np.ndarray
+    problem: Problem, penalties: list[Any], weights: np.ndarray, start: np.ndarray
 ) -> np.ndarray:
     """The coefficients for each penalty and each weighting, along the first two axes."""
-    padded = pad(weights.T, padded_size(setup.n_rows)).T
-    thetas = np.stack([starting_point(setup, start)] * len(weights))
-    attempts, coefs = Attempts(thetas, np.zeros(len(weights), bool)), []
-    before, strengths = thetas, [float(np.max(penalty.alpha)) for penalty in penalties]
+    objective, spread = problem.under(weights), problem.spread
+    if spread is not None:
+        spread = standard_deviations(problem.blocks, problem.model.intercept, weights)
+    thetas = before = np.tile(problem.start_at(start), (len(weights), 1))
+    strengths, coefs, hessians = [float(np.max(penalty.alpha)) for penalty in penalties], [], None
     with progress(len(penalties), "Following the path") as advance:
-        for penalty in penalties:
-            current = setup.with_penalty(penalty)
-            guess = _extrapolate(attempts.theta, before, strengths[: len(coefs) + 1])
-            before, attempts = (
-                attempts.theta,
-                newton_refits(current, padded, attempts._replace(theta=guess)),
-            )
-            coefs.append(to_user(setup, attempts.theta))
-            for i in np.flatnonzero(~attempts.proven):
-                coefs[-1][i] = _carefully(current.reweighted(weights[i]), int(i))
-                thetas = attempts.theta.copy()
-                thetas[i] = starting_point(setup, coefs[-1][i])
-                attempts = attempts._replace(theta=thetas)
+        for k, penalty in enumerate(penalties):
+            current = problem.with_penalty(penalty)
+            smooth, l1 = penalties_in(current.model, problem.basis, spread)
+            objective = objective._replace(penalty=smooth, l1=l1)
+            guess, before = _extrapolate(thetas, before, strengths[: k + 1]), thetas
+            end = None
+            if hessians is not None:
+                end = newton_batch(current, objective, guess, FIRST_STEPS // 2, 1e-6, hessians)
+            if end is None or end.status.any():
+                end = newton_batch(
+                    current, objective, guess if end is None else end.coef, FIRST_STEPS
+                )
+            if problem.n_rows * problem.model.size**2 > _DEAR_HESSIAN:
+                hessians = end.here.hessian
+
+            thetas, left = end.coef, np.flatnonzero(~is_proven(current.model, current.free, end))
+            for i, settled in Rescue(current, thetas[0]).settle(weights[left]):
+                _require_finite(settled.status, left[i])
+                thetas, hessians = replaced(thetas, left[i], problem.start_at(settled.finite)), None
+            coefs.append(problem.basis.to_user(thetas))
             advance(1)
     return np.stack(coefs)
 
@@ -67,13 +81,11 @@ def _extrapolate(last: np.ndarray, before: np.ndarray, strengths: list[float]) -
     return np.where(guess * last > 0, guess, 0)
 
 
-def _carefully(setup: Setup, member: int) -> np.ndarray:
-    found = estimate(set_up(setup.spec, setup.blocks))
+def _require_finite(status: Status, member: int) -> None:
     where = f"without fold {member}" if member else "of all the rows"
-    if found.status == Status.SEPARATED:
+    if status == Status.SEPARATED:
         raise SeparationError(
             f"The unpenalised columns separate the fit {where}. Penalise them too."
         )
-    if found.status != Status.CONVERGED:
-        raise ConvergenceError(f"The fit {where} failed on the path. {found.status.advice}")
-    return found.coef
+    if status not in (Status.CONVERGED, Status.RANK_DEFICIENT):
+        raise ConvergenceError(f"The fit {where} failed on the path. {status.advice}")

@@ -1,46 +1,32 @@
 """The one batched refit over row weights: bootstrap, cross-validation and leave-one-out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.core import quasi_newton
-from jaxlogit.core.matrix import entries
-from jaxlogit.core.objective import Problem
-from jaxlogit.core.origin import find_origin
+from jaxlogit.core import newton
+from jaxlogit.core.control import select
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.status import Status
-from jaxlogit.data.chunks import weights_of
-from jaxlogit.fitting.divergence import Limit
-from jaxlogit.fitting.problem import Setup, aligned_zeros, standard_deviations
-from jaxlogit.fitting.rescue import Stragglers
-from jaxlogit.fitting.solve import (
-    FIRST_STEPS,
-    Estimate,
-    approximate_at,
-    is_certified,
-    is_well_conditioned,
-    newton_summary,
-    run_newton,
-)
-from jaxlogit.runtime import threads as batches
-from jaxlogit.runtime.devices import fetch, shard
+from jaxlogit.data.chunks import take, weights_of
+from jaxlogit.fitting.divergence import Limit, Settled, settle
+from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.quasi_newton import QuasiNewton
+from jaxlogit.fitting.reweighting import tile_shape
+from jaxlogit.fitting.separation import CLEAR
+from jaxlogit.fitting.solve import FIRST_STEPS, Solved, expand_at, is_proven, run_newton
+from jaxlogit.runtime.devices import accelerator
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.progress import progress
+from jaxlogit.runtime.resources import n_workers
+from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 
-# The weights of the numbered refits: refits × rows, padded as `Setup.whole` pads the rows.
-Weighting = Callable[[np.ndarray], Any]
+Weighting = Callable[[range], np.ndarray]  # the weights of the numbered refits: refits × rows
 
-
-class Attempts(NamedTuple):
-    """A batch of solutions. Those that are not `proven` need a closer look."""
-
-    theta: np.ndarray
-    proven: np.ndarray
-    hessians: np.ndarray | None = None
+_MOST_PATTERNS = 16
 
 
 @dataclass(frozen=True)
@@ -49,150 +35,217 @@ class Refits:
     status: np.ndarray
     limits: dict[int, Limit]  # for the refits that are separated or rank-deficient
 
+    @classmethod
+    def of(cls, coef: np.ndarray) -> "Refits":
+        return cls(coef, np.zeros(len(coef), np.int8), {})
+
+    def record(self, member: int, settled: Settled) -> None:
+        self.status[member], self.finite[member] = settled.status, settled.finite
+        if settled.limit is not None:
+            self.limits[member] = settled.limit
+
     def linear(self, apply: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """A linear function of each refit, with ±inf or NaN where it has no finite limit."""
-        values = np.array(apply(self.finite))
-        if self.limits:
-            shape = self.finite.shape[1:]
-            size = int(np.prod(shape))
-            functionals = apply(np.eye(size).reshape(size, *shape)).reshape(size, -1).T
-            for i, limit in self.limits.items():
-                values[i] += limit.drift(functionals).reshape(values.shape[1:])
+        """Linear functions of each refit, with ±inf or NaN where one has no finite limit."""
+        values, drifts = np.array(apply(self.finite)), {}
+        functionals = apply(np.eye(self.finite.shape[1])).T if self.limits else np.zeros(0)
+        for i, limit in self.limits.items():
+            if id(limit.edges) not in drifts:  # refits with one pattern share their cone
+                drifts[id(limit.edges)] = limit.drift(functionals)
+            values[i] += drifts[id(limit.edges)]
         return values
 
     def far(self) -> np.ndarray:
         """Finite coefficients that predict as the limits do."""
         points = self.finite.copy()
         for i, limit in self.limits.items():
-            points[i] = limit.far.reshape(points.shape[1:])
+            points[i] = limit.far
         return points
 
 
 def refit(
-    found: Estimate,
+    start: Solved,
     weighting: Weighting,
     n_refits: int,
-    *,
-    variances: np.ndarray | None = None,
+    variances: np.ndarray,
     batch_size: int | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Refits:
-    """Refit under each weighting, a batch at a time, starting from the estimate `found`.
+    """Refit under each weighting, a batch at a time, from the estimate `start`.
 
     `variances` says how much each row's weight varies, and so what a standard error is.
     """
-    setup = replace(found.setup, devices=None, batched=True)
-    size, n = found.theta.size, setup.n_rows
-    require_memory(40.0 * n_refits * (size + 1), f"{n_refits:,} refits", "Ask for fewer.")
-    solve, bytes_each = _batch_solver(found._replace(setup=setup), variances, devices)
-    length = batch_size or batches.batch_size(n_refits, bytes_each, 256 if n <= 4096 else 64)
-    length *= len(devices) if devices else 1
+    problem, theta, n = start.problem, start.theta, start.problem.n_rows
+    require_memory(40.0 * n_refits * (len(theta) + 1), f"{n_refits:,} refits", "Ask for fewer.")
+    devices = devices or accelerator(n * n_refits)
+    refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
 
-    def run(start: int) -> tuple[int, Attempts, dict[int, np.ndarray]]:
-        numbers = np.minimum(np.arange(start, start + length), n_refits - 1)
-        weights = weighting(numbers)
-        attempts = solve(weights if devices is None else shard(weights, devices))
-        doubtful = np.flatnonzero(~attempts.proven[: n_refits - start]).tolist()
-        return start, attempts, {i: np.asarray(weights)[i, :n].astype(float) for i in doubtful}
+    def run(members: range) -> tuple[range, np.ndarray, np.ndarray]:
+        weights = weighting(members)
+        thetas, proven = np.tile(theta, (len(members), 1)), np.zeros(len(members), bool)
+        if quasi_newton is not None:
+            thetas, proven = quasi_newton(weights)
+        left = np.flatnonzero(~proven)
+        weights = weights[left].astype(float)
+        if len(left):
+            steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 2
+            end = newton_refits(problem, weights, theta, steps)
+            thetas[left], unproven = end.coef, ~is_proven(problem.model, problem.free, end)
+            left, weights = left[unproven], weights[unproven]
+        refits.finite[members.start : members.stop] = problem.basis.to_user(thetas)
+        return members, left, weights
 
-    finite = np.empty((n_refits, *found.theta.shape))
-    status, limits, alone = np.zeros(n_refits, np.int8), {}, Stragglers(setup, found.theta)
-    # Processes must enter collective operations in the same order, which rules out threads.
-    each = batches.in_threads if devices is None else map
-    with progress(n_refits, "Refitting") as advance:
-        for start, attempts, doubtful in each(run, range(0, n_refits, length)):
-            theta = attempts.theta[: n_refits - start]
-            finite[start : start + length] = to_user(setup, theta)
-            for i, weights in doubtful.items():
-                status[start + i], finite[start + i], limit = alone.settle(weights)
-                if limit is not None:
-                    limits[start + i] = limit
-            advance(len(theta))
-    return Refits(finite, status, limits)
-
-
-def to_user(setup: Setup, thetas: np.ndarray) -> np.ndarray:
-    by_column = np.moveaxis(thetas, 0, -1)
-    flat = setup.basis.to_user(by_column.reshape(len(by_column), -1))
-    return np.moveaxis(flat.reshape(by_column.shape), -1, 0)
+    with serial_blas(), progress(n_refits, "Refitting") as advance:
+        quasi_newton = _quasi_newton(start, variances, devices)
+        length = (
+            batch_size * len(devices or [0]) if batch_size else _batch_length(problem, n_refits)
+        )
+        runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
+        # Processes must enter collective operations in the same order, which rules out threads.
+        for members, left, weights in map(run, runs) if devices else in_threads(run, runs):
+            for i, settled in rescue.settle(weights):
+                refits.record(members[left[i]], settled)
+            advance(len(members))
+    return refits
 
 
-def newton_refits(setup: Setup, weights: Any, start: Attempts) -> Attempts:
-    """Newton's method for each row of weights, from its own start."""
-    if not setup.is_compiled:
-        return _one_at_a_time(setup, np.asarray(weights)[:, : setup.n_rows], start)
-    penalty = None
-    if setup.spread is not None:  # the penalty is in units that each refit learns for itself
-        blocks = (setup.block._replace(weights=w[: setup.n_rows]) for w in fetch(weights) * 1.0)
-        each = [setup.penalty(standard_deviations((b,), setup.spec.intercept)) for b in blocks]
-        penalty = jax.tree.map(lambda *parts: np.stack(parts), *each)
-    theta, _, hessians, status, _ = fetch(
-        _newton_batch(setup.problem, weights, start.theta, penalty)
+def newton_refits(
+    problem: Problem, weights: np.ndarray, theta: np.ndarray, max_steps: int
+) -> newton.State:
+    """Newton's method for each row of weights, from one start or from its own."""
+    thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
+    with np.errstate(all="ignore"):
+        return newton_batch(problem, problem.under(weights), thetas, max_steps)
+
+
+def newton_batch(
+    problem: Problem,
+    objective: Objective,
+    thetas: np.ndarray,
+    max_steps: int,
+    tolerance: float | None = None,
+    hessians: np.ndarray | None = None,
+) -> newton.State:
+    """A batch of variants of the problem's objective, as many at a time as memory allows."""
+
+    def run(some: Any) -> newton.State:
+        hessian = None if hessians is None else hessians[some]
+        own = select(objective, some)
+        return run_newton(problem, thetas[some], max_steps, tolerance, hessian, own)
+
+    if problem.by_products or len(thetas) == 1:
+        return jax.tree.map(lambda *parts: np.stack(parts), *map(run, range(len(thetas))))
+    parts = map(run, batches(len(thetas), _newton_bytes(problem)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
+
+
+def _newton_bytes(problem: Problem) -> float:
+    size, cells = (
+        problem.model.size,
+        min(problem.n_rows, 2**15) * problem.model.family.n_predictors**2,
     )
-    proven = status == Status.CONVERGED
-    proven[proven] = is_well_conditioned(setup, hessians[proven])
-    return Attempts(theta, proven)
+    if problem.model.is_firth:
+        return 8.0 * (
+            3 * problem.n_rows * size * problem.model.family.n_predictors**2 + 3 * size**3
+        )
+    return 8.0 * (12 * cells + 8 * size**2)
 
 
-@jax.jit
-def _newton_batch(problem: Problem, weights: Any, starts: Any, penalties: Any) -> tuple:
-    (rows,) = problem.blocks
-
-    def one(weights: Any, start: Any, penalty: Any) -> tuple:
-        weights = weights.astype(start.dtype)
-        own = problem._replace(blocks=(rows._replace(weights=weights),), total=jnp.sum(weights))
-        if penalty is not None:
-            own = own._replace(penalty=penalty[0], l1=penalty[1])
-        return newton_summary(own, start, FIRST_STEPS, None, None)
-
-    return jax.vmap(one)(weights, starts, penalties)
+def _is_smooth(problem: Problem) -> bool:
+    """Whether one fixed, smooth penalty serves every refit, as quasi-Newton steps need."""
+    model = problem.model
+    return not (model.has_l1 or model.is_firth or model.is_wide) and problem.spread is None
 
 
-def _one_at_a_time(setup: Setup, weights: np.ndarray, start: Attempts) -> Attempts:
-    """For rows that stay on the host. A Hessian that comes with the start is not computed again."""
-    ends = []
-    for i, w in enumerate(weights):
-        same = np.array_equal(w, weights_of(setup.block))
-        own, end = setup if same else setup.reweighted(w.astype(float)), None
-        if start.hessians is not None:
-            end = run_newton(own, start.theta[i], FIRST_STEPS // 2, 1e-6, start.hessians[i])
-        if end is None or end.status != Status.CONVERGED:
-            end = run_newton(own, start.theta[i] if end is None else end.theta, FIRST_STEPS)
-        ends.append(end)
-    hessians = None if setup.spec.is_wide else np.stack([end.hessian for end in ends])
-    proven = np.array([is_certified(end) for end in ends])
-    return Attempts(np.stack([end.theta for end in ends]), proven, hessians)
+def _batch_length(problem: Problem, n_refits: int) -> int:
+    share, size = -(-n_refits // n_workers()), problem.model.size
+    if not (_is_smooth(problem) and problem.is_dense):
+        return min(share, max(int(2**25 // _newton_bytes(problem)), 1))
+    tile = tile_shape(problem.n_rows, problem.model.family.n_predictors)[0]
+    fits = int(2**25 // (4 * problem.n_rows + 40 * size**2 + 20_000))
+    if fits < tile:
+        return min(share, max(fits * 4, 1), tile)
+    return min(max(share, tile // 4), fits // tile * tile)
 
 
-def _batch_solver(
-    found: Estimate, variances: np.ndarray | None, devices: Sequence[Any] | None
-) -> tuple[Callable[[Any], Attempts], float]:
-    """The fastest solver that suits the problem, and the memory that it needs for each refit."""
-    setup, size, n = found.setup, found.theta.size, found.setup.n_rows
-    smooth = setup.problem.l1 is None and not setup.spec.is_firth and setup.spread is None
-    if not (smooth and setup.can_compile):
-
-        def by_newton(weights: Any) -> Attempts:
-            start = Attempts(np.stack([found.theta] * len(weights)), np.zeros(len(weights), bool))
-            return newton_refits(setup, weights, start)
-
-        return by_newton, 8.0 * (n * size * 4 + size**2 * 8)
-
-    problem = setup.problem if setup.is_compiled else setup.whole()
-    (rows,) = problem.blocks
+def _quasi_newton(
+    start: Solved, variances: np.ndarray, devices: Sequence[Any] | None
+) -> QuasiNewton | None:
+    problem, hessian = start.problem, start.end.here.hessian
+    if not (_is_smooth(problem) and problem.is_dense):
+        return None
     # Some coefficient may rest on the lightest rows alone, so theirs set the standard error.
-    weights = weights_of(setup.block)
-    least = 1 if variances is None else np.min(variances[weights > 0] / weights[weights > 0])
-    hessian = found.hessian
-    if not setup.spec.loss.has_odds:  # then it depends on the outcomes, which may not be the fit's
-        hessian = approximate_at(setup, found.theta, order=2).hessian
-    rough_X = aligned_zeros(entries(rows.X).shape, np.float32)
-    rough_X[:] = entries(rows.X)
-    shared = jax.device_put((problem, rough_X))
-    shared += (find_origin(*shared, found.theta, hessian, least * rows.weights),)
-    shared = shared if devices is None else shard(shared, devices, split=False)
+    weights = weights_of(problem.block)
+    least = np.min(variances[weights > 0] / weights[weights > 0])
+    if not problem.model.family.has_odds:  # then it depends on outcomes that may not be the fit's
+        hessian = expand_at(problem.objective, start.theta, 2).hessian
+    with np.errstate(all="ignore"):
+        return QuasiNewton(problem, start.theta, hessian, least * weights, devices)
 
-    def by_quasi_newton(weights: Any) -> Attempts:
-        return Attempts(*fetch(quasi_newton.refit(*shared, weights)))
 
-    return by_quasi_newton, 4.0 * n + 8.0 * size**2 * 20
+@dataclass(frozen=True)
+class _Pattern:
+    """The one direction that separated an earlier refit."""
+
+    limit: Limit
+    free: np.ndarray  # the coefficients that its other rows determine
+    tied: np.ndarray  # for every row of the data
+    separated: np.ndarray
+    margins: np.ndarray
+
+
+class Rescue:
+    """Settles the refits that Newton's method could not prove.
+
+    Most separated resamples of one data set lose the same few rows, and end the same way. So the
+    exact test of one of them serves all the others that share its pattern.
+    """
+
+    def __init__(self, problem: Problem, theta: np.ndarray) -> None:
+        self.problem, self.theta = problem, theta
+        self.patterns: list[_Pattern] = []
+
+    def settle(self, weights: np.ndarray) -> Iterator[tuple[int, Settled]]:
+        problem, left, tried = self.problem, list(range(len(weights))), 0
+        while left:
+            if tried < len(self.patterns):
+                found = dict(self._along(self.patterns[tried], weights[left]))
+                yield from ((left[i], settled) for i, settled in found.items())
+                left, tried = [m for i, m in enumerate(left) if i not in found], tried + 1
+                continue
+            member = left.pop()
+            rows = take(problem.block._replace(weights=weights[member]), weights[member] > 0)
+            settled = settle(problem.model, rows, problem.aliased)
+            self._remember(settled)
+            yield member, settled
+
+    def _remember(self, settled: Settled) -> None:
+        (_, _, limit, solved, cone), problem = settled, self.problem
+        if limit is None or solved is None or cone is None or len(self.patterns) >= _MOST_PATTERNS:
+            return
+        simple = problem.model.family.has_event and problem.model.penalty is None
+        if not (simple and problem.is_dense) or len(limit.heading) != 1 or limit.flat.size:
+            return
+        block = problem.block._replace(weights=None)
+        angles = cone.constraints(block).sum(axis=1) @ cone.null[:, 0] * np.sign(limit.heading)
+        moves = problem.basis.from_user(limit.direction) @ problem.basis.columns(block.X)
+        tied, separated = np.abs(angles) <= cone.tolerance, angles > CLEAR * cone.tolerance
+        margins = (2 * block.y - 1) * moves
+        self.patterns.append(_Pattern(limit, solved.problem.free, tied, separated, margins))
+
+    def _along(self, pattern: _Pattern, weights: np.ndarray) -> Iterator[tuple[int, Settled]]:
+        """If the direction separates some of a refit's rows, and the tied ones have a finite
+        estimate of everything else, then it is the only direction, and that is the limit."""
+        present = weights > 0
+        crossed = present @ ~(pattern.tied | pattern.separated)
+        members = np.flatnonzero(
+            (present @ pattern.separated) & (present @ pattern.tied) & ~crossed
+        )
+        if not len(members):
+            return
+        rest, start = replace(self.problem, free=pattern.free), self.theta * pattern.free
+        end = newton_refits(rest, weights[members] * pattern.tied, start, FIRST_STEPS // 2)
+        proven = is_proven(rest.model, rest.free, end)
+        for i, coef in zip(members[proven], rest.basis.to_user(end.coef)[proven], strict=True):
+            stretch = max(1, 1 / pattern.margins[present[i] & pattern.separated].min())
+            limit = replace(pattern.limit, finite=coef, direction=stretch * pattern.limit.direction)
+            yield i, Settled(Status.SEPARATED, coef, limit)

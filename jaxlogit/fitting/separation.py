@@ -27,7 +27,7 @@ class Cone:
     """The directions in which the loss never rises, in orthonormal coordinates."""
 
     span: rank.Span
-    n_classes: int  # 2 for a binary outcome
+    n_outcomes: int
     whitening: np.ndarray
     tolerance: float  # margins below it are ties
     directions: list[np.ndarray] = field(default_factory=list)
@@ -37,9 +37,9 @@ class Cone:
         """The unit vectors aᵢ: rows × classes × coefficients, and zero for a row's own class."""
         rows = self.span.leveller(block)[0][:, self.span.kept] @ self.whitening
         rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-300)[:, None]
-        classes = np.eye(self.n_classes)[:, 1:]
+        classes = np.eye(self.n_outcomes)[:, 1:]
         contrasts = classes[block.y.astype(int), None] - classes
-        return (rows[:, None, :, None] * contrasts[:, :, None, :]).reshape(*contrasts.shape[:2], -1)
+        return (rows[:, None, None, :] * contrasts[:, :, :, None]).reshape(*contrasts.shape[:2], -1)
 
     def is_separated(self, constraints: np.ndarray) -> np.ndarray:
         directions = np.reshape(self.directions, (len(self.directions), constraints.shape[-1]))
@@ -48,16 +48,11 @@ class Cone:
     def to_user(self) -> np.ndarray:
         """The matrix to the coefficients of the tested columns, for each class but the first."""
         T = self.span.leveller.to_user()[:, self.span.kept] @ self.whitening
-        return T if self.n_classes == 2 else np.kron(T, np.eye(self.n_classes - 1))
-
-    def moves(self, functionals: np.ndarray) -> np.ndarray:
-        """Whether each linear function of the coordinates is unbounded on the cone."""
-        along = np.linalg.norm(functionals @ self.null, axis=-1)
-        return along > 3 * self.tolerance * np.linalg.norm(functionals, axis=-1)
+        return T if self.n_outcomes == 2 else np.kron(np.eye(self.n_outcomes - 1), T)
 
 
 def find_cone(
-    blocks: Blocks, intercept: bool, columns: np.ndarray, n_classes: int, search: bool = True
+    blocks: Blocks, intercept: bool, columns: np.ndarray, n_outcomes: int, search: bool = True
 ) -> Cone:
     """Test the given columns. The data are separated if the result has any `directions`.
 
@@ -66,18 +61,18 @@ def find_cone(
     span = rank.span(blocks, intercept, columns)
     whitening = np.linalg.inv(span.triangle)
     amplification = np.abs(span.magnitude[span.kept, None] * whitening).max(initial=1)
-    cone = Cone(span, n_classes, whitening, 1e-12 + 10 * rank.EPS * amplification)
-    width = len(whitening) * (n_classes - 1)
+    cone = Cone(span, n_outcomes, whitening, 1e-12 + 10 * rank.EPS * amplification)
+    width = len(whitening) * (n_outcomes - 1)
     cone.null = np.zeros((width, 0))
     if not search:
         return cone
 
     def constraints(blocks: Blocks) -> Iterator[np.ndarray]:
         for block in chunks(blocks):
-            A = cone.constraints(block).reshape(len(block.y) * n_classes, width)
+            A = cone.constraints(block).reshape(len(block.y) * n_outcomes, width)
             yield A[A.any(axis=1)]
 
-    held = isinstance(blocks, tuple) and len(blocks[0].y) * n_classes * width < 5e7
+    held = isinstance(blocks, tuple) and len(blocks[0].y) * n_outcomes * width < 5e7
     pieces = list(constraints(blocks)) if held else Lazily(constraints, blocks)
     remaining = Lazily(lambda pieces: (A[~cone.is_separated(A)] for A in pieces), pieces)
     # The rows that one direction leaves on its boundary may be separated by another.
@@ -91,6 +86,12 @@ def find_cone(
     if cone.directions:
         cone.null = _null_space(remaining, width, cone.tolerance)
     return cone
+
+
+def is_unbounded(functionals: np.ndarray, null: np.ndarray, tolerance: float) -> np.ndarray:
+    """Whether each linear function of a cone's coordinates is unbounded on it."""
+    along = np.linalg.norm(functionals @ null, axis=-1)
+    return along > 3 * tolerance * np.linalg.norm(functionals, axis=-1)
 
 
 def project(point: np.ndarray, rows: np.ndarray, tolerance: float) -> tuple[np.ndarray, float]:

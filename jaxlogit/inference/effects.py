@@ -1,88 +1,228 @@
-"""Quantities that are functions of the coefficients. Each gives a vector, the coefficients last."""
+"""Estimands: functions of the coefficients that each give a vector.
 
-from collections.abc import Callable
-from typing import Any
+Autodiff is applied to one row's z, and the chain rule goes on through X outside JAX.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn import logsumexp
-from jaxtyping import Array
+from jax.tree_util import Partial
 
 from jaxlogit.fitting.divergence import Limit
+from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
+from jaxlogit.runtime.threads import batches, in_threads
+from jaxlogit.runtime.tiles import by_row, compiled, pad
 
 
-def log_odds(log_chances: Array) -> Array:
-    """Of each outcome (the last axis) against all the others."""
-    others = ~jnp.eye(log_chances.shape[-1], dtype=bool)
-    return log_chances - logsumexp(jnp.where(others, log_chances[..., None, :], -jnp.inf), axis=-1)
+class Estimand(Protocol):
+    def values(self, coefs: np.ndarray, /) -> np.ndarray:
+        """For a batch of coefficients."""
+        ...
+
+    def linearised(self, coef: np.ndarray, /) -> tuple[np.ndarray, np.ndarray]:
+        """The values at one point, and their Jacobian."""
+        ...
 
 
-def predicted_log_odds(link: Callable, events: Array, X: Array, offset: Any, coef: Array) -> Array:
-    return log_odds(jax.vmap(link)(X @ coef + offset))[:, events].ravel()
+class Linear(NamedTuple):
+    functionals: np.ndarray
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        return coefs @ self.functionals.T
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.functionals @ coef, self.functionals
 
 
-def standardised_risks(
-    link: Callable, events: Array, scenarios: Array, offset: Any, shares: Array, coef: Array
-) -> Array:
+class Custom(NamedTuple):
+    """A user's JAX function, which is compiled for their number of coefficients."""
+
+    function: Partial
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        kernel, starts = (
+            compiled(_for_each, self.function, coefs.shape[1]),
+            range(0, len(coefs), 256),
+        )
+        return np.concatenate([kernel(pad(coefs[i : i + 256], 256, 0)) for i in starts])[
+            : len(coefs)
+        ]
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, jacobian = compiled(_with_jacobian, self.function, len(coef))(coef)
+        return np.asarray(value), np.asarray(jacobian)
+
+
+class PredictedLogOdds(NamedTuple):
+    """Of each row, and within it of each reported outcome."""
+
+    model: Model
+    X: np.ndarray  # with a column for each coefficient of a predictor
+    offset: Any
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        def of_batch(coefs: np.ndarray) -> np.ndarray:
+            logs = self.model.family.log_chances(
+                _predictors(self.model, self.X, coefs) + self.offset
+            )
+            return _log_odds(logs, self.model.family.events)[0].mT.reshape(len(coefs), -1)
+
+        return _in_batches(of_batch, coefs, len(self.X))
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        family, z = self.model.family, _predictors(self.model, self.X, coef) + self.offset
+        logs, slopes = by_row(_with_jacobian, family.link, z)
+        values, shares = _log_odds(logs, family.events)
+        slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
+        return values.T.ravel(), (slopes[..., None] * self.X[:, None, None]).reshape(
+            values.size, -1
+        )
+
+
+class StandardisedRisks(NamedTuple):
     """Each scenario's mean risk as log-odds, then log ratios and differences from the first."""
-    log_chances = jax.vmap(jax.vmap(link))(scenarios @ coef + offset)
-    log_risks = logsumexp(log_chances + jnp.log(shares)[:, None], axis=1)
-    chosen = log_risks[:, events].T
-    parts = [log_odds(log_risks)[:, events].T, chosen[:, 1:] - chosen[:, :1]]
-    parts.append(jnp.exp(chosen[:, 1:]) - jnp.exp(chosen[:, :1]))
-    return jnp.concatenate([part.ravel() for part in parts])
+
+    model: Model
+    scenarios: Sequence[Any]  # each an X, dense or sparse
+    offset: Any
+    shares: np.ndarray
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        def of_batch(coefs: np.ndarray) -> np.ndarray:
+            zs = (_predictors(self.model, X, coefs) + self.offset for X in self.scenarios)
+            means = [_log_mean(self.model.family.log_chances(z), self.shares)[0] for z in zs]
+            return self._compared(np.stack(means, axis=-1))[0]
+
+        return _in_batches(of_batch, coefs, len(self.shares))
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, jacobians = [], []
+        for X in self.scenarios:
+            z = _predictors(self.model, X, coef) + self.offset
+            logs, slopes = by_row(_with_jacobian, self.model.family.link, z)
+            mean, parts = _log_mean(logs, self.shares)
+            slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
+            means.append(mean)
+            jacobians.append((slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), -1))
+        return self._compared(np.stack(means, axis=-1), np.stack(jacobians, axis=1))
+
+    def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
+        """From the log-risks, as outcomes × scenarios, and any derivatives of those."""
+        events = self.model.family.events
+        (log_odds, shares), chosen = _log_odds(logs, events), logs[..., events, :]
+        with np.errstate(invalid="ignore"):
+            parts = [log_odds, *(a[..., 1:] - a[..., :1] for a in (chosen, np.exp(chosen)))]
+        values = np.concatenate([part.reshape(*logs.shape[:-2], -1) for part in parts], axis=-1)
+        if slopes is None:
+            return values, None
+        own = (slopes[events], np.exp(chosen)[..., None] * slopes[events])
+        parts = [np.einsum("ecs,csj->esj", shares, slopes), *(a[:, 1:] - a[:, :1] for a in own)]
+        return values, np.concatenate([part.reshape(-1, slopes.shape[-1]) for part in parts])
 
 
-def mean_slope(
-    link: Callable, events: Array, X: Array, rates: Array, offset: Any, shares: Array, coef: Array
-) -> Array:
-    """The mean derivative of the probability, when the rows of X change at the given `rates`."""
+class MeanSlopes(NamedTuple):
+    """The mean derivative of the probability, as the rows of X change at each of the `rates`."""
 
-    def chances(z: Array) -> Array:
-        return jnp.exp(jax.vmap(link)(z))[:, events]
+    model: Model
+    X: np.ndarray
+    rates: Sequence[Any]  # each shaped as X, dense or sparse
+    offset: Any
+    shares: np.ndarray
 
-    return shares @ jax.jvp(chances, (X @ coef + offset,), (rates @ coef,))[1]
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        def of_batch(coefs: np.ndarray) -> np.ndarray:
+            z, family = _predictors(self.model, self.X, coefs) + self.offset, self.model.family
+            slopes = by_row(_slopes, family.link, z)[0][:, family.events] * self.shares
+            moves = (_predictors(self.model, rates, coefs) for rates in self.rates)
+            return np.hstack([np.einsum("bekn,bkn->be", slopes, move) for move in moves])
+
+        return _in_batches(of_batch, coefs, len(self.X))
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        z, family = _predictors(self.model, self.X, coef) + self.offset, self.model.family
+        parts = by_row(_slopes_and_curvatures, family.link, z)
+        slopes, curvatures = (part[family.events] * self.shares for part in parts)
+        values, jacobians = [], []
+        for rates in self.rates:
+            move = _predictors(self.model, rates, coef)
+            values.append(np.einsum("ekn,kn->e", slopes, move))
+            by_z = np.einsum("ekmn,kn->emn", curvatures, move).reshape(-1, len(self.X))
+            jacobians.append(by_z @ self.X + slopes.reshape(by_z.shape) @ rates)
+        return np.concatenate(values), np.reshape(jacobians, (-1, len(coef)))
 
 
-@jax.jit
-def value_and_jacobian(function: Callable, coef: Array) -> tuple[Array, Array]:
-    value = function(coef)
-    differentiate = jax.jacrev if value.size < coef.size else jax.jacfwd
-    return value, differentiate(function)(coef).reshape(value.size, coef.size)
-
-
-def resampled_values(function: Callable, refits: Refits) -> np.ndarray:
-    """The function at each refit, or its limit where the refit has no finite estimate."""
-    values = np.array(_for_each(function, refits.finite))
+def resampled_values(estimand: Estimand, refits: Refits) -> np.ndarray:
+    """The estimand at each refit, or its limit where the refit has no finite estimate."""
+    if isinstance(estimand, Linear):
+        return refits.linear(estimand.values)
+    values = np.array(estimand.values(refits.finite))
     for i, limit in refits.limits.items():
-        values[i] = _limit_of(function, limit, refits.finite.shape[1:])
+        values[i] = _limit_of(estimand, limit)
     return values
 
 
-def _limit_of(function: Callable, limit: Limit, shape: tuple[int, ...]) -> np.ndarray:
+def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:
     """NaN where the value depends on what the rows leave open."""
-    slopes = np.asarray(value_and_jacobian(function, limit.far.reshape(shape))[1])
-    slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
-    drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
-
-    def along(direction: np.ndarray) -> np.ndarray:
-        points = limit.finite + np.outer([1e2, 1e4, 1e6], direction)
-        near, further, furthest = np.asarray(_for_each(function, points.reshape(3, *shape)))
-        with np.errstate(invalid="ignore"):
-            first, second = np.abs(further - near), np.abs(furthest - further)
-            settled = np.where(first <= 1e-8 * (1 + np.abs(near)), near, furthest)
-            grows = (drift != 0) & (second > 0.05 * first + 1e-6)
-            return np.where(grows, (furthest - further) * np.inf, settled)
-
+    with np.errstate(all="ignore"):
+        slopes = np.nan_to_num(estimand.linearised(limit.far)[1], posinf=0, neginf=0)
+        drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
+        directions = np.stack([limit.direction, *limit.other_directions()])
+        points = limit.finite + np.multiply.outer([1e2, 1e4, 1e6], directions)
+        values = estimand.values(points.reshape(-1, len(limit.finite)))
+        near, further, furthest = values.reshape(3, len(directions), -1)
+        first, second = np.abs(further - near), np.abs(furthest - further)
+        settled = np.where(first <= 1e-8 * (1 + np.abs(near)), near, furthest)
+        grows = (drift != 0) & (second > 0.05 * first + 1e-6)
+        ends = np.where(grows, (furthest - further) * np.inf, settled)
     # A risk that has reached 0 or 1 has no slope left to show that another direction changes it.
-    value, determined = along(limit.direction), ~np.isnan(drift)
-    for direction in limit.other_directions():
-        determined &= np.isclose(along(direction), value, rtol=1e-4, atol=1e-4)
-    return np.where(determined, value, np.nan)
+    agree = np.isclose(ends, ends[0], rtol=1e-4, atol=1e-4).all(axis=0)
+    return np.where(agree & ~np.isnan(drift), ends[0], np.nan)
 
 
-@jax.jit
-def _for_each(function: Callable, coefs: Array) -> Array:
-    return jax.lax.map(function, coefs, batch_size=8)
+def _predictors(model: Model, X: Any, coefs: np.ndarray) -> np.ndarray:
+    return (coefs.reshape(-1, model.width) @ X.T).reshape(*coefs.shape[:-1], -1, X.shape[0])
+
+
+def _in_batches(function: Any, coefs: np.ndarray, n_rows: int) -> np.ndarray:
+    runs = batches(len(coefs), 64.0 * n_rows * coefs.shape[1] ** 0.5, 2**24)
+    return np.concatenate(list(in_threads(lambda some: function(coefs[some]), runs)))
+
+
+def _log_mean(logs: np.ndarray, weights: Any, axis: int = -1) -> tuple[np.ndarray, np.ndarray]:
+    """log Σ weights·exp(logs), and each term's share of that sum, which is also its derivative."""
+    with np.errstate(all="ignore"):
+        top = np.max(logs, axis, keepdims=True, where=weights > 0, initial=-1e300)
+        terms = weights * np.exp(np.minimum(logs - top, 0))
+        total = terms.sum(axis, keepdims=True)
+        return (top + np.log(total)).squeeze(axis), terms / total
+
+
+def _log_odds(logs: np.ndarray, events: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each event against the other outcomes (the last axis but one), and its derivatives."""
+    own = np.eye(logs.shape[-2])[events][:, :, None]
+    spread = np.broadcast_to(
+        logs[..., None, :, :], (*logs.shape[:-2], len(events), *logs.shape[-2:])
+    )
+    against, shares = _log_mean(spread, 1 - own, axis=-2)
+    with np.errstate(invalid="ignore"):
+        return logs[..., events, :] - against, own - shares
+
+
+_for_each = jax.vmap(lambda function, coef: function(coef), (None, 0))
+
+
+def _with_jacobian(function: Partial, at: Any) -> tuple:
+    value = function(at)
+    return value, (jax.jacrev if value.size < at.size else jax.jacfwd)(function)(at)
+
+
+def _slopes(link: Partial, z: Any) -> tuple:
+    return (jax.jacfwd(lambda z: jnp.exp(link(z)))(z),)
+
+
+def _slopes_and_curvatures(link: Partial, z: Any) -> tuple:
+    return (*_slopes(link, z), *jax.jacfwd(_slopes, 1)(link, z))

@@ -1,72 +1,77 @@
 """How much each row moves the fit."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.core.implicit import as_solution
-from jaxlogit.core.objective import Problem
+from jaxlogit.core import firth, linear, penalties
+from jaxlogit.core.curvature import restrict
+from jaxlogit.core.objective import expand, row_derivatives
+from jaxlogit.core.proximal import in_model
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.data.chunks import with_intercept
 from jaxlogit.fitting import by_row
-from jaxlogit.fitting.problem import pad
-from jaxlogit.fitting.solve import Estimate
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.covariance import model_root
 from jaxlogit.runtime.memory import require_memory
 
 
-def weight_derivatives(found: Estimate, functionals: np.ndarray) -> np.ndarray:
-    """∂(functionals·coef)/∂(weight of each row), as rows × functionals, by implicit autodiff."""
-    setup, n = found.setup, found.setup.n_rows
-    need = 8.0 * (found.theta.size**2 * 4 + n * (len(setup.scale) * 3 + len(functionals) * 2))
+def weight_derivatives(solved: Solved, functionals: np.ndarray) -> np.ndarray:
+    """∂(functionals·coef)/∂(weight of each row), as rows × functionals.
+
+    The gradient stays zero as a weight moves, so dθ = −H⁻¹·d(gradient).
+    """
+    problem, theta = solved.problem, solved.theta
+    model, n, K = problem.model, problem.n_rows, problem.model.family.n_predictors
+    need = 8.0 * (len(theta) ** 2 * 4 + n * (len(theta) * 3 + len(functionals)))
     require_memory(need, "the influence of every row", "Use the percentile bootstrap.")
-    problem, over_theta = setup.whole(), functionals @ setup.basis.matrix(setup.spec.n_classes)
-    if setup.spread is None:
-        return np.asarray(_pull_back(problem, found.theta, over_theta, None))[:, :n].T
+    objective = problem.whole()
+    (rows,), l1 = objective.blocks, objective.l1
+    residuals = row_derivatives(objective.loss, rows.predictors(theta), rows.y).gradient
+    # Each of these is the total weight times the gradient's derivative, as coefficients × rows.
+    pushes = (residuals[:, None] * rows.X.times(np.eye(model.width))).reshape(len(theta), n)
+    if model.is_firth:
+        pushes += firth.weight_slopes(objective, theta)
+    elif model.penalty is not None:  # it is weighed against the mean loss, and not the sum
+        pushes -= (pushes @ rows.weights / problem.total)[:, None]
+    if problem.spread is not None:
+        pushes += _through_spread(solved, rows.weights / problem.total)
 
-    # A standardised penalty depends on the weights too, through each column's spread.
-    X, spread = with_intercept(setup.block.X, setup.spec.intercept), setup.spread
-    share, (rows,) = weights_of(setup.block) / setup.total, problem.blocks
-    squares = (X - share @ X) ** 2
-    rates = pad((squares - share @ squares) / (2 * spread * setup.total), len(rows.y))
-
-    def penalty(change: Any) -> tuple:
-        return setup.penalty(spread + change @ rates)
-
-    return np.asarray(_pull_back(problem, found.theta, over_theta, penalty))[:, :n].T
-
-
-@functools.partial(jax.jit, static_argnames="penalty")
-def _pull_back(
-    problem: Problem, theta: Any, functionals: Any, penalty: Callable | None
-) -> jax.Array:
-    (rows,) = problem.blocks
-
-    def solution(change: jax.Array) -> jax.Array:
-        moved = rows._replace(weights=rows.weights + change)
-        own = problem._replace(blocks=(moved,), total=problem.total + jnp.sum(change))
-        if penalty is not None:
-            own = own._replace(**dict(zip(("penalty", "l1"), penalty(change), strict=True)))
-        return as_solution(own, theta, jnp.bool_(True)).ravel()
-
-    _, backward = jax.vjp(solution, jnp.zeros_like(rows.weights))
-    return jax.lax.map(lambda functional: backward(functional)[0], functionals)
+    # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
+    moving = problem.free if l1 is None else in_model(theta, l1, problem.free)
+    inverse = linear.inverse(restrict(expand(objective, theta).hessian, moving)) * moving
+    return (functionals @ problem.basis.matrix(K) @ inverse / -problem.total @ pushes).T
 
 
-def diagnostics(
-    found: Estimate, root: np.ndarray, block: Block, each: np.ndarray
-) -> dict[str, Any]:
+def _through_spread(solved: Solved, shares: np.ndarray) -> np.ndarray:
+    """A standardised penalty depends on the weights too, through each column's spread."""
+    problem, model = solved.problem, solved.problem.model
+    assert isinstance(model.penalty, penalties.Shrinkage)
+    assert problem.spread is not None
+    X = with_intercept(problem.block.X, model.intercept)
+    squares = (X - shares @ X) ** 2
+    log_rates = (squares - shares @ squares) / (2 * problem.spread**2)
+    l1, l2 = penalties.strengths(model.penalty, model.penalty.alpha, problem.spread)
+    coef = model.by_predictor(solved.coef)
+    if model.is_ridge:  # which is measured about the mean of any anchored predictors
+        coef = coef - coef.mean(axis=0) * model.family.anchored.any()
+    pulls = (l1 * np.sign(coef) + 2 * l2 * coef)[:, :, None] * log_rates.T
+    return (problem.basis.matrix().T @ pulls).reshape(model.size, -1)
+
+
+def diagnostics(solved: Solved, block: Block, each: np.ndarray) -> dict[str, Any]:
     """R's hatvalues, residuals and cooks.distance, for a copy of each row with weight `each`."""
-    loss, X = found.setup.spec.loss, found.setup.basis.columns(block.X)
-    z = X @ found.theta + (0 if block.offset is None else block.offset)
-    terms, chance = by_row.row_terms(loss, z, block), by_row.chances(loss, z)
-    failures, successes = by_row.outcome_counts(block, z).T
-    excess = successes * chance[:, 0] - failures * chance[:, 1]  # y − np, without cancellation
-    variance = (failures + successes) * chance[:, 0] * chance[:, 1]
-    leverage = each * terms.information * np.sum((X @ root) ** 2, axis=1)
+    problem, family = solved.problem, solved.problem.model.family
+    root, columns = (
+        model_root(family, problem.objective, solved.end),
+        problem.basis.columns(block.X),
+    )
+    z = (solved.theta @ columns + (0 if block.offset is None else block.offset))[None]
+    terms, chance = by_row.row_terms(family, z, block), np.exp(family.log_chances(z))
+    trials = 1 if block.trials is None else block.trials
+    excess = block.y * chance[0] - (trials - block.y) * chance[1]  # y − np, without cancellation
+    variance = trials * chance[0] * chance[1]
+    leverage = each * terms.information[0, 0] * np.sum((root @ columns) ** 2, axis=0)
     deviance = np.maximum(2 * each * (terms.loss - by_row.saturated_loss(block)), 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         pearson = np.where(excess == 0, 0, excess * np.sqrt(each / variance))
@@ -75,5 +80,5 @@ def diagnostics(
         "leverage": leverage,
         "pearson_residual": pearson,
         "deviance_residual": np.sign(excess) * np.sqrt(deviance),
-        "cooks_distance": cook * leverage / root.shape[1],
+        "cooks_distance": cook * leverage / len(root),
     }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from jaxlogit.data.chunks import sum_by
 from jaxlogit.inference.schemes import Population
 
 METHODS = ("percentile", "basic", "bca")
@@ -63,10 +64,6 @@ def acceleration(influence: np.ndarray, group: Population) -> np.ndarray:
     effects = effects - (sums / np.where(sizes > 0, sizes, 1)[:, None])[strata]
     spread = np.sqrt(group.counts @ effects**2)
     return group.counts @ (effects / np.where(spread > 0, spread, 1)) ** 3 / 6
-
-
-def sum_by(codes: np.ndarray, values: np.ndarray, n_codes: int) -> np.ndarray:
-    return np.column_stack([np.bincount(codes, column, n_codes) for column in values.T])
 
 
 def _bca(

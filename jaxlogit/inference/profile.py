@@ -1,51 +1,48 @@
 """Profile-likelihood intervals and likelihood-ratio tests, from batches of constrained fits."""
 
-import functools
-
-import jax
 import numpy as np
 from scipy.special import ndtri
 
-from jaxlogit.core.constraints import Constrained, minimize_holding
+from jaxlogit.core import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting.solve import Estimate
-from jaxlogit.runtime import threads as batches
-from jaxlogit.runtime.devices import fetch
-
-_minimize_batch = jax.jit(jax.vmap(minimize_holding, (None, 0, 0)))
+from jaxlogit.fitting.refit import newton_batch
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.covariance import model_root
 
 
-def profile_limits(
-    found: Estimate, root: np.ndarray, functionals: np.ndarray, level: float
-) -> np.ndarray:
-    """How far below and above its estimate each linear function of θ can go, as rows × 2.
+def profile_limits(solved: Solved, functionals: np.ndarray, level: float) -> np.ndarray:
+    """How far below and above its estimate each linear function of the coefficients can go, as rows × 2.
 
     At a limit the deviance has risen by the χ² quantile. Its square root is close to a straight
     line in the distance, so Newton's method on that takes a few steps, for all limits at once.
     """
-    target, total = ndtri((1 + level) / 2), found.setup.total
-    functionals = np.concatenate([-functionals, functionals]) * found.setup.free.ravel()
+    target, total, least = ndtri((1 + level) / 2), solved.problem.total, solved.end.here.value
+    root, functionals = (
+        _root(solved),
+        _over_theta(solved, np.concatenate([-functionals, functionals])),
+    )
     errors = np.linalg.norm(functionals @ root, axis=1)
     paths = functionals @ root @ root.T / errors[:, None]  # one standard error along each profile
-    held = (functionals / np.linalg.norm(functionals, axis=1, keepdims=True))[:, None, :]
+    normals = functionals / np.linalg.norm(functionals, axis=1, keepdims=True)
+    held = normals[:, :, None] * normals[:, None, :]
 
     count = len(functionals)
     inside, outside, distance = np.zeros(count), np.full(count, np.inf), np.full(count, target)
-    solved, reached = np.tile(found.theta.ravel(), (count, 1)), np.zeros(count)
+    points, reached = np.tile(solved.theta, (count, 1)), np.zeros(count)
     for _ in range(100):
-        end = _constrained(found, solved + (distance - reached)[:, None] * paths, held)
+        end = _constrained(solved, points + (distance - reached)[:, None] * paths, held)
         good = end.status == Status.CONVERGED
-        height = np.sqrt(np.maximum(2 * total * (end.value - found.value), 1e-300))
-        slope = total * np.sum(end.gradient.reshape(count, -1) * paths, axis=1) / height
+        height = np.sqrt(np.maximum(2 * total * (end.here.value - least), 1e-300))
+        slope = total * np.sum(end.here.gradient * paths, axis=1) / height
         inside = np.where(good & (height < target), distance, inside)
         outside = np.where(good & (height >= target), distance, outside)
-        solved[good], reached[good] = end.coef.reshape(count, -1)[good], distance[good]
+        points[good], reached[good] = end.coef[good], distance[good]
 
         with np.errstate(divide="ignore", invalid="ignore"):
             proposal = np.minimum(distance + (target - height) / slope, 3 * distance)
         # Rounding in the objective limits how finely the deviance can be told apart.
-        noise = 1e-14 * total * abs(found.value)
+        noise = 1e-14 * total * abs(least)
         close = good & (np.abs(height - target) < 1e-6 + noise)
         if close.all():
             below, above = np.split(proposal * errors, 2)
@@ -56,36 +53,32 @@ def profile_limits(
     raise ConvergenceError("The profile likelihood is too flat to follow. Use the bootstrap.")
 
 
-def likelihood_ratios(
-    found: Estimate, root: np.ndarray, hypotheses: list[np.ndarray]
-) -> np.ndarray:
-    """The rise in deviance when each set of linear functions of θ (rows) is held at zero."""
-    theta, size = found.theta.ravel(), found.theta.size
-    held = np.zeros((len(hypotheses), max(1, *map(len, hypotheses)), size))
-    starts = np.empty((len(hypotheses), size))
-    for i, functionals in enumerate(hypotheses):
-        rows = held[i, : len(functionals)] = np.linalg.qr(
-            (functionals * found.setup.free.ravel()).T
-        )[0].T
+def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
+    """The rise in deviance when each set of linear functions (rows) is held at zero."""
+    theta, root, starts, held = solved.theta, _root(solved), [], []
+    for functionals in hypotheses:
+        rows = np.linalg.qr(_over_theta(solved, functionals).T)[0].T
         # The nearest point that obeys the hypothesis, by the quadratic approximation.
         start = theta - root @ np.linalg.lstsq(rows @ root, rows @ theta)[0]
-        starts[i] = start - rows.T @ (rows @ start)
-    end = _constrained(found, starts, held)
+        held.append(rows.T @ rows)
+        starts.append(start - held[-1] @ start)
+    end = _constrained(solved, np.stack(starts), np.stack(held))
     if end.status.any():
         advice = Status(int(end.status.max())).advice
         raise ConvergenceError(f"A fit without one of the terms failed. {advice}")
-    return np.maximum(2 * found.setup.total * (end.value - found.value), 0)
+    return np.maximum(2 * solved.problem.total * (end.here.value - solved.end.here.value), 0)
 
 
-def _constrained(found: Estimate, starts: np.ndarray, held: np.ndarray) -> Constrained:
-    setup, count, size = found.setup, len(starts), found.theta.size
-    starts = starts.reshape(count, *found.theta.shape)
-    if not setup.is_compiled:
-        solve = functools.partial(minimize_holding, setup.problem)
-        return jax.tree.map(lambda *parts: np.stack(parts), *fetch(list(map(solve, starts, held))))
-    # Limits and p-values then share one compilation, which is slow with Firth's penalty.
-    most = size if held.shape[1] == 1 else count
-    length = min(most, batches.batch_size(most, 32.0 * size * (setup.n_rows + 2 * size)))
-    groups = np.minimum(np.arange(-(-count // length) * length), count - 1).reshape(-1, length)
-    ends = [fetch(_minimize_batch(setup.problem, starts[i], held[i])) for i in groups]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *ends)
+def _root(solved: Solved) -> np.ndarray:
+    return model_root(solved.problem.model.family, solved.problem.objective, solved.end).T
+
+
+def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
+    problem = solved.problem
+    return functionals @ problem.basis.matrix(problem.model.family.n_predictors) * problem.free
+
+
+def _constrained(solved: Solved, starts: np.ndarray, held: np.ndarray) -> newton.State:
+    """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
+    problem = solved.problem
+    return newton_batch(problem, problem.objective._replace(held=held), starts, newton.MAX_STEPS)

@@ -1,21 +1,57 @@
-"""Resamples drawn on the device, as a count for each row."""
+"""Resamples drawn in JAX, as a count for each unit, on tiles of a few fixed lengths."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax import Array
+
+from jaxlogit.runtime.tiles import compiled, pad
 
 
-class Urn(NamedTuple):
-    """`n` tickets, of which `n` are drawn with replacement. The arrays are padded beyond `n`."""
+class _Tile(NamedTuple):
+    """The draws of several resamples in a row. Each picks one of a range of observations."""
 
-    n: Array
-    owner: Array | None = None  # the unit that holds each ticket, if not one ticket each
-    first: Array | None = None  # for each draw, the range of tickets in its stratum
-    width: Array | None = None
+    first: np.ndarray  # of that range, counted through the tile
+    width: np.ndarray  # of that range: one number, or one for each draw
+    unit: np.ndarray | None  # of each observation, counted likewise, unless each is a unit
+
+
+class Sampler:
+    """Draws with replacement, from each stratum, as many observations as it has."""
+
+    def __init__(self, counts: np.ndarray, strata: np.ndarray | None, seed: int) -> None:
+        """`counts` says how many observations each unit stands for."""
+        self.n, self.n_units, self.length = int(counts.sum()), len(counts), 1 << 16
+        while self.length < 2 * self.n:
+            self.length *= 8
+        self.per_tile = self.length // self.n
+        self.key = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+
+        def through_tile(values: np.ndarray | int, stride: int) -> np.ndarray:
+            tile = np.full(self.length, -1, np.int32)  # the draws that are left over go nowhere
+            starts = stride * np.arange(self.per_tile, dtype=np.int32)[:, None]
+            np.add(starts, values, out=tile[: self.per_tile * self.n].reshape(-1, self.n))
+            return pad(tile, self.length)
+
+        if strata is None and self.n == self.n_units:
+            self.tile = _Tile(through_tile(0, self.n), np.array(self.n, np.int32), None)
+            return
+        strata = np.zeros(len(counts), int) if strata is None else strata
+        order, totals = np.argsort(strata, kind="stable"), np.bincount(strata, counts).astype(int)
+        first, width = (
+            np.repeat(values, totals) for values in (np.cumsum(totals) - totals, totals)
+        )
+        unit = through_tile(np.repeat(order, counts[order]), self.n_units)
+        self.tile = _Tile(through_tile(first, self.n), through_tile(width, 0), unit)
+
+    def counts(self, resamples: range) -> np.ndarray:
+        """How often each unit occurs in each of the numbered resamples."""
+        kernel, parts = compiled(_draw, self.tile, self.length), []
+        for start in resamples[:: self.per_tile]:
+            drawn = np.asarray(kernel(np.array([self.key, start * self.n], np.uint64)))
+            parts.append(drawn[: min(self.per_tile, resamples.stop - start) * self.n_units])
+        return np.concatenate(parts).reshape(-1, self.n_units)
 
 
 def split_mix(key: Array, position: Array) -> Array:
@@ -30,28 +66,18 @@ def split_mix(key: Array, position: Array) -> Array:
     return z ^ (z >> 31)
 
 
-@functools.partial(jax.jit, static_argnames=("n_draws", "n_units"))
-def draw_counts(key: Array, resamples: Array, urn: Urn, n_draws: int, n_units: int) -> Array:
-    """How often each unit occurs in each of the numbered `resamples`. It needs 64-bit types."""
-    draws = jnp.arange(n_draws, dtype=jnp.uint64)
-    n = jnp.asarray(urn.n, jnp.uint64)
-    width = n if urn.width is None else urn.width.astype(jnp.uint64)
-
-    # One ticket is never drawn 256 times, and bytes keep a whole batch in the cache.
-    dtype = jnp.uint8 if urn.owner is None else jnp.int32
-
-    def one(resample: Array) -> Array:
-        bits = split_mix(key, resample.astype(jnp.uint64) * n + draws)
-        # The top word of bits × width, which is uniform to within width / 2⁶⁴.
-        ticket = (((bits >> 32) * width + ((bits & 0xFFFFFFFF) * width >> 32)) >> 32).astype(
-            jnp.int32
-        )
-        ticket = ticket if urn.first is None else ticket + urn.first
-        unit = ticket if urn.owner is None else urn.owner[ticket]
-        real = (draws < n).astype(dtype)
-        return jnp.zeros(n_units, dtype).at[unit].add(real, mode="promise_in_bounds")
-
-    # A CPU scatters fastest into one resample at a time, which stays in its cache.
-    return (
-        jax.lax.map(one, resamples) if jax.default_backend() == "cpu" else jax.vmap(one)(resamples)
+def _draw(tile: _Tile, key_and_position: Array) -> Array:
+    (key, position), length = key_and_position, len(tile.first)
+    bits = split_mix(key, position + jnp.arange(length, dtype=jnp.uint64))
+    width = jnp.asarray(tile.width).astype(jnp.uint64)
+    # The top word of bits × width, which is uniform to within width / 2⁶⁴.
+    picked = tile.first + (
+        ((bits >> 32) * width + ((bits & 0xFFFFFFFF) * width >> 32)) >> 32
+    ).astype(jnp.int32)
+    if tile.unit is not None:
+        picked = jnp.take(tile.unit, picked, mode="clip")
+    # One observation is never drawn 256 times, and bytes keep a whole batch in the cache.
+    zeros = jnp.zeros(length, jnp.uint8 if tile.unit is None else jnp.int32)
+    return zeros.at[jnp.where(tile.first < 0, length, picked)].add(
+        1, mode="drop", wrap_negative_indices=False
     )

@@ -1,23 +1,21 @@
 """Ways to resample, each as weights on one shared set of rows."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_of
+from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_of, whole_numbers
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.problem import pad
 from jaxlogit.fitting.refit import Weighting
-from jaxlogit.inference.sampler import Urn, draw_counts
-from jaxlogit.runtime.tiles import padded_size
+from jaxlogit.inference.sampler import Sampler
 
-MERGE_GAIN = 4  # a multinomial draw costs about this many tickets, and then saves the refit rows
+MERGE_GAIN = (
+    4  # a multinomial draw costs about this many single ones, and then saves the refit rows
+)
 
 
 @dataclass(frozen=True)
@@ -29,20 +27,16 @@ class Population:
     unit: np.ndarray | None = None  # of each row, if the rows are not themselves the units
     strata: np.ndarray | None = None  # of each unit
 
-    @property
+    @functools.cached_property
     def copy_weights(self) -> np.ndarray:
         """What one copy of its unit adds to the weight of each row."""
         counts = self.counts if self.unit is None else self.counts[self.unit]
         return weights_of(self.rows) / np.where(counts > 0, counts, 1)
 
-    def weights(self, drawn: Any) -> Any:
-        """From counts of units (resamples × units) to weights of rows, padded."""
-        size = padded_size(len(self.rows.y), tight=True)
-        if self.unit is not None:
-            drawn = drawn[:, pad(self.unit, size)]
-        elif drawn.shape[1] < size:
-            drawn = pad(drawn.T, size).T
-        return drawn * pad(self.copy_weights, size)
+    def weights(self, drawn: np.ndarray) -> np.ndarray:
+        """From counts of units (resamples × units) to weights of rows."""
+        drawn = drawn if self.unit is None else drawn.take(self.unit, axis=1)
+        return drawn if np.all(self.copy_weights == 1) else drawn * self.copy_weights
 
 
 def population(
@@ -133,24 +127,10 @@ def with_replacement(group: Population, seed: int) -> Weighting:
                 drawn[units] = generator.multinomial(total, counts[units] / total)
             return drawn
 
-        return _on_host(group, seed, multinomial)
+        return _from_generators(group, seed, multinomial)
 
-    size, urn = padded_size(n, tight=True), Urn(jnp.asarray(n))
-    if group.strata is not None or n != len(counts):
-        urn = urn._replace(owner=pad(np.repeat(order, counts[order]).astype(np.int32), size))
-    if group.strata is not None:
-        first, width = (
-            np.repeat(v, totals).astype(np.int32) for v in (np.cumsum(totals) - totals, totals)
-        )
-        urn = urn._replace(first=pad(first, size), width=pad(width, size))
-    urn, key = jax.device_put(urn), np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
-    plain = group.unit is None and bool(np.all(group.copy_weights == 1))
-
-    def on_device(numbers: np.ndarray) -> Any:
-        drawn = draw_counts(key, numbers, urn, size, padded_size(len(counts), tight=True))
-        return drawn if plain else group.weights(drawn)
-
-    return on_device
+    sampler = Sampler(counts, group.strata, seed)
+    return lambda numbers: group.weights(sampler.counts(numbers))
 
 
 def bayesian(group: Population, seed: int) -> Weighting:
@@ -162,7 +142,7 @@ def bayesian(group: Population, seed: int) -> Weighting:
         drawn = generator.standard_gamma(group.counts)
         return drawn * (totals / np.bincount(strata, drawn))[strata]
 
-    return _on_host(group, seed, dirichlet)
+    return _from_generators(group, seed, dirichlet)
 
 
 def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population, Weighting]:
@@ -177,7 +157,7 @@ def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population
         y=np.tile(np.arange(K) * 1.0, n), trials=None, weights=expected
     )
     group = Population(rows, expected, None, source)
-    return group, _on_host(
+    return group, _from_generators(
         group, seed, lambda generator: generator.multinomial(trials, chances).ravel()
     )
 
@@ -188,28 +168,16 @@ def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
     n = len(block.y)
     group = Population(rows, np.ones(n), source)
 
-    def weighting(numbers: np.ndarray) -> np.ndarray:
+    def weighting(numbers: range) -> np.ndarray:
         return group.weights(np.stack([np.bincount(indices[i], minlength=n) for i in numbers]))
 
     return group, weighting
 
 
-def _on_host(
+def _from_generators(
     group: Population, seed: int, draw: Callable[[np.random.Generator], np.ndarray]
 ) -> Weighting:
-    def weighting(numbers: np.ndarray) -> np.ndarray:
+    def weighting(numbers: range) -> np.ndarray:
         return group.weights(np.stack([draw(np.random.default_rng([seed, i])) for i in numbers]))
 
     return weighting
-
-
-def whole_numbers(
-    counts: np.ndarray, what: str = "This bootstrap", remedy: str = "use kind='bayesian'"
-) -> np.ndarray:
-    whole = np.rint(counts)
-    if np.any(np.abs(counts - whole) > 1e-9):
-        raise DataError(
-            f"{what} draws observations, so freq_weights must be whole numbers. If they are "
-            f"survey weights, fit with sampling_weights; otherwise {remedy}."
-        )
-    return whole.astype(np.int64)

@@ -37,7 +37,7 @@ def forest(
     canvas.require(fit_or_bootstrap, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     tables = _odds_ratios(fit_or_bootstrap, method, level, per)
     if isinstance(fit_or_bootstrap, Bootstrap):
-        if fit_method is not None or fit_or_bootstrap._fitted.cov_kind is not None:
+        if fit_method is not None or fit_or_bootstrap._fitted.estimate.cov_kind is not None:
             tables = _odds_ratios(fit_or_bootstrap.fit, fit_method, level, per) | tables
     elif fit_method is not None:
         raise DataError("fit_method is for a bootstrap. For a fit, use method.")
@@ -115,7 +115,7 @@ def _odds_ratios(
     table = result.odds_ratios(method, level, per)[["odds_ratio", "lower", "upper"]]
     assert isinstance(table, pd.DataFrame)
     if isinstance(result, Fit):
-        return {_named(method or ("profile" if result._fitted.spec.is_firth else "wald")): table}
+        return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
     return {f"Bootstrap, {_named(method or 'percentile')}": table}
 
 

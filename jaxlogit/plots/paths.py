@@ -18,8 +18,8 @@ def penalty_path(path: Path, *, n_labels: int = 8, ax: Axes | None = None) -> Ax
     """Each slope against alpha. The `n_labels` largest at the chosen alpha are named."""
     canvas.require(path, Path, "jl.fit_path")
     fitted, alphas = path.fit._fitted, path.alphas
-    is_slope = fitted.by_reported(
-        np.arange(len(fitted.dataset.design.names)) >= fitted.spec.intercept
+    is_slope = fitted.model.by_reported(
+        np.arange(len(fitted.model.design.names)) >= fitted.model.intercept
     )
     slopes, names = path.coef.to_numpy()[:, is_slope], list(path.coef.columns[is_slope])
     sizes = np.abs(slopes)

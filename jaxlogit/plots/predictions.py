@@ -40,10 +40,10 @@ def probability_curve(
     canvas.require(result, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     fit = result if isinstance(result, Fit) else result.fit
     data = Scenarios(fit)
-    levels, held, offset = data.levels(column), data.held([column], at), data.offset(offset)
+    levels, held, offset = data.levels(column), data.held([column], at), data.held_offset(offset)
     x = np.linspace(*data.span(column), _GRID) if levels is None else np.arange(len(levels))
     rows = data.rows({column: x if levels is None else levels}, held)
-    has_band = result is not fit or fit._fitted.cov_kind is not None or method is not None
+    has_band = result is not fit or fit._fitted.estimate.cov_kind is not None or method is not None
     if has_band:
         table = result.predict_interval(rows, offset=offset, method=method, level=level)
         values = table[["probability", "lower", "upper"]].to_numpy().reshape(len(x), -1, 3)
@@ -64,7 +64,7 @@ def probability_curve(
         ax.set_xticks(x, [canvas.literal(each, width) for each in levels])
         ax.set_xlim(-0.5, len(levels) - 0.5)
     what = "Probability"
-    if data.outcome.multiclass:
+    if not data.model.family.has_event:
         canvas.legend(ax, list(zip(lines, map(canvas.literal, fit.classes), strict=True)))
     else:
         what = canvas.literal(f"P({data.outcome.name} = {fit.classes[1]})")
@@ -98,14 +98,14 @@ def decision_boundary(
     for name in (x, y):
         if data.levels(name) is not None:
             raise DataError(f"{name!r} is not continuous. Use probability_curve for it.")
-    if not 0 < threshold < 1 or (data.outcome.multiclass and threshold != 0.5):
+    if not 0 < threshold < 1 or not (data.model.family.has_event or threshold == 0.5):
         raise DataError("threshold must be between 0 and 1, and is only for a binary outcome.")
-    held, offset = data.held([x, y], at), data.offset(offset)
+    held, offset = data.held([x, y], at), data.held_offset(offset)
     # The grid stays within the data, where every transform (a logarithm, a spline) is defined.
     u, v = np.meshgrid(np.linspace(*data.span(x), _GRID), np.linspace(*data.span(y), _GRID))
     rows = data.rows({x: u.ravel(), y: v.ravel()}, held)
     p = np.asarray(fit.predict_proba(rows, offset=offset)).T.reshape(-1, _GRID, _GRID)
-    if data.outcome.multiclass:
+    if not data.model.family.has_event:
         leads = [p[k] - np.delete(p, k, axis=0).max(axis=0) for k in range(len(p))]
     else:
         leads = [threshold - p[0], p[0] - threshold]

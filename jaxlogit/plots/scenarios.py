@@ -6,37 +6,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import options, prediction
+from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.result import Fit
 from jaxlogit.data import frames
 from jaxlogit.errors import DataError
 
 
-class Scenarios:
-    """A fit's predictors, as its caller gave them."""
-
+class Scenarios(FittedRows):
     def __init__(self, fit: Fit) -> None:
-        self._fitted = fitted = fit._fitted
-        options.require_dense(fitted.dataset, "This plot")
-        self.block = block = fitted.rows("This plot")
-        used = fitted.dataset.design.variables.values()
-        self.names = list(dict.fromkeys(name for names in used for name in names))
-        self.outcome = fitted.dataset.outcome
-        self.weights = np.ones(len(block.y))
-        for factor in (block.weights, block.trials):
-            self.weights = self.weights * (1 if factor is None else factor)
+        super().__init__(fit._fitted, "This plot")
+        self.outcome = self.model.family.outcome
 
     def column(self, name: str) -> pd.Series:
         if name not in self.names:
             raise DataError(f"The model has no predictor {name!r}. It has {self.names[:12]}.")
-        return prediction.column_of(self._fitted, name)
+        return super().column(name)
 
     def numbers(self, name: str) -> np.ndarray:
         return frames.as_numbers(self.column(name), name)
 
     def levels(self, name: str) -> list[Any] | None:
         """The values of a category or a two-valued column, and None for a continuous one."""
-        column, known = self.column(name), self._fitted.dataset.design.levels
+        column, known = self.column(name), self.model.design.levels
         if name in known:
             return list(known[name])
         if frames.kind_of(column) != "number" or column.nunique() <= 2:
@@ -56,12 +47,12 @@ class Scenarios:
 
     def rows(self, varying: Mapping[str, Any], held: Mapping[str, Any]) -> Any:
         table = pd.DataFrame({**varying, **held})[self.names]
-        return table.to_numpy(float) if self._fitted.dataset.frame is None else table
+        return table.to_numpy(float) if self.frame is None else table
 
-    def offset(self, given: float | None) -> float | None:
+    def held_offset(self, given: float | None) -> float | None:
         """Zero by default, for a model that has an offset."""
         if given is None:
-            return 0.0 if self._fitted.dataset.has_offset else None
+            return 0.0 if self.model.has_offset else None
         return float(given)
 
     def _typical(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Spreading the leading axis of arrays over devices, in one process or in several."""
+"""Spreading arrays over devices, in one process or in several."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,14 +9,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
+_WORTH_MOVING = 1 << 18  # cells of X: on fewer, the host is done before a GPU has compiled
 
-def shard(tree: T, devices: Sequence[Any], split: bool = True) -> T:
-    """Give each device a share of the leading axis or, with `split=False`, a whole copy."""
-    spec = PartitionSpec("shares") if split else PartitionSpec()
-    layout = NamedSharding(Mesh(np.array(devices), ("shares",)), spec)
+
+def accelerator(n_cells: int) -> list[Any] | None:
+    """The GPU, if there is one and the work repays it."""
+    if n_cells > _WORTH_MOVING and jax.default_backend() != "cpu":
+        return jax.local_devices()[:1]
+    return None
+
+
+def shard(tree: T, devices: Sequence[Any], axis: int | None) -> T:
+    """Give each device a share of one axis or, with None, a whole copy."""
+    mesh = Mesh(np.array(devices), ("shares",))
 
     def place(values: Any) -> jax.Array:
         values = np.asarray(values)
+        axes = [] if axis is None else [None] * (axis % values.ndim) + ["shares"]
+        layout = NamedSharding(mesh, PartitionSpec(*axes))
         return jax.make_array_from_callback(values.shape, layout, values.__getitem__)
 
     return jax.tree.map(place, tree)
@@ -25,13 +35,15 @@ def shard(tree: T, devices: Sequence[Any], split: bool = True) -> T:
 def fetch(tree: T) -> T:
     """NumPy copies of arrays, with the shares that other processes hold gathered in."""
 
-    several = jax.distributed.is_initialized()
-
     def to_host(values: Any) -> np.ndarray:
-        if several and isinstance(values, jax.Array) and not values.is_fully_addressable:
+        if isinstance(values, jax.Array) and not values.is_fully_addressable:
             assert isinstance(values.sharding, NamedSharding)
             everywhere = NamedSharding(values.sharding.mesh, PartitionSpec())
-            values = jax.jit(lambda a: a, out_shardings=everywhere)(values)
+            values = jax.jit(_unchanged, out_shardings=everywhere)(values)
         return np.asarray(values)
 
     return jax.tree.map(to_host, tree)
+
+
+def _unchanged(values: jax.Array) -> jax.Array:
+    return values

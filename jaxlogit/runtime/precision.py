@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jaxlogit.runtime.forks import refuse_forked_jax
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -15,6 +17,7 @@ def in_float64(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_forked_jax()
         with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
             return function(*args, **kwargs)
 

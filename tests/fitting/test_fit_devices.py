@@ -1,6 +1,5 @@
 """Several devices, and several processes, give the results of one."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -48,8 +47,7 @@ def test_sharded_fit_and_bootstrap(tmp_path, n_devices, n_processes):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-c", WORKER, str(tmp_path), str(n_devices), str(n_processes)]
-    env = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # compiles sooner
-    workers = [subprocess.Popen([*command, str(i), address], env=env) for i in range(n_processes)]
+    workers = [subprocess.Popen([*command, str(i), address]) for i in range(n_processes)]
     try:
         fit = jl.fit(X, y)
         resamples = fit.bootstrap(40, seed=1).coef

@@ -22,9 +22,8 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 def draw(scheme, block=ROWS, is_frequency=False, strata=None, cluster=None):
     group = resampling.population(block, is_frequency, strata, cluster)
-    weights = np.asarray(scheme(group, 0)(np.arange(B)), float)
-    assert not weights[:, len(group.rows.y) :].any()
-    return group, weights[:, : len(group.rows.y)]
+    weights = np.asarray(scheme(group, 0)(range(B)), float)
+    return group, weights
 
 
 def assert_multinomial(counts, shares):
@@ -40,7 +39,7 @@ def test_rows_are_drawn_uniformly():
     assert_multinomial(draw(resampling.with_replacement)[1], np.full(N, 1 / N))
 
 
-@pytest.mark.parametrize("most", [3, 40])  # by tickets, and by one multinomial draw
+@pytest.mark.parametrize("most", [3, 40])  # one by one, and by one multinomial draw
 def test_frequencies_are_drawn_as_repeated_rows(most):
     counts = np.resize([1.0, 2, most], N)
     weights = draw(resampling.with_replacement, ROWS._replace(weights=counts), True)[1]

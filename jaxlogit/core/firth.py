@@ -1,0 +1,104 @@
+"""Firth's penalty, −½·log det(I) over the total weight, where I = XᵀW(z)X is the information.
+
+Autodiff gives the derivatives of one row's W. They reach the coefficients through X, by
+d log det(I) = tr(I⁻¹·dI), where a row's share of that trace is its W times its variance of z.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlogit.core import linear
+from jaxlogit.core.control import Array, each, namespace
+from jaxlogit.core.curvature import restrict
+from jaxlogit.core.likelihood import expected_information, information, row_information
+from jaxlogit.core.losses import Loss
+from jaxlogit.core.matrix import Dense, block_gram, product
+from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.runtime.tiles import by_row
+
+
+class Jeffreys(NamedTuple):
+    """It needs the rows as one dense block."""
+
+    def select(self, members: Array) -> "Jeffreys":
+        return self
+
+    def expand(self, objective: Objective, coef: Array, order: int) -> Quadratic:
+        matrix = restrict(expected_information(objective, coef), objective.free)
+        factor = -0.5 / objective.total
+        value = factor * linear.log_determinant(matrix)
+        if order == 0:
+            return Quadratic(value)
+        (rows,), parts = objective.blocks, _Parts.at(objective, coef, matrix)
+        weights = rows.weights[..., None, :]
+        gradient = each(factor) * rows.summed(parts.trace_slope * weights)
+        if order == 1:
+            return Quadratic(value, gradient)
+        changes = parts.changes(objective)
+        flat, turned = (a.reshape(*a.shape[:-2], -1) for a in (changes, changes.mT))
+        direct = block_gram(rows.X, parts.trace_curvature * weights[..., None, :])
+        return Quadratic(value, gradient, each(each(factor)) * (direct - product(flat, turned.mT)))
+
+
+def weight_slopes(objective: Objective, coef: Array) -> Array:
+    """How the gradient of −½·log det(I) moves with each row's weight, as coefficients × rows."""
+    (rows,), xp = objective.blocks, namespace(coef)
+    matrix = restrict(expected_information(objective, coef), objective.free)
+    parts, columns = _Parts.at(objective, coef, matrix), _columns(objective)
+    W = row_information(objective.loss, rows.predictors(coef))
+    direct = (parts.trace_slope[:, None] * columns).reshape(len(coef), -1)
+    through = [_variances(columns, a @ parts.covariance) * W for a in parts.changes(objective)]
+    return (xp.stack(through).sum(axis=(1, 2)) - direct) / 2
+
+
+class _Parts(NamedTuple):
+    covariance: Array  # I⁻¹
+    slopes: Array  # of each row's W in its z
+    trace_slope: Array  # of each row's share of the trace, with I held still
+    trace_curvature: Array
+
+    @classmethod
+    def at(cls, objective: Objective, coef: Array, matrix: Array) -> "_Parts":
+        (rows,), free = objective.blocks, objective.free
+        covariance = namespace(coef).where(
+            free[..., None] & free[..., None, :], linear.inverse(matrix), 0
+        )
+        variances = _variances(_columns(objective), covariance)
+        flat = variances.reshape(*coef.shape[:-1], -1, variances.shape[-1])
+        return cls(covariance, *by_row(_of_row, objective.loss, rows.predictors(coef), flat))
+
+    def changes(self, objective: Objective) -> Array:
+        """I⁻¹·∂I/∂b for each coefficient."""
+        (rows,), columns, xp = objective.blocks, _columns(objective), namespace(self.slopes)
+        weighted = columns * rows.weights[..., None, :]
+        W = self.slopes[..., :, None, :, :, :] * weighted[..., None, :, None, None, :]
+        W = W.reshape(*W.shape[:-5], -1, *W.shape[-3:])
+        if columns.ndim == 3:  # a batch of X lines up with the first axis only
+            changes = xp.stack([block_gram(rows.X, w) for w in W.swapaxes(0, 1)], axis=1)
+        else:
+            changes = block_gram(rows.X, W)
+        return product(xp.expand_dims(self.covariance, -3), changes)
+
+
+def _of_row(loss: Loss, z: Array, variance: Array) -> tuple[Array, Array, Array]:
+    def trace(z: Array) -> Array:
+        return jnp.sum(information(loss, z).ravel() * variance)
+
+    slopes = jnp.moveaxis(jax.jacfwd(information, 1)(loss, z), -1, 0)
+    return slopes, jax.jacfwd(trace)(z), jax.jacfwd(jax.jacfwd(trace))(z)
+
+
+def _columns(objective: Objective) -> Array:
+    (rows,) = objective.blocks
+    assert isinstance(rows.X, Dense)
+    return rows.X.columns
+
+
+def _variances(columns: Array, covariance: Array) -> Array:
+    """xᵀ·covariance·x for each row and each pair of predictors."""
+    xp, p = namespace(covariance), columns.shape[-2]
+    lead, K = covariance.shape[:-2], covariance.shape[-1] // p
+    mapped = product(covariance.reshape(*lead, K * p * K, p), columns)
+    return xp.einsum("...kpmn,...pn->...kmn", mapped.reshape(*lead, K, p, K, -1), columns)

@@ -1,0 +1,42 @@
+"""Logistic fits of the outcome to predictions, for one set of predictions or many."""
+
+import numpy as np
+from scipy.special import expit
+
+from jaxlogit.core import newton
+from jaxlogit.core.matrix import Dense
+from jaxlogit.core.objective import Objective, Rows
+from jaxlogit.evaluation import scores
+from jaxlogit.families.lookup import family_of
+
+MEASURES = ("auc", "brier", "calibration_slope")
+
+
+def recalibrate(
+    columns: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    offset: np.ndarray | None = None,
+    start: np.ndarray | None = None,
+    max_steps: int = newton.MAX_STEPS,
+) -> newton.State:
+    """The rows are the last axis. `columns` and `weights` may have a batch axis first."""
+    rows = Rows(Dense(columns), y[None], weights, None if offset is None else offset[None])
+    scale, loss = np.abs(columns).max(axis=-1), family_of("logistic").loss
+    objective = Objective(
+        (rows,), weights.sum(axis=-1), loss, np.ones(scale.shape[-1], bool), scale
+    )
+    return newton.minimize(objective, np.zeros_like(scale) if start is None else start, max_steps)
+
+
+def performance(y: np.ndarray, log_odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`MEASURES` for each row of `log_odds` and `weights`. NaN where one does not exist."""
+    weights = np.broadcast_to(weights, log_odds.shape).astype(float)
+    center = np.median(log_odds[:, :: 1 + len(y) // 64], axis=1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        columns = np.stack([np.ones_like(log_odds), log_odds - center], axis=1)
+    calibrated = np.hstack([center, np.ones_like(center)])
+    end = recalibrate(columns, y, weights, start=calibrated, max_steps=40)
+    slopes = np.where(end.status == 0, end.coef[:, 1], np.nan)
+    brier = scores.brier(y, expit(log_odds), weights)
+    return np.column_stack([scores.auc(y, log_odds, weights), brier, slopes])

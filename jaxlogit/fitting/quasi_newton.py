@@ -1,0 +1,206 @@
+"""Many refits of one X under different row weights, each for the price of a few gradients.
+
+Every refit starts at the full-data estimate, where its Hessian over u is near the identity. So
+BFGS needs a handful of steps, and a step of the whole batch is two matrix products. Those steps
+run in float32. A last step in full precision corrects them, and proves the result or disowns it.
+docs/methods.md derives the bounds. Here the batch is the last axis of u.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.core import linear
+from jaxlogit.core.curvature import restrict
+from jaxlogit.core.matrix import Dense
+from jaxlogit.core.objective import Objective, Rows, expand, row_derivatives
+from jaxlogit.fitting.problem import Problem, rows_of
+from jaxlogit.fitting.rank import triangle
+from jaxlogit.fitting.reweighting import OnDevices, Tiled
+
+TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
+ROUGH_STEPS = 10  # a separated refit never arrives
+
+
+class QuasiNewton:
+    """A refit's unknown is u, and its coefficients are θ + axes·u. Over u the full-data Hessian is
+    the identity, and a unit is one standard error."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        theta: np.ndarray,
+        hessian: np.ndarray,
+        variances: np.ndarray,
+        devices: Sequence[Any] | None,
+    ) -> None:
+        """`variances` says how much each row's weight varies between refits."""
+        model, free, n = problem.model, problem.free, problem.n_rows
+        X = np.empty((n, model.width))
+        rows = rows_of(model, Dense(problem.basis.columns(problem.block.X, X.T)), problem.block)
+        loss, z, rough_X = model.family.loss, rows.predictors(theta), X.astype(np.float32)
+        _, residuals, curvatures = row_derivatives(loss, z, rows.y)
+
+        axes = linear.inverse_root(restrict(hessian, free)) * free
+        by_column = triangle([axes.T.reshape(-1, model.width)], model.width)
+        whitened = rough_X @ by_column.T.astype(np.float32)
+        lengths = np.vecdot(whitened, whitened).astype(float)  # of each row, over u, squared
+        noise = (variances * lengths) @ np.mean(residuals**2, axis=0)
+        self.precision = free.sum() * problem.total**2 / noise  # makes a unit one standard error
+        self.axes = axes / self.precision**0.5
+        self.inverse_axes = self.precision * self.axes.T @ hessian
+        self.widest_move = (lengths.max() / self.precision) ** 0.5  # of any z, for a unit of u
+
+        self.model, self.theta, self.hessian = model, theta, hessian
+        self.objective = problem.objective
+        self.rough_X, self.rough_residuals = rough_X, residuals.astype(np.float32)
+        self.rough, self.exact = (
+            OnDevices(loss, A, z, rows.y, devices) if devices else Tiled(loss, A, z, rows.y)
+            for A in (rough_X, X)
+        )
+
+        # Each refit computes the Hessian of a sample of rows, and borrows that of the others from
+        # the full data. Rows are picked by leverage, so that about 12 stand for every direction.
+        self.sampled, self.sample, self.borrowed = None, rows, 0.0
+        if (count := max(256, 12 * len(theta))) < n:
+            leverage = rows.weights * lengths * np.abs(curvatures).sum(axis=(0, 1))
+            running = np.cumsum(np.minimum(1, count * leverage / leverage.sum()))
+            self.sampled = picked = np.unique(np.searchsorted(running, np.arange(0.5, running[-1])))
+            rest = (None if a is None else a[..., picked] for a in rows[1:])
+            self.sample = Rows(Dense(X[picked].T), *rest)
+            own = expand(
+                self._on_sample(rows.weights[None], np.array([problem.total])), theta[None]
+            )
+            self.borrowed = hessian - own.hessian[0]
+
+    def __call__(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """θ for each row of weights, and whether it is proven to be the minimum."""
+        totals = weights.sum(axis=1, dtype=np.uint32 if weights.dtype == np.uint8 else float) * 1.0
+        with np.errstate(all="ignore"):
+            u, slack = self._descend(weights, totals)
+            proven, left = np.zeros(len(weights), bool), np.arange(len(weights))
+            for _ in range(4):
+                step, is_finite = self._correct(u[:, left], weights, totals)
+                u[:, left] += step
+                length = _length(step)
+                proven[left] = done = is_finite & (self._error_after(length, slack) <= TOLERANCE)
+                again = ~done & is_finite
+                if not again.any():
+                    break
+                left, weights, totals = left[again], weights[again], totals[again]
+        return self.theta + (self.axes @ u).T, proven
+
+    def _descend(self, weights: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, float]:
+        """BFGS, and the share by which a borrowed Hessian may be wrong."""
+        size, count, slack = len(self.theta), len(weights), 0.0
+        ends, left, u = np.empty((size, count)), np.arange(count), np.zeros((size, count))
+        gradient = self._over_u(self._first_sums(weights), u, totals)
+        # The inverse Hessian is I + Σ (step·halfᵀ + half·stepᵀ), which is never multiplied out.
+        steps, halves = np.empty((2, ROUGH_STEPS, size, count))
+        scaled, step = gradient, -gradient  # the inverse times the gradient, and the step taken
+        for k in range(ROUGH_STEPS):
+            u, before, earlier = u + step, gradient, scaled
+            gradient = self._over_u(self.rough.gradients(self._shifts(u), weights), u, totals)
+            scaled = gradient + _rank_two(steps[:k], halves[:k], gradient)
+            change, mapped = gradient - before, scaled - earlier
+            seen = _dot(step, change)
+            rate = np.where(seen > 1e-12, 1 / seen, 0)
+            steps[k], halves[k] = (
+                step,
+                rate * ((1 + rate * _dot(change, mapped)) * step / 2 - mapped),
+            )
+            scaled += _rank_two(steps[k : k + 1], halves[k : k + 1], gradient)
+
+            # With no line search to catch it, a step may not be long.
+            full, last = _length(scaled), _length(step)
+            length = np.minimum(full, 3 * size**0.5)
+            step, shrinking = scaled * -np.fmin(1, length / full), np.nan_to_num(length / last)
+            if k == 0 and self.sampled is not None:
+                # The first step took every Hessian for the identity, and shows how wrong that is.
+                worst = np.clip(shrinking.max(), 0.5 / count, 0.9)
+                slack = 3 * worst / (1 - worst)
+            ends[:, left] = u + step
+            going = self._error_after(1.5 * shrinking * length, slack) > TOLERANCE
+            going &= (shrinking <= 0.9) | (k < 3)
+            if not going.any():
+                break
+            if going.mean() < 0.75:  # until then, leaving would cost more than it saves
+                left, weights, totals = left[going], weights[going], totals[going]
+                u, gradient, scaled, step = (a[:, going] for a in (u, gradient, scaled, step))
+                history = np.empty((2, ROUGH_STEPS, size, len(left)))
+                history[:, : k + 1] = steps[: k + 1, :, going], halves[: k + 1, :, going]
+                steps, halves = history
+        return ends, slack
+
+    def _correct(
+        self, u: np.ndarray, weights: np.ndarray, totals: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A Newton step with the sample's own curvature, and whether a minimum is sure to be near.
+
+        A zero gradient is not enough: a refit may have lost every row that bears on a coefficient.
+        But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
+        """
+        free, theta = self.objective.free, self.theta + (self.axes @ u).T
+        _, slope, seen = expand(self._on_sample(weights, totals), theta)
+        if self.sampled is None:  # then this is the true step, unless the Hessian is singular
+            factor = linear.cholesky(restrict(seen, free))
+            step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
+            least = 1e-9 * linear.diagonal(self.hessian).max() * free
+            regular = (linear.diagonal(factor) ** 2 > least).all(axis=1)
+            return step, regular & (self.widest_move * _length(step) < 0.25)
+        gradient = self._over_u(self.exact.gradients(self._shifts(u), weights), u, totals)
+        factor = linear.cholesky(restrict(seen + self.borrowed, free))
+        slope = gradient.T @ self.inverse_axes / self.precision
+        step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
+        # The true Hessian is at least the sample's, so it is enough that the sample's is large.
+        needed = 4 * self.widest_move * _length(gradient) + 1e-9
+        margin = linear.cholesky(restrict(seen - needed[:, None, None] * self.hessian, free))
+        return step, (linear.diagonal(margin) > 0).all(axis=1)
+
+    def _on_sample(self, weights: np.ndarray, totals: np.ndarray) -> Objective:
+        weights = weights if self.sampled is None else weights[:, self.sampled]
+        return self.objective._replace(
+            blocks=(self.sample._replace(weights=weights),), total=totals
+        )
+
+    def _first_sums(self, weights: np.ndarray) -> np.ndarray:
+        """At the start every refit has the same residuals, so the loss is not needed."""
+        X, sums = self.rough_X, np.zeros((len(weights), len(self.theta)))
+        length = max(256, (1 << 17) // max(sums.shape))
+        for start in range(0, len(X), length):
+            some = slice(start, start + length)
+            scores = self.rough_residuals.T[some, :, None] * X[some, None, :]
+            sums += weights[:, some].astype(np.float32) @ scores.reshape(len(scores), -1)
+        return sums
+
+    def _shifts(self, u: np.ndarray) -> np.ndarray:
+        return self.model.by_predictor(u.T @ self.axes.T)
+
+    def _over_u(self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """The gradient, from the sums of w·r·x."""
+        scaled, penalty = self.precision * self.axes.T, self.objective.penalty
+        gradient = scaled @ sums.reshape(len(sums), -1).T / totals
+        if penalty is not None:
+            theta = self.theta + (self.axes @ u).T
+            gradient += scaled @ penalty.expand(self.objective, theta, 1).gradient.T
+        return gradient
+
+    def _error_after(self, length: np.ndarray, slack: float) -> np.ndarray:
+        """What a last step leaves: its length, times the share by which its Hessian is wrong."""
+        return length * (self.widest_move * length + slack)
+
+
+def _rank_two(steps: np.ndarray, halves: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    def outer_times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.einsum("kib,kb->ib", left, np.einsum("kib,ib->kb", right, vectors))
+
+    return outer_times(steps, halves) + outer_times(halves, steps)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ib,ib->b", a, b)
+
+
+def _length(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(_dot(vectors, vectors))

@@ -1,0 +1,63 @@
+"""What a fit found, with no rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlogit.data.blocks import Dataset, Sample
+from jaxlogit.data.chunks import chunks
+from jaxlogit.fitting import rank
+from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.solve import Solved, expand_at
+from jaxlogit.inference import covariance
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    coef: np.ndarray  # flat, with zero for a redundant column
+    root: np.ndarray | None  # rootᵀ·root is their covariance, if they have a valid one
+    cov_kind: str | None
+    aliased: np.ndarray  # the redundant columns
+    null: np.ndarray  # for each of those, a combination of the columns that is zero in every row
+    n_free: int
+    mean_loss: float  # without any penalty
+    n_steps: int
+    outcomes: np.ndarray  # the total weight of each
+    sample: Sample
+
+    @classmethod
+    def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
+        problem, end, _ = solved
+        family, basis, root, mean_loss = problem.model.family, problem.basis, None, end.here.value
+        if cov_kind is not None:
+            root = covariance.model_root(family, problem.objective, end)
+            if cov_kind != "model":
+                arguments = (chunks(data.blocks), end.coef, root, cov_kind, data.sample)
+                root = covariance.sandwich_root(family, basis, *arguments)
+            root = basis.to_user(root)
+        if problem.model.penalty is not None:
+            mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
+        counts = (int(problem.free.sum()), float(mean_loss), int(end.n_steps), problem.outcomes)
+        return cls(
+            solved.coef, root, cov_kind, problem.aliased, _null(problem), *counts, data.sample
+        )
+
+    @property
+    def total(self) -> float:
+        return float(self.outcomes.sum())
+
+    def is_estimable(self, rows: np.ndarray) -> np.ndarray:
+        """Whether row·coef is the same whichever of the redundant columns is left out."""
+        return ~np.any(np.abs(rows @ self.null) > 1e-7 * np.abs(rows) @ np.abs(self.null), axis=-1)
+
+
+def _null(problem: Problem) -> np.ndarray:
+    model = problem.model
+    if not problem.aliased.any():
+        return np.zeros((model.width, 0))
+    span = rank.span(problem.blocks, model.intercept, model.unpenalised)
+    exact = np.where(np.abs(span.null) > 1e-9 * np.abs(span.null).max(axis=0), span.null, 0)
+    to_user, null = span.leveller.to_user(), np.zeros((model.width, exact.shape[1]))
+    combined = to_user @ exact
+    null[model.unpenalised] = combined * (np.abs(combined) > 1e-9 * np.abs(to_user) @ np.abs(exact))
+    return null
