@@ -30,7 +30,7 @@ def logistic(z: Scalar, y: Scalar) -> Scalar:
     """
     positive = z > 0
     linear = jnp.where(positive, (1 - y) * z, -y * z)
-    return linear + jnp.log1p(jnp.exp(jnp.where(positive, -z, z)))
+    return linear + log1p(jnp.exp(jnp.where(positive, -z, z)))
 
 
 def softmax(z: Array, y: Array) -> Scalar:
@@ -79,6 +79,19 @@ def label_smoothing(epsilon: float = 0.1) -> Loss:
 def squared_error(z: Scalar, y: Scalar) -> Scalar:
     """(p − y)² for y of 0 or 1. Not convex, and flat where the model is confidently wrong."""
     return _mixed(lambda outcome: jnp.exp(-2 * logistic(z, 1 - outcome)), y)
+
+
+@jax.custom_jvp
+def log1p(u: Scalar) -> Scalar:
+    """log(1 + u) for u from 0 to 1, as 2·artanh(u / (2 + u)).
+
+    XLA takes float64 logarithms one at a time, and they would be most of the work of a fit.
+    """
+    s = u / (2 + u)
+    return s * functools.reduce(lambda rest, k: 2 / k + s * s * rest, range(33, 0, -2), 0.0)
+
+
+log1p.defjvps(lambda change, _, u: change / (1 + u))
 
 
 def _focal(gamma: float, z: Scalar, y: Scalar) -> Scalar:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.core import linear
+from jaxlogit.core.control import each
 from jaxlogit.core.curvature import restrict
-from jaxlogit.core.matrix import Dense
-from jaxlogit.core.objective import Objective, Rows, expand, row_derivatives
+from jaxlogit.core.matrix import Dense, block_gram
+from jaxlogit.core.objective import Rows, row_derivatives
 from jaxlogit.fitting.problem import Problem, rows_of
 from jaxlogit.fitting.rank import triangle
-from jaxlogit.fitting.reweighting import OnDevices, Tiled
+from jaxlogit.fitting.reweighting import TiledRows
 
 TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
 ROUGH_STEPS = 10  # a separated refit never arrives
@@ -37,71 +38,69 @@ class QuasiNewton:
     ) -> None:
         """`variances` says how much each row's weight varies between refits."""
         model, free, n = problem.model, problem.free, problem.n_rows
-        X = np.empty((n, model.width))
-        rows = rows_of(model, Dense(problem.basis.columns(problem.block.X, X.T)), problem.block)
-        loss, z, rough_X = model.family.loss, rows.predictors(theta), X.astype(np.float32)
-        _, residuals, curvatures = row_derivatives(loss, z, rows.y)
+        columns = problem.basis.columns(problem.block.X, np.empty((n, model.width)).T)
+        rows, loss = rows_of(model, Dense(columns), problem.block), model.family.loss
+        rows = rows._replace(offset=rows.predictors(theta))
+        _, residuals, curvatures = row_derivatives(loss, rows.offset, rows.y)
+        self.rough, self.exact = (TiledRows(loss, rows, t, devices) for t in (np.float32, float))
 
         axes = linear.inverse_root(restrict(hessian, free)) * free
         by_column = triangle([axes.T.reshape(-1, model.width)], model.width)
-        whitened = rough_X @ by_column.T.astype(np.float32)
-        lengths = np.vecdot(whitened, whitened).astype(float)  # of each row, over u, squared
+        whitened = columns.T.astype(np.float32) @ by_column.T.astype(np.float32)
+        lengths = np.einsum("ij,ij->i", whitened, whitened).astype(float)  # over u, squared
         noise = (variances * lengths) @ np.mean(residuals**2, axis=0)
         self.precision = free.sum() * problem.total**2 / noise  # makes a unit one standard error
         self.axes = axes / self.precision**0.5
         self.inverse_axes = self.precision * self.axes.T @ hessian
         self.widest_move = (lengths.max() / self.precision) ** 0.5  # of any z, for a unit of u
-
         self.model, self.theta, self.hessian = model, theta, hessian
         self.objective = problem.objective
-        self.rough_X, self.rough_residuals = rough_X, residuals.astype(np.float32)
-        self.rough, self.exact = (
-            OnDevices(loss, A, z, rows.y, devices) if devices else Tiled(loss, A, z, rows.y)
-            for A in (rough_X, X)
-        )
 
         # Each refit computes the Hessian of a sample of rows, and borrows that of the others from
         # the full data. Rows are picked by leverage, so that about 12 stand for every direction.
-        self.sampled, self.sample, self.borrowed = None, rows, 0.0
+        self.sampled, self.sample_X, self.sample, self.borrowed = None, rows.X, self.rough, 0.0
         if (count := max(256, 12 * len(theta))) < n:
             leverage = rows.weights * lengths * np.abs(curvatures).sum(axis=(0, 1))
             running = np.cumsum(np.minimum(1, count * leverage / leverage.sum()))
             self.sampled = picked = np.unique(np.searchsorted(running, np.arange(0.5, running[-1])))
-            rest = (None if a is None else a[..., picked] for a in rows[1:])
-            self.sample = Rows(Dense(X[picked].T), *rest)
-            own = expand(
-                self._on_sample(rows.weights[None], np.array([problem.total])), theta[None]
-            )
-            self.borrowed = hessian - own.hessian[0]
+            self.sample_X = Dense(columns[:, picked])
+            sample = Rows(self.sample_X, *(a[..., picked] for a in rows[1:]))
+            self.sample = TiledRows(loss, sample, np.float32, devices)
+            own = (curvatures * rows.weights / problem.total)[..., picked]
+            self.borrowed = hessian - self._hessian_of_sample(own, theta)
 
     def __call__(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ for each row of weights, and whether it is proven to be the minimum."""
         totals = weights.sum(axis=1, dtype=np.uint32 if weights.dtype == np.uint8 else float) * 1.0
+        tiles = self.rough.cut(weights)
         with np.errstate(all="ignore"):
-            u, slack = self._descend(weights, totals)
+            u, slack = self._descend(weights, tiles, totals)
             proven, left = np.zeros(len(weights), bool), np.arange(len(weights))
             for _ in range(4):
-                step, is_finite = self._correct(u[:, left], weights, totals)
+                if weights.dtype != np.uint8 or len(left) < len(proven):
+                    tiles = self.exact.cut(weights)
+                step, is_finite = self._correct(u[:, left], weights, tiles, totals)
                 u[:, left] += step
-                length = _length(step)
-                proven[left] = done = is_finite & (self._error_after(length, slack) <= TOLERANCE)
-                again = ~done & is_finite
+                near = self._error_after(_length(step), slack) <= TOLERANCE
+                proven[left], again = is_finite & near, is_finite & ~near
                 if not again.any():
                     break
                 left, weights, totals = left[again], weights[again], totals[again]
         return self.theta + (self.axes @ u).T, proven
 
-    def _descend(self, weights: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, float]:
+    def _descend(
+        self, weights: np.ndarray, tiles: Any, totals: np.ndarray
+    ) -> tuple[np.ndarray, float]:
         """BFGS, and the share by which a borrowed Hessian may be wrong."""
         size, count, slack = len(self.theta), len(weights), 0.0
         ends, left, u = np.empty((size, count)), np.arange(count), np.zeros((size, count))
-        gradient = self._over_u(self._first_sums(weights), u, totals)
+        gradient = self._gradient(self.rough, u, tiles, totals)
         # The inverse Hessian is I + Σ (step·halfᵀ + half·stepᵀ), which is never multiplied out.
         steps, halves = np.empty((2, ROUGH_STEPS, size, count))
         scaled, step = gradient, -gradient  # the inverse times the gradient, and the step taken
         for k in range(ROUGH_STEPS):
             u, before, earlier = u + step, gradient, scaled
-            gradient = self._over_u(self.rough.gradients(self._shifts(u), weights), u, totals)
+            gradient = self._gradient(self.rough, u, tiles, totals)
             scaled = gradient + _rank_two(steps[:k], halves[:k], gradient)
             change, mapped = gradient - before, scaled - earlier
             seen = _dot(step, change)
@@ -125,8 +124,10 @@ class QuasiNewton:
             going &= (shrinking <= 0.9) | (k < 3)
             if not going.any():
                 break
-            if going.mean() < 0.75:  # until then, leaving would cost more than it saves
+            # Members leave once that frees a tile, or a good part of the work on the host.
+            if going.mean() < 0.5 or going.sum() <= (len(tiles) - 1) * self.rough.count:
                 left, weights, totals = left[going], weights[going], totals[going]
+                tiles = self.rough.cut(weights)
                 u, gradient, scaled, step = (a[:, going] for a in (u, gradient, scaled, step))
                 history = np.empty((2, ROUGH_STEPS, size, len(left)))
                 history[:, : k + 1] = steps[: k + 1, :, going], halves[: k + 1, :, going]
@@ -134,52 +135,44 @@ class QuasiNewton:
         return ends, slack
 
     def _correct(
-        self, u: np.ndarray, weights: np.ndarray, totals: np.ndarray
+        self, u: np.ndarray, weights: np.ndarray, tiles: Any, totals: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """A Newton step with the sample's own curvature, and whether a minimum is sure to be near.
 
         A zero gradient is not enough: a refit may have lost every row that bears on a coefficient.
         But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
         """
-        free, theta = self.objective.free, self.theta + (self.axes @ u).T
-        _, slope, seen = expand(self._on_sample(weights, totals), theta)
-        if self.sampled is None:  # then this is the true step, unless the Hessian is singular
-            factor = linear.cholesky(restrict(seen, free))
-            step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
-            least = 1e-9 * linear.diagonal(self.hessian).max() * free
-            regular = (linear.diagonal(factor) ** 2 > least).all(axis=1)
-            return step, regular & (self.widest_move * _length(step) < 0.25)
-        gradient = self._over_u(self.exact.gradients(self._shifts(u), weights), u, totals)
+        free, gradient = self.objective.free, self._gradient(self.exact, u, tiles, totals)
+        if self.sampled is not None or weights.dtype != np.uint8:
+            tiles = self.sample.cut(weights if self.sampled is None else weights[:, self.sampled])
+        curvatures = self.sample.curvatures(self._shifts(u), tiles)
+        seen = self._hessian_of_sample(curvatures, self.theta + (self.axes @ u).T, totals)
         factor = linear.cholesky(restrict(seen + self.borrowed, free))
         slope = gradient.T @ self.inverse_axes / self.precision
         step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
+        if self.sampled is None:  # then this is the true step, unless the Hessian is singular
+            least = 1e-9 * linear.diagonal(self.hessian).max() * free
+            regular = (linear.diagonal(factor) ** 2 > least).all(axis=1)
+            return step, regular & (self.widest_move * _length(step) < 0.25)
         # The true Hessian is at least the sample's, so it is enough that the sample's is large.
         needed = 4 * self.widest_move * _length(gradient) + 1e-9
         margin = linear.cholesky(restrict(seen - needed[:, None, None] * self.hessian, free))
         return step, (linear.diagonal(margin) > 0).all(axis=1)
 
-    def _on_sample(self, weights: np.ndarray, totals: np.ndarray) -> Objective:
-        weights = weights if self.sampled is None else weights[:, self.sampled]
-        return self.objective._replace(
-            blocks=(self.sample._replace(weights=weights),), total=totals
-        )
-
-    def _first_sums(self, weights: np.ndarray) -> np.ndarray:
-        """At the start every refit has the same residuals, so the loss is not needed."""
-        X, sums = self.rough_X, np.zeros((len(weights), len(self.theta)))
-        length = max(256, (1 << 17) // max(sums.shape))
-        for start in range(0, len(X), length):
-            some = slice(start, start + length)
-            scores = self.rough_residuals.T[some, :, None] * X[some, None, :]
-            sums += weights[:, some].astype(np.float32) @ scores.reshape(len(scores), -1)
-        return sums
+    def _hessian_of_sample(
+        self, curvatures: np.ndarray, theta: np.ndarray, totals: Any = 1.0
+    ) -> Any:
+        """With that of the penalty."""
+        seen, penalty = block_gram(self.sample_X, curvatures), self.objective.penalty
+        seen /= each(each(totals))
+        return seen if penalty is None else seen + penalty.expand(self.objective, theta, 2).hessian
 
     def _shifts(self, u: np.ndarray) -> np.ndarray:
         return self.model.by_predictor(u.T @ self.axes.T)
 
-    def _over_u(self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """The gradient, from the sums of w·r·x."""
+    def _gradient(self, rows: TiledRows, u: np.ndarray, tiles: Any, totals: np.ndarray) -> Any:
         scaled, penalty = self.precision * self.axes.T, self.objective.penalty
+        sums = rows.gradients(self._shifts(u), tiles)
         gradient = scaled @ sums.reshape(len(sums), -1).T / totals
         if penalty is not None:
             theta = self.theta + (self.axes @ u).T

@@ -1,9 +1,10 @@
-"""Xᵀ(w·r) for a batch of refits that share X, each with its own weights and coefficients.
+"""Derivatives for a batch of refits that share X, each with its own weights and coefficients.
 
-The residual is `jax.grad` of the loss, mapped over rows and over resamples by `vmap`.
+`jax.grad` and `jax.hessian` of the loss are mapped over rows and over resamples by `vmap`, and
+compiled with their two products for tiles of a few fixed shapes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,72 +12,99 @@ import numpy as np
 
 from jaxlogit.core.control import Array
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import Dense
+from jaxlogit.core.matrix import Dense, product
+from jaxlogit.core.objective import Rows
 from jaxlogit.runtime.devices import fetch, shard
-from jaxlogit.runtime.tiles import aligned_zeros, compiled, pad, padded_size, run_whole
+from jaxlogit.runtime.tiles import aligned_zeros, compiled
 
 
-def weighted_residuals(loss: Loss, moves: Array, at: Array, weights: Array) -> Array:
-    """`moves` is resamples × predictors × rows. `at` holds z, which they move, and then y."""
-    z, y = at[: moves.shape[1]], at[moves.shape[1] :]
-    of_resample = jax.vmap(jax.grad(loss), -1, -1)
-    residuals = jax.vmap(of_resample, (0, None))(z + moves, y)
-    return residuals * weights[:, None, :].astype(moves.dtype)
+def tile_shape(n_rows: int, n_predictors: int, n_devices: int = 0) -> tuple[int, int]:
+    """Resamples × rows: what stays in a core's cache, or keeps some devices busy."""
+    resamples, rows = (512, 256) if n_rows <= 8192 else (128, 2048)
+    if n_devices:
+        resamples, rows = 4 * resamples, 16 * rows if n_rows > 8192 else 4 * rows
+    return max(resamples >> (n_predictors - 1).bit_length(), 8) * max(n_devices, 1), rows
 
 
-def tile_shape(n_rows: int, n_predictors: int) -> tuple[int, int]:
-    """Resamples × rows: as much as stays in a core's cache."""
-    resamples, rows = (512, 256) if n_rows <= 8192 else (64, 2048)
-    return max(resamples >> (n_predictors - 1).bit_length(), 8), rows
+class TiledRows:
+    """Rows whose offset is their z at the estimate, which each refit shifts."""
+
+    def __init__(self, loss: Loss, rows: Rows, dtype: Any, devices: Sequence[Any] | None) -> None:
+        assert isinstance(rows.X, Dense)
+        (p, self.n), K = rows.X.columns.shape, len(rows.offset)
+        self.loss, self.dtype, self.devices = loss, dtype, devices
+        self.count, self.length = tile_shape(self.n, K, len(devices or ()))
+        self.width = 16 if p <= 16 else 32 if p <= 32 else -(-p // 64) * 64
+        parts = (rows.X.columns.T, self.width), (np.concatenate([rows.offset, rows.y]).T, None)
+        X, at = (
+            self._cut(values, self.length, width or values.shape[1], dtype)
+            for values, width in parts
+        )
+        self.tiles = list(zip(X, at.mT.copy(), strict=True))
+        if devices:
+            self.tiles = shard(self.tiles, devices, None)
+
+    def cut(self, weights: np.ndarray) -> list[list[Any]]:
+        """Resamples × rows, as tiles. They serve for as long as the batch keeps its members."""
+        dtype = np.uint8 if weights.dtype == np.uint8 else self.dtype
+        starts = range(0, self.n, self.length)
+        columns = [
+            self._cut(weights[:, i : i + self.length], self.count, self.length, dtype)
+            for i in starts
+        ]
+        tiles = [list(group) for group in zip(*columns, strict=True)]
+        return shard(tiles, self.devices, 0) if self.devices else tiles
+
+    def gradients(self, shifts: np.ndarray, weights: list[list[Any]]) -> np.ndarray:
+        """Xᵀ(w·r), which like `shifts` is resamples × predictors × columns."""
+        sums = [np.sum(group, axis=0, dtype=float) for group in self._map(_sums, shifts, weights)]
+        return np.concatenate(sums)[: len(shifts), :, : shifts.shape[2]]
+
+    def curvatures(self, shifts: np.ndarray, weights: list[list[Any]]) -> np.ndarray:
+        """Each row's IRLS weight times its own, as resamples × predictors × predictors × rows."""
+        K = shifts.shape[1]
+        whole = np.empty((len(shifts), K, K, self.n))
+        for i, group in enumerate(self._map(_curvatures, shifts, weights)):
+            for j, tile in enumerate(group):
+                part = whole[i * self.count :, ..., j * self.length :][
+                    : self.count, ..., : self.length
+                ]
+                part[:] = tile[: len(part), ..., : part.shape[-1]]
+        return whole
+
+    def _map(self, function: Callable, shifts: np.ndarray, weights: list[list[Any]]) -> Any:
+        key = (self.count, self.length, self.width, self.dtype, weights[0][0].dtype)
+        kernel = compiled(function, self.loss, (*key, shifts.shape[1]))
+        groups = list(self._cut(shifts, self.count, self.width, self.dtype))
+        groups = shard(groups, self.devices, 0) if self.devices else groups
+        results = [
+            [kernel(group, *rows, w) for rows, w in zip(self.tiles, own, strict=True)]
+            for group, own in zip(groups, weights, strict=True)
+        ]
+        return fetch(results) if self.devices else [list(map(np.asarray, own)) for own in results]
+
+    @staticmethod
+    def _cut(values: np.ndarray, length: int, width: int, dtype: Any) -> np.ndarray:
+        """The first axis in pieces of `length`, and the last padded to `width`."""
+        count = -(-len(values) // length)
+        tiles = aligned_zeros((count * length, *values.shape[1:-1], width), dtype)
+        tiles[: len(values), ..., : values.shape[-1]] = values
+        return tiles.reshape(count, length, *tiles.shape[1:])
 
 
-class Tiled:
-    """On the host, where NumPy makes the products and JAX sees only tiles of one shape."""
+def _weighted(derivative: Callable, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
+    """`at` holds each row's z, and then its y."""
+    z, y = at[: shifts.shape[1]], at[shifts.shape[1] :]
 
-    def __init__(self, loss: Loss, X: np.ndarray, z: np.ndarray, y: np.ndarray) -> None:
-        """X is rows × columns, in the precision to work in."""
-        self.shape = tile_shape(len(X), len(z))
-        self.loss, self.X, length = loss, X, self.shape[1]
-        at = pad(np.concatenate([z, y], dtype=X.dtype), -(-len(X) // length) * length)
-        self.at = at.reshape(len(at), -1, length).swapaxes(0, 1).copy()
+    def of_resample(shift: Array, w: Array) -> Array:
+        return w.astype(X.dtype) * jax.vmap(derivative, -1, -1)(z + product(shift, X.T), y)
 
-    def gradients(self, shifts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """`shifts` and the result are resamples × predictors × columns."""
-        (count, length), dtype, K = self.shape, self.X.dtype, shifts.shape[1]
-        moves = aligned_zeros((count, K, length), dtype)
-        tile = aligned_zeros(self.shape, np.uint8 if weights.dtype == np.uint8 else dtype)
-        kernel = compiled(weighted_residuals, self.loss, (moves.shape, dtype, tile.dtype))
-        flat = shifts.reshape(-1, shifts.shape[2]).astype(dtype)
-        sums = np.zeros(flat.shape)
-        for at, start in zip(self.at, range(0, len(self.X), length), strict=True):
-            X = self.X[start : start + length]
-            for first in range(0, len(shifts), count):
-                w, some = weights[first : first + count], slice(K * first, K * (first + count))
-                used = np.s_[: K * len(w), : len(X)]
-                tile[: len(w), : len(X)] = w[:, start : start + length]
-                np.matmul(flat[some], X.T, out=moves.reshape(-1, length)[used])
-                sums[some] += np.asarray(kernel(moves, at, tile)).reshape(-1, length)[used] @ X
-        return sums.reshape(shifts.shape)
+    return jax.vmap(of_resample)(shifts, weights)
 
 
-class OnDevices:
-    """Each device has all the rows, and a share of the resamples."""
-
-    def __init__(
-        self, loss: Loss, X: np.ndarray, z: np.ndarray, y: np.ndarray, devices: Sequence[Any]
-    ) -> None:
-        self.loss, self.devices, self.length = loss, devices, padded_size(len(X))
-        shared = (pad(a, self.length) for a in (X.T, np.concatenate([z, y], dtype=X.dtype)))
-        self.columns, self.at = shard(tuple(shared), devices, None)
-
-    def gradients(self, shifts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        share = -(-len(shifts) // len(self.devices))
-        count = len(self.devices) * 4 ** max(3, -(-(share - 1).bit_length() // 2))  # few to compile
-        batch = (shifts.astype(self.columns.dtype), pad(weights, self.length))
-        batch = shard(tuple(pad(values, count, 0) for values in batch), self.devices, 0)
-        sums = run_whole(_gradients, self.loss, Dense(self.columns), self.at, *batch)
-        return fetch(sums)[: len(shifts)].astype(float)
+def _sums(loss: Loss, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
+    return product(_weighted(jax.grad(loss), shifts, X, at, weights), X)
 
 
-def _gradients(loss: Loss, X: Dense, at: Array, shifts: Array, weights: Array) -> Array:
-    return X.transposed_times(weighted_residuals(loss, X.times(shifts), at, weights))
+def _curvatures(loss: Loss, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
+    return _weighted(jax.hessian(loss), shifts, X, at, weights)
