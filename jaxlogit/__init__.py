@@ -28,6 +28,7 @@ _HOMES = {
     "fit": "api.fit",
     "fit_many": "api.fit_many",
     "fit_path": "api.fit_path",
+    "load": "storage.saving",
     "odds_ratio_table": "api.table",
     "read_table": "files.reading",
 }
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from jaxlogit.derivatives import closed_form
     from jaxlogit.files.parquet import ParquetFiles
     from jaxlogit.files.reading import read_table
+    from jaxlogit.storage.saving import load
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
@@ -93,6 +95,7 @@ __all__ = [
     "fit",
     "fit_many",
     "fit_path",
+    "load",
     "losses",
     "odds_ratio_table",
     "read_table",

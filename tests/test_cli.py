@@ -14,7 +14,6 @@ from support import BIRTHWT, R, assert_matches
 
 import jaxlogit as jl
 from jaxlogit.cli import main
-from jaxlogit.cli.startup import private_cache
 from jaxlogit.cli.wording import as_typed
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +24,6 @@ EXAMPLES = re.findall(r"(?m)^jaxlogit (.*)", (ROOT / "docs/command-line.md").rea
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -216,19 +214,6 @@ def test_plot_without_matplotlib(run, monkeypatch):
     assert not Path("a.png").exists()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="the cache needs POSIX permissions")
-def test_the_cache_is_used_only_where_it_is_private(tmp_path):
-    directory = private_cache()
-    assert directory == tmp_path / "cache/jaxlogit" and directory.stat().st_mode & 0o777 == 0o700
-    for folder in (directory, directory.parent):
-        folder.chmod(0o777)
-        assert private_cache() is None
-        folder.chmod(0o700)
-    directory.rmdir()
-    directory.symlink_to(tmp_path)
-    assert private_cache() is None
-
-
 def test_help_and_version_load_nothing_heavy():
     code = (
         "import sys; from jaxlogit.cli import main; main(['--version']); main(['fit', '--help']); "
@@ -249,7 +234,6 @@ def test_a_real_process_in_an_ascii_locale_and_with_a_closed_pipe(tmp_path):
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run(command, env=env, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"") and rb"\xe2ge" in done.stdout
-    assert any((tmp_path / "cache/jaxlogit").iterdir())
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run([*command[:3], "--version"], stdout=writer, stderr=subprocess.PIPE)

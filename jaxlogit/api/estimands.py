@@ -17,6 +17,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.inference import effects
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
+from jaxlogit.storage import Stored
 from jaxlogit.runtime.threads import batches
 
 
@@ -36,7 +37,7 @@ class Risks:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Effects(abc.ABC):
+class Effects(Stored, abc.ABC):
     """`method` is "wald" on a fit, and "percentile", "basic" or "bca" on a bootstrap."""
 
     _fitted: Fitted

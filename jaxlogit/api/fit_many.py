@@ -22,10 +22,11 @@ from jaxlogit.inference.stacked import solve_stacked
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches, in_threads
+from jaxlogit.storage import Stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fits:
+class Fits(Stored):
     """A row for each fit. Separated and rank-deficient ones are marked as in a bootstrap."""
 
     coef: pd.DataFrame

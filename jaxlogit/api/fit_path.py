@@ -23,12 +23,13 @@ from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches
+from jaxlogit.storage import Stored
 
 SCORES = ("log_loss", "accuracy", "auc", "brier")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Path:
+class Path(Stored):
     """The result of `jl.fit_path`. Its tables have a row for each alpha, the largest first."""
 
     coef: pd.DataFrame

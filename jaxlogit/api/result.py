@@ -1,5 +1,6 @@
 """`Fit`: a fitted model, and all that can be asked of it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -198,6 +199,12 @@ class Fit(Effects):
     ) -> pd.DataFrame:
         """AUC, Brier score and calibration slope, corrected for optimism by the bootstrap."""
         return validation.validate(self._fitted, n_resamples, seed, strata)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, without any of its rows. `jl.load` reads it."""
+        from jaxlogit.storage.saving import save
+
+        save(self, path)
 
     def __repr__(self) -> str:
         return str(self.summary())

@@ -7,6 +7,7 @@ import typer
 
 from jaxlogit import __version__
 from jaxlogit.cli import options as o
+from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.drawing import check_plot
 from jaxlogit.cli.request import Request
 from jaxlogit.cli.startup import load_library
@@ -72,6 +73,7 @@ def fit(
     max_steps: o.MaxSteps = None,
     format: o.Format = o.Formats.text,
     plot: o.Plot = None,
+    save: o.Save = None,
     predict: o.Predict = None,
     threshold: o.Threshold = None,
     decimal: o.Decimal = None,
@@ -132,9 +134,37 @@ def table(
     run_table(request)
 
 
+@app.command()
+def predict(
+    context: typer.Context,
+    model: o.Model,
+    file: o.File,
+    threshold: o.Threshold = None,
+    format: o.Format = o.Formats.text,
+    decimal: o.Decimal = None,
+    separator: o.Separator = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Predict the outcome for each row of a file, from a saved model.
+
+    \b
+    Examples:
+      jaxlogit fit births.csv "low ~ age + race + smoke" --save model.json
+      jaxlogit predict model.json new.csv --threshold 0.3 --format csv
+    """
+    request = _start(**locals())
+    from jaxlogit.cli.running import run_predict
+
+    run_predict(request)
+
+
 def _start(context: typer.Context, **given: Any) -> Request:
     request = Request(**{name: _plain(value) for name, value in given.items() if value is not None})
     check_plot(request)
+    if request.save is not None:
+        require_writable(request, "--save", request.save)
     if context.obj:  # The process is the command's own.
         load_library()
     return request

@@ -1,13 +1,12 @@
 """--plot: checked before the fit, and drawn after it."""
 
-import contextlib
 import io
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.errors import DataError
 
@@ -18,22 +17,11 @@ def check_plot(request: Request) -> None:
     if request.plot is None:
         return
     path = Path(os.path.expanduser(request.plot))
-    for source in (request.file, request.predict):
-        with contextlib.suppress(OSError):
-            # Links and redirections reach one file by several names.
-            if source and os.path.samestat(
-                path.stat(), os.stat(0 if source == "-" else os.path.expanduser(source))
-            ):
-                raise UsageError(f"--plot {path} would overwrite an input. Choose another name.")
+    require_writable(request, "--plot", request.plot)
     if path.suffix[1:].lower() not in _FORMATS:
         raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
     if request.loss in ("probit", "cloglog"):
         raise UsageError(f"--plot draws odds ratios, which --loss {request.loss} does not have.")
-    try:
-        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
-            pass
-    except OSError as error:
-        raise UsageError(f"Cannot write the --plot file {path}: {error.strerror}.") from None
     try:
         import matplotlib  # noqa: F401
     except ImportError:

@@ -33,6 +33,7 @@ File = Annotated[
     Argument(metavar="FILE", help="A CSV, TSV, Excel, Parquet or Stata file; - is standard input."),
 ]
 Formula = Annotated[str, Argument(metavar="FORMULA", help='In quotes, as in "low ~ age + race".')]
+Model = Annotated[str, Argument(metavar="MODEL", help="A file that jaxlogit fit --save wrote.")]
 
 Loss = Annotated[Losses, _one_of("The model. softmax is for more than two outcomes.")]
 Event = Annotated[
@@ -90,6 +91,9 @@ Strata = Annotated[str | None, _column("Resample within these groups, which keep
 Format = Annotated[Formats, _one_of("How the results are written to standard output.")]
 Plot = Annotated[
     str | None, Option(metavar="FILE", help="Save a forest plot as .png, .svg or .pdf.")
+]
+Save = Annotated[
+    str | None, Option(metavar="FILE", help="Save the model as JSON, for jaxlogit predict.")
 ]
 Predict = Annotated[
     str | None, Option(metavar="NEW", help="Predict the outcome for each row of this file.")

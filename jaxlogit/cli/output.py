@@ -25,7 +25,8 @@ def prediction_report(predictions: pd.DataFrame, request: Request) -> Report:
         for row, *chances, label in predictions.itertuples():
             shown = ("" if math.isnan(p) else number(p, 4) for p in chances)
             cells.append((str(row), *shown, "" if label is None else str(label)))
-    source = "standard input" if request.predict == "-" else request.predict
+    name = request.predict or request.file
+    source = "standard input" if name == "-" else name
     return Report(predictions, (f"Predictions for {source}",), tuple(cells))
 
 

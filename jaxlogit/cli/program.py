@@ -32,7 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         _refuse_repeats(arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
-            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
             warnings.showwarning = lambda text, *_, **__: tell(
                 f"Warning: {as_typed(str(text), command)}"
             )

@@ -1,6 +1,7 @@
 """What was asked for, and the combinations that are refused before any file is read."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from jaxlogit.cli.streams import decoded
@@ -17,7 +18,7 @@ class Request:
     """The options by name. None stands for one that was not given."""
 
     file: str
-    formula: str
+    formula: str = ""
     format: str = "text"
     loss: str = "logistic"
     event: str | None = None
@@ -41,6 +42,8 @@ class Request:
     seed: int | None = None
     strata: str | None = None
     plot: str | None = None
+    save: str | None = None
+    model: str | None = None
     predict: str | None = None
     threshold: float | None = None
     decimal: str | None = None
@@ -95,7 +98,7 @@ def _refuse(wrong: object, message: str) -> None:
 
 def _check_model(asked: Request) -> None:
     _refuse(
-        "~" in asked.file[1:] and "~" not in asked.formula,
+        asked.model is None and "~" in asked.file[1:] and "~" not in asked.formula,
         "The file comes first, and then the formula in quotes.",
     )
     shrinks = asked.penalty in ("l1", "l2", "elasticnet")
@@ -163,8 +166,14 @@ def _check_outputs(asked: Request) -> None:
         asked.units and asked.loss in ("probit", "cloglog"),
         f"--per scales odds ratios, which --loss {asked.loss} does not have.",
     )
+    if asked.save is not None:
+        _refuse(asked.save == "-", "--save needs the name of a file.")
+        _refuse(
+            asked.plot and os.path.realpath(asked.plot) == os.path.realpath(asked.save),
+            "--save and --plot name the same file. Choose another name for one.",
+        )
     if asked.threshold is not None:
-        _refuse(asked.predict is None, "--threshold needs --predict NEW.")
+        _refuse(asked.predict is asked.model is None, "--threshold needs --predict NEW.")
         _refuse(asked.loss == "softmax", "--threshold is for an outcome with two values.")
         _refuse(not 0 <= asked.threshold <= 1, "--threshold must be between 0 and 1.")
     _refuse(
@@ -172,7 +181,8 @@ def _check_outputs(asked: Request) -> None:
         "Standard input can be the data or the --predict file, but not both.",
     )
     if asked.predict is not None and asked.format == "csv" and asked.plot is None:
-        for name in ("bootstrap", "interval", "level", "per", "cov", "cluster"):
+        saved = () if asked.save else ("cov", "cluster")
+        for name in ("bootstrap", "interval", "level", "per", *saved):
             _refuse(
                 getattr(asked, name),
                 f"--format csv with --predict holds only the predictions, which --{name} does not "

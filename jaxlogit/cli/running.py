@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fit import fit
+from jaxlogit.api.prediction import predictors
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import inputs, output
 from jaxlogit.cli.drawing import draw
-from jaxlogit.cli.request import Request
+from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded, write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
 from jaxlogit.errors import DataError, warn
-from jaxlogit.names import listing, nearest
+from jaxlogit.names import listing, match_name, nearest
 
 
 def run_fit(request: Request) -> None:
@@ -58,9 +59,30 @@ def run_fit(request: Request) -> None:
         text = output.render(output.prediction_report(predictions, request), request.format)
         if request.format != "csv":  # A CSV file holds one table.
             text = f"{output.render(report, request.format)}\n{text}"
+    if request.save is not None:
+        model.save(request.save)
     write(text, as_file=request.format != "text")
     if request.plot is not None:
         draw(request, model if resamples is None else resamples, per)
+
+
+def run_predict(request: Request) -> None:
+    from jaxlogit.storage.saving import load
+
+    fit, new = load(str(request.model)), inputs.read_data(request)
+    model = fit._fitted.model
+    if request.threshold is not None and not model.family.has_event:
+        raise UsageError("--threshold is for an outcome with two values.")
+    read = [*predictors(model), *filter(None, [model.offset_column])]
+    # The file may spell a name in another case, as the formula may.
+    found = {name: match_name(name, new.columns) for name in read}
+    new = new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
+    predictions = _predictions(request, fit, new)
+    if request.format == "json":
+        text = output.as_json({"predictions": output.records(predictions)})
+    else:
+        text = output.render(output.prediction_report(predictions, request), request.format)
+    write(text, as_file=request.format != "text")
 
 
 def run_table(request: Request) -> None:
@@ -100,8 +122,8 @@ def _predictions(request: Request, model: Fit, new: pd.DataFrame) -> pd.DataFram
         chances = model.predict_proba(new)
         labels = model.predict(new, 0.5 if request.threshold is None else request.threshold)
     except DataError as error:
-        raise DataError(f"In the --predict file: {error}") from None
-    if request.loss == "softmax":
+        raise DataError(f"In {request.file if request.model else 'the --predict file'}: {error}") from None
+    if isinstance(chances, pd.DataFrame):
         table = chances.add_prefix("probability_")
     else:
         table = pd.DataFrame({"probability": chances}, new.index)

@@ -81,10 +81,6 @@ def _from_other_library(native: Any) -> pd.DataFrame:
     return frame
 
 
-def snapshot(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.copy(deep=bool(frame.size < COPY_BELOW_CELLS))
-
-
 def require_columns(names: Iterable[str], columns: Iterable[str], wanted_by: str) -> None:
     present = dict.fromkeys(columns)
     for name in names:

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.groups import group_labels
 from jaxlogit.data.matrices import as_array
+from jaxlogit.data.snapshots import refuse_left_out
 from jaxlogit.errors import DataError
 from jaxlogit.names import unknown_column
 
@@ -22,6 +23,7 @@ def as_series(
                 f"{role}={value!r} names a column, but the data is not a data frame. "
                 "Pass the values themselves."
             )
+        refuse_left_out(value, frame, role)
         if value not in frame.columns:
             raise unknown_column(value, frame.columns.tolist(), role)
         return frames.column_of(frame, value)

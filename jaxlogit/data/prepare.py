@@ -16,6 +16,7 @@ from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
+from jaxlogit.data.snapshots import snapshot, snapshot_beside
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.parquet import ParquetFiles
 from jaxlogit.names import require_distinct
@@ -103,7 +104,7 @@ def _from_frame(
 ) -> Dataset:
     if isinstance(y, str) and "~" in y:
         raise DataError(f"The formula comes first, as in fit({y!r}, data).")
-    frame = frames.snapshot(frames.as_pandas(X))
+    frame = frames.as_pandas(X)
     require_rows(len(frame))
     frames.require_columns(also_required, frame.columns, "this fit")
     index = frame.index if isinstance(X, pd.DataFrame) else None
@@ -130,6 +131,8 @@ def _from_frame(
         rows = CompleteRows(MemoryTable(predictors), ())
         design = learn_design(terms, intercept, rows, response.n_observations, from_formula=False)
     block = response.block(design.matrix(predictors), values)
+    is_X = isinstance(design, arrays.ArrayDesign)
+    frame = snapshot_beside(frame, block.X, columns) if is_X else snapshot(frame, frame.columns)
     return _dataset(design, response, (block,), len(frame), frame=frame)
 
 
@@ -163,6 +166,7 @@ def _from_formula(
         }
     blocks = learn_formula(formula, table, intercept, request, given, also_required)
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
+    read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
     if not blocks.design.names:
         raise _nothing_to_fit()
     dataset = _dataset(
@@ -172,7 +176,7 @@ def _from_formula(
         rows.n_rows,
         n_dropped=rows.n_dropped,
         formula=formula,
-        frame=frames.snapshot(rows.first_chunk) if in_memory else None,
+        frame=snapshot(rows.first_chunk, read) if in_memory else None,
         kept=rows.kept,
     )
     if rows.n_dropped:

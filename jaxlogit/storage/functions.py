@@ -1,0 +1,87 @@
+"""A user's loss and penalty, which are traced again on loading.
+
+By then a function may read another value from a global, so some of its values are stored with it.
+"""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.api.options import custom_penalty
+from jaxlogit.core.objective import row_derivatives
+from jaxlogit.data.blocks import Outcome
+from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
+from jaxlogit.families.lookup import family_of
+from jaxlogit.fitting.model import CustomPenalty, Model
+
+_Z = np.concatenate([np.linspace(-5, 5, 21), [-30, -15, -8, 8, 15, 30]]) + 0.0123
+# Far out, a plainly written loss keeps few digits, and not the same ones on every machine.
+_TOLERANCE = np.where(np.abs(_Z) < 6, 1e-8, 1e-2)
+
+
+def _loss_values(family: Family) -> np.ndarray:
+    """As outcomes × points."""
+    K = family.n_outcomes
+    z = np.stack([np.tile(np.roll(_Z, k), K) for k in range(family.n_predictors)])
+    y = family.encode(np.repeat(np.arange(K, dtype=float), len(_Z)))
+    return row_derivatives(family.loss, z, y).value.reshape(K, -1)
+
+
+def family_parts(family: Family) -> tuple:
+    held = {field.name: getattr(family, field.name) for field in fields(family)}
+    traits = {k: v for k, v in held.items() if not (callable(v) or k in ("given", "outcome"))}
+    values = None if isinstance(family.given, str) else _loss_values(family)
+    return family.given, family.outcome, traits, values
+
+
+def traced_family(loss: Any, outcome: Outcome, traits: dict, values: Any) -> Family:
+    from jaxlogit.storage.records import newer
+
+    try:
+        family = family_of(loss).of(outcome)
+    except DataError:
+        if isinstance(loss, str):
+            raise newer(f"loss {loss!r}") from None
+        raise
+    if unknown := sorted(traits.keys() - {field.name for field in fields(family)}):
+        raise newer(f"family's {unknown[0]!r}")
+    if values is not None and not _agree(_loss_values(family), values, _TOLERANCE):
+        raise _changed("loss")
+    return replace(family, **traits)
+
+
+def _penalty_values(penalty: Any, size: int) -> np.ndarray:
+    points = np.outer([0.01, 0.3, -1, 10], np.cos(np.arange(size) + 0.5))
+    return np.array([float(penalty.traced(point)) for point in points])
+
+
+def with_probed_penalty(model: Model) -> Model:
+    """Some values of a custom penalty take the place of its traced program."""
+    penalty = model.penalty
+    if not isinstance(penalty, CustomPenalty) or penalty.traced is None:
+        return model
+    return replace(model, penalty=penalty._replace(traced=_penalty_values(penalty, model.size)))
+
+
+def traced_model(**parts: Any) -> Model:
+    model = Model(**parts)
+    stored = model.penalty
+    if not isinstance(stored, CustomPenalty) or stored.given is None:
+        return model
+    penalty, _ = custom_penalty(stored.given, model.family, model.width)
+    if not _agree(_penalty_values(penalty, model.size), stored.traced, 1e-8):
+        raise _changed("penalty")
+    return replace(model, penalty=penalty)
+
+
+def _agree(found: np.ndarray, stored: Any, tolerance: Any) -> bool:
+    return bool(np.isclose(found, stored, tolerance, 1e-14, equal_nan=True).all())
+
+
+def _changed(role: str) -> DataError:
+    return DataError(
+        f"The {role} gives other values than when the model was fitted. Use the same function, "
+        "with the same values of any globals that it reads, or fit the model again."
+    )

@@ -1,0 +1,189 @@
+"""Records as plain data and back, by tags that do not depend on where a class lives.
+
+To store a new dataclass or NamedTuple, give it a tag in `WITHOUT_ROWS` or `FORMS`. A new field
+needs only a default, which older files then take. Tags and the names of fields are for ever.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.fit_many import Fits
+from jaxlogit.api.fit_path import Path
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.result import Fit
+from jaxlogit.core import losses, newton, penalties
+from jaxlogit.core.objective import Quadratic
+from jaxlogit.data import blocks, chunks, levels, responses
+from jaxlogit.data.complete_rows import CompleteRows
+from jaxlogit.data.formulas import design, expressions, factors, learning
+from jaxlogit.data.matrices import ArrayDesign
+from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
+from jaxlogit.files import parquet
+from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.divergence import Limit
+from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.refit import Refits
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.schemes import Population
+from jaxlogit.runtime.precision import in_float64
+from jaxlogit.storage import functions, trimming
+from jaxlogit.storage.values import VALUES, Form, form
+
+
+def record(kind: Any, parts: Callable = lambda value: value, build: Any = None) -> Form:
+    """A dataclass or NamedTuple, field by field. `parts` may first replace it with another."""
+    names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+
+    def by_name(value: Any) -> dict[str, Any]:
+        value = parts(value)
+        return {name: getattr(value, name) for name in names}
+
+    return Form(kind, by_name, build or kind, frozenset(names))
+
+
+def _attributes(kind: type, built: type, *names: str) -> Form:
+    def build(**parts: Any) -> Any:
+        value = object.__new__(built)
+        vars(value).update(parts)
+        return value
+
+    return Form(kind, lambda v: {name: getattr(v, name) for name in names}, build, frozenset(names))
+
+
+# Our own functions that a record may hold.
+FUNCTIONS: dict[str, Callable] = {
+    "plain spelling": levels.plain,
+    "spelling among truths": levels._spelling_among_truths,
+    "spelling among others": levels._spelling_among_others,
+    "single trials": chunks._single_trials,
+    "squared_error": losses.squared_error,
+    **losses.BY_NAME,
+}
+_FUNCTION_TAGS = {id(function): tag for tag, function in FUNCTIONS.items()}
+
+# All that a JSON file may hold.
+WITHOUT_ROWS: dict[str, Form] = VALUES | {
+    "model": record(Model, functions.with_probed_penalty, functions.traced_model),
+    "family": form(Family, functions.family_parts, functions.traced_family),
+    "outcome": record(blocks.Outcome),
+    "l1": record(penalties.L1),
+    "l2": record(penalties.L2),
+    "elastic net": record(penalties.ElasticNet),
+    "firth": record(penalties.Firth),
+    "custom penalty": record(CustomPenalty),
+    "array design": record(ArrayDesign),
+    "formula design": record(design.FormulaDesign),
+    "numeric factor": record(factors.NumericFactor),
+    "category factor": record(factors.CategoryFactor),
+    "coding": record(factors.Coding),
+    "expression": record(expressions.Expression),
+    "text column": record(expressions._Text),
+    "levels": record(levels.Levels),
+    "estimate": record(Estimate),
+    "sample": record(blocks.Sample),
+}
+
+FORMS: dict[str, Form] = WITHOUT_ROWS | {
+    "fit": record(Fit),
+    "fitted": record(Fitted, trimming.only_what_is_read),
+    "dataset": record(blocks.Dataset),
+    "block": record(blocks.Block),
+    "solved": record(Solved),
+    "problem": record(Problem),
+    "basis": record(Basis),
+    "newton state": record(newton.State),
+    "quadratic": record(Quadratic),
+    "bootstrap": record(Bootstrap),
+    "population": record(Population),
+    "refits": record(Refits),
+    "limit": record(Limit),
+    "path": record(Path),
+    "fits": record(Fits),
+    "lazily": record(chunks.Lazily),
+    "stream": record(learning.FormulaBlocks, trimming.bare_stream),
+    "per row": record(learning._PerRow),
+    "response": record(responses.Response),
+    "request": record(responses.Request),
+    "complete rows": _attributes(
+        CompleteRows, trimming.RereadRows, "table", "chunk_sizes", "n_rows", "n_dropped", "kept"
+    ),
+    "parquet files": _attributes(
+        parquet.ParquetFiles, parquet.ParquetFiles, "_files", "chunk_rows", "n_rows", "columns"
+    ),
+    "parquet file": record(parquet._File),
+}
+
+
+def newer(what: str) -> DataError:
+    return DataError(
+        f"This was stored by a newer jaxlogit: this version does not know its {what}. "
+        "Upgrade jaxlogit to open it."
+    )
+
+
+def _for_pickle(value: Any) -> Any:
+    if type(value).__module__.startswith("jaxlogit."):
+        raise TypeError(f"{type(value).__name__} needs a tag in jaxlogit.storage.records.")
+    return value  # the user's own function or label
+
+
+@in_float64
+def flatten(root: Any, forms: Mapping[str, Form], foreign: Callable = _for_pickle) -> Any:
+    """Lists, and dicts that each name their "type". `foreign` stores what has no form."""
+    tags = {each.kind: tag for tag, each in forms.items()}
+    done: dict[int, tuple] = {}  # what is shared stays so. Holding a value keeps its id its own
+
+    def visit(value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is tuple:
+            return list(map(visit, value))
+        if isinstance(value, np.ndarray) and value.dtype.kind != "O" and foreign is _for_pickle:
+            return np.asarray(value)
+        if id(value) not in done:
+            done[id(value)] = tagged(value), value
+        return done[id(value)][0]
+
+    def tagged(value: Any) -> Any:
+        if id(value) in _FUNCTION_TAGS:
+            return {"type": "function", "name": _FUNCTION_TAGS[id(value)]}
+        tag = next((tags[kind] for kind in type(value).__mro__ if kind in tags), None)
+        if tag is None:
+            return foreign(value)
+        return {"type": tag} | {k: visit(part) for k, part in forms[tag].parts(value).items()}
+
+    return visit(root)
+
+
+@in_float64
+def rebuild(root: Any, forms: Mapping[str, Form]) -> Any:
+    done: dict[int, Any] = {}
+
+    def visit(plain: Any) -> Any:
+        if type(plain) is list:
+            return tuple(map(visit, plain))
+        if type(plain) is not dict:
+            return plain
+        if id(plain) not in done:
+            done[id(plain)] = built(**plain)
+        return done[id(plain)]
+
+    def built(type: str, **parts: Any) -> Any:
+        if type == "function" and parts["name"] in FUNCTIONS:
+            return FUNCTIONS[parts["name"]]
+        if type not in forms:
+            raise newer(f"{type!r}")
+        if unknown := sorted(parts.keys() - forms[type].names):
+            raise newer(f"{type}'s {unknown[0]!r}")
+        return forms[type].build(**{name: visit(part) for name, part in parts.items()})
+
+    return visit(root)

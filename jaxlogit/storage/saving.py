@@ -1,0 +1,137 @@
+"""A model without its rows, as JSON."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxlogit import __version__
+from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.result import Fit
+from jaxlogit.data.formulas.expressions import Expression
+from jaxlogit.errors import DataError
+from jaxlogit.fitting.model import CustomPenalty
+from jaxlogit.storage import records
+from jaxlogit.storage.syntax import require_allowed
+from jaxlogit.storage.trimming import within
+from jaxlogit.storage.values import form
+
+FORMAT, VERSION = "jaxlogit model", 1
+_PARTS = ("model", "estimate", "figures")
+
+
+def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+    fit.summary()  # leaves in `figures` whatever it needs from the rows
+    fitted = fit._fitted
+    model, loss = fitted.model, fitted.model.family.given
+    if isinstance(model.penalty, CustomPenalty):  # only a refit would need the function
+        model = replace(model, penalty=CustomPenalty(None, None))
+
+    def foreign(value: Any) -> Any:
+        if value is loss:
+            return {"type": "custom loss"}
+        raise DataError(
+            f"JSON cannot hold {value!r}, which is a {type(value).__name__}. Convert such labels "
+            "to text or numbers before fitting, or keep the fit with pickle."
+        )
+
+    for expression in within(model, Expression):
+        require_allowed(expression, "Compute it as a column first, or keep the fit with pickle.")
+    plain = records.flatten((model, fitted.estimate, fitted.figures), records.WITHOUT_ROWS, foreign)
+    document = {"format": FORMAT, "version": VERSION, "written_by": f"jaxlogit {__version__}"}
+    document |= dict(zip(_PARTS, plain, strict=True))
+    document["sha256"] = _checksum(document)
+    lines = (f"{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
+    _write("{\n" + ",\n".join(lines) + "\n}\n", path)
+
+
+def load(path: str | os.PathLike[str], *, loss: Any = None) -> Fit:
+    """The model that `Fit.save` wrote. It has no rows, and no code from the file is run.
+
+    loss: the function that the model was fitted with, if that was a custom one.
+    """
+    document, asked = _read(path), []
+
+    def custom_loss() -> Any:
+        if not callable(loss):
+            raise DataError(
+                f"{path} was fitted with a custom loss, which a file cannot hold. "
+                "Pass the function in Python: jl.load(path, loss=function)."
+            )
+        asked.append(True)
+        return loss
+
+    forms = records.WITHOUT_ROWS | {"custom loss": form(object, lambda _: (), custom_loss)}
+    try:
+        model, estimate, figures = records.rebuild([document[name] for name in _PARTS], forms)
+        for expression in within((model, estimate, figures), Expression):
+            require_allowed(expression, f"Do not trust {path}: Fit.save does not write that.")
+        fit = Fit(Fitted(model, estimate, figures=figures))
+        if estimate.coef.shape != (model.size,):
+            raise ValueError("its coefficients do not match its terms")
+        fit.summary()  # reads nearly every part, so that a fault shows now
+    except DataError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError) as error:
+        raise _damaged(path, repr(error)) from error
+    except (TypeError, ValueError) as error:
+        raise _damaged(path, str(error)) from error
+    if loss is not None and not asked and loss not in (model.family.given, model.family.name):
+        raise DataError(f"{path} has the built-in {model.family.name} loss. Leave out loss=.")
+    return fit
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        document = json.loads(Path(path).expanduser().read_bytes())
+        is_model = isinstance(document, dict) and document.get("format") == FORMAT
+        checksum = _checksum(document) if is_model else None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not valid JSON ({error})") from None
+    if not is_model:
+        raise DataError(f"{path} is not a saved model. Write one with Fit.save or --save.")
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise records.newer(f"format, version {version}")
+    if document.get("sha256") != checksum:
+        raise _damaged(path, "its contents do not match their checksum")
+    if unknown := sorted(document.keys() - {"format", "version", "written_by", "sha256", *_PARTS}):
+        raise records.newer(repr(unknown[0]))
+    return document
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the contents, so that spacing, line ends and the order of keys may change."""
+    contents = {key: value for key, value in document.items() if key != "sha256"}
+    text = json.dumps(contents, sort_keys=True, allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _damaged(path: Any, cause: str) -> DataError:
+    return DataError(f"{path} is damaged, or not a saved model: {cause}. Save the model again.")
+
+
+def _write(text: str, path: str | os.PathLike[str]) -> None:
+    """A reader finds the old file or the new one, whatever happens on the way."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise DataError(f"Cannot write {path}: it is not a regular file. Choose another name.")
+    draft = target.with_name(f".jaxlogit-{secrets.token_hex(8)}")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
