@@ -1,12 +1,10 @@
 """The README's main job as a whole process, against a statsmodels script that does the same."""
 
-import os
 import subprocess
 import sys
-import tempfile
 from importlib.resources import files
 
-from benchmarks.measure import duration, fastest, once, ratio
+from benchmarks.measure import duration, fastest, ratio
 from benchmarks.problems import BIRTHWT
 
 SCRIPT = """
@@ -28,24 +26,16 @@ print(np.exp(np.column_stack([start, fit.conf_int(), np.percentile(draws, [2.5, 
 
 def compare():
     arguments = [str(files("jaxlogit.datasets") / "birthwt.csv"), BIRTHWT]
-    with tempfile.TemporaryDirectory() as cache:
 
-        def run(*command):
-            environment = os.environ | {"XDG_CACHE_HOME": cache}
-            subprocess.run(
-                [sys.executable, *command], env=environment, check=True, capture_output=True
-            )
+    def run(*command):
+        subprocess.run([sys.executable, *command], check=True, capture_output=True)
 
-        def job():
-            run("-m", "jaxlogit", "fit", *arguments, "--bootstrap", "2000")
-
-        first, again = once(job)[0], fastest(job, least=7)
-        peer = fastest(lambda: run("-c", SCRIPT, *arguments), least=7)
+    ours = fastest(lambda: run("-m", "jaxlogit", "fit", *arguments, "--bootstrap", "2000"), least=7)
+    peer = fastest(lambda: run("-c", SCRIPT, *arguments), least=7)
     return {
-        "jaxlogit, run again": duration(again),
-        "first run": duration(first),
+        "jaxlogit": duration(ours),
         "statsmodels script": duration(peer),
-        "gain": ratio(peer, again),
+        "gain": ratio(peer, ours),
     }
 
 

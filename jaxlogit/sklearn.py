@@ -11,6 +11,7 @@ from jaxlogit.api import classifier
 from jaxlogit.core.status import Status
 from jaxlogit.errors import DataError, warn
 from jaxlogit.names import listing
+from jaxlogit.storage.functions import probe
 
 try:
     from joblib import wrap_non_picklable_objects
@@ -122,13 +123,14 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         self.coef_: Any = coef[int(self.fit_intercept) :].T.copy()
         self.intercept_ = coef[0] * unit if self.fit_intercept else np.zeros(coef.shape[1])
         self.n_iter_ = np.array([found.n_steps], np.int32)
+        self._loss_values = probe(self.loss)
         self._warn_of(found)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """X·coef + intercept. A lopsided loss such as cloglog gives the log-odds instead, so that
         the sign is still the predicted class."""
-        return classifier.scores(self.loss, self._linear(X))
+        return classifier.scores(self._fitted_loss(), self._linear(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row."""
@@ -141,7 +143,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Accurate too where the probability itself rounds to 0 or 1."""
-        return classifier.log_probabilities(self.loss, self._linear(X))
+        return classifier.log_probabilities(self._fitted_loss(), self._linear(X))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse array."""
@@ -169,6 +171,12 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             if not isinstance(state[name], str):
                 state[name] = wrap_non_picklable_objects(state[name], keep_wrapper=False)
         return state
+
+    def _fitted_loss(self) -> Any:
+        """The loss is traced for each prediction, and what it closes over may have changed."""
+        if (values := getattr(self, "_loss_values", None)) is not None:
+            probe(self.loss, values)
+        return self.loss
 
     def _penalty(self) -> tuple[float, float]:
         """C and l1_ratio. The older `penalty` overrules them, as it does in scikit-learn."""

@@ -17,8 +17,8 @@ from jaxlogit.errors import DataError
 from jaxlogit.inference import effects
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
-from jaxlogit.storage import Stored
 from jaxlogit.runtime.threads import batches
+from jaxlogit.storage import Stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)

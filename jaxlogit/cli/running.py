@@ -122,7 +122,9 @@ def _predictions(request: Request, model: Fit, new: pd.DataFrame) -> pd.DataFram
         chances = model.predict_proba(new)
         labels = model.predict(new, 0.5 if request.threshold is None else request.threshold)
     except DataError as error:
-        raise DataError(f"In {request.file if request.model else 'the --predict file'}: {error}") from None
+        raise DataError(
+            f"In {request.file if request.model else 'the --predict file'}: {error}"
+        ) from None
     if isinstance(chances, pd.DataFrame):
         table = chances.add_prefix("probability_")
     else:

@@ -15,13 +15,15 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.runtime.precision import in_float64
+from jaxlogit.storage.values import newer
 
 _Z = np.concatenate([np.linspace(-5, 5, 21), [-30, -15, -8, 8, 15, 30]]) + 0.0123
 # Far out, a plainly written loss keeps few digits, and not the same ones on every machine.
 _TOLERANCE = np.where(np.abs(_Z) < 6, 1e-8, 1e-2)
 
 
-def _loss_values(family: Family) -> np.ndarray:
+def loss_values(family: Family) -> np.ndarray:
     """As outcomes × points."""
     K = family.n_outcomes
     z = np.stack([np.tile(np.roll(_Z, k), K) for k in range(family.n_predictors)])
@@ -32,13 +34,11 @@ def _loss_values(family: Family) -> np.ndarray:
 def family_parts(family: Family) -> tuple:
     held = {field.name: getattr(family, field.name) for field in fields(family)}
     traits = {k: v for k, v in held.items() if not (callable(v) or k in ("given", "outcome"))}
-    values = None if isinstance(family.given, str) else _loss_values(family)
+    values = None if isinstance(family.given, str) else loss_values(family)
     return family.given, family.outcome, traits, values
 
 
 def traced_family(loss: Any, outcome: Outcome, traits: dict, values: Any) -> Family:
-    from jaxlogit.storage.records import newer
-
     try:
         family = family_of(loss).of(outcome)
     except DataError:
@@ -47,9 +47,26 @@ def traced_family(loss: Any, outcome: Outcome, traits: dict, values: Any) -> Fam
         raise
     if unknown := sorted(traits.keys() - {field.name for field in fields(family)}):
         raise newer(f"family's {unknown[0]!r}")
-    if values is not None and not _agree(_loss_values(family), values, _TOLERANCE):
-        raise _changed("loss")
+    if values is not None:
+        require_same_loss(family, values)
     return replace(family, **traits)
+
+
+def require_same_loss(family: Family, values: np.ndarray) -> None:
+    if not _agree(loss_values(family), values, _TOLERANCE):
+        raise _changed("loss")
+
+
+@in_float64
+def probe(loss: Any, earlier: np.ndarray | None = None) -> np.ndarray | None:
+    """A custom loss's values, checked against any earlier ones: the estimator keeps no family."""
+    if isinstance(loss, str):
+        return None
+    family = family_of(loss)
+    if earlier is None:
+        return loss_values(family)
+    require_same_loss(family, earlier)
+    return earlier
 
 
 def _penalty_values(penalty: Any, size: int) -> np.ndarray:

@@ -22,7 +22,6 @@ from jaxlogit.data import blocks, chunks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
 from jaxlogit.data.matrices import ArrayDesign
-from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.files import parquet
 from jaxlogit.fitting.basis import Basis
@@ -35,7 +34,7 @@ from jaxlogit.inference.estimate import Estimate
 from jaxlogit.inference.schemes import Population
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage import functions, trimming
-from jaxlogit.storage.values import VALUES, Form, form
+from jaxlogit.storage.values import VALUES, Form, form, newer
 
 
 def record(kind: Any, parts: Callable = lambda value: value, build: Any = None) -> Form:
@@ -120,13 +119,6 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     ),
     "parquet file": record(parquet._File),
 }
-
-
-def newer(what: str) -> DataError:
-    return DataError(
-        f"This was stored by a newer jaxlogit: this version does not know its {what}. "
-        "Upgrade jaxlogit to open it."
-    )
 
 
 def _for_pickle(value: Any) -> Any:

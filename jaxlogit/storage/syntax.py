@@ -33,7 +33,9 @@ _NODES += (ast.IfExp, ast.Slice, ast.cmpop, ast.boolop, ast.unaryop, ast.operato
 
 
 def require_allowed(expression: Expression, remedy: str) -> None:
-    if (node := _Rules(expression).breach(ast.parse(expression.code, mode="eval").body)) is not None:
+    if (
+        node := _Rules(expression).breach(ast.parse(expression.code, mode="eval").body)
+    ) is not None:
         part = ast.unparse(node)
         for alias, name in sorted(expression.aliases.items(), reverse=True):
             part = part.replace(alias, name)
@@ -136,7 +138,9 @@ class _Rules:
             case ast.Name(name):
                 return name in self.numeric
             case ast.Attribute(inner, name):
-                return name in _GIVE_NUMBERS or ast.unparse(node) in _CONSTANTS or self._numbers(inner)
+                return (
+                    name in _GIVE_NUMBERS or ast.unparse(node) in _CONSTANTS or self._numbers(inner)
+                )
             case ast.BinOp(left, _, right):
                 return self._numbers(left) and self._numbers(right)
             case ast.UnaryOp(_, inner):

@@ -53,7 +53,9 @@ def bare_stream(stream: FormulaBlocks) -> FormulaBlocks:
     rows = copy.copy(stream.rows)
     files: Any = copy.copy(rows.table)
     files.columns = [name for name in files.columns if name in read]
-    files._files = [f._replace(columns=tuple(c for c in f.columns if c in read)) for f in files._files]
+    files._files = [
+        f._replace(columns=tuple(c for c in f.columns if c in read)) for f in files._files
+    ]
     rows.table = files
     return replace(stream, rows=rows, response=replace(stream.response, clusters=None))
 

@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csc_array, csr_array
 
+from jaxlogit.errors import DataError
+
 
 class Form(NamedTuple):
     kind: type
@@ -25,6 +27,13 @@ def form(kind: type, parts: Callable[[Any], tuple], build: Callable[..., Any]) -
     """`parts` gives the arguments of `build`, whose parameters name them in the file."""
     names = list(inspect.signature(build).parameters)
     return Form(kind, lambda v: dict(zip(names, parts(v), strict=True)), build, frozenset(names))
+
+
+def newer(what: str) -> DataError:
+    return DataError(
+        f"This was stored by a newer jaxlogit: this version does not know its {what}. "
+        "Upgrade jaxlogit to open it."
+    )
 
 
 def _as_text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> Form:
