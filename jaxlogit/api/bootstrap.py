@@ -1,25 +1,27 @@
 """The bootstrap of a fit."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import options
+from jaxlogit.api import options, resamples
+from jaxlogit.api.debiased import debiased
 from jaxlogit.api.estimands import Effects
 from jaxlogit.api.report import Report
-from jaxlogit.api.resamples import count_endings, on_population
+from jaxlogit.api.resamples import Recipe, count_endings, on_population
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.inference import effects, intervals
-from jaxlogit.inference.influence import weight_derivatives
+from jaxlogit.inference import covariance, effects, expansion, intervals
+from jaxlogit.inference.influence import weight_derivative
 from jaxlogit.inference.schemes import Population
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
+from jaxlogit.runtime.threads import batches
 
 if TYPE_CHECKING:
     from jaxlogit.api.result import Fit
@@ -37,6 +39,7 @@ class Bootstrap(Effects):
     _group: Population
     _refits: Refits
     scheme: str
+    _recipe: Recipe | None = None  # without it, means are over the fitted rows
 
     @property
     def coef(self) -> pd.DataFrame:
@@ -57,9 +60,21 @@ class Bootstrap(Effects):
         """How many resamples converged, were separated, were rank-deficient, or failed."""
         return count_endings(self._refits.status)
 
+    @property
+    def selection_frequency(self) -> Any:
+        """Under L1 or an elastic net, the share of resamples that keep each coefficient."""
+        fitted = self._fitted
+        if not fitted.model.has_l1:
+            raise DataError("Only jl.L1 and jl.ElasticNet select terms. Use conf_int().")
+        kept = np.ma.array(self._draws != 0, mask=np.isnan(self._draws)).mean(axis=0)
+        return fitted.labelled(np.ma.filled(kept, np.nan), "selected")
+
     @in_float64
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """Intervals for the coefficients: "percentile" (the default), "basic" or "bca"."""
+        """Intervals for the coefficients: "bca" (the default), "percentile" or "basic".
+
+        The default for a penalised fit is "debiased". A Firth fit has none: use its own profile.
+        """
         return self._table(self._coefficient_interval(method, level).limits)
 
     @in_float64
@@ -98,46 +113,129 @@ class Bootstrap(Effects):
     def _table(self, values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(values, self._fitted.model.index, pd.Index(["lower", "upper"]))
 
-    def _coefficient_interval(self, method: str | None, level: float) -> intervals.Interval:
-        fitted = self._fitted
-        estimates = fitted.model.reported(fitted.estimate.coef)
-        slopes = (
-            fitted.model.functionals if method == "bca" else None
-        )  # a wide model has no room for them
-        return self._interval(self._draws, estimates, slopes, method, level)
+    @property
+    def _default(self) -> str:
+        return "debiased" if self._fitted.model.is_shrunk else "bca"
 
-    def _infer(self, estimand: effects.Estimand, method: str | None, level: float) -> pd.DataFrame:
-        value, slopes = estimand.linearised(self._fitted.estimate.coef)
+    @functools.cached_property
+    def _refusal(self) -> str | None:
+        """Why no method can be trusted to cover, if that is so."""
+        model, group = self._fitted.model, self._group
+        if model.is_firth:
+            return (
+                "The bootstrap of a Firth fit does not cover: an empty cell is empty in every "
+                "resample. Use the fit's own profile intervals, fit.conf_int()."
+            )
+        if model.is_shrunk:
+            return self._debiased if isinstance(self._debiased, str) else None
+        if self._strata is not None and np.bincount(self._strata, group.counts).min() <= 1:
+            return (
+                "A stratum with one cluster or row is the same in every resample, so intervals "
+                "would be too narrow. Merge it with another, or use the fit's own fit.conf_int()."
+            )
+        return None
+
+    @functools.cached_property
+    @in_float64
+    def _debiased(self) -> "Fit | str":
+        fitted, cluster = self._fitted, None if self._recipe is None else self._recipe.cluster
+        found = debiased(fitted, fitted.rows("Debiasing").cluster if cluster is None else cluster)
+        if not isinstance(found, str):
+            return type(self.fit)(found)
+        return (
+            f"This penalised fit has no confidence intervals: {found}. Use "
+            + "selection_frequency for how often each term is kept, or " * fitted.model.has_l1
+            + "method='percentile' for the spread of the shrunken estimate."
+        )
+
+    @property
+    def _strata(self) -> np.ndarray | None:
+        return None if self.scheme.startswith("parametric") else self._group.strata
+
+    @functools.cached_property
+    def _influence(self) -> Callable[[np.ndarray], np.ndarray]:
+        return weight_derivative(on_population(self._fitted, self._group))
+
+    @functools.cached_property
+    def _sandwiches(self) -> covariance.Corrected | None:
+        """None where BCa covers as it is: for counts of observations that weigh the same."""
+        fitted, group = self._fitted, self._group
+        is_uneven = group.unit is not None or fitted.estimate.sample.weight_kind == "sampling"
+        is_needed = is_uneven or self._strata is not None or self.scheme.startswith("bayesian")
+        if not is_needed or fitted.model.penalty is not None or self.scheme.startswith("given"):
+            return None
+        return expansion.sandwiches(on_population(fitted, group), group)
+
+    def _method(self, method: str | None, level: float) -> str:
+        options.require_level(level)
+        choices = intervals.METHODS + ("debiased",) * self._fitted.model.is_shrunk
+        options.require_choice(self._default if method is None else method, "method", choices)
+        if method in (None, "debiased") and self._refusal:
+            raise DataError(self._refusal)
+        return method or self._default
+
+    def _coefficient_interval(self, method: str | None, level: float) -> intervals.Interval:
+        model, method = self._fitted.model, self._method(method, level)
+        if method == "debiased":
+            assert not isinstance(self._debiased, str)
+            limits = self._debiased.conf_int("wald", level).to_numpy()
+            return intervals.Interval(limits, 0 * limits)
+        estimates = model.reported(self._fitted.estimate.coef)
+        if method == "bca":
+            return self._bca(self._draws, estimates, model.functionals, level)[0]
+        return intervals.interval(self._draws, estimates, level, method, 0 * estimates)
+
+    def _infer(
+        self, estimand: effects.Estimand, method: str | None, level: float, rows_vary: bool = False
+    ) -> pd.DataFrame:
+        fitted, method = self._fitted, self._method(method, level)
+        value, slopes = estimand.linearised(fitted.estimate.coef)
+        if method == "debiased":
+            assert not isinstance(self._debiased, str)
+            return self._debiased._infer(estimand, "wald", level, rows_vary)
         require_memory(
             24.0 * value.size * self.n_resamples, "these intervals", "Ask for fewer at a time."
         )
-        draws = effects.resampled_values(estimand, self._refits)
-        limits, errors = self._interval(draws, value, slopes, method, level)
+        shares = direct = None
+        if rows_vary and self._recipe is not None:
+            shares = resamples.row_shares(fitted, self._group, self._recipe)
+            if method == "bca" and self._recipe.kind != "parametric":
+                direct = effects.row_effects(estimand, fitted.estimate.coef)
+                direct = resamples.effects_on_population(fitted, self._group, direct)
+        draws = effects.resampled_values(estimand, self._refits, shares)
         unbounded, known = np.isinf(draws).any(axis=0), np.ma.masked_invalid(draws)
         se = np.where(unbounded, np.inf, np.ma.filled(known.std(axis=0, ddof=1), np.nan))
+        if method == "bca":
+            (limits, errors), inflation = self._bca(draws, value, slopes, level, direct)
+            se = se * inflation
+        else:
+            limits, errors = intervals.interval(draws, value, level, method, 0 * value)
         columns = ["estimate", "se", "lower", "upper", "lower_error", "upper_error"]
         table = pd.DataFrame(
             np.column_stack([value, se, limits, errors]), columns=pd.Index(columns)
         )
         return table.assign(n_resamples=np.sum(~np.isnan(draws), axis=0))
 
-    def _interval(
+    def _bca(
         self,
         draws: np.ndarray,
         estimates: np.ndarray,
-        slopes: np.ndarray | None,
-        method: str | None,
+        slopes: np.ndarray,
         level: float,
-    ) -> intervals.Interval:
-        method = "percentile" if method is None else method
-        options.require_choice(method, "method", intervals.METHODS)
-        options.require_level(level)
-        accelerations = np.zeros(len(estimates))
-        if method == "bca":
-            assert slopes is not None
-            if self.scheme.startswith("bayesian"):
-                raise DataError("BCa does not apply to the Bayesian bootstrap. Use 'percentile'.")
-            self._fitted.rows("BCa", dense=True)
-            influence = weight_derivatives(on_population(self._fitted, self._group), slopes)
-            accelerations = intervals.acceleration(influence, self._group)
-        return intervals.interval(draws, estimates, level, method, accelerations)
+        direct: np.ndarray | None = None,
+    ) -> tuple[intervals.Interval, np.ndarray]:
+        """The limits, and the factor by which the spread of the draws falls short.
+
+        `direct` is each row's influence other than through the coefficients.
+        """
+        group, parts = self._group, []
+        for some in batches(len(slopes), 32.0 * len(group.rows.y), 2**26):
+            influence = self._influence(slopes[some]) + (0 if direct is None else direct[:, some])
+            parts.append(expansion.moments(influence, group))
+        accelerations, rescaling = np.hstack(parts)
+        is_bayesian = self.scheme.startswith("bayesian")
+        found = intervals.interval(draws, estimates, level, "bca", accelerations, is_bayesian)
+        if self._sandwiches is None:
+            return found, np.ones(len(estimates))
+        inflation, df = expansion.inflation(self._sandwiches, slopes, rescaling, group, is_bayesian)
+        return intervals.expanded(found, estimates, inflation, df, level), inflation

@@ -77,5 +77,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
         refits = resamples.run(fitted, plan, variation=1 / group.counts.sum())
         refitted = labelled(refits.linear(fitted.model.reported) + fitted.blank)
     if model.family.is_likelihood and model.family.has_event and not model.is_shrunk:
-        table = pd.DataFrame(influence.diagnostics(fitted.solved, block, each), index)
+        is_sampled = fitted.estimate.sample.weight_kind == "sampling"
+        unit = float(weights[weights > 0].mean()) if is_sampled else 1.0
+        table = pd.DataFrame(influence.diagnostics(fitted.solved, block, each, unit), index)
     return Influence(effects, refitted, table)

@@ -38,7 +38,7 @@ class Risks:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Stored, abc.ABC):
-    """`method` is "wald" on a fit, and "percentile", "basic" or "bca" on a bootstrap."""
+    """`method` is "wald" on a fit; on a bootstrap, "bca", "percentile", "basic" or "debiased"."""
 
     _fitted: Fitted
 
@@ -46,8 +46,13 @@ class Effects(Stored, abc.ABC):
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame: ...
 
     @abc.abstractmethod
-    def _infer(self, estimand: effects.Estimand, method: str | None, level: float) -> pd.DataFrame:
-        """The columns estimate, se, lower and upper, and any that the method adds."""
+    def _infer(
+        self, estimand: effects.Estimand, method: str | None, level: float, rows_vary: bool = False
+    ) -> pd.DataFrame:
+        """The columns estimate, se, lower and upper, and any that the method adds.
+
+        With `rows_vary` the estimand is a mean over the fitted rows, which are a sample too.
+        """
 
     def odds_ratios(
         self, method: str | None = None, level: float = 0.95, per: Mapping[str, float] | None = None
@@ -89,10 +94,12 @@ class Effects(Stored, abc.ABC):
         *,
         method: str | None = None,
         level: float = 0.95,
+        fixed_covariates: bool = False,
     ) -> Risks:
         """Standardised risks: the mean prediction with `exposure` set to each of its `values`.
 
-        The other predictors keep the values that they have in the fitted rows.
+        The other predictors keep the values that they have in the fitted rows. Intervals are
+        for the population that those rows were drawn from or, with `fixed_covariates`, for them.
         """
         rows, family = FittedRows(self._fitted, "risks()"), self._fitted.model.family
         values = rows.exposure_values(exposure, values)
@@ -100,7 +107,7 @@ class Effects(Stored, abc.ABC):
         require_memory(16.0 * len(values) * first.size, "these risks", "Give fewer values.")
         scenarios = [first, *(_compact(rows.had(exposure, value)) for value in values[1:])]
         estimand = effects.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares)
-        table = self._infer(estimand, method, level)
+        table = self._infer(estimand, method, level, not fixed_covariates)
         levels, others = (
             family.by_event(pd.Index(some, name=exposure), True) for some in (values, values[1:])
         )
@@ -118,9 +125,13 @@ class Effects(Stored, abc.ABC):
         *,
         method: str | None = None,
         level: float = 0.95,
+        fixed_covariates: bool = False,
     ) -> pd.DataFrame:
         """The mean change in probability per unit of each continuous column, through every term
-        that uses it. By default, all numeric columns with more than two values."""
+        that uses it. By default, all numeric columns with more than two values.
+
+        `fixed_covariates` is as for `risks`.
+        """
         rows = FittedRows(self._fitted, "marginal_effects()")
         if columns is None:
             columns = list(filter(rows.is_continuous, rows.names))
@@ -131,9 +142,8 @@ class Effects(Stored, abc.ABC):
             )
         X = with_intercept(rows.block.X, rows.model.intercept)
         rates = [_compact(rows.rates(name)) for name in columns]
-        table = self._infer(
-            effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares), method, level
-        )
+        estimand = effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares)
+        table = self._infer(estimand, method, level, not fixed_covariates)
         index = rows.model.family.by_event(pd.Index(columns), first=False)
         index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
         return table.set_axis(index).rename(columns={"estimate": "effect"})

@@ -53,7 +53,8 @@ def fit(
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
-    cov, cluster: "model" or "HC0" to "HC3" errors; the groups whose rows are correlated.
+    cov: "model", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights) or "CR3".
+    cluster: the groups whose rows are correlated. Several columns together make one label.
     solver: "newton" or an optax optimizer, with `max_steps`, `tol` and `init`.
     batch_size, seed: minibatches for an optax optimizer.
     devices: JAX devices to share the rows between.

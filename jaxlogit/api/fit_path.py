@@ -82,6 +82,7 @@ def fit_path(
     factors: multiplies alpha for each term, as a sequence or a dict. Zero leaves a term free.
     cv: the number of folds, a fold label for each row, or None for no cross-validation. Folds are
         stratified by outcome, and keep each of `groups` (by default the `cluster`) together.
+        The chosen fit has the groups as its clusters.
     score: "log_loss", "accuracy", "auc" or "brier". rule: "best" or "1se".
     The other keywords are those of `jl.fit`.
 
@@ -155,12 +156,24 @@ def fit_path(
     alike = bool(np.all(factors[int(specified.intercept) :] == 1))
     chosen = options.specify(dataset, family, penalty(alpha, 1.0) if alike else penalty(alpha))
     start = coefs[np.argmax(alphas == alpha), 0]
+    if groups is not None:
+        dataset = _clustered(dataset, groups)
     fit = finish(dataset, solve(replace(problem, model=chosen), init=start), None)
     fitted = fit._fitted
     coef = pd.DataFrame(
         fitted.model.reported(coefs[:, 0]) + fitted.blank, index, fitted.model.index
     )
     return Path(coef, table, by_fold, score, best, one_se, alpha, fit)
+
+
+def _clustered(dataset: Dataset, groups: Any) -> Dataset:
+    """Rows that folds keep together stay together in resamples, unless their clusters are wider."""
+    labels = column_values(groups, dataset.frame, dataset.n_rows, "groups", kept=dataset.kept)
+    codes, distinct = pd.factorize(labels)
+    if dataset.n_clusters is not None and dataset.n_clusters <= len(distinct):
+        return dataset
+    blocks = tuple(block._replace(cluster=codes) for block in dataset.blocks)
+    return replace(dataset, blocks=blocks, n_clusters=len(distinct))
 
 
 def _choose(alphas: np.ndarray, cost: np.ndarray, se: np.ndarray) -> tuple[float, float]:

@@ -45,10 +45,17 @@ class Fitted:
             )
         return self.estimate.root
 
+    @functools.cached_property
+    def df(self) -> np.ndarray:
+        """Of each reported coefficient. NaN where it has no error."""
+        if self.estimate.satterthwaite is None:
+            return np.inf + self.blank
+        return self.estimate.df(self.model.functionals) + self.blank
+
     @property
     def se(self) -> np.ndarray:
         reported = self.model.reported(self.root).T
-        return np.sqrt(np.vecdot(reported, reported)) + self.blank
+        return np.where(np.isnan(self.df), np.nan, np.sqrt(np.vecdot(reported, reported)))
 
     def labelled(self, values: np.ndarray, title: str) -> Any:
         return self.model.family.labelled(values, self.model.design.names, title)

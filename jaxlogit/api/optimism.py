@@ -29,17 +29,27 @@ def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.Dat
         z = model.predictors(rows.X, coefs, rows.offset).round(10)
         return z[:, 0] if model.family.has_odds else [-1, 1] @ model.family.log_chances(z)
 
+    apparent = performance(rows.y, log_odds(fitted.estimate.coef[None]), weights_of(rows))[0]
+    is_clustered, slope = plan.group.unit is not None, MEASURES.index("calibration_slope")
+
     def gap(some: slice) -> np.ndarray:
         predicted, weights = log_odds(coefs[some]), plan.weighting(range(n_resamples)[some])
+        if is_clustered:
+            # A model can learn whole clusters by heart, and 63% of the original ones are in each
+            # resample. So it is scored only on the others.
+            unseen = (weights == 0) * weights_of(rows)
+            with np.errstate(all="ignore"):
+                return apparent - performance(rows.y, predicted, unseen)
         own, original = (performance(rows.y, predicted, w) for w in (weights, weights_of(rows)))
         return own - original
 
     gaps = np.concatenate(list(in_threads(gap, batches(n_resamples, 200.0 * len(rows.y), 2**24))))
     # A separated resample predicts 0 or 1, whose log-odds are infinite and have no slope.
-    gaps[refits.status == Status.SEPARATED, MEASURES.index("calibration_slope")] = np.nan
+    gaps[refits.status == Status.SEPARATED, slope] = np.nan
 
     known = np.ma.masked_invalid(gaps)
-    apparent = performance(rows.y, log_odds(fitted.estimate.coef[None]), weights_of(rows))[0]
     optimism = np.ma.filled(known.mean(axis=0), np.nan)
+    if is_clustered:  # the slope in a few clusters can be as large as it likes
+        optimism[slope] = np.ma.filled(np.ma.median(known[:, slope]), np.nan)
     columns = {"apparent": apparent, "optimism": optimism, "corrected": apparent - optimism}
     return pd.DataFrame(columns | {"n_resamples": known.count(axis=0)}, pd.Index(MEASURES))

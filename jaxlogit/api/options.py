@@ -145,19 +145,20 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         "a loss that is not a likelihood": not model.family.is_likelihood,
     }
     cause = next((name for name, applies in needs_sandwich.items() if applies), None)
-    kind = cov or ("HC0" if cause else "model")
+    is_few = needs_sandwich["cluster"] or needs_sandwich["sampling_weights"] or dataset.has_trials
+    kind = cov or (("CR2" if is_few else "HC0") if cause else "model")
     if cause and kind == "model":
-        raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'HC0'.")
+        raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'CR2'.")
     if model.is_firth and kind != "model":
         raise DataError(
-            "Robust errors are not valid with Firth's penalty. Fit without cov and cluster, "
-            "and use fit.bootstrap(cluster=...)."
+            "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "
+            "rare categories if the data are separated."
         )
     if kind in ("HC2", "HC3") and (
         not model.family.has_event or dataset.n_clusters or not model.family.is_likelihood
     ):
         raise DataError(
-            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. Use 'HC1'."
+            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. Use 'CR{kind[2]}'."
         )
     return kind
 

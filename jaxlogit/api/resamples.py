@@ -4,18 +4,31 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxlogit.api import options
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.core.status import Status
+from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.refit import Refits, Weighting, refit
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference import schemes
+from jaxlogit.inference.effects import Shares
 from jaxlogit.inference.schemes import Population
 
 KINDS = ("cases", "parametric", "bayesian")
+
+
+class Recipe(NamedTuple):
+    """Enough to draw the resamples again, since their weights are too many to keep."""
+
+    kind: str
+    seed: int = 0
+    cluster: np.ndarray | None = None  # of each fitted row, as codes
+    indices: np.ndarray | None = None
 
 
 class Plan(NamedTuple):
@@ -23,6 +36,7 @@ class Plan(NamedTuple):
     weighting: Weighting
     n_resamples: int
     scheme: str  # as the summary names it
+    recipe: Recipe | None = None
 
 
 def drawn(
@@ -40,17 +54,20 @@ def drawn(
     assert dataset is not None
 
     def labels(values: Any, role: str) -> np.ndarray:
+        if names_columns(values, dataset.frame):
+            values = crossed(values, dataset.frame, role)
         return column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
 
     strata = None if strata is None else labels(strata, "strata")
-    cluster = block.cluster if cluster is None else labels(cluster, "cluster")
+    cluster = block.cluster if cluster is None else pd.factorize(labels(cluster, "cluster"))[0]
+    recipe = Recipe(kind, seed, cluster)
     scheme = (
         kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
     )
     if kind != "parametric":
         group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
         draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
-        return Plan(group, draw(group, seed), n_resamples, scheme)
+        return Plan(group, draw(group, seed), n_resamples, scheme, recipe)
     if scheme != kind or dataset.weight_kind == "sampling" or not fitted.model.family.is_likelihood:
         raise DataError(
             "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
@@ -58,13 +75,39 @@ def drawn(
         )
     z = model.predictors(block.X, fitted.estimate.coef, block.offset)
     group, weighting = schemes.parametric(block, np.exp(model.family.log_chances(z)).T, seed)
-    return Plan(group, weighting, n_resamples, scheme)
+    return Plan(group, weighting, n_resamples, scheme, recipe)
 
 
 def given(fitted: Fitted, indices: Any) -> Plan:
     indices = _checked_indices(indices, fitted.estimate.sample.n_rows)
     group, weighting = schemes.by_index(fitted.rows("The bootstrap"), indices)
-    return Plan(group, weighting, len(indices), "given indices")
+    return Plan(group, weighting, len(indices), "given indices", Recipe("given", indices=indices))
+
+
+def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
+    """The share that each fitted row has in each resample."""
+    block, seed = fitted.rows("This effect"), recipe.seed
+    if recipe.kind == "parametric":  # it draws only outcomes, so the covariates are drawn apart
+        group = schemes.population(block, True, None, None)
+    if recipe.indices is not None:
+        weighting = schemes.by_index(block, recipe.indices)[1]
+    else:
+        draw = schemes.bayesian if recipe.kind == "bayesian" else schemes.with_replacement
+        weighting = draw(group, seed)
+    parts = schemes.composition(block, group)
+
+    def shares(numbers: range) -> np.ndarray:
+        weights = np.ascontiguousarray(weighting(numbers) @ parts)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    return shares
+
+
+def effects_on_population(fitted: Fitted, group: Population, effects: np.ndarray) -> np.ndarray:
+    """From the effects of the fitted rows' log weights to those of the weights that are drawn."""
+    block = fitted.rows("This effect")
+    weights = weights_of(block) * (1 if block.trials is None else block.trials)
+    return schemes.composition(block, group) @ (effects / np.where(weights > 0, weights, 1)[:, None])
 
 
 def run(
@@ -120,4 +163,4 @@ def _checked_indices(indices: Any, n_rows: int) -> np.ndarray:
         )
     if indices.min() < 0 or indices.max() >= n_rows:
         raise DataError(f"{wanted}, but they run from {indices.min()} to {indices.max()}.")
-    return indices.astype(np.intp, copy=False)
+    return indices.astype(np.min_scalar_type(n_rows))  # a copy, since the bootstrap keeps it

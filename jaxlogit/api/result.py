@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
+from scipy.special import stdtr
 
 from jaxlogit.api import diagnostics, options, prediction, resamples
 from jaxlogit.api import likelihood_tests as likelihood
@@ -17,7 +17,9 @@ from jaxlogit.api.estimands import Effects
 from jaxlogit.api.report import Report
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
-from jaxlogit.inference.effects import Estimand
+from jaxlogit.inference.effects import Estimand, row_effects
+from jaxlogit.inference.intervals import critical_value
+from jaxlogit.inference.row_means import with_sampled_rows
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -36,9 +38,15 @@ class Fit(Effects):
         return self._fitted.labelled(self._fitted.se, "se")
 
     @property
+    def df(self) -> Any:
+        """The degrees of freedom of each error, shaped as `coef`: infinite for the normal."""
+        fitted = self._fitted
+        return fitted.labelled(fitted.df + 0 * fitted.se, "df")
+
+    @property
     def cov(self) -> pd.DataFrame:
         fitted = self._fitted
-        root = fitted.model.reported(fitted.root) + fitted.blank
+        root = fitted.model.reported(fitted.root) + 0 * fitted.se
         return pd.DataFrame(root.T @ root, fitted.model.index, fitted.model.index)
 
     @property
@@ -48,7 +56,7 @@ class Fit(Effects):
         fitted = self._fitted
         if fitted.model.is_firth:
             return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
-        return fitted.labelled(_wald_p(fitted.coef, fitted.se), "p")
+        return fitted.labelled(_wald_p(fitted.coef, fitted.se, fitted.df), "p")
 
     @property
     def n_rows(self) -> int:
@@ -107,7 +115,7 @@ class Fit(Effects):
         if method == "profile":
             limits = likelihood.profile_intervals(fitted, level)
         else:
-            limits = _wald_limits(fitted.coef, fitted.se, level)
+            limits = _wald_limits(fitted.coef, fitted.se, fitted.df, level)
         return pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
 
     def summary(
@@ -162,7 +170,7 @@ class Fit(Effects):
         indices: your own resamples, as positions among the fitted rows (resamples × rows).
         kind: "cases" draws rows, "parametric" draws outcomes, "bayesian" draws Dirichlet weights.
         strata: a column or array. Each stratum keeps its size.
-        cluster: draw whole clusters. By default those of the fit, if it has any.
+        cluster: a column, several, or an array: draw whole clusters. By default those of the fit, if it has any.
         batch_size, devices: how many resamples to solve at once, and where. Neither changes them.
         """
         fitted = self._fitted
@@ -174,7 +182,7 @@ class Fit(Effects):
         else:
             raise DataError("indices fixes the resamples: leave out the options that draw them.")
         refits = resamples.run(fitted, plan, batch_size, devices)
-        return Bootstrap(fitted, self, plan.group, refits, plan.scheme)
+        return Bootstrap(fitted, self, plan.group, refits, plan.scheme, plan.recipe)
 
     @in_float64
     def lr_tests(self) -> pd.DataFrame:
@@ -212,18 +220,25 @@ class Fit(Effects):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _infer(self, estimand: Estimand, method: str | None, level: float) -> pd.DataFrame:
+    def _infer(
+        self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
+    ) -> pd.DataFrame:
         if method not in (None, "wald"):
             raise DataError(
                 f"A fit gives 'wald' intervals here, not {method!r}. Others need fit.bootstrap()."
             )
         options.require_level(level)
-        value, slopes = estimand.linearised(self._fitted.estimate.coef)
-        se = np.linalg.norm(slopes @ self._fitted.root.T, axis=1)
-        lower, upper = _wald_limits(value, se, level).T
-        return pd.DataFrame(
-            {"estimate": value, "se": se, "lower": lower, "upper": upper, "p": _wald_p(value, se)}
-        )
+        fitted, estimate = self._fitted, self._fitted.estimate
+        value, slopes = estimand.linearised(estimate.coef)
+        se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
+        if rows_vary:
+            rows, is_sampled = fitted.rows("This effect"), estimate.sample.weight_kind == "sampling"
+            se, df = with_sampled_rows(se, df, row_effects(estimand, estimate.coef), rows, is_sampled)
+        se = np.where(np.isnan(df), np.nan, se)
+        lower, upper = _wald_limits(value, se, df, level).T
+        table = {"estimate": value, "se": se, "lower": lower, "upper": upper}
+        table["p"] = _wald_p(value, se, df)
+        return pd.DataFrame(table if estimate.satterthwaite is None else table | {"df": df})
 
     @property
     def _grouping(self) -> list[float]:
@@ -238,10 +253,10 @@ class Fit(Effects):
         return float(price * self._fitted.estimate.n_free - 2 * self.loglik)
 
 
-def _wald_limits(value: np.ndarray, se: np.ndarray, level: float) -> np.ndarray:
-    return value[:, None] + np.outer(se, [-1, 1]) * ndtri((1 + level) / 2)
+def _wald_limits(value: np.ndarray, se: np.ndarray, df: np.ndarray, level: float) -> np.ndarray:
+    return value[:, None] + np.outer(se * critical_value(df, level), [-1, 1])
 
 
-def _wald_p(value: np.ndarray, se: np.ndarray) -> np.ndarray:
+def _wald_p(value: np.ndarray, se: np.ndarray, df: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", invalid="ignore"):
-        return 2 * ndtr(-np.abs(value / se))
+        return 2 * stdtr(df, -np.abs(value / se))

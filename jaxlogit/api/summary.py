@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
+_DEBIASED = "Debiased intervals are for the true values, so they are not centred on shrunken ones."
 
 
 def summarise(
@@ -35,6 +36,8 @@ def summarise(
     table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
     if has_errors:
         table["se"] = fitted.se
+        if fitted.estimate.satterthwaite is not None:
+            table["df"] = fitted.df
         table["p"] = np.ravel(fit.p_values.to_numpy().T)
     if has_odds:
         table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
@@ -42,9 +45,17 @@ def summarise(
     sources: list[tuple[str, Any, str]] = []
     if has_errors or method is not None:
         sources.append(("", fit, method or ("profile" if fitted.model.is_firth else "wald")))
+    remarks = []
     if resamples is not None:
-        sources.append(("bootstrap_", resamples, resampled_method or "percentile"))
-    shown = {"coef": "coef", "se": "se", "p": "p", "odds_ratio": "odds ratio"}
+        if fitted.model.has_l1:
+            table["selected"] = np.ravel(resamples.selection_frequency.to_numpy().T)
+        if resampled_method is None and resamples._refusal:
+            remarks.append(resamples._refusal)
+        else:
+            sources.append(("bootstrap_", resamples, resampled_method or resamples._default))
+            remarks += [_DEBIASED] * (sources[-1][2] == "debiased")
+        remarks = _bootstrap_notes(resamples) + remarks
+    shown = {name: name.replace("_", " ") for name in table}
     columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
     for prefix, source, name in sources:
         limits = source.odds_ratios(name, level, per) if has_odds else source.conf_int(name, level)
@@ -63,7 +74,7 @@ def summarise(
         for a, b in zip(fitted.model.labels, fitted.model.by_reported(np.array(units)), strict=True)
     ]
     cells = tuple(zip(["term", *labels[:_MOST_ROWS]], *columns, strict=True))
-    notes = _notes(fit, len(labels)) + ([] if resamples is None else _bootstrap_notes(resamples))
+    notes = _notes(fit, len(labels)) + remarks
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     return Report(table, tuple(_heading(fitted)), cells, tuple(notes))
 
@@ -72,6 +83,8 @@ def _cells(table: pd.DataFrame, name: str) -> list[str]:
     values = table[name].to_numpy()[:_MOST_ROWS]
     if name == "p":
         return [p_value(p) for p in values]
+    if name in ("df", "selected"):
+        return ["" if np.isnan(v) else format(v, ".1f" if name == "df" else ".0%") for v in values]
     digits = 3 if name == "odds_ratio" else 4
     return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
 
@@ -90,6 +103,11 @@ def describe_rows(fitted: Fitted) -> str:
     return text + (f", in {sample.n_clusters:,} clusters" if sample.n_clusters else "")
 
 
+def describe_errors(fitted: Fitted) -> str:
+    has_df = fitted.estimate.satterthwaite is not None
+    return f"{fitted.estimate.cov_kind}" + ", with Bell and McCaffrey's df" * has_df
+
+
 def _heading(fitted: Fitted) -> list[str]:
     name = fitted.model.family.name
     title = (
@@ -103,7 +121,7 @@ def _heading(fitted: Fitted) -> list[str]:
         lines.append(f"Penalty: {fitted.model.penalty_note}")
     if fitted.estimate.cov_kind not in (None, "model"):
         clustered = "cluster-" if fitted.estimate.sample.n_clusters else ""
-        lines.append(f"Standard errors: {clustered}robust ({fitted.estimate.cov_kind})")
+        lines.append(f"Standard errors: {clustered}robust ({describe_errors(fitted)})")
     return lines
 
 
@@ -121,6 +139,9 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         )
     if fitted.model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
+    if (determined := np.isnan(fitted.df) & ~np.isnan(fitted.blank)).any():
+        names = np.array(fitted.model.labels)[determined].tolist()
+        notes.append(f"Determined by single clusters, and so with no error: {listing(names, str)}")
     if fitted.estimate.aliased.any():
         names = np.array(fitted.model.design.names)[fitted.estimate.aliased].tolist()
         notes.append(f"Redundant, and so NaN: {listing(names, str)}")

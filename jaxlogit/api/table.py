@@ -12,7 +12,7 @@ from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.api.scales import checked_units
-from jaxlogit.api.summary import describe_outcome, describe_rows
+from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
 from jaxlogit.core.penalties import Firth
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.names import listing, nearest
@@ -231,7 +231,7 @@ def _notes(
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
     elif fitted.estimate.cov_kind != "model":
         robust = "cluster-robust" if sample.n_clusters else "robust"
-        how += f" and p-values, from {robust} errors ({fitted.estimate.cov_kind})."
+        how += f" and p-values, from {robust} errors ({describe_errors(fitted)})."
     else:
         how += " and p-values." if method == "wald" else "; Wald p-values."
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
@@ -243,4 +243,6 @@ def _notes(
         notes.append(f"Also adjusted for, but with no single odds ratio: {', '.join(left_out)}")
     if np.isnan(table["adjusted_odds_ratio"].to_numpy()).any():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
+    if (table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]).any():
+        notes.append("No interval: single clusters determine this effect, so it has no error.")
     return tuple(notes)

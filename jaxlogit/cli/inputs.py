@@ -14,7 +14,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.files.reading import read_table
 from jaxlogit.names import match_case, match_name, unknown_column
 
-_PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster")
+_PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights")
 
 
 def read_data(request: Request) -> pd.DataFrame:
@@ -64,8 +64,11 @@ def formula_for(request: Request, data: pd.DataFrame) -> str:
 
 
 def column(request: Request, option: str, data: pd.DataFrame) -> str | None:
-    if (typed := getattr(request, option)) is None:
-        return None
+    typed = getattr(request, option)
+    return None if typed is None else _named(typed, option, data)
+
+
+def _named(typed: str, option: str, data: pd.DataFrame) -> str:
     name = match_name(decoded(typed), data.columns)
     if name not in data.columns:
         raise unknown_column(name, list(data.columns), "--" + option.replace("_", "-"))
@@ -74,7 +77,9 @@ def column(request: Request, option: str, data: pd.DataFrame) -> str | None:
 
 def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
     """What `fit` and `odds_ratio_table` both take."""
-    keywords = {option: column(request, option, data) for option in _PER_ROW}
+    keywords: dict[str, Any] = {option: column(request, option, data) for option in _PER_ROW}
+    names = [_named(typed, "cluster", data) for typed in request.cluster]
+    keywords["cluster"] = names[0] if len(names) == 1 else names or None
     if (name := column(request, "weights", data)) is not None:
         values: Any = data[name].dropna()
         # Survey weights taken for counts would give errors that are far too small.

@@ -22,10 +22,10 @@ Formats = StrEnum("Formats", "text json csv markdown latex html")
 Losses = StrEnum("Losses", "logistic softmax probit cloglog")
 Penalties = StrEnum("Penalties", "l1 l2 elasticnet firth")
 TablePenalties = StrEnum("TablePenalties", "firth")
-Intervals = StrEnum("Intervals", "wald profile percentile basic bca")
+Intervals = StrEnum("Intervals", "wald profile percentile basic bca debiased")
 TableIntervals = StrEnum("TableIntervals", "wald profile")
 Covariances = StrEnum(
-    "Covariances", {"model": "model", "HC0": "HC0", "HC1": "HC1", "HC2": "HC2", "HC3": "HC3"}
+    "Covariances", {name: name for name in ("model", "HC0", "HC1", "HC2", "HC3", "CR2", "CR3")}
 )
 
 File = Annotated[
@@ -52,8 +52,8 @@ Weights = Annotated[
 SamplingWeights = Annotated[
     str | None, _column("Survey or inverse-probability weights, with robust errors.")
 ]
-Cluster = Annotated[str | None, _column("Groups of correlated rows, such as patients or sites.")]
-Cov = Annotated[Covariances | None, _one_of("Model-based or robust standard errors.")]
+Cluster = Annotated[list[str] | None, _column("Groups of correlated rows, such as sites. Repeat it for one label from several columns.")]
+Cov = Annotated[Covariances | None, _one_of("Model-based or robust errors. Default with clusters or survey weights: CR2.")]
 
 Penalty = Annotated[Penalties | None, _one_of("firth gives finite estimates for separated data.")]
 TablePenalty = Annotated[TablePenalties | None, _one_of("Finite estimates for separated data.")]
@@ -70,7 +70,8 @@ Interval = Annotated[
     list[Intervals] | None,
     _interval(
         "For the fit: wald (the default) or profile (the default with firth). For the bootstrap: "
-        "percentile (the default), basic or bca. Give it twice to choose both."
+        "bca (the default), percentile, basic, or debiased (the default with l1, l2 and elasticnet). "
+        "Give it twice to choose both."
     ),
 ]
 TableInterval = Annotated[

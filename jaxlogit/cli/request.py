@@ -28,7 +28,7 @@ class Request:
     weights: str | None = None
     freq_weights: str | None = None
     sampling_weights: str | None = None
-    cluster: str | None = None
+    cluster: tuple[str, ...] = ()
     cov: str | None = None
     penalty: str | None = None
     alpha: float | None = None
@@ -121,7 +121,7 @@ def _check_model(asked: Request) -> None:
         "A penalised fit has no valid standard errors. Leave out --cov, and use --bootstrap 2000.",
     )
     _refuse(
-        asked.is_shrunk and asked.cluster is not None and not asked.bootstrap,
+        asked.is_shrunk and asked.cluster and not asked.bootstrap,
         "With this penalty, --cluster affects only the bootstrap. Add --bootstrap 2000.",
     )
 
@@ -130,7 +130,7 @@ def _check_intervals(asked: Request) -> None:
     _refuse(not 0 < asked.confidence < 1, "--level must be between 0 and 1, as in --level 0.95.")
     _refuse(
         set(asked.interval) - {asked.fit_method, asked.bootstrap_method},
-        "--interval takes one of wald and profile, and one of percentile, basic and bca.",
+        "--interval takes one of wald and profile, and one of bca, percentile, basic and debiased.",
     )
     for name, value in (
         ("--seed", asked.seed),
@@ -142,10 +142,19 @@ def _check_intervals(asked: Request) -> None:
         _refuse(
             asked.fit_method or (not asked.bootstrap and (asked.level or asked.plot)),
             "A penalised fit has intervals, for --interval, --level or --plot, only from the "
-            "bootstrap: use --bootstrap 2000, with --interval percentile, basic or bca.",
+            "bootstrap: use --bootstrap 2000.",
         )
+    _refuse(
+        asked.bootstrap_method == "debiased" and not asked.is_shrunk,
+        "--interval debiased needs --penalty l1, l2 or elasticnet.",
+    )
+    _refuse(
+        asked.penalty == "firth" and asked.bootstrap and not asked.bootstrap_method,
+        "The bootstrap of a Firth fit does not cover. Leave out --bootstrap for profile intervals, "
+        "or add --interval percentile for the spread of the resamples.",
+    )
     robust = {
-        "--cluster": asked.cluster is not None,
+        "--cluster": bool(asked.cluster),
         "--sampling-weights": asked.sampling_weights is not None,
         f"--cov {asked.cov}": asked.cov not in (None, "model"),
     }
@@ -157,7 +166,7 @@ def _check_intervals(asked: Request) -> None:
         _refuse(
             asked.penalty == "firth",
             f"--penalty firth is not valid with {name}. Leave one out. For separated data, merge "
-            "rare categories, or use jaxlogit fit --penalty l2 --alpha 0.01 --bootstrap 2000.",
+            "rare categories.",
         )
 
 

@@ -14,6 +14,7 @@ from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
+from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.data.snapshots import snapshot, snapshot_beside
@@ -49,6 +50,9 @@ def prepare(
     >>> dataset.design.names, dataset.outcome.labels
     (('Intercept', 'dose', 'sex[T.m]'), ('no', 'yes'))
     """
+    table = data if isinstance(model, str) else model
+    if names_columns(cluster, table):
+        also_required, cluster = [*also_required, *cluster], crossed(cluster, table, "cluster")
     per_row = {
         "trials": trials,
         "offset": offset,
@@ -155,7 +159,7 @@ def _from_formula(
         data = ParquetFiles.from_path(data)
     if isinstance(data, ParquetFiles):
         if arguments:
-            raise DataError(f"With Parquet files, {next(iter(arguments))} must name a column.")
+            raise DataError(f"With Parquet files, {next(iter(arguments))} must name one column.")
         table, given = data, {}
     else:
         frame = frames.as_pandas(data)

@@ -1,13 +1,18 @@
 """An interval for the AUC (DeLong, DeLong and Clarke-Pearson, 1988), in one pass over the ranks."""
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import expit, logit, ndtri, stdtrit
 
 from jaxlogit.evaluation.tally import Tally
 
+METHODS = {"logit": "DeLong, logit scale", "delong": "DeLong"}
 
-def auc_interval(tally: Tally, level: float) -> tuple[float, float]:
-    """AUC ± z·se, cut to [0, 1] as in R's pROC. NaN unless each outcome has more than one case.
+
+def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[float, float]:
+    """NaN unless each outcome has more than one case.
+
+    "delong" is AUC ± z·se, cut to [0, 1] as in R's pROC. "logit" takes the same error to the logit
+    scale, with t for the rarer outcome.
 
     The AUC is the mean, over events, of the share of non-events that each outranks, and also
     the mean, over non-events, of the share of events that outrank each. The variances of those two
@@ -18,8 +23,27 @@ def auc_interval(tally: Tally, level: float) -> tuple[float, float]:
         return np.nan, np.nan
     auc, event_variance = _mean_and_its_variance(_share_below(non_events), events)
     _, non_event_variance = _mean_and_its_variance(1 - _share_below(events), non_events)
-    margin = ndtri((1 + level) / 2) * np.sqrt(event_variance + non_event_variance)
-    return float(max(auc - margin, 0)), float(min(auc + margin, 1))
+    se, z = np.sqrt(event_variance + non_event_variance), ndtri((1 + level) / 2)
+    if method == "delong":
+        return float(max(auc - z * se, 0)), float(min(auc + z * se, 1))
+    m, n = events.sum(), non_events.sum()
+    if se < 1e-12:
+        return _score_limit(auc, m, n, z), 1 - _score_limit(1 - auc, m, n, z)
+    margin = stdtrit(min(m, n) - 1, (1 + level) / 2) * se / (auc * (1 - auc))
+    return float(expit(logit(auc) - margin)), float(expit(logit(auc) + margin))
+
+
+def _score_limit(auc: float, m: float, n: float, z: float) -> float:
+    """Newcombe's (2006) lower limit, for a perfect or constant ranking, whose variance seems zero.
+
+    It is the AUC that lies z errors below the estimate, by Hanley and McNeil's variance at itself.
+    """
+    low, high = 0.0, min(max(auc, 0.0), 1.0)
+    for _ in range(60):
+        a = (low + high) / 2
+        variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
+        low, high = (a, high) if (auc - a) ** 2 > z**2 * variance else (low, a)
+    return float(low)
 
 
 def _share_below(weights: np.ndarray) -> np.ndarray:

@@ -7,20 +7,21 @@ import numpy as np
 
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import calibration, scores
-from jaxlogit.evaluation.delong import auc_interval
+from jaxlogit.evaluation.delong import METHODS, auc_interval
 from jaxlogit.evaluation.predictions import read_predictions
 from jaxlogit.evaluation.result import Evaluation
 from jaxlogit.evaluation.tally import Tally, tally
 
 
 def evaluate(
-    y: Any, probability: Any, *, event: Any = None, weights: Any = None, level: float = 0.95
+    y: Any, probability: Any, *, event: Any = None, weights: Any = None, level: float = 0.95, auc_method: str = "logit"
 ) -> Evaluation:
     """Evaluate predicted probabilities of the event against the outcomes y.
 
     The event is 1, true or yes, unless `event` names it. `weights` count repeated rows. `level`
     applies to the intervals of the AUC and of the calibration table. Probabilities are never
     clipped: a figure that does not exist is NaN or infinite, and `notes` gives the reason.
+    `auc_method="delong"` gives the symmetric interval of R's pROC, which is too narrow with few events.
 
     >>> import jaxlogit as jl
     >>> result = jl.evaluate(["no", "no", "yes", "yes"], [0.1, 0.4, 0.35, 0.8])
@@ -31,9 +32,11 @@ def evaluate(
     """
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise DataError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
+    if auc_method not in tuple(METHODS):
+        raise DataError(f"auc_method must be 'logit' or 'delong', not {auc_method!r}.")
     y, probability, weights, labels = read_predictions(y, probability, event, weights)
     counts = tally(y, probability, weights)
-    interval = auc_interval(counts, level)
+    interval = auc_interval(counts, level, auc_method)
     slope, in_the_large = calibration.slope(counts), calibration.in_the_large(counts)
     reasons = [_impossible(counts), _doubt(interval), slope.reason, in_the_large.reason]
     return Evaluation(
@@ -49,6 +52,7 @@ def evaluate(
         level=level,
         notes=tuple(dict.fromkeys(filter(None, reasons))),
         _tally=counts,
+        auc_method=auc_method,
     )
 
 
@@ -70,6 +74,7 @@ def _doubt(interval: tuple[float, float]) -> str | None:
     if upper - lower < 1e-12:
         return (
             "The AUC's interval has no width, which understates the uncertainty: DeLong's variance "
-            "is zero when the outcomes are perfectly ranked or the predictions are constant."
+            "is zero when the outcomes are perfectly ranked or the predictions are constant. "
+            "Leave out auc_method."
         )
     return None

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import calibration, thresholds
+from jaxlogit.evaluation.delong import METHODS
 from jaxlogit.evaluation.tally import Tally
 
 
@@ -28,6 +29,7 @@ class Evaluation:
     level: float
     notes: tuple[str, ...]
     _tally: Tally
+    auc_method: str = "delong"
 
     @property
     def event(self) -> Any:
@@ -114,7 +116,7 @@ class Evaluation:
             (
                 "AUC",
                 self.auc,
-                f"{100 * self.level:g}% interval {lower:.4f} to {upper:.4f} (DeLong)",
+                f"{100 * self.level:g}% interval {lower:.4f} to {upper:.4f} ({METHODS[self.auc_method]})",
             ),
             ("Calibration slope", self.calibration_slope, "ideal 1; less if too extreme"),
             (

@@ -5,7 +5,8 @@ prediction or a contrast is then a sum of squares, and loses nothing to cancella
 collinear columns.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,20 @@ from jaxlogit.core.curvature import restrict
 from jaxlogit.core.likelihood import expected_information, row_information
 from jaxlogit.core.objective import Objective
 from jaxlogit.data.blocks import Block, Sample
-from jaxlogit.data.chunks import sum_by, weights_of
+from jaxlogit.data.chunks import Lazily, chunks, split_trials, sum_by
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.by_row import row_terms
-from jaxlogit.fitting.solve import WELL_CONDITIONED
+from jaxlogit.fitting.solve import WELL_CONDITIONED, Solved
+from jaxlogit.inference import leverage
+from jaxlogit.inference.satterthwaite import Satterthwaite
+from jaxlogit.inference.units import Units, copies_of, units_of
 
-KINDS = ("model", "HC0", "HC1", "HC2", "HC3")
+KINDS = ("model", "HC0", "HC1", "HC2", "HC3", *leverage.POWERS)
+_KEPT_CELLS = 1 << 24  # between passes over clusters. More are computed again for each
+
+Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, and each row's copies
 
 
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
@@ -67,21 +73,12 @@ def sandwich_root(
     meat, sums = np.zeros((k, k)), np.zeros(((sample and sample.n_clusters) or 0, k))
     present = np.zeros(len(sums))
     for block in blocks:
-        columns, weights = basis.columns(block.X), weights_of(block)
-        z = theta.reshape(*theta.shape[:-1], family.n_predictors, -1) @ columns
-        terms = row_terms(
-            family, z if block.offset is None else z + block.offset[..., None, :], block
-        )
-        copies = (weights > 0) * 1.0 if is_sampled else weights
-        each_copy = weights / np.where(copies > 0, copies, 1)
-        copies = copies if block.trials is None else copies * (block.trials > 0)
-        scores = (terms.score * each_copy[..., None, :])[..., None, :] * columns[..., None, :, :]
-        scores = bread @ scores.reshape(*theta.shape, -1)
+        units = units_of(family, basis, theta, bread, block, copies_of(block, is_sampled))
+        scores, copies = units.scores, units.copies
         if kind in ("HC2", "HC3"):
-            leverage = each_copy * terms.information[0, 0] * np.sum((bread @ columns) ** 2, axis=0)
-            if np.any(leverage > 1 - 1e-9):
+            if np.any(units.leverage > 1 - 1e-9):
                 raise DataError(f"A row has leverage 1, so {kind} is undefined. Use cov='HC1'.")
-            scores /= (1 - leverage) ** (0.5 if kind == "HC2" else 1)
+            scores = scores / (1 - units.leverage) ** (0.5 if kind == "HC2" else 1)
         n += copies.sum()
         if block.cluster is None:
             meat = meat + (scores * copies[..., None, :]) @ scores.mT
@@ -98,5 +95,55 @@ def sandwich_root(
         meat = sums.T @ sums * G / (G - 1) * ((n - 1) / (n - k) if kind == "HC1" else 1)
     elif kind == "HC1":
         meat *= n / (n - k)
+    return _root(meat) @ bread
+
+
+class Corrected(NamedTuple):
+    """Covariance roots over the flat coefficients."""
+
+    root: np.ndarray
+    plain_root: np.ndarray  # of the sandwich with no correction at all
+    satterthwaite: Satterthwaite
+
+
+def corrected(solved: Solved, rows: Observations, n_clusters: int | None, kind: str) -> Corrected:
+    """CR2 or CR3. Without clusters, each observation is one."""
+    problem, family, basis = solved.problem, solved.problem.model.family, solved.problem.basis
+    bread = axes = model_root(family, problem.objective, solved.end)
+
+    def along(axes: np.ndarray) -> Iterable[Units]:
+        return _each(lambda part: units_of(family, basis, solved.theta, axes, *part), rows)
+
+    k, power, back = len(bread), leverage.POWERS[kind], bread
+    if not family.is_likelihood:
+        # Units that curve downwards have no leverage, so the others' information is whitened anew.
+        total = sum(((u.factors * u.copies) @ u.factors.mT).sum(axis=0) for u in along(bread))
+        lower = np.linalg.cholesky(total)
+        axes, back = np.linalg.solve(lower, bread), lower.T @ bread
+    units = along(axes)
+    if n_clusters is None:
+        found = leverage.adjust_units(units, k, power)
+    else:
+        small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_CELLS
+        found = leverage.adjust_clusters(list(units) if small else units, n_clusters, k, power)
+    back = basis.to_user(back)
+    roots = (_root(meat) @ back for meat in (found.meat, found.plain_meat))
+    return Corrected(*roots, Satterthwaite.of(back, found.spectra, power))
+
+
+def observations(blocks: Iterable[Block], is_sampled: bool, n_predictors: int) -> Observations:
+    def of_chunk(block: Block) -> tuple[Block, np.ndarray]:
+        rows, source, trials = split_trials(block)
+        return rows, copies_of(block, is_sampled)[source] * trials
+
+    parts = _each(of_chunk, Lazily(lambda b: chunks(b, n_predictors=n_predictors**2), blocks))
+    return Lazily(lambda parts: (part for part in parts if len(part[1])), parts)
+
+
+def _each(function: Callable, items: Iterable) -> Iterable:
+    return Lazily(lambda source: map(function, source), items)
+
+
+def _root(meat: np.ndarray) -> np.ndarray:
     sizes, axes = np.linalg.eigh(meat)
-    return (axes * np.sqrt(np.maximum(sizes, 0))[..., None, :]).mT @ bread
+    return (axes * np.sqrt(np.maximum(sizes, 0))[..., None, :]).mT

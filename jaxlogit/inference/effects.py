@@ -3,7 +3,7 @@
 Autodiff is applied to one row's z, and the chain rule goes on through X outside JAX.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -26,6 +26,9 @@ class Estimand(Protocol):
     def linearised(self, coef: np.ndarray, /) -> tuple[np.ndarray, np.ndarray]:
         """The values at one point, and their Jacobian."""
         ...
+
+
+Shares = Callable[[range], np.ndarray]  # of the fitted rows in the numbered resamples
 
 
 class Linear(NamedTuple):
@@ -65,11 +68,11 @@ class PredictedLogOdds(NamedTuple):
     offset: Any
 
     def values(self, coefs: np.ndarray) -> np.ndarray:
-        def of_batch(coefs: np.ndarray) -> np.ndarray:
+        def of_batch(some: slice) -> np.ndarray:
             logs = self.model.family.log_chances(
-                _predictors(self.model, self.X, coefs) + self.offset
+                _predictors(self.model, self.X, coefs[some]) + self.offset
             )
-            return _log_odds(logs, self.model.family.events)[0].mT.reshape(len(coefs), -1)
+            return _log_odds(logs, self.model.family.events)[0].mT.reshape(len(logs), -1)
 
         return _in_batches(of_batch, coefs, len(self.X))
 
@@ -91,13 +94,20 @@ class StandardisedRisks(NamedTuple):
     offset: Any
     shares: np.ndarray
 
-    def values(self, coefs: np.ndarray) -> np.ndarray:
-        def of_batch(coefs: np.ndarray) -> np.ndarray:
-            zs = (_predictors(self.model, X, coefs) + self.offset for X in self.scenarios)
-            means = [_log_mean(self.model.family.log_chances(z), self.shares)[0] for z in zs]
+    def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
+        def of_batch(some: slice) -> np.ndarray:
+            shares = _shares(self.shares, resampled, range(len(coefs))[some])[:, None]
+            zs = (_predictors(self.model, X, coefs[some]) + self.offset for X in self.scenarios)
+            means = [_log_mean(self.model.family.log_chances(z), shares)[0] for z in zs]
             return self._compared(np.stack(means, axis=-1))[0]
 
         return _in_batches(of_batch, coefs, len(self.shares))
+
+    def row_effects(self, coef: np.ndarray) -> np.ndarray:
+        zs = (_predictors(self.model, X, coef) + self.offset for X in self.scenarios)
+        logs = np.stack([self.model.family.log_chances(z) for z in zs], axis=1)
+        means, parts = _log_mean(logs, self.shares)
+        return self._compared(means, parts - self.shares)[1]
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, jacobians = [], []
@@ -133,14 +143,22 @@ class MeanSlopes(NamedTuple):
     offset: Any
     shares: np.ndarray
 
-    def values(self, coefs: np.ndarray) -> np.ndarray:
-        def of_batch(coefs: np.ndarray) -> np.ndarray:
-            z, family = _predictors(self.model, self.X, coefs) + self.offset, self.model.family
-            slopes = by_row(_slopes, family.link, z)[0][:, family.events] * self.shares
-            moves = (_predictors(self.model, rates, coefs) for rates in self.rates)
-            return np.hstack([np.einsum("bekn,bkn->be", slopes, move) for move in moves])
+    def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
+        def of_batch(some: slice) -> np.ndarray:
+            shares = _shares(self.shares, resampled, range(len(coefs))[some])[:, None]
+            return np.hstack([np.vecdot(slopes, shares) for slopes in self._by_row(coefs[some])])
 
         return _in_batches(of_batch, coefs, len(self.X))
+
+    def row_effects(self, coef: np.ndarray) -> np.ndarray:
+        slopes = np.hstack(list(self._by_row(coef[None])))[0]
+        return (slopes - (slopes @ self.shares)[:, None]) * self.shares
+
+    def _by_row(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
+        z, family = _predictors(self.model, self.X, coefs) + self.offset, self.model.family
+        slopes = by_row(_slopes, family.link, z)[0][:, family.events]
+        for rates in self.rates:
+            yield np.einsum("bekn,bkn->ben", slopes, _predictors(self.model, rates, coefs))
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         z, family = _predictors(self.model, self.X, coef) + self.offset, self.model.family
@@ -155,14 +173,37 @@ class MeanSlopes(NamedTuple):
         return np.concatenate(values), np.reshape(jacobians, (-1, len(coef)))
 
 
-def resampled_values(estimand: Estimand, refits: Refits) -> np.ndarray:
-    """The estimand at each refit, or its limit where the refit has no finite estimate."""
+RowMean = StandardisedRisks | MeanSlopes
+
+
+def row_effects(estimand: Estimand, coef: np.ndarray) -> np.ndarray:
+    """How a mean over the rows moves with the log of each one's weight, as rows × values."""
+    assert isinstance(estimand, RowMean)
+    return estimand.row_effects(coef).T
+
+
+def resampled_values(
+    estimand: Estimand, refits: Refits, shares: Shares | None = None
+) -> np.ndarray:
+    """The estimand at each refit, or its limit where the refit has no finite estimate.
+
+    With `shares`, a mean over the rows is taken over those of each resample.
+    """
     if isinstance(estimand, Linear):
         return refits.linear(estimand.values)
-    values = np.array(estimand.values(refits.finite))
+    if shares is None or not isinstance(estimand, RowMean):
+        values = np.array(estimand.values(refits.finite))
+        for i, limit in refits.limits.items():
+            values[i] = _limit_of(estimand, limit)
+        return values
+    values = estimand.values(refits.finite, shares)
     for i, limit in refits.limits.items():
-        values[i] = _limit_of(estimand, limit)
+        values[i] = _limit_of(estimand._replace(shares=shares(range(i, i + 1))[0]), limit)
     return values
+
+
+def _shares(own: np.ndarray, resampled: Shares | None, numbers: range) -> np.ndarray:
+    return own[None] if resampled is None else resampled(numbers)
 
 
 def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:
@@ -189,7 +230,7 @@ def _predictors(model: Model, X: Any, coefs: np.ndarray) -> np.ndarray:
 
 def _in_batches(function: Any, coefs: np.ndarray, n_rows: int) -> np.ndarray:
     runs = batches(len(coefs), 64.0 * n_rows * coefs.shape[1] ** 0.5, 2**24)
-    return np.concatenate(list(in_threads(lambda some: function(coefs[some]), runs)))
+    return np.concatenate(list(in_threads(function, runs)))
 
 
 def _log_mean(logs: np.ndarray, weights: Any, axis: int = -1) -> tuple[np.ndarray, np.ndarray]:

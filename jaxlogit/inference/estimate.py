@@ -9,7 +9,8 @@ from jaxlogit.data.chunks import chunks
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, expand_at
-from jaxlogit.inference import covariance
+from jaxlogit.inference import covariance, leverage
+from jaxlogit.inference.satterthwaite import Satterthwaite
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +25,18 @@ class Estimate:
     n_steps: int
     outcomes: np.ndarray  # the total weight of each
     sample: Sample
+    satterthwaite: Satterthwaite | None = None  # None where intervals use the normal
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
         problem, end, _ = solved
         family, basis, root, mean_loss = problem.model.family, problem.basis, None, end.here.value
-        if cov_kind is not None:
+        satterthwaite = None
+        if cov_kind in leverage.POWERS:
+            is_sampled = data.weight_kind == "sampling"
+            rows = covariance.observations(data.blocks, is_sampled, family.n_predictors)
+            root, _, satterthwaite = covariance.corrected(solved, rows, data.n_clusters, cov_kind)
+        elif cov_kind is not None:
             root = covariance.model_root(family, problem.objective, end)
             if cov_kind != "model":
                 arguments = (chunks(data.blocks), end.coef, root, cov_kind, data.sample)
@@ -38,9 +45,14 @@ class Estimate:
         if problem.model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
         counts = (int(problem.free.sum()), float(mean_loss), int(end.n_steps), problem.outcomes)
-        return cls(
-            solved.coef, root, cov_kind, problem.aliased, _null(problem), *counts, data.sample
-        )
+        columns = (problem.aliased, _null(problem))
+        return cls(solved.coef, root, cov_kind, *columns, *counts, data.sample, satterthwaite)
+
+    def df(self, contrasts: np.ndarray) -> np.ndarray:
+        """Of each row's variance: infinite for the normal, and NaN if it has no valid error."""
+        if self.satterthwaite is None:
+            return np.full(len(contrasts), np.inf)
+        return self.satterthwaite.df(contrasts)
 
     @property
     def total(self) -> float:

@@ -1,5 +1,6 @@
 """How much each row moves the fit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxlogit.core.curvature import restrict
 from jaxlogit.core.objective import expand, row_derivatives
 from jaxlogit.core.proximal import in_model
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import with_intercept
+from jaxlogit.data.chunks import weights_of, with_intercept
 from jaxlogit.fitting import by_row
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import model_root
@@ -17,30 +18,43 @@ from jaxlogit.runtime.memory import require_memory
 
 
 def weight_derivatives(solved: Solved, functionals: np.ndarray) -> np.ndarray:
-    """∂(functionals·coef)/∂(weight of each row), as rows × functionals.
+    """∂(functionals·coef)/∂(weight of each row), as rows × functionals."""
+    need = 24.0 * solved.problem.n_rows * len(functionals)
+    require_memory(need, "the influence of every row", "Use fewer rows or terms.")
+    return weight_derivative(solved)(functionals)
+
+
+def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
+    """`weight_derivatives`, ready for one batch of functionals after another.
 
     The gradient stays zero as a weight moves, so dθ = −H⁻¹·d(gradient).
     """
     problem, theta = solved.problem, solved.theta
-    model, n, K = problem.model, problem.n_rows, problem.model.family.n_predictors
-    need = 8.0 * (len(theta) ** 2 * 4 + n * (len(theta) * 3 + len(functionals)))
+    model, objective, weights = problem.model, problem.objective, weights_of(problem.block)
+    follows_weights = model.is_firth or problem.spread is not None
+    need = 8.0 * len(theta) * (len(theta) * 4 + problem.n_rows * 3 * follows_weights)
     require_memory(need, "the influence of every row", "Use the percentile bootstrap.")
-    objective = problem.whole()
-    (rows,), l1 = objective.blocks, objective.l1
-    residuals = row_derivatives(objective.loss, rows.predictors(theta), rows.y).gradient
-    # Each of these is the total weight times the gradient's derivative, as coefficients × rows.
-    pushes = (residuals[:, None] * rows.X.times(np.eye(model.width))).reshape(len(theta), n)
-    if model.is_firth:
-        pushes += firth.weight_slopes(objective, theta)
-    elif model.penalty is not None:  # it is weighed against the mean loss, and not the sum
-        pushes -= (pushes @ rows.weights / problem.total)[:, None]
+    blocks = list(objective.blocks)
+    residuals = [row_derivatives(objective.loss, b.predictors(theta), b.y).gradient for b in blocks]
+    # The total weight times the derivative of the penalty's gradient, as coefficients × rows.
+    pushes = firth.weight_slopes(objective, theta) if model.is_firth else None
     if problem.spread is not None:
-        pushes += _through_spread(solved, rows.weights / problem.total)
+        pushes = _through_spread(solved, weights / problem.total)
 
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
-    moving = problem.free if l1 is None else in_model(theta, l1, problem.free)
+    moving = problem.free if objective.l1 is None else in_model(theta, objective.l1, problem.free)
     inverse = linear.inverse(restrict(expand(objective, theta).hessian, moving)) * moving
-    return (functionals @ problem.basis.matrix(K) @ inverse / -problem.total @ pushes).T
+    responses = problem.basis.to_user(inverse).T / -problem.total
+
+    def of(functionals: np.ndarray) -> np.ndarray:
+        directions, pairs = functionals @ responses, zip(blocks, residuals, strict=True)
+        moves = ((rows._replace(offset=None).predictors(directions), r) for rows, r in pairs)
+        rates = np.hstack([np.einsum("fkn,kn->fn", *pair) for pair in moves])
+        if model.is_shrunk:  # the penalty is weighed against the mean loss, and not the sum
+            rates -= (rates @ weights / problem.total)[:, None]
+        return (rates if pushes is None else rates + directions @ pushes).T
+
+    return of
 
 
 def _through_spread(solved: Solved, shares: np.ndarray) -> np.ndarray:
@@ -59,8 +73,11 @@ def _through_spread(solved: Solved, shares: np.ndarray) -> np.ndarray:
     return (problem.basis.matrix().T @ pulls).reshape(model.size, -1)
 
 
-def diagnostics(solved: Solved, block: Block, each: np.ndarray) -> dict[str, Any]:
-    """R's hatvalues, residuals and cooks.distance, for a copy of each row with weight `each`."""
+def diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) -> dict[str, Any]:
+    """R's hatvalues, residuals and cooks.distance, for a copy of each row with weight `each`.
+
+    A weight of `unit` counts as one observation.
+    """
     problem, family = solved.problem, solved.problem.model.family
     root, columns = (
         model_root(family, problem.objective, solved.end),
@@ -72,9 +89,9 @@ def diagnostics(solved: Solved, block: Block, each: np.ndarray) -> dict[str, Any
     excess = block.y * chance[0] - (trials - block.y) * chance[1]  # y − np, without cancellation
     variance = trials * chance[0] * chance[1]
     leverage = each * terms.information[0, 0] * np.sum((root @ columns) ** 2, axis=0)
-    deviance = np.maximum(2 * each * (terms.loss - by_row.saturated_loss(block)), 0)
+    deviance = np.maximum(2 * each / unit * (terms.loss - by_row.saturated_loss(block)), 0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        pearson = np.where(excess == 0, 0, excess * np.sqrt(each / variance))
+        pearson = np.where(excess == 0, 0, excess * np.sqrt(each / unit / variance))
         cook = np.where(leverage < 1 - 1e-12, (pearson / (1 - leverage)) ** 2, np.nan)
     return {
         "leverage": leverage,

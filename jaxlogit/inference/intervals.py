@@ -6,10 +6,7 @@ See Davison and Hinkley (1997), Bootstrap Methods and their Application, chapter
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
-
-from jaxlogit.data.chunks import sum_by
-from jaxlogit.inference.schemes import Population
+from scipy.special import ndtr, ndtri, stdtrit
 
 METHODS = ("percentile", "basic", "bca")
 
@@ -19,8 +16,18 @@ class Interval(NamedTuple):
     errors: np.ndarray  # the Monte Carlo standard error of each limit
 
 
+def critical_value(df: np.ndarray, level: float) -> np.ndarray:
+    """Of Student's t, which is the normal for infinite `df`."""
+    return np.where(np.isinf(df), ndtri((1 + level) / 2), stdtrit(df, (1 + level) / 2))
+
+
 def interval(
-    draws: np.ndarray, estimates: np.ndarray, level: float, method: str, accelerations: np.ndarray
+    draws: np.ndarray,
+    estimates: np.ndarray,
+    level: float,
+    method: str,
+    accelerations: np.ndarray,
+    is_bayesian: bool = False,
 ) -> Interval:
     """`draws` is resamples × values. Infinite draws count in the tails, and NaN is left out."""
     limits, errors = np.full((2, len(estimates), 2), np.nan)
@@ -31,7 +38,7 @@ def interval(
             continue
         shares, variances = tails, tails * (1 - tails)
         if method == "bca":
-            shares, variances = _bca(values, estimates[j], tails, accelerations[j])
+            shares, variances = _bca(values, estimates[j], tails, accelerations[j], is_bayesian)
         limits[j] = quantiles(values, shares)
         # The share of draws below a limit is binomial: one standard error of it, either way.
         noise = np.sqrt(variances / len(values))
@@ -41,6 +48,15 @@ def interval(
     if method == "basic":
         return Interval(2 * estimates[:, None] - limits[:, ::-1], errors[:, ::-1])
     return Interval(limits, errors)
+
+
+def expanded(
+    found: Interval, estimates: np.ndarray, inflation: np.ndarray, df: np.ndarray, level: float
+) -> Interval:
+    """For draws whose spread is too small by `inflation`, and has only `df` degrees of freedom."""
+    factor = (inflation * critical_value(df, level) / ndtri((1 + level) / 2))[:, None]
+    centre = estimates[:, None]
+    return Interval(centre + factor * (found.limits - centre), factor * found.errors)
 
 
 def quantiles(ordered: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -53,21 +69,8 @@ def quantiles(ordered: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(low) & np.isfinite(high), between, outward)
 
 
-def acceleration(influence: np.ndarray, group: Population) -> np.ndarray:
-    """A sixth of the skewness of the units' influence, from that of each row's weight."""
-    effects = influence * group.copy_weights[:, None]
-    if group.unit is not None:
-        effects = sum_by(group.unit, effects, len(group.counts))
-    strata = np.zeros(len(effects), int) if group.strata is None else group.strata
-    sizes = np.bincount(strata, group.counts)
-    sums = sum_by(strata, group.counts[:, None] * effects, len(sizes))
-    effects = effects - (sums / np.where(sizes > 0, sizes, 1)[:, None])[strata]
-    spread = np.sqrt(group.counts @ effects**2)
-    return group.counts @ (effects / np.where(spread > 0, spread, 1)) ** 3 / 6
-
-
 def _bca(
-    values: np.ndarray, estimate: float, tails: np.ndarray, acceleration: float
+    values: np.ndarray, estimate: float, tails: np.ndarray, acceleration: float, is_bayesian: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The adjusted tail shares, and their variances for one draw."""
     # With discrete data many resamples repeat the estimate, but only to the solver's accuracy.
@@ -78,6 +81,10 @@ def _bca(
     below = np.clip(below, 0.5 / len(values), 1 - 0.5 / len(values))
     bias = ndtri(below)
     shifted = bias + ndtri(tails)
+    if is_bayesian:
+        # Dirichlet weights are twice as skewed as counts, which does the acceleration's work. By
+        # the Cornish-Fisher expansion, BCa's limits are then reached by a shift alone.
+        shifted, acceleration = shifted - acceleration, 0
     stretch = 1 / np.maximum(1 - acceleration * shifted, 1e-3)
     adjusted = bias + shifted * stretch
     shares = ndtr(adjusted)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ class Population:
     counts: np.ndarray  # how many identical copies of each unit there are
     unit: np.ndarray | None = None  # of each row, if the rows are not themselves the units
     strata: np.ndarray | None = None  # of each unit
+    merged_into: np.ndarray | None = None  # the row that stands for each, if some were merged
 
     @functools.cached_property
     def copy_weights(self) -> np.ndarray:
@@ -42,10 +44,7 @@ class Population:
 def population(
     block: Block, is_frequency: bool, strata: np.ndarray | None, cluster: np.ndarray | None
 ) -> Population:
-    rows, source, trials = split_trials(block)
-    if rows.weights is not None and not rows.weights.all():
-        used = rows.weights > 0
-        rows, source, trials = take(rows, used), source[used], trials[used]
+    rows, source, trials = _observed(block)
     strata = None if strata is None else pd.factorize(strata[source])[0]
     if cluster is None:
         counts = weights_of(rows) if is_frequency else trials
@@ -60,6 +59,24 @@ def population(
             raise DataError("A cluster spans several strata. Give strata that hold whole clusters.")
         strata = of_cluster
     return _varied(Population(rows, np.ones(len(labels)), unit, strata))
+
+
+def composition(block: Block, group: Population) -> Any:
+    """The part of each row of a `population` that each row of `block` makes up, as a matrix."""
+    from scipy.sparse import csr_array
+
+    rows, source, _ = _observed(block)
+    place = np.arange(len(source)) if group.merged_into is None else group.merged_into
+    parts = weights_of(rows) / weights_of(group.rows)[place]
+    return csr_array((parts, (place, source)), (len(group.rows.y), len(block.y)))
+
+
+def _observed(block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
+    rows, source, trials = split_trials(block)
+    if rows.weights is None or rows.weights.all():
+        return rows, source, trials
+    used = rows.weights > 0
+    return take(rows, used), source[used], trials[used]
 
 
 def _varied(group: Population) -> Population:
@@ -108,7 +125,8 @@ def merge_identical(group: Population) -> Population:
     counts = np.bincount(place.ravel(), np.bincount(codes, group.counts))
     chosen = chosen[first]
     rows = take(group.rows, chosen)._replace(weights=counts * (1 if each is None else each[chosen]))
-    return Population(rows, counts, None, None if group.strata is None else group.strata[chosen])
+    strata = None if group.strata is None else group.strata[chosen]
+    return Population(rows, counts, None, strata, place.ravel()[codes])
 
 
 def with_replacement(group: Population, seed: int) -> Weighting:
@@ -164,7 +182,7 @@ def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population
 
 def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
     """The caller's own resamples. A row that is drawn brings its weight and its trials along."""
-    rows, source, _ = split_trials(block)
+    rows, source, _ = _observed(block)
     n = len(block.y)
     group = Population(rows, np.ones(n), source)
 

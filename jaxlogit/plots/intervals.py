@@ -96,7 +96,7 @@ def bootstrap_distribution(
     ends = [
         ax.axvline(x if np.isfinite(x) else np.nan, color="C1", ls="--") for x in (lower, upper)
     ]
-    interval = f"{canvas.percent(level)} {_named(method or 'percentile')}"
+    interval = f"{canvas.percent(level)} {_named(method or bootstrap._default)}"
     entries = [
         (line, f"Estimate: {_number(estimate)}"),
         (ends[0], f"{interval}: {_number(lower)} to {_number(upper)}"),
@@ -116,7 +116,7 @@ def _odds_ratios(
     assert isinstance(table, pd.DataFrame)
     if isinstance(result, Fit):
         return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
-    return {f"Bootstrap, {_named(method or 'percentile')}": table}
+    return {f"Bootstrap, {_named(method or result._default)}": table}
 
 
 def _named(method: str) -> str:

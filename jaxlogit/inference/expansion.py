@@ -1,0 +1,68 @@
+"""What a bootstrap's limits need beside its resamples: the units' skewness, and their fewness.
+
+Resamples vary as much as the plain sandwich says, and treat that as known. With few clusters, uneven
+weights or small strata it is too small, and uncertain. So BCa's limits move out from the estimate,
+by the ratio of the corrected t interval to the plain normal one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.data.chunks import chunks, sum_by
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference import covariance
+from jaxlogit.inference.schemes import Population
+
+
+class Moments(NamedTuple):
+    """Of the units' influence on each value, about the mean of their stratum."""
+
+    acceleration: np.ndarray  # a sixth of its skewness
+    rescaling: np.ndarray  # of its spread, by n/(n − 1) in each stratum. Rao and Wu (1988)
+
+
+def moments(influence: np.ndarray, group: Population) -> Moments:
+    """From the influence of each row's weight, as rows × values."""
+    effects, counts = influence * group.copy_weights[:, None], group.counts
+    if group.unit is not None:
+        effects = sum_by(group.unit, effects, len(counts))
+    if group.strata is None:
+        sizes, effects = counts.sum(), effects - counts @ effects / counts.sum()
+    else:
+        sizes = np.bincount(group.strata, counts)
+        sums = sum_by(group.strata, counts[:, None] * effects, len(sizes))
+        sizes = sizes[group.strata]
+        effects = effects - sums[group.strata] / sizes[:, None]
+    squares = effects * effects
+    variance = counts @ squares
+    variance = np.where(variance > 0, variance, np.inf)
+    unbiased = counts * sizes / np.maximum(sizes - 1, 1) @ squares
+    return Moments(counts @ (squares * effects) / variance**1.5 / 6, np.sqrt(unbiased / variance))
+
+
+def sandwiches(solved: Solved, group: Population) -> covariance.Corrected:
+    """With the resampled units as the clusters. `solved` is on the rows of `group`."""
+    rows, is_clustered = group.rows._replace(cluster=group.unit), group.unit is not None
+    copies = np.ones(len(rows.y)) if is_clustered else group.counts
+    parts = list(chunks([rows], n_predictors=solved.problem.model.family.n_predictors**2))
+    ends = np.cumsum([len(part.y) for part in parts])
+    observations = list(zip(parts, np.split(copies, ends[:-1]), strict=True))
+    return covariance.corrected(solved, observations, len(group.counts) if is_clustered else None, "CR2")
+
+
+def inflation(
+    found: covariance.Corrected, slopes: np.ndarray, rescaling: np.ndarray, group: Population, is_bayesian: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """By what factor the resamples' spread falls short for each value, and its degrees of freedom."""
+    corrected, plain = (np.linalg.norm(slopes @ root.T, axis=1) for root in found[:2])
+    ratio = np.divide(corrected, plain, out=np.ones(len(plain)), where=plain > 0)
+    df = found.satterthwaite.df(slopes)
+    n, n_strata = group.counts.sum(), 1 if group.strata is None else group.strata.max() + 1
+    if n_strata > 1:
+        df = np.maximum(df * (n - n_strata) / (n - 1), 1)
+    # With a term for each stratum, both factors correct the same loss. So they do not multiply.
+    ratio = np.maximum(ratio, rescaling)
+    if is_bayesian:  # in a stratum of m, Dirichlet weights have m/(m + 1) of the counts' variance
+        ratio *= np.sqrt(2 - 1 / np.maximum(rescaling, 1) ** 2)
+    return np.where(np.isnan(df), np.nan, ratio), df

@@ -1,0 +1,77 @@
+"""Bell and McCaffrey's degrees of freedom, for any contrast and without the rows.
+
+Were the model's own covariance right, the sandwich variance of a whitened contrast d would be a
+quadratic form in normal scores, with matrix Γ_gh = [g = h]·a_gᵀM_g a_g − (M_g a_g)·(M_h a_h), where
+a_g = (I − M_g)^(−power)·d. The χ² with its mean and variance has tr(Γ)²/‖Γ‖² degrees of freedom.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.inference.leverage import Spectra
+from jaxlogit.runtime.threads import batches
+
+MOST_FOLDED = 24  # coefficients: the quartic form has k⁴/4 entries
+_NEGLIGIBLE = 1e-3  # of a contrast's variance
+
+
+class Satterthwaite(NamedTuple):
+    """‖Γ‖² is a quartic form in d. A narrow model keeps that, and a wide one its `Spectra`."""
+
+    whitening: np.ndarray  # from a contrast of the flat coefficients to d
+    determined: np.ndarray  # rows: the directions of d that single clusters determine
+    trace: np.ndarray  # tr Γ, as a quadratic form
+    quartic: np.ndarray | None  # over the products d_i·d_j with i ≤ j
+    spectra: Spectra | None
+    power: float
+
+    @classmethod
+    def of(cls, whitening: np.ndarray, spectra: Spectra, power: float) -> "Satterthwaite":
+        axes, k = spectra.axes, len(whitening)
+        # The informations sum to the identity, so only what departs from that is summed here.
+        excess = (spectra.gains(2 * power - 1) - 1) * spectra.copies[:, None]
+        flat = axes.reshape(-1, k)
+        trace = np.eye(k) + (flat.T * excess.ravel()) @ flat
+        kept = (_fold(spectra, power), None) if k <= MOST_FOLDED else (None, spectra)
+        return cls(whitening, axes[spectra.is_whole], trace, *kept, power)
+
+    def df(self, contrasts: np.ndarray) -> np.ndarray:
+        """For each row. NaN if a single cluster determines part of it: that part has no error."""
+        with np.errstate(all="ignore"):
+            d = contrasts @ self.whitening.T
+            size = np.linalg.norm(d, axis=1, keepdims=True)
+            d = d / size
+            cells = d.shape[1] ** 2 + (0 if self.spectra is None else self.spectra.axes.size)
+            squares = [self._squared_norms(d[some]) for some in batches(len(d), 24.0 * cells)]
+            df = np.vecdot(d @ self.trace, d) ** 2 / np.concatenate(squares)
+        is_determined = np.sum((d @ self.determined.T) ** 2, axis=1) > _NEGLIGIBLE
+        return np.where(is_determined, np.nan, np.where(size[:, 0] > 0, df, np.inf))
+
+    def _squared_norms(self, d: np.ndarray) -> np.ndarray:
+        if self.spectra is None:
+            first, second = np.triu_indices(d.shape[1])
+            products = d[:, first] * d[:, second]
+            return np.vecdot(products @ self.quartic, products)
+        (axes, copies), gains = self.spectra, self.spectra.gains(self.power)
+        along = (axes @ d.T * gains[..., None]).mT
+        diagonal = np.vecdot(along**2, 1 - self.spectra.values[:, None])
+        pulls = (along @ axes).swapaxes(0, 1) * np.sqrt(copies)[:, None]  # M_g·a_g
+        gram = pulls @ pulls.mT if len(axes) < d.shape[1] else pulls.mT @ pulls
+        own = np.vecdot(pulls, pulls) ** 2 @ (1 / copies)
+        return copies @ diagonal**2 + np.sum(gram**2, axis=(1, 2)) - own
+
+
+def _fold(spectra: Spectra, power: float) -> np.ndarray:
+    """Σ Γ_gg², and Σ over g ≠ h, which is the sum over all pairs less that over g = h."""
+    (axes, copies), k = spectra, spectra.axes.shape[-1]
+    first, second = np.triu_indices(k)
+
+    def on_products(forms: np.ndarray) -> np.ndarray:
+        return (forms + forms.mT)[..., first, second] / (1 + (first == second))
+
+    diagonal, pulls = ((axes.mT * spectra.gains(p)[:, None]) @ axes for p in (2 * power - 1, power))
+    flat = pulls.reshape(len(axes), -1)
+    pairs = ((flat.T * copies) @ flat).reshape(k, k, k, k).swapaxes(1, 2).reshape(-1, k, k)
+    diagonal, own, pairs = map(on_products, (diagonal, pulls @ pulls, pairs))
+    return (diagonal.T * copies) @ diagonal + pairs.T @ pairs - (own.T * copies) @ own

@@ -1,0 +1,67 @@
+"""All that a robust covariance knows of a model: each unit's score, and its information."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import weights_of
+from jaxlogit.families.family import Family
+from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.by_row import row_terms
+
+
+class Units(NamedTuple):
+    """The terms of the objective in one chunk, for one copy of each. They are the last axis.
+
+    Information is held as factors F, with FᵀF the k × k matrix, so that a row costs k and not k².
+    A cluster's factors are those of its units, stacked.
+    """
+
+    scores: np.ndarray  # coordinates × units
+    factors: np.ndarray  # rank × coordinates × units
+    copies: np.ndarray
+    cluster: np.ndarray | None
+
+    @property
+    def leverage(self) -> np.ndarray:
+        """The trace of each information, in coordinates where their sum is the identity."""
+        return np.einsum("rkn,rkn->n", self.factors, self.factors)
+
+
+def units_of(
+    family: Family,
+    basis: Basis,
+    theta: np.ndarray,
+    axes: np.ndarray,
+    block: Block,
+    copies: np.ndarray,
+) -> Units:
+    """Along the rows of `axes`. Each row's weight is shared between its `copies`."""
+    columns, K = basis.columns(block.X), family.n_predictors
+    z = theta.reshape(*theta.shape[:-1], K, -1) @ columns
+    terms = row_terms(family, z if block.offset is None else z + block.offset[..., None, :], block)
+    each = (weights_of(block) / np.where(copies > 0, copies, 1))[..., None, :]
+    moves = axes.reshape(*axes.shape[:-1], K, -1).swapaxes(-2, -3) @ columns[..., None, :, :]
+    scores = np.einsum("...pn,...pkn->...kn", terms.score * each, moves)
+    roots = _cholesky(terms.information * each[..., None, :])
+    return Units(scores, np.einsum("...rpn,...pkn->...rkn", roots, moves), copies, block.cluster)
+
+
+def copies_of(block: Block, is_sampled: bool) -> np.ndarray:
+    """A sampling weight scales one observation, where a frequency weight repeats it."""
+    weights = weights_of(block)
+    copies = (weights > 0) * 1.0 if is_sampled else weights
+    return copies if block.trials is None else copies * (block.trials > 0)
+
+
+def _cholesky(matrices: np.ndarray) -> np.ndarray:
+    """R with RᵀR each row's matrix. Curvature that is zero or negative gives a row of zeros."""
+    left, roots = matrices, np.zeros_like(matrices)
+    for j in range(matrices.shape[-2]):
+        pivot = left[..., j, j, :]
+        sound = pivot > 1e-12 * np.abs(matrices[..., j, j, :])
+        scale = sound / np.sqrt(np.where(sound, pivot, 1))
+        roots[..., j, :, :] = row = left[..., j, :, :] * scale[..., None, :]
+        left = left - row[..., None, :] * row[..., None, :, :]
+    return roots
