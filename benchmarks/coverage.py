@@ -1,74 +1,181 @@
-"""How often nominal 95% intervals hold the true log odds ratio, in seeded simulations.
+"""How often nominal 95% intervals hold the truth, in seeded simulations.
 
-The model has a binary exposure (half the rows, log odds ratio 0.7) and a normal covariate (0.5).
-Only Firth's method has an answer for a separated data set, so the others are scored on the rest.
-Clustered rows come in tens that share their exposure, and their outcomes are tied by a Gaussian
-copula with correlation 0.4, which leaves the logistic model true for each row.
+Each design makes one data set and says, for each method, whether its interval covered. A data set
+that a method refuses, as every method but Firth's does a separated one, is counted apart.
+Clustered outcomes are tied by a Gaussian copula, which leaves the logistic model true for each row.
 """
 
 import functools
+import zlib
 from collections import defaultdict
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit, ndtr
+from scipy.special import expit, ndtr, ndtri
 
 import jaxlogit as jl
 
 DATA_SETS, RESAMPLES, TRUTH = 2000, 499, 0.7
+NODES, MASSES = np.polynomial.hermite_e.hermegauss(80)
 
 
-def intercept_for(rate):
-    normal = np.random.default_rng(0).normal(size=(100_000, 1))
-    return brentq(lambda a: expit(a + TRUTH * np.array([0, 1]) + 0.5 * normal).mean() - rate, -9, 9)
+def holds(table, truth=TRUTH, row=1):
+    """None if there is no interval."""
+    lower, upper = table["lower"].iloc[row], table["upper"].iloc[row]
+    return None if np.isnan(lower + upper) else bool(lower <= truth <= upper)
 
 
-def independent(rng, n, intercept):
-    X = np.column_stack([np.arange(n) % 2, rng.normal(size=n)])
-    y = rng.random(n) < expit(intercept + X @ [TRUTH, 0.5])
-    if not y.any():
-        return {}
-    intervals = {"Firth": jl.fit(X, y, penalty=jl.Firth()).conf_int()}
-    try:
-        fit = jl.fit(X, y)
-    except jl.SeparationError:
-        return intervals
-    profile = {"Wald": fit.conf_int(), "profile": fit.conf_int("profile")}
-    return profile | intervals | resampled(fit, rng)
+def resample(fit, rng, **options):
+    return fit.bootstrap(RESAMPLES, seed=int(rng.integers(2**31)), **options)
 
 
-def clustered(rng, n, intercept):
-    cluster = np.arange(n) // 10
-    X = np.column_stack([cluster % 2, rng.normal(size=n)])
-    latent = np.sqrt(0.4) * rng.normal(size=n // 10)[cluster] + np.sqrt(0.6) * rng.normal(size=n)
-    y = ndtr(latent) < expit(intercept + X @ [TRUTH, 0.5])
-    try:
-        fit = jl.fit(X, y, cluster=cluster)
-    except jl.SeparationError:
-        return {}
-    return {"Wald": jl.fit(X, y).conf_int(), "cluster Wald": fit.conf_int()} | resampled(fit, rng)
-
-
-def resampled(fit, rng):
-    resamples = fit.bootstrap(RESAMPLES, seed=int(rng.integers(2**31)))
-    return {"percentile": resamples.conf_int(), "BCa": resamples.conf_int("bca")}
-
-
-def cell(simulate, n, rate):
-    rng, intercept = np.random.default_rng([n, int(100 * rate)]), intercept_for(rate)
-    results = [simulate(rng, n, intercept) for _ in range(DATA_SETS)]
-    covered = defaultdict(list)
-    for intervals in sorted(results, key=len, reverse=True):
-        for method, table in intervals.items():
-            covered[method].append(table.lower["x0"] <= TRUTH <= table.upper["x0"])
-    separated = DATA_SETS - len(covered["Wald"])
-    return {"separated": separated} | {
-        name: f"{np.mean(hits):.1%}" for name, hits in covered.items()
+def by_bootstrap(boot, truth=TRUTH):
+    return {
+        "**BCa**": holds(boot.conf_int(), truth),
+        "percentile": holds(boot.conf_int("percentile"), truth),
     }
 
 
-CASES = {
-    f"{n} rows, {rate:.0%} events": functools.partial(cell, independent, n, rate)
-    for rate in (0.3, 0.05)
-    for n in (50, 200, 2000)
-} | {f"{n // 10} clusters of 10": functools.partial(cell, clustered, n, 0.3) for n in (200, 2000)}
+def draw(rng, n, terms, intercept, slope=TRUTH, binary=False):
+    """The slope of interest, one other that matters, and noise."""
+    X = rng.normal(size=(n, terms))
+    X[:, 0] = np.arange(n) % 2 if binary else X[:, 0]
+    return X, expit(intercept + slope * X[:, 0] + 0.5 * X[:, 1])
+
+
+def independent(rng, n, terms, intercept=-0.5, slope=TRUTH, binary=False):
+    X, chance = draw(rng, n, terms, intercept, slope, binary)
+    fit = jl.fit(X, rng.random(n) < chance)
+    return {"**Wald**": holds(fit.conf_int(), slope)} | by_bootstrap(resample(fit, rng), slope)
+
+
+def other_schemes(rng, n, terms, kind):
+    X, chance = draw(rng, n, terms, -0.5)
+    return by_bootstrap(resample(jl.fit(X, rng.random(n) < chance), rng, kind=kind))
+
+
+def firth(rng, n, terms, intercept, binary=False):
+    X, chance = draw(rng, n, terms, intercept, binary=binary)
+    return {"**profile**": holds(jl.fit(X, rng.random(n) < chance, penalty=jl.Firth()).conf_int())}
+
+
+def correlated(rng, cluster, chance, correlation=0.2):
+    shared, own = rng.normal(size=cluster.max() + 1)[cluster], rng.normal(size=len(cluster))
+    return ndtr(np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * own) < chance
+
+
+def by_sandwich(rng, X, y, **design):
+    fit = jl.fit(X, y, **design)
+    plain = jl.fit(X, y, cov="HC0", init=fit.coef.to_numpy(), **design)
+    wald = {"**CR2**": holds(fit.conf_int()), "HC0": holds(plain.conf_int())}
+    return wald | by_bootstrap(resample(fit, rng))
+
+
+def clustered(rng, n_clusters, treated):
+    """Lognormal sizes about 15. `treated` clusters are exposed, or with None each row is apart."""
+    cluster = np.repeat(np.arange(n_clusters), 2 + rng.lognormal(2.3, 0.8, n_clusters).astype(int))
+    X = rng.normal(size=(len(cluster), 2))
+    X[:, 0] = X[:, 0] if treated is None else cluster < treated
+    y = correlated(rng, cluster, expit(-0.7 + X @ [TRUTH, 0.5]))
+    return by_sandwich(rng, X, y, cluster=cluster)
+
+
+def weighted(rng, n, terms, spread):
+    X, chance = draw(rng, n, terms, -0.5)
+    return by_sandwich(rng, X, rng.random(n) < chance, sampling_weights=rng.lognormal(0, spread, n))
+
+
+def weighted_trials(rng, n):
+    X, trials = np.linspace(-1.5, 1.5, n)[:, None], np.full(n, 30)
+    y = rng.binomial(trials, expit(-0.5 + TRUTH * X[:, 0]))
+    return by_sandwich(rng, X, y, trials=trials, sampling_weights=rng.lognormal(0, 0.5, n))
+
+
+def stratified(rng, n_strata, each):
+    cluster = np.arange(n_strata * each * 10) // 10
+    X = rng.normal(size=(len(cluster), 2))
+    X[:, 0] = rng.normal(size=n_strata * each)[cluster]
+    fit = jl.fit(X, correlated(rng, cluster, expit(-0.5 + X @ [TRUTH, 0.5])), cluster=cluster)
+    return by_bootstrap(resample(fit, rng, strata=cluster // each))
+
+
+def penalised(rng, n, terms, penalty):
+    X, chance = draw(rng, n, terms, -0.5)
+    # Debiased limits do not depend on the resamples, so one is enough.
+    boot = jl.fit(X, rng.random(n) < chance, penalty=penalty).bootstrap(1)
+    return {"**debiased**": holds(boot.conf_int())}
+
+
+def effects(rng, n, slope):
+    X = np.column_stack([rng.random(n) < 0.5, rng.normal(size=n)])
+    fit = jl.fit(X, rng.random(n) < expit(-0.5 + X @ [1.5, slope]))
+    chances = expit(-0.5 + np.array([[0], [1.5]]) + slope * NODES)
+    risks = chances @ MASSES / MASSES.sum()
+    effect = slope * np.mean(chances * (1 - chances) @ MASSES) / MASSES.sum()
+    covered = {}
+    for name, source, fixed in (
+        ("**Wald**", fit, False),
+        ("fixed covariates", fit, True),
+        ("**BCa**", resample(fit, rng), False),
+    ):
+        found = source.risks("x0", fixed_covariates=fixed)
+        slopes = source.marginal_effects("x1", fixed_covariates=fixed)
+        covered[f"risk, {name}"] = holds(found.risks, risks[1])
+        covered[f"difference, {name}"] = holds(found.differences, risks[1] - risks[0], 0)
+        covered[f"slope, {name}"] = holds(slopes, effect, 0)
+    return covered
+
+
+def auc(rng, events, others, truth):
+    y = np.arange(events + others) < events
+    p = expit(rng.normal(size=len(y)) + y * np.sqrt(2) * ndtri(truth))
+    found = (jl.evaluate(y, p, auc_method=method).auc_interval for method in ("logit", "delong"))
+    return {name: a <= truth <= b for name, (a, b) in zip(("**logit**", "DeLong"), found, strict=True)}
+
+
+DESIGNS = {
+    "30 rows, 2 terms": (independent, 30, 2),
+    "100 rows, 2 terms, slope 2": (independent, 100, 2, -0.5, 2.0),
+    "100 rows, 10 terms": (independent, 100, 10),
+    "200 rows, 20 terms": (independent, 200, 20),
+    "200 rows, 5% events, binary exposure": (independent, 200, 2, -3.4, TRUTH, True),
+    "1000 rows, 2% events, 5 terms": (independent, 1000, 5, -4.25),
+    "Bayesian, 50 rows": (other_schemes, 50, 2, "bayesian"),
+    "parametric, 50 rows": (other_schemes, 50, 2, "parametric"),
+    "15 strata of 2 clusters": (stratified, 15, 2),
+    **{f"{g} clusters, half treated": (clustered, g, g // 2) for g in (6, 10, 20, 40)},
+    "40 clusters, 5 treated": (clustered, 40, 5),
+    "10 clusters, slope within them": (clustered, 10, None),
+    "uneven weights, 200 rows": (weighted, 200, 2, 1.0),
+    "very uneven weights, 200 rows, 5 terms": (weighted, 200, 5, 1.5),
+    "weights with trials, 4 rows": (weighted_trials, 4),
+    "Firth, 80 rows, 9% events": (firth, 80, 2, -2.8, True),
+    "lasso, 100 rows, 30 terms": (penalised, 100, 30, jl.L1(0.05)),
+    "ridge, 200 rows, 5 terms": (penalised, 200, 5, jl.L2(0.2)),
+    "effects, 300 rows, slope 3": (effects, 300, 3.0),
+    "AUC 0.75, 10 events in 100": (auc, 10, 90, 0.75),
+    "AUC 0.9, 10 events in 100": (auc, 10, 90, 0.9),
+    "AUC 0.95, 25 events in 200": (auc, 25, 175, 0.95),
+}
+
+
+def coverage(design, data_sets=DATA_SETS):
+    """The share of intervals that covered, by method, and how many data sets were refused."""
+    (simulate, *arguments), rng = DESIGNS[design], np.random.default_rng(zlib.crc32(design.encode()))
+    covered, refused = defaultdict(list), 0
+    for _ in range(data_sets):
+        try:
+            found = simulate(rng, *arguments)
+        except (jl.SeparationError, jl.DataError):
+            refused += 1
+            continue
+        for method, hit in found.items():
+            covered[method] += [] if hit is None else [hit]
+    return {method: float(np.mean(hits)) for method, hits in covered.items()}, refused
+
+
+def cell(design):
+    shares, refused = coverage(design)
+    return {"refused": refused} | {method: f"{share:.1%}" for method, share in shares.items()}
+
+
+CASES = {design: functools.partial(cell, design) for design in DESIGNS}

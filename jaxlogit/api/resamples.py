@@ -118,7 +118,7 @@ def run(
     variation: float = 1.0,
 ) -> Refits:
     """`variation` is the variance of each unit's count, which sets how exactly to solve."""
-    group, weighting, n_refits, _ = plan
+    group, weighting, n_refits, *_ = plan
     if batch_size is not None:
         options.require_count(batch_size, "batch_size")
         batch_size = min(batch_size, n_refits)

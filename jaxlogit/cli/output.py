@@ -47,6 +47,7 @@ def fit_document(
         "n_rows": fit.n_rows,
         "n_dropped": fit.n_dropped,
         **{name: _by_term(table, name) for name in ("coef", "se", "p")},
+        **({"df": _by_term(table, "df")} if "df" in table else {}),
         "per": per,
         "level": request.confidence,
         "interval": None if request.is_shrunk else request.fit_method or default,
@@ -61,9 +62,10 @@ def fit_document(
         document["bootstrap"] = {
             "n_resamples": resamples.n_resamples,
             "seed": request.seed or 0,
-            "interval": request.bootstrap_method or "percentile",
+            "interval": (request.bootstrap_method or resamples._default) if "bootstrap_lower" in table else None,
             **resamples.counts,
             **{name: _by_term(table, f"bootstrap_{name}") for name in ("lower", "upper")},
+            **({"selected": _by_term(table, "selected")} if "selected" in table else {}),
         }
     return document | {"heading": report.heading, "notes": report.notes}
 

@@ -12,6 +12,8 @@ _PHRASES = {
     r"(?:penalty=)?jl\.L2\(alpha\)": "--penalty l2 --alpha 0.01",
     r"(?:penalty=)?jl\.L1\(alpha\)": "--penalty l1 --alpha 0.01",
     r"fit\.bootstrap\(\d*\)(?:\.conf_int\(\))?": "--bootstrap 2000",
+    r"fit\.conf_int\(\)": "--interval wald",
+    r"method='percentile'": "--interval percentile",
     r"pass intercept=False": "add '- 1' to the formula",
     r"offset=, a column's name or an array": "--offset COLUMN",
     r" or make (?:it a|the column a pandas) Categorical": "",
