@@ -9,7 +9,7 @@ import json
 import subprocess
 import sys
 
-SPEED = ["bootstrap", "fits", "many", "process", "scaling", "sparse", "stream"]
+SPEED = ["bootstrap", "fits", "many", "process", "reading", "scaling", "sparse", "stream"]
 SUITES = [*SPEED, "scoreboard", "coverage"]
 
 

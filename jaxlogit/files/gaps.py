@@ -1,4 +1,4 @@
-"""The marks for a missing value that a user names, matched by text or by value."""
+"""The marks for a missing value: the usual ones, and those that a user names."""
 
 import numbers
 import re
@@ -10,6 +10,27 @@ import pandas as pd
 
 from jaxlogit.errors import DataError
 
+STANDARD_MARKS = {
+    "",
+    "NA",
+    "na",
+    "#NA",
+    "<NA>",
+    "NaN",
+    "nan",
+    "NULL",
+    "null",
+    "\\N",
+    ".",
+    "..",
+    "?",
+}
+STANDARD_MARKS |= {
+    f.format(n, a) for f in ("{}/{}", "{}.{}.", "#{}/{}") for n in "Nn" for a in "Aa"
+}
+# Among levels these are answers, such as a negative test. Among measurements they are gaps.
+DOUBTFUL_MARKS = {"-", "--", "–", "—", "none", "null", "missing", "unknown"}
+
 # Numbers with one reading in every locale. 1,000 has two, and 00 or a long run of digits is a code.
 _PLAIN = r"[+−-]?(0([.,][0-9]*)?|[1-9][0-9]{0,14}([.,]([0-9]{0,2}|[0-9]{4,}))?)"
 
@@ -19,6 +40,11 @@ class Gaps(NamedTuple):
 
     texts: list[str]
     values: list[float]
+
+    def has(self, cell: str) -> bool:
+        """Whether the cell is one of the marks, or another way to write its number."""
+        is_plain = self.values and re.fullmatch(_PLAIN, cell)
+        return cell in self.texts or bool(is_plain and _value(cell) in self.values)
 
 
 def gaps_from(missing: object) -> Gaps:
@@ -45,25 +71,14 @@ def _value(cell: str) -> float:
     return float(cell.replace(",", ".").replace("−", "-"))
 
 
-def marked_text(cells: Any, gaps: Gaps) -> Any:
-    """Which cells of text are one of the marks, or another way to write its number."""
-    spellings = list(gaps.texts)
-    if gaps.values:
-        plain = cells[cells.str.fullmatch(_PLAIN, na=False).astype(bool)]
-        spellings += [cell for cell in plain.unique() if _value(cell) in gaps.values]
-    return cells.isin(spellings)
-
-
-def marked_values(column: Any, gaps: Gaps) -> Any:
+def marked(column: Any, gaps: Gaps) -> Any:
     """Which cells of a column that has a type are one of the marks."""
     holds = pd.api.types.infer_dtype(column)
-    if holds == "categorical":
-        labels = pd.Series([str(label).strip() for label in column.cat.categories], dtype=object)
-        return column.cat.codes.isin(np.flatnonzero(marked_text(labels, gaps)))
     if holds in ("integer", "floating"):
         # Stata's usual float is single precision, where 99.9 is another number.
         precision = np.float32 if str(column.dtype).lower() == "float32" else np.float64
         return column.isin(np.array(gaps.values, precision))
-    if holds in ("string", "date", "datetime", "datetime64"):
-        return marked_text(column.astype("string"), gaps)
+    if holds in ("string", "categorical", "decimal", "date", "datetime", "datetime64"):
+        cells = column.astype("string").str.strip()
+        return cells.isin([cell for cell in cells.dropna().unique() if gaps.has(cell)])
     return pd.Series(False, column.index)

@@ -14,7 +14,7 @@ from jaxlogit.runtime.progress import progress
 
 PathLike = str | os.PathLike[str]
 
-_SUFFIXES = (".parquet", ".pq")
+_SUFFIXES = (".parquet", ".pq", ".parq", ".pqt")
 _BUFFER_BYTES = 2**20  # for each column; without a buffer, Arrow reads a whole row group at once
 
 
@@ -24,6 +24,7 @@ class _File(NamedTuple):
     columns: tuple[str, ...]
     partition: dict[str, Any]  # from directories such as year=2024
     version: tuple[int, int]
+    index: tuple[str, ...] = ()  # the columns that pandas saved its index in
 
 
 class ParquetFiles:
@@ -40,11 +41,19 @@ class ParquetFiles:
             raise DataError(f"chunk_rows must be a whole number from 1 up, not {chunk_rows!r}.")
         self.chunk_rows = int(chunk_rows)
         sources = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-        self._files = [file for source in sources for file in _find(source)]
-        if not self._files:
+        if not sources:
             raise DataError("The list of Parquet files is empty.")
+        roots = {path: root for source in sources for path, root in _find(source).items()}
+        # A link can lead to a file a second time, which must not count its rows twice.
+        firsts = set({path.resolve(): path for path in reversed(roots)}.values())
+        roots = {path: root for path, root in roots.items() if path in firsts}
+        self._files = list(map(_describe, roots, _partitions(roots)))
         self.n_rows = sum(file.n_rows for file in self._files)
         self.columns = list(dict.fromkeys(name for file in self._files for name in file.columns))
+
+    @property
+    def row_names(self) -> list[str]:
+        return [name for file in self._files for name in file.index]
 
     @classmethod
     def from_path(cls, path: PathLike) -> "ParquetFiles":
@@ -66,7 +75,7 @@ class ParquetFiles:
         start = 0
         with progress(self.n_rows, "Reading Parquet") as advance:
             for table in self._tables(columns):
-                frame = table.to_pandas(split_blocks=True, ignore_metadata=True, use_threads=False)
+                frame = from_arrow(table, split_blocks=True)
                 frame.index = pd.RangeIndex(start, start + len(table))
                 start += len(table)
                 yield frame
@@ -87,34 +96,84 @@ class ParquetFiles:
             yield _joined(waiting, self._files[-1])
 
 
-def _find(source: PathLike) -> list[_File]:
+def from_arrow(table: Any, split_blocks: bool = False) -> pd.DataFrame:
+    """`to_pandas`, but long integers beside a gap do not become floats, where they would merge."""
+    import pyarrow as pa
+
+    numbered = table.rename_columns(list(map(str, range(table.num_columns))))  # names may repeat
+    frame = numbered.to_pandas(split_blocks=split_blocks, ignore_metadata=True, use_threads=False)
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    for j, column in enumerate(table.columns):
+        if column.null_count and column.type in nullable and frame[str(j)].abs().max() >= 2**53:
+            frame[str(j)] = column.to_pandas(types_mapper=nullable.get)
+    frame.columns = table.column_names
+    return frame
+
+
+def saved_index(schema: Any) -> list[str]:
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in index if name in schema.names]
+
+
+def _find(source: PathLike) -> dict[Path, Path]:
+    """Each file, and the folder below which directories such as year=2024 are columns."""
     path = Path(source).expanduser().absolute()
-    if path.is_file():
-        return [_describe(path, {})]
-    if path.is_dir():
-        paths = sorted(each for each in path.rglob("*") if _is_data(each, path))
-        files = [_describe(*each) for each in zip(paths, _partitions(paths, path), strict=True)]
+    if path.exists():
+        root, matches = path if path.is_dir() else path.parent, [path]
     else:
-        matches = sorted(glob.glob(str(path), recursive=True))
-        files = [_describe(Path(match), {}) for match in matches if os.path.isfile(match)]
+        root = next((folder for folder in path.parents if not glob.has_magic(str(folder))), path)
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = [each for each in matches if not _is_hidden(each.relative_to(root).parts)]
+    files = [path] if path.is_file() else [file for each in matches for file in _walk(each, ())]
     if not files:
         raise DataError(f"No Parquet files were found at {os.fspath(source)!r}.")
-    return files
+    return dict.fromkeys(files, root)
 
 
-def _is_data(path: Path, root: Path) -> bool:
-    hidden = any(part.startswith(("_", ".")) for part in path.relative_to(root).parts)
-    return path.suffix.lower() in _SUFFIXES and not hidden and path.is_file()
+def _is_hidden(names: Iterable[str]) -> bool:
+    """Writers keep their logs and unfinished files under such names."""
+    return any(name.startswith(("_", ".")) and "=" not in name for name in names)
 
 
-def _partitions(paths: Sequence[Path], root: Path) -> list[dict[str, Any]]:
+def _walk(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """The Parquet files at `path`, known by their first bytes, and through links too."""
+    if path.is_dir():
+        if (real := path.resolve()) not in above:
+            for child in sorted(path.iterdir()):
+                yield from () if _is_hidden([child.name]) else _walk(child, (*above, real))
+        return
+    try:
+        with path.open("rb") as file:
+            if path.suffix.lower() in _SUFFIXES or file.read(4) == b"PAR1":
+                yield path
+    except OSError as error:
+        raise DataError(f"Cannot open {path}: {error.strerror}.") from None
+
+
+def _partitions(roots: dict[Path, Path]) -> list[dict[str, Any]]:
     """Each file's values of the columns that its directories stand for."""
-    if not any("=" in str(path.parent.relative_to(root)) for path in paths):
-        return [{} for _ in paths]
+    base = Path(os.path.commonpath(list(roots.values())))
+    if not any("=" in str(path.parent.relative_to(base)) for path in roots):
+        return [{} for _ in roots]
+    import pyarrow as pa
     import pyarrow.dataset as ds
 
-    dataset = ds.dataset(list(map(str, paths)), partitioning="hive", partition_base_dir=str(root))
-    return [ds.get_partition_keys(each.partition_expression) for each in dataset.get_fragments()]
+    def keys(partitioning: Any) -> list[dict[str, Any]]:
+        found = ds.dataset(
+            [*map(str, roots)], partitioning=partitioning, partition_base_dir=str(base)
+        )
+        return [ds.get_partition_keys(each.partition_expression) for each in found.get_fragments()]
+
+    try:
+        typed = keys("hive")
+        names = list(dict.fromkeys(name for each in typed for name in each))
+        texts = keys(ds.partitioning(pa.schema([(n, pa.string()) for n in names]), flavor="hive"))
+    except pa.ArrowException as error:
+        raise DataError(f"The files under {base} cannot be read as Parquet: {error}") from error
+    for name in names:  # site=07 and site=7 are two sites
+        if len({each.get(name) for each in typed}) < len({each.get(name) for each in texts}):
+            typed = [a | {name: b.get(name)} for a, b in zip(typed, texts, strict=True)]
+    return typed
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -131,11 +190,9 @@ def _describe(path: Path, partition: dict[str, Any]) -> _File:
             schema, n_rows = file.schema_arrow, file.metadata.num_rows
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{path} cannot be read as Parquet: {error}") from error
-    require_distinct(schema.names)
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
     partition = {name: value for name, value in partition.items() if name not in schema.names}
-    columns = (*(name for name in schema.names if name not in index), *partition)
-    return _File(path, n_rows, columns, partition, _version(path))
+    columns = (*schema.names, *partition)
+    return _File(path, n_rows, columns, partition, _version(path), tuple(saved_index(schema)))
 
 
 def _require_readable(file: _File, columns: Sequence[str]) -> None:
@@ -143,6 +200,7 @@ def _require_readable(file: _File, columns: Sequence[str]) -> None:
         raise DataError(f"{file.path} has changed or gone since it was first read. Fit again.")
     if absent := [name for name in columns if name not in file.columns]:
         raise DataError(f"{file.path} has no column {absent[0]!r}, which other files have.")
+    require_distinct(name for name in file.columns if name in columns)
 
 
 def _read(file: _File, columns: Sequence[str], batch_rows: int) -> Iterator[Any]:

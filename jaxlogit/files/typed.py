@@ -1,62 +1,129 @@
-"""Read Parquet and Stata files, which record each column's type, so that nothing is inferred."""
+"""Read Parquet, Stata, SPSS and SAS files, which record each column's type."""
 
 import io
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from jaxlogit.errors import DataError
-from jaxlogit.files.cells import checked_names
-from jaxlogit.files.gaps import Gaps, marked_values
+from jaxlogit.files.gaps import Gaps, marked
+from jaxlogit.files.layout import tidy_names
+from jaxlogit.files.parquet import from_arrow, saved_index
+from jaxlogit.files.written import Written
+
+Labels = Mapping[Any, str]  # by code
 
 
-def read_typed(content: bytes, name: str, kind: str, gaps: Gaps | None) -> pd.DataFrame:
-    """The file's table, with the cells that hold one of the marks made missing."""
+def read_typed(
+    content: bytes, name: str, kind: str, gaps: Gaps | None, encoding: str | None
+) -> pd.DataFrame:
+    """The file's table, with its value labels, and the cells that hold a mark made missing."""
     try:
-        table: Any = (pd.read_parquet if kind == "Parquet" else pd.read_stata)(io.BytesIO(content))
-    except Exception as error:  # Neither reader has one kind of error for a damaged file.
+        if kind == "Parquet":
+            table, labels = _read_parquet(content), {}
+        elif kind == "Stata":
+            table, labels = _read_stata(content)
+        else:
+            table, labels = _read_with_readstat(content, kind, encoding)
+    except ImportError:
+        raise DataError(
+            f"{name} is an {kind} file, which needs the spss-sas extra: pip install pyreadstat."
+        ) from None
+    except Exception as error:  # No reader has one kind of error for a damaged file.
         raise DataError(f"Cannot read {name} as a {kind} file: {error}") from error
     if table.empty:
         raise DataError(f"There is no table in {name}: it has no rows.")
-    if kept := [level for level in table.index.names if level and level not in table.columns]:
-        table = table.reset_index(kept)
-    table.columns = checked_names(dict(enumerate(map(str, table.columns))), name)
-    table.index = pd.RangeIndex(1, len(table) + 1)
-    codes: Any = None
-    if kind == "Stata" and gaps is not None and gaps.values:  # Labels hide the codes under them.
-        codes = pd.read_stata(io.BytesIO(content), convert_categoricals=False)
-        codes.index, codes.columns = table.index, table.columns
-    for label, column in table.items():
-        holds = pd.api.types.infer_dtype(column)
-        if holds == "decimal":
-            table[label] = column.astype(float)
-        elif holds == "string":  # Stata's missing text is the empty string.
-            table[label] = column.str.strip().replace("", None)
+    attrs, names = table.attrs, tidy_names(map(str, table.columns))
+    table.attrs, table.index = {}, pd.RangeIndex(1, len(table) + 1)
+    columns, written = [], {}
+    for tidy, (label, column) in zip(names, table.items(), strict=True):
+        columns.append(_column(column, labels.get(label, {}), gaps))
         if gaps is not None:
-            marked = marked_values(table[label], gaps)
-            if codes is not None and holds == "categorical":
-                marked = marked | marked_values(codes[label], gaps)
-            if marked.any():
-                table[label] = _without(table[label], marked)
-        if kind == "Stata" and holds == "categorical":
-            table[label] = _unless_partly_labelled(table[label])
+            written[tidy] = partial(_marks, column, columns[-1])
+    table = pd.DataFrame(dict(enumerate(columns))).set_axis(names, axis=1)
+    table.attrs = attrs | ({"written": Written(table.index, written)} if written else {})
     return table
 
 
-def _without(column: Any, marked: Any) -> Any:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        gone = set(column[marked].unique())
-        return column.cat.set_categories([c for c in column.cat.categories if c not in gone])
-    return column.mask(marked)
+def _marks(stored: Any, read: Any) -> tuple[Any, Any]:
+    """The cells and values for `Written`, which differ only where `missing` made a gap."""
+    cells = stored.where(read.isna(), read.astype(object)).astype("string").fillna("")
+    return pa.array(cells.str.removesuffix(".0")), pa.array(read)
 
 
-def _unless_partly_labelled(column: Any) -> Any:
-    """An age with a label on 99 is no factor. As text, it is refused if a model uses it."""
-    levels = list(column.cat.categories)
-    labelled = [isinstance(level, str) for level in levels]
-    if all(labelled):
+def _read_parquet(content: bytes) -> pd.DataFrame:
+    import pyarrow.parquet as pq
+
+    stored = pq.ParquetFile(pa.BufferReader(content)).read()
+    index = saved_index(stored.schema)
+    # The index comes first, as in a CSV file. One without a name is only the rows' old numbers.
+    named = [name for name in index if not name.startswith("__index_level_")]
+    others = [j for j, name in enumerate(stored.column_names) if name not in index]
+    table = from_arrow(stored.select([*map(stored.column_names.index, named), *others]))
+    table.attrs = {"row_names": named} if named else {}
+    return table
+
+
+class _WholeReads(io.BytesIO):
+    """Ends early at stray bytes, such as the line end that a download can add."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        return b"" if size == 4 and len(data) < size else data
+
+
+def _read_stata(content: bytes) -> tuple[pd.DataFrame, dict[Any, Labels]]:
+    # pandas would apply the labels itself, but refuses a file in which two codes share one.
+    reader: Any = pd.read_stata(_WholeReads(content), iterator=True, convert_categoricals=False)
+    with reader:
+        table, sets = reader.read(), reader.value_labels()
+        return table, {c: sets.get(s, {}) for c, s in zip(table, reader._lbllist, strict=True)}
+
+
+def _read_with_readstat(
+    content: bytes, kind: str, encoding: str | None
+) -> tuple[pd.DataFrame, dict[Any, Labels]]:
+    import pyreadstat
+
+    read: Any = pyreadstat.read_sav
+    if kind == "SAS":
+        read = pyreadstat.read_xport if content.startswith(b"HEADER") else pyreadstat.read_sas7bdat
+    table, about = read(io.BytesIO(content), encoding=encoding)
+    return table, about.variable_value_labels
+
+
+def _column(column: Any, labels: Labels, gaps: Gaps | None) -> Any:
+    holds = pd.api.types.infer_dtype(column)
+    if holds == "decimal" and column.astype(float).nunique() == column.nunique():
+        column = column.astype(float)
+    elif holds == "string":  # These programs' missing text is the empty string.
+        column = column.str.strip()
+        column = column.mask(column == "")
+    if gaps is not None:
+        by_label = [code for code, label in labels.items() if gaps.has(label.strip())]
+        if (is_gap := marked(column, gaps) | column.isin(by_label)).any():
+            gone = column[is_gap].unique()
+            is_long = column.dtype.kind in "iu" and np.abs(column).max() > 2**53
+            column = (column.convert_dtypes() if is_long else column).mask(is_gap)
+            if holds == "categorical":
+                column = column.cat.remove_categories(list(gone))
+    return _labelled(column, labels) if labels else column
+
+
+def _labelled(column: Any, labels: Labels) -> Any:
+    """A category in the order of the codes. An age with a label on 99 is none: it becomes text."""
+    codes = sorted(column.dropna().unique())
+    if not any(code in labels for code in codes):
         return column
-    if not any(labelled):
-        return pd.to_numeric(column.astype(object))
-    texts = {v: v if isinstance(v, str) else str(v).removesuffix(".0") for v in levels}
+    shown = {code: str(code).removesuffix(".0") for code in codes}
+    texts = {code: labels.get(code, "").strip() or shown[code] for code in codes}
+    uses = Counter(texts.values())
+    texts = {code: f"{t} ({shown[code]})" if uses[t] > 1 else t for code, t in texts.items()}
+    if all(code in labels for code in codes):
+        return column.map(texts).astype(pd.CategoricalDtype(list(texts.values()), ordered=True))
     return column.astype(object).map(texts).astype(object)

@@ -1,0 +1,176 @@
+"""Find the table in a grid of text cells: its header, and the rows under it."""
+
+import re
+import string
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute
+
+from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import STANDARD_MARKS
+from jaxlogit.files.numerals import is_number
+
+pc: Any = pyarrow.compute  # its functions are made on import, out of a type checker's sight
+
+_TOP_ROWS = 200
+_LOOKALIKES = {0xA0: " ", 0x200B: "", 0xFEFF: ""} | {
+    ord(letter) + 0xFEE0: letter for letter in string.ascii_letters + string.digits + "."
+}
+_NAME_THE_SEPARATOR = "name the separator (separator= or --separator)"
+
+
+class Grid(NamedTuple):
+    """A file's cells, trimmed and padded to a rectangle."""
+
+    cells: Any  # One Arrow array, column after column, so that a wide file takes few calls.
+    lines: np.ndarray  # The number of each row in the file.
+    lengths: np.ndarray | None = None  # Text only: how many cells each row has.
+    separator: str | None = None
+    quoted_names: bool = False  # Text only: whether the last row starts with a quote.
+    stored: np.ndarray | None = None  # Sheets only, columns × rows: which cells are not text.
+
+    def column(self, j: int) -> Any:
+        return self.cells.slice(j * len(self.lines), len(self.lines))
+
+    def rows(self, rows: Any) -> np.ndarray:
+        places = np.add.outer(rows, np.arange(0, len(self.cells), len(self.lines)))
+        return np.array(self.cells.take(places.ravel()).to_pylist(), object).reshape(places.shape)
+
+
+class Layout(NamedTuple):
+    names: dict[int, str]  # by position in the grid
+    rows: np.ndarray
+    row_names: list[str]  # the columns without a name on the left
+
+
+def as_seen(cell: str) -> str:
+    """One spelling for text that looks the same: accents, odd spaces and full-width letters."""
+    if cell.isascii():
+        return cell
+    return unicodedata.normalize("NFC", cell).translate(_LOOKALIKES).strip()
+
+
+def tidy_names(header: Iterable[str]) -> list[str]:
+    return [" ".join(as_seen(cell).split()) or f"column_{j}" for j, cell in enumerate(header, 1)]
+
+
+def find_table(grid: Grid, source: str) -> Layout:
+    if not len(grid.cells):
+        raise empty(source)
+    filled = pc.binary_length(grid.cells).to_numpy().reshape(-1, len(grid.lines)) > 0
+    counts = filled.sum(axis=0)
+    rows = np.flatnonzero(counts)
+    if not len(rows):
+        raise empty(source)
+    top = _header_row(grid, rows[:_TOP_ROWS], counts)
+    header, rows = grid.rows(top), rows[rows > top]
+    if counts.max() > 1:
+        rows = _without_repeats(grid, _without_notes(grid, rows, counts), header)
+    if not len(rows):
+        raise DataError(f"There is no table in {source}: it has a header but no rows under it.")
+    _refuse_numbers_as_names(grid, top, rows[:20], source)
+    filled = filled[:, rows]
+    if grid.lengths is not None:
+        header = _aligned(grid, top, rows, filled, source)
+    used = np.flatnonzero((header != "") | filled.any(axis=1)).tolist()
+    names, first_named = tidy_names(header), np.argmax(header != "")
+    return Layout({j: names[j] for j in used}, rows, [names[j] for j in used if j < first_named])
+
+
+def empty(source: str) -> DataError:
+    return DataError(f"There is no table in {source}: it is empty.")
+
+
+def _header_row(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> int:
+    """The first row about as wide as the table, unless it is a title over a row of names."""
+    widest = counts[rows].max()
+    header, *later = rows[2 * counts[rows] >= widest]
+    for i, row in enumerate(later):
+        is_narrow = counts[header] < counts[row] or counts[header] == 1 < widest
+        set_off = not counts[row - 1] or grid.lines[row] > grid.lines[row - 1] + 1
+        if not (is_narrow or set_off or grid.rows(header)[0].startswith("# ")):
+            break
+        cells, below = grid.rows(row), grid.rows(np.array(later[i + 1 : i + 50], int))
+        below = below[(below != cells).any(axis=1)]
+        is_data = any(is_number(cell) or cell in STANDARD_MARKS for cell in cells if cell)
+        recurs = ((below == cells) & (cells != "")).any()
+        if is_data or recurs or not (is_narrow or any(map(is_number, below[:1].flat))):
+            break
+        header = row
+    return header
+
+
+def _without_notes(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Notes are lone cells of text, set off from the table by an empty row, "#" or a fence."""
+    tail = rows[rows > np.flatnonzero(counts > 1)[-1]]
+    notes = ["".join(row) for row in grid.rows(tail)]
+    if not notes or any(map(is_number, notes)):
+        return rows
+    set_off = not counts[tail[0] - 1] or notes[0].startswith(("#", "```"))
+    return rows[: -len(tail)] if set_off else rows
+
+
+def _without_repeats(grid: Grid, rows: np.ndarray, header: np.ndarray) -> np.ndarray:
+    """Files that were joined repeat their header."""
+    j = int(np.argmax(header != ""))
+    alike = np.flatnonzero(pc.equal(grid.column(j), header[j]))
+    return rows[~np.isin(rows, alike[(grid.rows(alike) == header).all(axis=1)])]
+
+
+def _refuse_numbers_as_names(grid: Grid, top: int, rows: np.ndarray, source: str) -> None:
+    header = grid.rows(top)
+    if not any(map(is_number, header)):
+        return
+    names = [
+        name
+        for name, cells in zip(header, grid.rows(rows).T, strict=True)
+        if name not in STANDARD_MARKS and 2 * sum(map(bool, map(is_number, cells))) > len(cells)
+    ]
+    # Years or question numbers in sequence are names.
+    in_sequence = all(map(str.isdecimal, names)) and set(np.diff(list(map(int, names)))) == {1}
+    if names and all(map(is_number, names)) and not in_sequence:
+        raise DataError(
+            f"Row {grid.lines[top]} of {source} holds numbers ({', '.join(names[:3])}) where the "
+            "column names should be. Add a header row above it, or, if the cells were split "
+            f"wrongly, {_NAME_THE_SEPARATOR}."
+        )
+
+
+def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source: str) -> np.ndarray:
+    """The header with each name over its cells, once every row is known to have them all."""
+    assert grid.lengths is not None
+    header, expected, lengths = grid.rows(top), grid.lengths[top], grid.lengths[rows]
+    # R writes no header cell over its row names. With commas it takes their quotes to show this,
+    # since a decimal comma in every row would look the same.
+    one_more = (lengths == expected + 1).all() and filled[expected].any()
+    may_be_names = one_more and (grid.separator != "," or grid.quoted_names)
+    if may_be_names and len(grid.column(0).take(pa.array(rows)).unique()) == len(rows):
+        return np.roll(header, 1)
+    ragged = (lengths <= np.flatnonzero(header != "")[-1]) | filled[expected:].any(axis=0)
+    if ragged.any():
+        row = rows[ragged.argmax()]
+        raise DataError(
+            f"Row {grid.lines[row]} of {source} has {grid.lengths[row]} cells, but the header in "
+            f"row {grid.lines[top]} has {expected}. Fix or remove the row, and put quotes around "
+            f"any cell that holds a {grid.separator!r}. If the cells were split wrongly, "
+            f"{_NAME_THE_SEPARATOR}."
+        )
+    if expected == 1:
+        names, cells = (re.split(r"[\s,;|:]+", grid.rows(row)[0]) for row in (top, rows[0]))
+        if len(names) == len(cells) > 1 and any(map(is_number, cells)):
+            raise DataError(
+                f"All of {source} came out as one column, {header[0]!r}: {_NAME_THE_SEPARATOR}."
+            )
+    return header
+
+
+def numbered(grid: Grid, rows: np.ndarray) -> pd.Index:
+    """The rows' numbers in the file, as a range where they are one."""
+    lines = grid.lines[rows]
+    is_range = lines[-1] - lines[0] == len(lines) - 1
+    return pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)

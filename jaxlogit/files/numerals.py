@@ -1,0 +1,40 @@
+"""Numbers as people write them, and how to tell measurements from numbered levels."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_GROUPING = " \u00a0\u202f\u2009'’"
+_PATTERNS = {
+    mark: rf"[+−-]?(?:(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPING}][0-9]{{3}})+)"
+    rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[Ii]nf|Infinity)"
+    for mark, other in (".,", ",.")
+}
+_PLAIN = {
+    mark: str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(other + _GROUPING + "+"))
+    for mark, other in (".,", ",.")
+}
+_FITS = {mark: re.compile(pattern).fullmatch for mark, pattern in _PATTERNS.items()}
+_MOST_NUMBERED_LEVELS = 24  # hours, or chromosomes
+
+is_number = re.compile("|".join(_PATTERNS.values())).fullmatch
+
+
+def readings(cell: str) -> dict[str, str]:
+    """The cell as a plain number, under each decimal mark that can read it.
+
+    >>> readings("1 234,5"), readings("1,234")
+    ({',': '1234.5'}, {'.': '1234', ',': '1.234'})
+    """
+    return {mark: cell.translate(_PLAIN[mark]) for mark, fits in _FITS.items() if fits(cell)}
+
+
+def are_well_filled(numbers: Mapping[Any, int], words: Mapping[Any, int]) -> bool:
+    """Whether values with these counts are levels, and not measurements with stray text."""
+    n_rows = sum(numbers.values()) + sum(words.values())
+    least = min(5, max(2, n_rows / 10))
+    return (
+        len(numbers) <= _MOST_NUMBERED_LEVELS
+        and all(count >= least for count in words.values())
+        and sum(count for count in numbers.values() if count < least) <= n_rows / 20
+    )

@@ -1,0 +1,219 @@
+"""Split delimited or aligned text into a grid of cells."""
+
+import itertools
+import re
+import statistics
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from jaxlogit.errors import DataError
+from jaxlogit.files.layout import Grid, empty, pc
+from jaxlogit.files.numerals import is_number
+
+# A table holds too few words to tell code pages apart, so only the commonest one competes.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_SNIFFED_LINES, _SNIFFED_BYTES = 60, 2**18
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_QUOTED_BY_R = r'"(?:[^"\\]++|\\.)*+"'  # write.table puts a backslash before an inner quote
+_UNIT_SEPARATOR = "\x1f"  # stands in where Arrow needs a single byte
+
+
+def split_text(content: bytes, name: str, separator: str | None, encoding: str | None) -> Grid:
+    data = _as_utf8(content, name, encoding)
+    if not re.search(rb'[^\s,;|"]', data):
+        raise empty(name)
+    if declared := re.match(rb'"?sep=(.)"?[,;\t ]*(?=\n)', data, re.IGNORECASE):
+        data = data[declared.end() :]  # The line end stays, so that lines keep their numbers.
+        separator = declared[1].decode() if separator is None else separator
+    separator = _SEPARATOR_NAMES.get(separator, separator) if separator is not None else None
+    separator = _sniff(_first_lines(data)) if separator is None else separator
+    if len(separator) != 1 or separator in '"\r\n':
+        raise DataError(
+            f'The separator must be one character such as ";", "tab" or "space", not {separator!r}.'
+        )
+    delimiter = separator
+    if separator == " ":
+        data, delimiter = _without_padding(data)
+    elif not separator.isascii():
+        data, delimiter = data.replace(separator.encode(), b"\x1f"), _UNIT_SEPARATOR
+    cells, lines, lengths = _parse(_with_plain_quotes(data, delimiter, name), delimiter)
+    if not separator.isascii():
+        cells = pc.replace_substring(cells, delimiter, separator)
+    quoted_names = data.startswith(b'"', data.rfind(b"\n", 0, -1) + 1)
+    return Grid(pc.ascii_trim_whitespace(cells), lines, lengths, separator, quoted_names)
+
+
+def _as_utf8(content: bytes, name: str, encoding: str | None) -> bytes:
+    data: bytes | None = content
+    if encoding is not None:
+        try:
+            data = content.decode(encoding).encode()
+        except LookupError:
+            raise DataError(f'Unknown encoding {encoding!r}. Try "utf-8" or "cp1252".') from None
+        except UnicodeError:
+            raise DataError(f"Cannot read {name} as {encoding}. Give another encoding.") from None
+    elif not content.isascii():
+        from charset_normalizer import from_bytes
+
+        # Scoring how much a table reads like prose would reject valid UTF-8 such as "≥65".
+        unscored: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": 10.0}
+        match = from_bytes(
+            content, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **unscored
+        ).best()
+        data = None if match is None else str(match).encode()
+    if data is None or b"\0" in data:
+        raise DataError(
+            f"Cannot read {name}: it is not a CSV, TSV, Excel, Parquet, Stata, SPSS or SAS table. "
+            "If it is text, name its encoding (encoding= or --encoding)."
+        )
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = data.removeprefix("\ufeff".encode()).rstrip(b"\x1a")
+    return data if data.endswith(b"\n") else data + b"\n"
+
+
+def _first_lines(data: bytes) -> list[str]:
+    """Those with any content, and with each quoted cell cut down to a pair of quotes."""
+    text = data[: data.find(b"\n", _SNIFFED_BYTES) + 1 or None].decode()
+    if '"' in text:
+        text = re.sub(rf'"(?<![^\s,;|\x1f]")(?:{_QUOTED[1:]}|[^"]*\Z)', '""', text)
+    lines = (line for line in text.split("\n") if line.strip(" \t,;|\x1f"))
+    return list(itertools.islice(lines, _SNIFFED_LINES)) or [""]
+
+
+def _longest_run(counts: list[int]) -> range:
+    """The most lines in a row with one number of separators, which is not zero."""
+    runs = (list(run) for n, run in itertools.groupby(range(len(counts)), counts.__getitem__) if n)
+    return max((range(run[0], run[-1] + 1) for run in runs), key=len, default=range(0))
+
+
+def _sniff(lines: list[str]) -> str:
+    """The separator that splits the most lines in a row alike. A tab serves a single column."""
+    if not re.search(r"[\t;,|]", lines[0]) and all(is_number(line.strip()) for line in lines[1:]):
+        return " " if len(lines[0].split()) == len(lines[-1].split()) > 1 else "\t"
+    runs = {mark: _longest_run([line.count(mark) for line in lines]) for mark in "\t;,|"}
+    best = max(runs, key=lambda mark: len(runs[mark]))
+    gaps = [
+        len(re.findall(r"[^\s,;|] +(?=[^\s,;|])", line)) if " " in line else 0 for line in lines
+    ]
+    has_columns = gaps[0] or lines[-1].startswith('"" ') or "  " in lines[-1].strip()
+    if 2 * np.count_nonzero(gaps) < len(lines) or not has_columns:
+        return best
+    run = _longest_run(gaps)
+    top = run.start - (run.start > 0 and gaps[run.start - 1] == gaps[run.start] - 1)  # row names
+    return " " if run.stop - top > len(runs[best]) and best not in lines[top] else best
+
+
+def _without_padding(data: bytes) -> tuple[bytes, str]:
+    """Text with one character between cells, and that character."""
+    if not any(padding in b"\n" + data for padding in (b"  ", b"\t", b" \n", b"\n ")):
+        return data, " "
+    lines = data.decode().split("\n")
+    if b'"' in data:
+        rows = [re.findall(rf"(?:{_QUOTED}|{_QUOTED_BY_R})(?!\S)|\S+", line) for line in lines]
+    else:
+        rows = [line.split() for line in lines]
+        if len({len(row) for row in rows if row}) > 1 and b"  " in data and b"\t" not in data:
+            rows = _cut_at_gutters(lines) or rows
+    return "\n".join(map(_UNIT_SEPARATOR.join, rows)).encode(), _UNIT_SEPARATOR
+
+
+def _cut_at_gutters(lines: list[str]) -> list[list[str]] | None:
+    """Cells that may be blank or hold spaces, if the longest block of lines is aligned."""
+    blocks = (list(block) for filled, block in itertools.groupby(lines, _has_ink) if filled)
+    block = max(blocks, key=len)
+    letters = np.array(block).view(np.uint32).reshape(len(block), -1) > ord(" ")
+    # A title may lie across the gutters, whereas a header has a gap in at least one.
+    top = next((i for i, line in enumerate(block) if "  " in line.rstrip()), 0)
+    starts = np.flatnonzero(np.diff(letters[top:].any(axis=0), prepend=False))[::2].tolist()
+    spans = list(itertools.pairwise([0, *starts[1:], None]))
+    table = {line: [line[a:b].strip() for a, b in spans] for line in block[top:]}
+    for cell in itertools.chain(*table.values()):
+        if "  " in cell or (" " in cell and all(map(is_number, cell.split()))):
+            return None
+    return [table.get(line) or [line] for line in lines] if len(spans) > 1 else None
+
+
+def _has_ink(line: str) -> bool:
+    return bool(line.strip())
+
+
+def _with_plain_quotes(data: bytes, delimiter: str, name: str) -> bytes:
+    """Quotes as Arrow expects them. It would let an unclosed one swallow the rows after it."""
+    d = rf"\x{ord(delimiter):02x}"
+    pad = "" if delimiter == " " else " *"
+    cell = rf'(?:"(?:[^"]|"")*"|{pad}(?:[^" \n{d}][^\n{d}]*)?)'
+    if b'"' not in data or _matches(data, rf"^(?:{cell}[\n{d}])*$"):
+        return data
+
+    def plain(match: re.Match[str]) -> str:
+        if match[1] or match[2]:
+            return match[1] or match[2].replace('\\"', '""')
+        row = match.string.count("\n", 0, match.start()) + 1
+        raise DataError(
+            f'Row {row} of {name} has a quote (") that does not close at the end of its cell. '
+            "Close it or remove it."
+        )
+
+    pattern = rf'(?<![^\n{d}]){pad}(?:(?:({_QUOTED})|({_QUOTED_BY_R})){pad}(?=[\n{d}])|")'
+    return re.sub(pattern, plain, data.decode()).encode()
+
+
+def _matches(data: bytes, pattern: str) -> bool:
+    return pc.match_substring_regex(pa.scalar(data, pa.large_binary()), pattern).as_py()
+
+
+def _parse(data: bytes, delimiter: str) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The cells column after column, each row's line, and each row's own length."""
+    width = statistics.mode(line.count(delimiter) for line in _first_lines(data)) + 1
+    odd: dict[int, list[str]] = {}  # titles, notes and mistakes, which Arrow hands back whole
+    split = re.compile(rf"{re.escape(delimiter)}(?:({_QUOTED})|([^{re.escape(delimiter)}]*))")
+
+    def keep(row: Any) -> str:
+        cells = split.findall(delimiter + row.text)
+        odd[row.number - 1] = [quoted[1:-1].replace('""', '"') or bare for quoted, bare in cells]
+        return "skip"
+
+    names, csv = list(map(str, range(width))), pyarrow.csv
+    table = csv.read_csv(
+        pa.BufferReader(data),
+        # Rows are numbered only without threads, and no row may be longer than a block.
+        csv.ReadOptions(use_threads=False, block_size=min(len(data), 2**30), column_names=names),
+        csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=keep,
+        ),
+        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())),
+    )
+    cells = pa.chunked_array([c for column in table.columns for c in column.chunks], "large_string")
+    n_rows = len(table) + len(odd)
+    lengths = np.full(n_rows, width)
+    if odd:
+        lengths[list(odd)] = [len(row) for row in odd.values()]
+        # One endless row must not widen all the others.
+        widest = min(lengths.max(), max(width, len(data) // n_rows) + 1)
+        cells = _with_rows(cells, odd, n_rows, widest)
+    cells, lines = cells.combine_chunks(), np.arange(1, n_rows + 1)
+    if b'"' in data and data.count(b"\n") > n_rows:  # A quoted cell can span lines.
+        breaks = pc.count_substring(cells, "\n").to_numpy().reshape(-1, n_rows).sum(axis=0)
+        lines += np.cumsum(breaks) - breaks
+    return cells, lines, lengths
+
+
+def _with_rows(cells: Any, rows: dict[int, list[str]], n_rows: int, width: int) -> Any:
+    """`cells` with `rows` put in at their positions, and all of them padded or cut to `width`."""
+    extra = [cell for row in rows.values() for cell in (row + [""] * width)[: width - 1]]
+    rests = ["".join(row[width - 1 :]) for row in rows.values()]
+    places = np.full((width, n_rows), len(cells) + len(extra) + len(rests))  # the final ""
+    if len(others := np.delete(np.arange(n_rows), list(rows))):
+        places[: len(cells) // len(others), others] = np.arange(len(cells)).reshape(-1, len(others))
+    places[:-1, list(rows)] = len(cells) + np.arange(len(extra)).reshape(len(rows), -1).T
+    places[-1, list(rows)] = len(cells) + len(extra) + np.arange(len(rows))
+    added = pa.array([*extra, *rests, ""], pa.large_string())
+    return pa.chunked_array([*cells.chunks, added]).take(places.ravel())

@@ -1,0 +1,88 @@
+"""What a file said where its table holds numbers and gaps, carried in the frame's `attrs`.
+
+250.1 and 250.10 are one number but two codes, and only the model knows which is meant.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.errors import DataError
+
+
+class Written(dict[str, Any]):
+    """To pandas an empty dict, so that a frame is copied, joined and saved without the cells."""
+
+    def __init__(self, rows: pd.Index, columns: dict[str, Callable[[], tuple[Any, Any]]]) -> None:
+        self.rows = rows
+        self.columns = columns  # each gives Arrow arrays of its cells, and of their values
+
+    def __deepcopy__(self, memo: Any) -> "Written":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+def _source(column: pd.Series) -> pd.DataFrame | None:
+    """The `cell` and `value` in each row of the file that `column` came from."""
+    written, name = column.attrs.get("written"), str(column.name)
+    if not isinstance(written, Written) or name not in written.columns:
+        return None
+    cells, values = (array.to_pandas().array for array in written.columns[name]())
+    return pd.DataFrame({"cell": cells, "value": values}, written.rows)
+
+
+def _own_cells(column: pd.Series, source: pd.DataFrame) -> Any:
+    """The cells of the column's rows, unless its values or its order have been changed."""
+    by_label = source.reindex(column.index) if column.index.dtype.kind == "i" else source[:0]
+    for rows in (by_label, source):  # by position, after reset_index
+        if len(rows) == len(column):
+            values = rows["value"].set_axis(column.index)
+            if ((values == column).fillna(False) | (values.isna() & column.isna())).all():
+                return rows["cell"].set_axis(column.index).rename(column.name)
+    return None
+
+
+def as_codes(column: pd.Series) -> pd.Series:
+    """A complete column for use as levels: its cells as text, if as numbers any would merge."""
+    if column.dtype.kind not in "iuf" or (source := _source(column)) is None:
+        return column
+    spellings = source.dropna().drop_duplicates()
+    clashes: Any = spellings[spellings.duplicated("value", keep=False)]
+    clashes = clashes[clashes["value"].isin(column)].sort_values("value")
+    if clashes.empty:
+        return column
+    if (cells := _own_cells(column, source)) is None:
+        first, second = clashes["cell"].iloc[:2]
+        raise DataError(
+            f"The file has both {first!r} and {second!r} in column {column.name!r}, but the table "
+            "has changed since, so these codes can no longer be told apart. Keep its index and "
+            "this column as they were read. If they are one value, call table.attrs.clear()."
+        )
+    return cells
+
+
+def as_levels(column: pd.Series, levels: Collection[Any]) -> pd.Series:
+    """New rows of a category with these text levels, even if read as numbers or as gaps."""
+    source = _source(column) if column.dtype.kind in "iuf" else None
+    if source is None or (cells := _own_cells(column, source)) is None:
+        return column
+    return cells.where(column.notna() | cells.isin(list(levels)))
+
+
+def holds_numerals(column: pd.Series) -> bool:
+    """Whether text is whole numbers, which the reader kept as text so that none would merge."""
+    if column.name not in column.attrs.get("numerals", ()):
+        return False
+    return all(str(cell).lstrip("-").isdecimal() for cell in column.dropna().unique())
+
+
+def missing_marks(column: pd.Series) -> list[str]:
+    """How the file wrote the column's gaps, other than by an empty cell."""
+    if (source := _source(column)) is None:
+        return []
+    marks = np.asarray(source["cell"])[np.asarray(source["value"].isna())]
+    return [mark for mark in dict.fromkeys(marks) if mark]
