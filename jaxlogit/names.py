@@ -16,6 +16,8 @@ _TOKEN = re.compile(
 )
 _NUMBER = re.compile(r"[\d.]+(?:[eE]\d*)?")
 _MODULES = ("np", "contr")
+# R's functions and keywords whose dot starts no method.
+DOTTED = ("as.factor", "is.na", "Boundary.knots", "include.lowest", "dig.lab")
 
 
 def nearest(name: Any, candidates: Iterable[Any]) -> str:
@@ -49,8 +51,12 @@ def require_distinct(names: Iterable[str], intercept: bool = False) -> None:
                 "Leave the column out, or pass intercept=False."
             )
         if name in seen:
-            raise DataError(f"More than one column is named {name!r}. Rename or drop one.")
+            raise repeated_name(name)
         seen.add(name)
+
+
+def repeated_name(name: str) -> DataError:
+    return DataError(f"More than one column is named {name!r}. Rename or drop one.")
 
 
 def quoted(name: str) -> str:
@@ -69,7 +75,7 @@ def replace_names(formula: str, replace: Callable[[str, bool], str | None]) -> s
         if word is None:
             name = match["patsy"] if match["quoted"] is None else match["quoted"]
             return match[0] if name is None else replace(name, True) or match[0]
-        if _NUMBER.fullmatch(word):
+        if _NUMBER.fullmatch(word) or (after and word in DOTTED):
             return match[0]
         if not after and (whole := replace(word, False)):
             return whole

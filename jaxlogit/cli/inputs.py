@@ -1,17 +1,17 @@
 """The files, and the names in the formula and the options as those files spell them."""
 
-import io
 import re
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
 
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded
+from jaxlogit.data.frames import column_of
+from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError
-from jaxlogit.files.reading import read_table
+from jaxlogit.files.reading import File
 from jaxlogit.names import match_case, match_name, unknown_column
 
 _PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights")
@@ -19,39 +19,34 @@ _PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights")
 
 def read_data(request: Request) -> pd.DataFrame:
     sheet = None if request.sheet is None else decoded(request.sheet)
-    return read_table(_source(request.file), sheet=sheet, **_reading(request))
+    return File.open(request.file).table(_is_used(request), sheet=sheet, **_reading(request))
 
 
 def read_new(request: Request, columns: Iterable[str]) -> pd.DataFrame:
     """The --predict file, read with those of the data's options that its format takes."""
-    source, options = _source(str(request.predict)), _reading(request)
-    while True:
-        try:
-            new = read_table(source, **options)
-            break
-        except DataError as error:
-            unsuited = re.match(r"The (\w+) option does not apply", str(error))
-            if not unsuited or options.pop(unsuited[1], None) is None:
-                advice = "Save the new rows alone in a file, as --sheet applies to the data"
-                cause = re.sub(r"Choose one \(.*--sheet\)", advice, str(error))
-                raise DataError(f"In the --predict file: {cause}") from None
-            if not isinstance(source, str):
-                source.seek(0)
-    columns = list(columns)
+    try:
+        file = File.open(str(request.predict))
+        options = {name: value for name, value in _reading(request).items() if file.takes(name)}
+        new = file.table(_is_used(request), **options)
+    except DataError as error:
+        advice = "Save the new rows alone in a file, as --sheet applies to the data"
+        cause = re.sub(r"Choose one \(.*--sheet\)", advice, str(error))
+        raise DataError(f"In the --predict file: {cause}") from None
+    columns = list(dict.fromkeys(columns))
     # Where the data has both Age and AGE, only an exact name says which one is meant.
     found = {name: match_name(name, columns) for name in new.columns}
     targets = list(found.values())
     return new.rename(columns={a: b for a, b in found.items() if targets.count(b) == 1})
 
 
-def _source(name: str) -> Any:
-    if name != "-":
-        return name
-    if sys.stdin is None:
-        raise DataError("Cannot read standard input: it is closed.")
-    content = io.BytesIO(sys.stdin.buffer.read())
-    content.name = "standard input"
-    return content
+def _is_used(request: Request) -> Callable[[str], bool]:
+    """Whether the command may need a column. A doubt about any other need not stop it."""
+    options = (getattr(request, name) or "" for name in (*_PER_ROW, "weights", "strata"))
+    typed = decoded(" ".join([request.formula, *options])).casefold()
+    has_dot = bool(re.search(r"(?<![\w)`])\.(?!\w)", typed))
+    return lambda name: (
+        has_dot or bool(re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", typed))
+    )
 
 
 def _reading(request: Request) -> dict[str, Any]:
@@ -71,7 +66,8 @@ def column(request: Request, option: str, data: pd.DataFrame) -> str | None:
 def _named(typed: str, option: str, data: pd.DataFrame) -> str:
     name = match_name(decoded(typed), data.columns)
     if name not in data.columns:
-        raise unknown_column(name, list(data.columns), "--" + option.replace("_", "-"))
+        error = unknown_column(name, list(data.columns), "--" + option.replace("_", "-"))
+        raise with_likely_cause(error, data)
     return name
 
 
@@ -81,7 +77,7 @@ def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
     names = [_named(typed, "cluster", data) for typed in request.cluster]
     keywords["cluster"] = names[0] if len(names) == 1 else names or None
     if (name := column(request, "weights", data)) is not None:
-        values: Any = data[name].dropna()
+        values: Any = column_of(data, name).dropna()
         # Survey weights taken for counts would give errors that are far too small.
         if values.dtype.kind == "f" and (values % 1 > 0).any():
             raise DataError(

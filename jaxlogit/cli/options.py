@@ -30,7 +30,7 @@ Covariances = StrEnum(
 
 File = Annotated[
     str,
-    Argument(metavar="FILE", help="A CSV, TSV, Excel, Parquet or Stata file; - is standard input."),
+    Argument(metavar="FILE", help="Text, Excel, Parquet, Stata, SPSS or SAS; - is standard input."),
 ]
 Formula = Annotated[str, Argument(metavar="FORMULA", help='In quotes, as in "low ~ age + race".')]
 Model = Annotated[str, Argument(metavar="MODEL", help="A file that jaxlogit fit --save wrote.")]

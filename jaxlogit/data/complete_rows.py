@@ -1,7 +1,8 @@
 """The complete rows of a table, in chunks. A frame in memory is a table of one chunk."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +11,14 @@ import pandas as pd
 
 from jaxlogit.data.frames import column_of, is_missing
 from jaxlogit.errors import DataError
+from jaxlogit.files.written import missing_marks
 from jaxlogit.names import listing
+
+# Groups of columns. A complete row has a value in at least one column of each.
+Needs = tuple[tuple[str, ...], ...]
+
+# What pandas, R and readr call row names that were saved as a column.
+_ROW_NAMES = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1|\s*")
 
 
 class Table(Protocol):
@@ -19,6 +27,11 @@ class Table(Protocol):
 
     @property
     def n_rows(self) -> int: ...
+
+    @property
+    def row_names(self) -> Sequence[str]:
+        """The columns that only label the rows, and so are no predictors of `y ~ .`."""
+        ...
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
         """The rows in order, with at least `columns`, divided in the same way each time."""
@@ -37,27 +50,35 @@ class MemoryTable:
     def n_rows(self) -> int:
         return len(self.frame)
 
+    @property
+    def row_names(self) -> Sequence[str]:
+        columns = self.columns
+        names = [*filter(_ROW_NAMES.fullmatch, columns), *self.frame.attrs.get("row_names", ())]
+        if columns[:1] == ["index"]:  # from reset_index or to_stata, unless it is a measurement
+            first = self.frame.iloc[:, 0]
+            names += ["index"] if first.dtype.kind in "iu" and first.is_unique else []
+        return names
+
     def chunks(self, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
         yield self.frame
 
 
 class CompleteRows:
-    """The rows of `table` that have a value in each of `required`."""
+    """The rows of `table` that have the values they need. `columns` are all that are read."""
 
-    def __init__(self, table: Table, required: Sequence[str]) -> None:
+    def __init__(self, table: Table, columns: Sequence[str] = (), needs: Needs = ()) -> None:
         require_rows(table.n_rows)
         self.table = table
         self.missing: Counter[str] = Counter()
         self.chunk_sizes: list[int] = []
         kept = np.ones(table.n_rows, bool)
         start = 0
-        for chunk in table.chunks(required):
+        for chunk in table.chunks(columns):
             complete = kept[start : start + len(chunk)]
             start += len(chunk)
-            for name in required:
-                if (missing := is_missing(column_of(chunk, name))).any():
-                    self.missing[name] += int(missing.sum())
-                    complete &= ~missing
+            for names, missing in gaps_in(chunk, needs):
+                self.missing.update(dict.fromkeys(names, int(missing.sum())))
+                complete &= ~missing
             if complete.any():
                 if not self.chunk_sizes:
                     self.first_chunk = _subset(chunk, complete)
@@ -73,8 +94,14 @@ class CompleteRows:
 
     @property
     def gaps(self) -> str:
-        """The columns with missing values, and how many each has."""
-        return listing(self.missing.most_common(), lambda gap: f"{gap[0]!r} ({gap[1]:,})")
+        """The columns with missing values, how many each has, and how its file marked them."""
+
+        def describe(gap: tuple[str, int]) -> str:
+            frame = getattr(self.table, "frame", None)
+            marks = [] if frame is None else missing_marks(column_of(frame, gap[0]))
+            return f"{gap[0]!r} ({gap[1]:,}{', marked ' * bool(marks)}{listing(marks, limit=3)})"
+
+        return listing(self.missing.most_common(), describe)
 
     def sample(self, name: str) -> pd.Series:
         return column_of(self.first_chunk, name)
@@ -102,6 +129,16 @@ class CompleteRows:
     def whole(self, columns: Sequence[str]) -> pd.DataFrame:
         parts = list(self.chunks(columns))
         return parts[0] if len(parts) == 1 else pd.concat(parts)
+
+
+def gaps_in(
+    frame: pd.DataFrame, needs: Iterable[tuple[str, ...]]
+) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+    """Each need that some rows do not meet, and those rows."""
+    for names in dict.fromkeys(needs):
+        missing = np.logical_and.reduce([is_missing(column_of(frame, name)) for name in names])
+        if missing.any():
+            yield names, missing
 
 
 def require_rows(n_rows: int) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.names import require_distinct, unknown_column
+from jaxlogit.files.parquet import from_arrow
+from jaxlogit.files.written import holds_numerals
+from jaxlogit.names import repeated_name, unknown_column
 
 # Smaller inputs are copied, so that changing them later cannot change a fit.
 COPY_BELOW_CELLS = 2_000_000
@@ -30,7 +32,7 @@ def is_frame(data: Any) -> bool:
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:
-    """A data frame of any library, or a dict of columns, as pandas with distinct text names."""
+    """A data frame of any library, or a dict of columns, as pandas with text names."""
     if not is_frame(frame):
         raise DataError(
             f"The data must be a data frame or a dict of columns, not {type(frame).__name__}."
@@ -40,7 +42,6 @@ def as_pandas(frame: Any) -> pd.DataFrame:
     elif not isinstance(frame, pd.DataFrame):
         frame = _from_other_library(frame)
     names = frame.columns.tolist()
-    require_distinct(map(str, names))
     if not all(isinstance(name, str) for name in names):
         frame = frame.copy(deep=False)
         frame.columns = [str(name) for name in names]
@@ -59,19 +60,40 @@ def _from_columns(columns: Any) -> pd.DataFrame:
             f"The columns differ in length: {short!r} has {lengths[short]:,} values "
             f"and {long!r} has {lengths[long]:,}."
         )
+    columns = {name: _keeping_digits(values) for name, values in columns.items()}
     try:
-        return pd.DataFrame(dict(columns), index=None if lengths or not columns else pd.Index([0]))
+        return pd.DataFrame(columns, index=None if lengths or not columns else pd.Index([0]))
     except (TypeError, ValueError) as error:
         raise DataError(f"The dict does not hold columns of a table: {error}") from error
 
 
+def _keeping_digits(values: Any) -> Any:
+    """Beside a gap pandas makes integers floats, in which long ones merge."""
+    is_long = isinstance(values, list) and any(type(v) is int and abs(v) > 2**53 for v in values)
+    return np.array(values, object) if is_long else values
+
+
+def as_rows(new: Any, columns: Iterable[str]) -> Any:
+    """A Series that is labelled by the model's columns is one row. Anything else stays."""
+    if isinstance(new, pd.Series) and set(columns).intersection(map(str, new.index[:10_000])):
+        label = 0 if new.name is None else new.name
+        return pd.DataFrame([new.tolist()], pd.Index([label]), new.index)
+    return new
+
+
 def _from_other_library(native: Any) -> pd.DataFrame:
     import narwhals as nw
+    import pyarrow as pa
 
+    if isinstance(native, pa.Table) and not native.schema.pandas_metadata:
+        return from_arrow(native)
     table = nw.from_native(native)
     if isinstance(table, nw.LazyFrame):
         table = table.collect()
     frame = table.to_pandas()
+    for name, dtype in table.schema.items():
+        if dtype in (nw.Int64, nw.UInt64) and name in frame and frame[name].dtype.kind == "f":
+            frame[name] = from_arrow(table.select(name).to_arrow())[name].array
     if table.implementation.is_polars():
         # Unlike an Enum, a polars Categorical lists its levels in the order it happened on them.
         for name, dtype in table.schema.items():
@@ -90,15 +112,18 @@ def require_columns(names: Iterable[str], columns: Iterable[str], wanted_by: str
 
 def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
     column = frame[name]
-    assert isinstance(column, pd.Series)  # names are distinct
+    if not isinstance(column, pd.Series):  # A repeated name does no harm until it is used.
+        raise repeated_name(name)
     return column
 
 
 def is_missing(column: pd.Series) -> np.ndarray:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biu":
+        return np.zeros(len(column), bool)
     if column.dtype.kind == "f":
         # Nullable and Arrow floats can hold NaN beside their own mark, and `isna` overlooks it.
         return np.isnan(column.to_numpy(np.float64, na_value=np.nan))
-    return column.isna().to_numpy()
+    return np.asarray(column.array.isna())
 
 
 def first_row(data: pd.Series | pd.DataFrame, where: np.ndarray) -> Any:
@@ -112,6 +137,8 @@ def require_present(column: pd.Series, what: str) -> None:
 
 
 def kind_of(column: pd.Series) -> Kind:
+    if column.dtype.kind == "O" and holds_numerals(column):
+        return "number"
     if isinstance(column.dtype, (pd.CategoricalDtype, pd.StringDtype)):
         return "label"
     if column.dtype.kind in "biuf":
@@ -133,6 +160,10 @@ def as_numbers(column: pd.Series, what: str) -> np.ndarray:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     kind = kind_of(column)
+    if kind == "label" and len(column):  # Booleans, as a text file holds them.
+        words = column.astype(str).str.lower()
+        if words.isin(["true", "false"]).all():
+            return np.asarray(words == "true", bool)
     if kind != "number":
         raise _not_numbers(column, kind, what)
     values = column.to_numpy()

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxlogit.data.frames import first_row
 from jaxlogit.data.levels import Tally, is_non_label, near_duplicates, non_labels, truth_of
 from jaxlogit.errors import DataError
+from jaxlogit.files.written import as_codes
 
 
 def holds_text(values: pd.Series) -> bool:
@@ -36,6 +37,7 @@ def refuse_near_duplicates(labels: Iterable[Any], what: str) -> None:
 
 def group_labels(values: pd.Series, what: str) -> np.ndarray:
     """The checked labels as a new array, with yes and no spelled once, as in a predictor."""
+    values = as_codes(values)
     if not holds_text(values):
         return values.to_numpy(copy=True)
     try:

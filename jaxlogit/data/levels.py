@@ -13,6 +13,8 @@ import pandas as pd
 
 from jaxlogit.data.frames import first_row, not_finite
 from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import UNSAVED_FORMULA
+from jaxlogit.files.numerals import are_well_filled
 from jaxlogit.names import listing, nearest, quoted
 from jaxlogit.runtime.memory import MAX_LEVELS
 
@@ -22,7 +24,6 @@ _LOOKS_NUMERIC = re.compile(r"\s*[-+−]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)
 _WITH_UNIT = re.compile(
     r"\s*[-+−]?[.,]?\d[\d.,]*\s*(?!th\b)((?:/?[^\W\d_]|[°$€£¥])(?:\S|\s(?!\d))*)"
 )
-_MANY_NUMBERS = 5
 _FEW_WITH_UNIT = 10
 _NON_LABELS = {"", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#n/a"}
 _NON_LABELS |= {"#spill!", "#calc!", "#error!"}
@@ -42,7 +43,10 @@ def plain(label: Any) -> Any:
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, Decimal):
-        label = float(label)
+        is_whole = label.is_finite() and label == int(label)
+        # With more digits than a float has, two decimals could become one level.
+        is_short = not label.is_finite() or Decimal(repr(float(label))) == label
+        label = int(label) if is_whole else float(label) if is_short else str(label)
     return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
@@ -76,7 +80,22 @@ class Levels:
         return {self.spelling(label): code for code, label in enumerate(self.labels)}
 
     def position(self, label: Any) -> int | None:
-        return self._positions.get(self.spelling(label))
+        position = self._positions.get(self.spelling(label))
+        return self._by_value(label) if position is None else position
+
+    def _by_value(self, label: Any) -> int | None:
+        """One file holds the level 2 as a number, and another, which also has 3+, as text."""
+        value = _value_of(label)
+        if value is None:
+            return None
+        found = [code for code, level in enumerate(self.labels) if _value_of(level) == value]
+        if len(found) > 1:
+            raise DataError(
+                f"{self.name!r} is {label!r}, which could be any of the levels "
+                f"{listing([self.labels[code] for code in found])}. Give it as text, as fitted."
+            )
+        both_text = found and isinstance(label, str) and isinstance(self.labels[found[0]], str)
+        return None if not found or (both_text and value % 1) else found[0]  # 250.10 is not 250.1
 
     def codes(self, values: pd.Series) -> np.ndarray:
         codes, seen = _distinct(values, self.name)
@@ -89,6 +108,11 @@ class Levels:
                 f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}"
             )
         return np.array(positions, dtype=np.intp)[codes]
+
+
+def _value_of(label: Any) -> Decimal | None:
+    is_plain = re.fullmatch(r"[-+]?\d{1,25}(\.\d*)?", str(label))
+    return Decimal(str(label)) if is_plain else None
 
 
 def _spelling_among_truths(label: Any) -> Any:
@@ -149,24 +173,24 @@ class Tally:
         """
         if self.declared:
             return
-        as_category = f"If it is a category, write C({quoted(self.name)}) or make it a Categorical."
         stray = {label: row for label, row in self.first_rows.items() if not _is_number(label)}
-        n_numbers = len(self.counts) - len(stray)
-        if (label := _with_shared_unit(stray, n_numbers)) is not None:
-            raise DataError(
-                f"Column {self.name!r} holds numbers with a unit, such as {label!r} in row "
-                f"{stray[label]}. Remove the unit and convert it to numbers. {as_category}"
-            )
-        if 2 * sum(self.counts[label] for label in stray) >= sum(self.counts.values()):
-            # Most results of a test can be "<25" or "ND", and the rest still be measurements.
-            if n_numbers >= _MANY_NUMBERS and n_numbers > len(stray):
+        words = {label: self.counts[label] for label in stray}
+        numbers = {label: count for label, count in self.counts.items() if label not in stray}
+        as_category = f"If it is a category, write C({quoted(self.name)}) or make it a Categorical."
+        if with_unit := _with_shared_unit(stray, len(numbers)):
+            others = {label: n for label, n in words.items() if label not in with_unit}
+            if not are_well_filled(numbers | {k: words[k] for k in with_unit}, others):
                 raise DataError(
-                    f"Column {self.name!r} has {n_numbers:,} different numbers, but also the text "
-                    f"{_cells(stray)}. Replace such cells with numbers, or empty them. "
+                    f"Column {self.name!r} holds numbers with a unit, such as {with_unit[0]!r} in "
+                    f"row {stray[with_unit[0]]}. Remove the unit and convert it to numbers. "
                     f"{as_category}"
                 )
+        mostly_words = len(words) >= len(numbers) and sum(words.values()) >= sum(numbers.values())
+        # Text that only incomplete rows have is no level: it is why the numbers came as text.
+        stray = stray or _text_among(dropped)
+        if mostly_words or (bool(words) == bool(stray) and are_well_filled(numbers, words)):
             return
-        if stray := stray or _text_among(dropped):
+        if stray:
             raise DataError(
                 f"Column {self.name!r} is mostly numbers, but has the text {_cells(stray)}. "
                 f"Correct or empty such cells. {as_category}"
@@ -199,6 +223,14 @@ class Tally:
                 f"spaces: {shown}. To merge them, write lower({name}) in the formula. "
                 f"To keep them apart, write C({name}) or make the column a pandas Categorical."
             )
+        texts = [label for label in self.counts if isinstance(label, str)]
+        for group in _grouped(texts, lambda text: _folded(text).rstrip(".,;:") or text):
+            if len(set(map(_folded, group))) > 1:
+                raise DataError(
+                    f"Column {self.name!r} has labels that differ only in final punctuation: "
+                    f"{_cells({label: self.first_rows[label] for label in group})}. Correct the "
+                    f"one that is mistyped. To keep them apart, write C({quoted(self.name)})."
+                )
 
 
 def near_duplicates(labels: Iterable[Any]) -> str:
@@ -211,7 +243,7 @@ def near_duplicates(labels: Iterable[Any]) -> str:
 
 
 def is_non_label(label: Any) -> bool:
-    return isinstance(label, str) and _folded(label) in _NON_LABELS
+    return isinstance(label, str) and (_folded(label) in _NON_LABELS or label == UNSAVED_FORMULA)
 
 
 def non_labels(what: str, rows: Mapping[Any, Any]) -> DataError:
@@ -249,13 +281,13 @@ def _text_among(parts: Iterable[pd.Series]) -> dict[Any, Any]:
     return {}
 
 
-def _with_shared_unit(texts: Collection[Any], n_numbers: int) -> str | None:
-    """A label such as "182 lb", if there are too many like it to be a few doses or sizes."""
+def _with_shared_unit(texts: Collection[Any], n_numbers: int) -> list[str]:
+    """The labels such as "182 lb", if there are too many of them to be a few doses or sizes."""
     matches = (_WITH_UNIT.fullmatch(text) for text in texts if isinstance(text, str))
     units = {match.string: match[1] for match in matches if match}
     commonest = max(_grouped(units, lambda text: _folded(units[text])), key=len, default=[])
     mostly = 2 * (len(units) + n_numbers) > len(texts) + n_numbers
-    return commonest[0] if mostly and len(commonest) > _FEW_WITH_UNIT else None
+    return commonest if mostly and len(commonest) > _FEW_WITH_UNIT else []
 
 
 def _sorted(labels: Collection[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxlogit.data import frames
 from jaxlogit.errors import DataError
+from jaxlogit.names import require_distinct
 from jaxlogit.runtime.memory import require_memory
 
 _SCAN_CELLS = 2**18
@@ -54,10 +55,12 @@ class ArrayDesign:
         return {}
 
     def matrix(self, new: Any) -> Any:
+        new = frames.as_rows(new, self.columns or ())
         if frames.is_frame(new):
             frame, names = frames.as_pandas(new), list(self.terms)
             if self.columns is not None or set(names) <= set(frame.columns):
                 frames.require_columns(names, frame.columns, "the model")
+                require_distinct(name for name in frame.columns if name in self.terms)
                 frame = frame if frame.columns.tolist() == names else frame.loc[:, names]
             X = frame_matrix(frame)
         else:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlogit.data.levels import Levels, Tally, plain, truth_of
+from jaxlogit.data.suspects import mistyped_label
 from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import DOUBTFUL_MARKS
 from jaxlogit.names import listing, nearest
 
 _EVENT_CODINGS = ({0: False, 1: True}, {-1: False, 1: True}, {"0": False, "1": True})
@@ -73,7 +75,12 @@ def _more_than_two(tally: Tally, levels: Levels) -> DataError:
     hint = ""
     if all(isinstance(label, (int, float)) for label in counts):
         hint = " For counts of successes, give trials=; for a threshold, use I(y > 10)."
+    if marks := [label for label in counts if str(label).lower() in DOUBTFUL_MARKS]:
+        hint = f" If {marks[0]!r} stands for a gap, read the file with missing={marks[0]!r}."
+    remedy = mistyped_label(levels.name, counts) or (
+        f'Correct any that are mistyped, or use loss="softmax" for several classes.{hint}'
+    )
     return DataError(
         f"The outcome {levels.name!r} has {len(counts):,} different values, not two: {shown}. "
-        f'Correct any that are mistyped, or use loss="softmax" for several classes.{hint}'
+        + remedy
     )

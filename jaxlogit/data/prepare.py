@@ -1,7 +1,4 @@
-"""From what the caller passes to a checked `Dataset`.
-
-formulaic is imported only for a formula or a frame with categories: it is slow to load.
-"""
+"""From what the caller passes to a checked `Dataset`."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,9 +12,13 @@ from jaxlogit.data import matrices as arrays
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
 from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.formulas.design import learn_design
+from jaxlogit.data.formulas.expressions import Expression
+from jaxlogit.data.formulas.learning import learn_formula
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.data.snapshots import snapshot, snapshot_beside
+from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.parquet import ParquetFiles
 from jaxlogit.names import require_distinct
@@ -128,11 +129,8 @@ def _from_frame(
     ):
         design = arrays.ArrayDesign(len(columns), intercept, columns)
     else:
-        from jaxlogit.data.formulas.design import learn_design
-        from jaxlogit.data.formulas.expressions import Expression
-
         terms = [[Expression.of_column(name)] for name in columns]
-        rows = CompleteRows(MemoryTable(predictors), ())
+        rows = CompleteRows(MemoryTable(predictors))
         design = learn_design(terms, intercept, rows, response.n_observations, from_formula=False)
     block = response.block(design.matrix(predictors), values)
     is_X = isinstance(design, arrays.ArrayDesign)
@@ -152,8 +150,6 @@ def _refuse_outcome_among(predictors: pd.DataFrame, y: pd.Series) -> None:
 def _from_formula(
     formula: str, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
 ) -> Dataset:
-    from jaxlogit.data.formulas.learning import learn_formula
-
     arguments = {role: v for role, v in request.per_row.items() if not isinstance(v, str)}
     if isinstance(data, (str, os.PathLike)):
         data = ParquetFiles.from_path(data)
@@ -168,7 +164,12 @@ def _from_formula(
         given = {
             role: as_series(v, frame, len(frame), role, index) for role, v in arguments.items()
         }
-    blocks = learn_formula(formula, table, intercept, request, given, also_required)
+    try:
+        blocks = learn_formula(formula, table, intercept, request, given, also_required)
+    except DataError as error:
+        if isinstance(table, MemoryTable):
+            raise with_likely_cause(error, table.frame) from error.__cause__
+        raise
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
     read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
     if not blocks.design.names:

@@ -13,6 +13,8 @@ from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_
 from jaxlogit.data.levels import Levels, Tally
 from jaxlogit.data.outcome import outcome_levels
 from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import UNSAVED_FORMULA
+from jaxlogit.files.written import as_codes
 from jaxlogit.runtime.memory import refuse_identifier
 
 Values = Mapping[str, pd.Series]  # some rows of "y" and of each per-row argument, by keyword
@@ -64,6 +66,10 @@ class Request:
         value = self.per_row.get(role)
         return f"{role} (column {value!r})" if isinstance(value, str) else role
 
+    def labels(self, values: Values) -> pd.Series:
+        """Classes are codes, whereas the 1 and 1.0 of a binary outcome are one number."""
+        return as_codes(values["y"]) if self.multiclass else values["y"]
+
     def numbers(self, values: Values, role: str) -> np.ndarray | None:
         if role not in values:
             return None
@@ -112,10 +118,10 @@ class Response:
         if self.levels is None:
             y, trials = request.counts(values, self.outcome.name)
         else:
-            y, trials = self.levels.codes(values["y"]).astype(np.float64), None
+            y, trials = self.levels.codes(request.labels(values)).astype(np.float64), None
         cluster = None
         if self.clusters is not None:
-            codes, labels = values["cluster"].factorize()
+            codes, labels = _cluster_labels(values["cluster"]).factorize()
             cluster = self.clusters.get_indexer(np.asarray(labels))[codes]
         offset = request.numbers(values, "offset")
         return Block(X, y, trials, request.weights(values), offset, cluster)
@@ -130,7 +136,7 @@ def learn_response(
     n_rows, n_repeated, successes, failures = 0, 0.0, 0.0, 0.0
     has_weight = False
     for values in chunks:
-        y, weights = values["y"], request.weights(values)
+        y, weights = request.labels(values), request.weights(values)
         counted = np.ones(len(y), bool) if weights is None else weights > 0
         has_weight |= bool(counted.any())
         repeats = weights if request.weight_kind == "frequency" else None
@@ -156,7 +162,7 @@ def learn_response(
         levels = None
         _require_both_outcomes(name, successes, failures)
     else:
-        if request.multiclass:
+        if request.multiclass or UNSAVED_FORMULA in tally.counts:
             tally.refuse_non_labels()
         if not labels_as_given:
             tally.refuse_near_duplicates()
@@ -184,6 +190,7 @@ class _Clusters:
         require_present(values, self.what)
         if values.dtype.kind in "fc":
             as_numbers(values, self.what)
+        values = _cluster_labels(values)
         self.parts.append(np.asarray(values.unique()))
         if holds_text(values):
             refuse_non_labels(values, self.parts[-1], self.what)
@@ -203,6 +210,13 @@ class _Clusters:
         if self.undeclared_text:
             refuse_near_duplicates(labels, self.what)
         return pd.Index(labels)
+
+
+def _cluster_labels(values: pd.Series) -> pd.Series:
+    """Whole floats as integers: joined with floats, another chunk's long integers would merge."""
+    values = as_codes(values)
+    is_whole = values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() < 2**63)).all()
+    return values.astype(np.int64) if is_whole else values
 
 
 def _refuse_rows(wrong: np.ndarray, values: pd.Series, cause: str, remedy: str) -> None:

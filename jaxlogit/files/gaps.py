@@ -30,6 +30,8 @@ STANDARD_MARKS |= {
 }
 # Among levels these are answers, such as a negative test. Among measurements they are gaps.
 DOUBTFUL_MARKS = {"-", "--", "–", "—", "none", "null", "missing", "unknown"}
+# Read like a spreadsheet's own error values, so that it stops only a model that uses the column.
+UNSAVED_FORMULA = "#NO VALUE saved with this formula: open the workbook in Excel and save it"
 
 # Numbers with one reading in every locale. 1,000 has two, and 00 or a long run of digits is a code.
 _PLAIN = r"[+−-]?(0([.,][0-9]*)?|[1-9][0-9]{0,14}([.,]([0-9]{0,2}|[0-9]{4,}))?)"

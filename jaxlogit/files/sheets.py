@@ -10,10 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.files.layout import Grid, pc
-
-# Read like a spreadsheet's own error values, so that it stops only a model that uses the column.
-UNSAVED_FORMULA = "#FORMULA with no saved value: open the workbook in Excel and save it"
 
 Rows = list[list[Any]]
 

@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import ModelSpec
-from formulaic.parser.types import Factor as Name
-from formulaic.parser.types import Term as Names
 
 from jaxlogit.data import frames
-from jaxlogit.data.complete_rows import CompleteRows
+from jaxlogit.data.complete_rows import CompleteRows, Needs, gaps_in
 from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.factors import CategoryFactor, Factor, learn_factors
+from jaxlogit.data.formulas.factors import CategoryFactor, Factor, evaluate, learn_factors
 from jaxlogit.data.matrices import as_array, empty_matrix, require_room
 from jaxlogit.errors import DataError
+from jaxlogit.files.written import as_levels
 from jaxlogit.names import require_distinct
 
 # Factors by position, each with whether it leaves out its reference. Their columns multiply.
 Product = tuple[tuple[int, bool], ...]
 
 _NAME_CELLS = 20  # a coefficient's name takes as much memory as this many rows
+_MOST_CROSSED = 14  # categories in one term: 15 would give at least 32,768 cells
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class FormulaDesign:
     factors: tuple[Factor, ...]
     products: tuple[Product, ...]
     from_formula: bool = True  # or from a frame X, which may have no missing values
+    offset: Expression | None = None  # of offset(...), unless that is just a column
 
     @property
     def columns(self) -> list[str]:
@@ -57,14 +57,15 @@ class FormulaDesign:
 
     def matrix(self, new: Any) -> np.ndarray:
         columns = self.columns
+        new = frames.as_rows(new, columns)
         if not self.from_formula and not frames.is_frame(new):
             new = _labelled(as_array(new, "X"), columns)
         frame = frames.as_pandas(new)
         frames.require_columns(columns, frame.columns, "the model")
-        complete = np.ones(len(frame), bool)
-        if self.from_formula:
-            for name in columns:
-                complete &= ~frames.is_missing(frames.column_of(frame, name))
+        if frame.attrs:
+            frame = self._with_levels_as_written(frame)
+        needs = (need for factor in self.factors for need in factor.expression.required)
+        complete = _complete(frame, tuple(needs) if self.from_formula else ())
         if len(frame) and complete.all():
             return self.build(frame)
         X = empty_matrix(len(frame), len(self.names) - self.intercept)
@@ -72,6 +73,32 @@ class FormulaDesign:
         if complete.any():
             X[complete] = self.build(frame.loc[complete, columns])
         return X
+
+    def _with_levels_as_written(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """A file with few rows can give numbers or gaps where the fitted one gave labels."""
+        frame = frame.copy(deep=False)
+        numeric = {
+            name
+            for factor in self.factors
+            for name in factor.expression.columns
+            if not isinstance(factor, CategoryFactor) or factor.expression.category_column is None
+            if name not in factor.expression.texts
+        }
+        for name, labels in self.levels.items():
+            if name not in numeric and any(isinstance(label, str) for label in labels):
+                frame[name] = as_levels(frames.column_of(frame, name), labels)
+        return frame
+
+    def offset_for(self, new: Any) -> np.ndarray:
+        """The values of the formula's `offset` for new rows: NaN where one is missing."""
+        assert self.offset is not None
+        frame = frames.as_pandas(frames.as_rows(new, self.offset.columns))
+        frames.require_columns(self.offset.columns, frame.columns, "the model's offset")
+        values, complete = np.full(len(frame), np.nan), _complete(frame, self.offset.required)
+        if complete.any():
+            found = evaluate(self.offset, frame.loc[complete]).first
+            values[complete] = frames.as_numbers(found, "offset")
+        return values
 
     def build(self, frame: pd.DataFrame) -> np.ndarray:
         """X for complete rows, a column at a time, so that nothing as large as X is held twice."""
@@ -88,6 +115,13 @@ class FormulaDesign:
                     name = self.names[j + self.intercept]
                     raise frames.not_finite(name, np.inf, frames.first_row(frame, ~finite))
         return X
+
+
+def _complete(frame: pd.DataFrame, needs: Needs) -> np.ndarray:
+    complete = np.ones(len(frame), bool)
+    for _, missing in gaps_in(frame, needs):
+        complete &= ~missing
+    return complete
 
 
 def learn_design(
@@ -126,25 +160,34 @@ def _layout(
     terms: Sequence[Sequence[int]], factors: Sequence[Factor], intercept: bool
 ) -> list[list[Product]]:
     """Each term's products, with the reference levels left out that keep the design full rank."""
-    if intercept and all(len(term) == 1 for term in terms):
-        return [[((i, factors[i].spans_intercept),)] for (i,) in terms]
-    # The answer depends only on which factors are categories, so formulaic can work it out on
-    # two stand-in rows, before a design of any size is built.
-    stand_ins = {
-        f"f{i}": pd.Categorical(["a", "b"]) if factor.spans_intercept else [0.0, 1.0]
-        for i, factor in enumerate(factors)
-    }
-    formula: list[Any] = [Names([Name("1", eval_method="literal")])] if intercept else []
-    formula += [Names([Name(f"f{i}", eval_method="lookup") for i in term]) for term in terms]
-    spec: Any = ModelSpec.from_spec(formula, output="numpy")
-    structure = spec.get_model_matrix(pd.DataFrame(stand_ins)).model_spec.structure
-    return [
-        [
-            tuple((int(each.factor.expr[1:]), each.reduced) for each in product.factors)
-            for product in term.scoped_terms
-        ]
-        for term in structure[intercept:]
-    ]
+    spanned: set[frozenset[tuple[int, bool]]] = {frozenset()} if intercept else set()
+    layout = []
+    for term in terms:
+        if sum(factors[i].spans_intercept for i in term) > _MOST_CROSSED:
+            raise DataError(f"A term crosses more than {_MOST_CROSSED} categories. Cross fewer.")
+        # A category spans its contrasts and the constant, so a term spans each product of those.
+        spans = [[(i, True), None] if factors[i].spans_intercept else [(i, False)] for i in term]
+        pieces = [tuple(filter(None, piece)) for piece in itertools.product(*spans)]
+        pieces = sorted((piece for piece in pieces if frozenset(piece) not in spanned), key=len)
+        spanned.update(map(frozenset, pieces))
+        layout.append(_merged(pieces))
+    return layout
+
+
+def _merged(pieces: Sequence[Product]) -> list[Product]:
+    """As in formulaic, a piece and its product with contrasts make one with all levels."""
+    kept: dict[Product, int] = {}
+    for age, piece in enumerate(pieces):
+        while shorter := [
+            (kept[rest], rest, k)
+            for k, (_, reduced) in enumerate(piece)
+            if reduced and (rest := piece[:k] + piece[k + 1 :]) in kept
+        ]:
+            _, rest, k = min(shorter)
+            del kept[rest]
+            piece = (*piece[:k], (piece[k][0], False), *piece[k + 1 :])
+        kept[piece] = age
+    return list(kept)
 
 
 def _columns(

@@ -1,6 +1,7 @@
 """A column or a function of columns, evaluated alike on the fitted rows, chunks and new rows."""
 
 import ast
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.complete_rows import CompleteRows
-from jaxlogit.data.formulas.transforms import FUNCTIONS
-from jaxlogit.data.frames import as_numbers, column_of, kind_of
+from jaxlogit.data.complete_rows import CompleteRows, Needs
+from jaxlogit.data.formulas.transforms import CATEGORIES, STATEFUL, functions
+from jaxlogit.data.frames import as_numbers, column_of, is_missing, kind_of
 from jaxlogit.data.levels import Levels, Tally
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.memory import refuse_identifier
+
+_GAP_FUNCTIONS = ("isna", "isnull", "notna", "notnull", "is_na", "isnan", "isfinite", "nan_to_num")
 
 
 class _Text(NamedTuple):
@@ -38,6 +41,7 @@ class Expression:
     numeric: frozenset[str] = frozenset()  # the columns that held numbers in the fit
     texts: Mapping[str, _Text] = field(default_factory=dict)
     learned: tuple[Any, ...] = ()  # states of transforms, and summaries such as x.mean()
+    needs: Needs | None = None  # if it fills or flags gaps; None: a value in every column
 
     @classmethod
     def of_column(cls, name: str) -> "Expression":
@@ -48,14 +52,20 @@ class Expression:
         return tuple(self.aliases.values())
 
     @property
+    def required(self) -> Needs:
+        return tuple((name,) for name in self.columns) if self.needs is None else self.needs
+
+    @property
     def is_column(self) -> bool:
         return self.code in self.aliases
 
     @property
     def category_column(self) -> str | None:
         """The column whose values are the labels: x in x, C(x) and lower(x)."""
+        if self.is_column:
+            return self.aliases[self.code]
         node = ast.parse(self.code, mode="eval").body
-        while isinstance(node, ast.Call) and _called(node) in ("C", "lower") and node.args:
+        while isinstance(node, ast.Call) and _called(node) in CATEGORIES and node.args:
             node = node.args[0]
         return self.aliases.get(node.id) if isinstance(node, ast.Name) else None
 
@@ -87,7 +97,7 @@ class Expression:
                 continue
             tally = Tally(name)
             for chunk in rows.chunks([name]):
-                tally.add(column_of(chunk, name))
+                tally.add(column_of(chunk, name).dropna())
             tally.refuse_numbers_as_text(rows.dropped(name))
             tally.refuse_non_labels()
             refuse_identifier(
@@ -105,20 +115,28 @@ class Expression:
         return replace(self, code=code, learned=tuple(learner.learned))
 
     def _scope(self, frame: pd.DataFrame, learned: Any) -> dict[str, Any]:
-        scope = {**FUNCTIONS, "_learned": learned, "_countable": _countable}
+        scope = functions(re.findall(r"\w+", self.code))
+        scope |= {"_learned": learned, "_countable": _countable}
         for alias, name in self.aliases.items():
             column = column_of(frame, name)
-            if name in self.texts:
-                column = self.texts[name].read(column)
-            elif name in self.numeric:
-                values = as_numbers(column, f"Column {name!r}")
-                # Integers would overflow silently in year**6, and exp(flag) would be float16.
-                is_logic = values.dtype.kind == "b" and any(sign in self.code for sign in "&|~")
-                if not is_logic and name != self.category_column:
-                    values = values.astype(np.float64, copy=False)
-                column = pd.Series(values, frame.index, copy=False)
-            scope[alias] = column
+            if self.needs is not None and (gaps := is_missing(column)).any():
+                # By position, since labels in the index may repeat.
+                present = self._read(name, column.loc[~gaps]).set_axis(np.flatnonzero(~gaps))
+                scope[alias] = present.reindex(range(len(frame))).set_axis(frame.index)
+            else:
+                scope[alias] = self._read(name, column)
         return scope
+
+    def _read(self, name: str, column: pd.Series) -> pd.Series:
+        if name in self.texts:
+            return self.texts[name].read(column)
+        if name == self.category_column or name not in self.numeric:
+            return column
+        values = as_numbers(column, f"Column {name!r}") if len(column) else np.empty(0)
+        # Integers would overflow silently in year**6, and exp(flag) would be float16.
+        if not (values.dtype.kind == "b" and any(sign in self.code for sign in "&|~")):
+            values = values.astype(np.float64, copy=False)
+        return pd.Series(values, column.index, copy=False)
 
     def _run(self, code: str, scope: dict[str, Any]) -> Any:
         try:
@@ -130,6 +148,27 @@ class Expression:
             raise DataError(
                 f"{self.name} cannot be computed. {type(error).__name__}: {error}"
             ) from error
+
+
+def needs_of(code: str, aliases: Mapping[str, str]) -> Needs | None:
+    """The values that a row needs, if the code fills or flags gaps: x.fillna(z) needs x or z."""
+    if not any(word in code for word in (*_GAP_FUNCTIONS, "fillna")):
+        return None
+    flagged: set[tuple[str, ...]] = set()
+
+    def needs(node: ast.AST) -> set[tuple[str, ...]]:
+        if isinstance(node, ast.Name):
+            return {(aliases[node.id],)} if node.id in aliases else set()
+        parts = [needs(child) for child in ast.iter_child_nodes(node)]
+        name = getattr(getattr(node, "func", None), "attr", _called(node))
+        if name == "fillna":
+            fillers = set().union(*parts[1:]) - parts[0]
+            return {own + filler for own in parts[0] for filler in fillers}
+        if name in _GAP_FUNCTIONS:
+            flagged.update(*parts)
+        return set().union(*parts)
+
+    return tuple(sorted(needs(ast.parse(code, mode="eval")) - flagged))
 
 
 class _Learner(ast.NodeTransformer):
@@ -207,13 +246,14 @@ def _is_name(node: ast.AST, names: Any) -> bool:
 
 
 def _is_stateful(node: ast.AST) -> bool:
-    return getattr(FUNCTIONS.get(_called(node)), "__is_stateful_transform__", False)
+    return _called(node) in STATEFUL
 
 
 def _is_handled(tree: ast.AST, alias: str, by_methods: bool) -> bool:
     """Whether each use says how to read the text, as C(x), lower(x) and x.str.len() do."""
     return all(
-        _called(node) in ("C", "lower")
+        _called(node) in (*CATEGORIES, "is_na")
+        or (isinstance(node, ast.Attribute) and node.attr in _GAP_FUNCTIONS)
         or (by_methods and isinstance(node, ast.Attribute) and node.attr in ("str", "astype"))
         for node in ast.walk(tree)
         if any(_is_name(child, [alias]) for child in ast.iter_child_nodes(node))

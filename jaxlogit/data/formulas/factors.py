@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
-from scipy.sparse import csc_array
 
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
@@ -15,7 +13,8 @@ from jaxlogit.data.formulas.transforms import Category
 from jaxlogit.data.frames import as_numbers, is_missing, kind_of
 from jaxlogit.data.levels import Levels, Tally, plain
 from jaxlogit.errors import DataError
-from jaxlogit.names import listing
+from jaxlogit.files.written import as_codes
+from jaxlogit.names import listing, nearest
 from jaxlogit.runtime.memory import refuse_identifier
 
 _PROBE_ROWS = 200
@@ -37,8 +36,9 @@ def evaluate(expression: Expression, frame: pd.DataFrame) -> Evaluated:
     if expression.is_column:
         return Evaluated({"": result})
     category = result if isinstance(result, Category) else None
-    result = result if category is None else category.data
-    metadata = getattr(result, "__formulaic_metadata__", None)
+    while isinstance(result, Category):
+        result = result.data
+    metadata = getattr(result, "__formulaic_metadata__", result)
     result = getattr(result, "__wrapped__", result)
     if isinstance(result, np.ndarray) and result.ndim == 2:
         fields = getattr(metadata, "column_names", None) or range(result.shape[1])
@@ -50,13 +50,15 @@ def evaluate(expression: Expression, frame: pd.DataFrame) -> Evaluated:
     columns = {suffix: _as_column(part, expression, frame) for suffix, part in parts.items()}
     if not columns or (category is not None and len(columns) > 1):
         raise DataError(f"{expression.name} gives {len(columns)} columns, which cannot be coded.")
-    return Evaluated(columns, getattr(metadata, "spans_intercept", False), category)
+    return Evaluated(columns, getattr(metadata, "spans_intercept", False) is True, category)
 
 
 def _as_column(values: Any, expression: Expression, frame: pd.DataFrame) -> pd.Series:
     if getattr(values, "shape", None) != (len(frame),):
         raise DataError(f"{expression.name} must give one value for each row.")
     column = pd.Series(getattr(values, "array", values), frame.index, copy=False)
+    if isinstance(values, pd.Series) and values.name == expression.category_column:
+        column.name, column.attrs = values.name, values.attrs  # which say how a file spelled it
     wrong = is_missing(column)
     if column.dtype.kind == "f":
         wrong = wrong | np.isinf(column.to_numpy(np.float64, na_value=np.nan))
@@ -116,6 +118,7 @@ class NumericFactor:
 class Coding(NamedTuple):
     suffixes: tuple[str, ...]
     matrix: Any  # CSC, levels × columns: dense, 50,000 levels would take 20 GB
+    indicates: tuple[int, ...] = ()  # in place of a matrix: the level that each column indicates
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,17 @@ class CategoryFactor:
         return self.codings[reduced].suffixes
 
     def values(self, frame: pd.DataFrame) -> np.ndarray:
-        return self.levels.codes(evaluate(self.expression, frame).first)
+        labels = evaluate(self.expression, frame).first
+        return self.levels.codes(as_codes(labels) if self.has_text else labels)
+
+    @property
+    def has_text(self) -> bool:
+        return any(isinstance(label, str) for label in self.levels.labels)
 
     def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
-        matrix = self.codings[reduced].matrix
+        _, matrix, indicates = self.codings[reduced]
+        if matrix is None:
+            return values == indicates[j]
         entries = slice(matrix.indptr[j], matrix.indptr[j + 1])
         by_level = np.zeros(len(self.levels.labels))
         by_level[matrix.indices[entries]] = matrix.data[entries]
@@ -156,12 +166,13 @@ def learn_factors(
             categories[i] = expression, sample.category, Tally(name)
         else:
             factors[i] = NumericFactor(expression, tuple(sample.columns), sample.spans_intercept)
-            factors[i].values(rows.first_chunk.iloc[:1])  # refuse dates before any long pass
+            if kind_of(sample.first) != "number":  # refuse dates before any long pass
+                factors[i].values(rows.first_chunk.iloc[:1])
     if categories:
         columns = [name for expression, _, _ in categories.values() for name in expression.columns]
         for chunk in rows.chunks(columns):
             for expression, _, tally in categories.values():
-                tally.add(evaluate(expression, chunk).first)
+                tally.add(as_codes(evaluate(expression, chunk).first))
     for i, (expression, category, tally) in categories.items():
         if category is None:
             column = expression.category_column
@@ -178,11 +189,19 @@ def _levels(tally: Tally, category: Category | None, n_observations: float) -> L
         tally.refuse_near_duplicates()
     levels = tally.levels()
     if category is not None and category.levels is not None:
-        chosen = {levels.position(plain(label)): plain(label) for label in category.levels}
-        chosen.pop(None, None)
+        found = ((levels.position(plain(label)), plain(label)) for label in category.levels)
+        chosen = {i: v for i, v in found if i is not None}
         if others := [label for i, label in enumerate(levels.labels) if i not in chosen]:
             raise DataError(f"{tally.name!r} also has {listing(others)}. Add them to levels=.")
         levels = replace(levels, labels=tuple(chosen.values()))
+    if category is not None and category.reference is not None:
+        labels, first = list(levels.labels), levels.position(plain(category.reference))
+        if first is None:
+            raise DataError(
+                f"{tally.name!r} has no level {category.reference!r} to be the reference. "
+                f"Its levels are {listing(labels)}.{nearest(category.reference, labels)}"
+            )
+        levels = replace(levels, labels=(labels.pop(first), *labels))
     if len(levels.labels) == 1:
         raise DataError(
             f"{tally.name!r} has one level only, {levels.labels[0]!r}, in the rows used, "
@@ -193,32 +212,41 @@ def _levels(tally: Tally, category: Category | None, n_observations: float) -> L
 
 def _category(expression: Expression, category: Category | None, levels: Levels) -> CategoryFactor:
     labels = list(levels.labels)
-    reference = labels[0]
-    try:
-        contrasts = _contrasts(None if category is None else category.contrasts)
-        if isinstance(contrasts, TreatmentContrasts):
-            compared = set(contrasts.get_coding_column_names(labels, reduced_rank=True))
-            reference = next(label for label in labels if label not in compared)
-        codings = _coding(contrasts, labels, False), _coding(contrasts, labels, True)
-    except (TypeError, ValueError) as error:
-        raise DataError(
-            f"The contrasts of {expression.name} do not suit its levels, {listing(labels)}: {error}"
-        ) from error
+    if category is None or category.contrasts is None:
+        reference, codes = labels[0], tuple(range(len(labels)))
+        codings = (
+            Coding(tuple(f"[{label}]" for label in labels), None, codes),
+            Coding(tuple(f"[T.{label}]" for label in labels[1:]), None, codes[1:]),
+        )
+    else:
+        try:
+            reference, codings = _contrasted(category.contrasts, labels)
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"The contrasts of {expression.name} do not suit its levels, "
+                f"{listing(labels)}: {error}"
+            ) from error
     spans_intercept = category is None or category.spans_intercept
     return CategoryFactor(expression, levels, codings, reference, spans_intercept)
 
 
-def _contrasts(given: Any) -> Contrasts:
-    if given is None:
-        return TreatmentContrasts()
+def _contrasted(given: Any, labels: list[Any]) -> tuple[Any, tuple[Coding, Coding]]:
+    """The reference and the codings under contrasts that the formula names."""
+    from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+    from scipy.sparse import csc_array
+
     given = given() if isinstance(given, type) else given
-    return given if isinstance(given, Contrasts) else CustomContrasts(given)
+    contrasts = given if isinstance(given, Contrasts) else CustomContrasts(given)
 
+    def coding(reduced: bool) -> Coding:
+        pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
+        fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
+        matrix = csc_array(contrasts.get_coding_matrix(labels, reduced_rank=reduced, sparse=True))
+        if matrix.shape != (len(labels), len(fields)):
+            raise ValueError("they need one row for each level.")
+        return Coding(tuple(pattern.format(name="", field=field) for field in fields), matrix)
 
-def _coding(contrasts: Contrasts, labels: list[Any], reduced: bool) -> Coding:
-    pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
-    fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
-    matrix: Any = csc_array(contrasts.get_coding_matrix(labels, reduced_rank=reduced, sparse=True))
-    if matrix.shape != (len(labels), len(fields)):
-        raise ValueError("they need one row for each level.")
-    return Coding(tuple(pattern.format(name="", field=field) for field in fields), matrix)
+    compared = set()
+    if isinstance(contrasts, TreatmentContrasts):
+        compared = set(contrasts.get_coding_column_names(labels, reduced_rank=True))
+    return next(label for label in labels if label not in compared), (coding(False), coding(True))

@@ -1,7 +1,8 @@
 """The outcome and the design of a formula, learned from a table in memory or on disk."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -24,14 +25,17 @@ class _PerRow:
     outcome: Expression
     named: Mapping[str, str]
     given: Values  # only beside a frame in memory, which is one chunk
+    computed: tuple[tuple[str, Expression], ...] = ()  # cbind() and offset()
 
     @property
     def columns(self) -> list[str]:
-        return [*self.outcome.columns, *self.named.values()]
+        computed = (name for _, each in self.computed for name in each.columns)
+        return [*self.outcome.columns, *self.named.values(), *computed]
 
     def values(self, chunk: pd.DataFrame) -> Values:
         named = {role: column_of(chunk, name) for role, name in self.named.items()}
-        return {"y": evaluate(self.outcome, chunk).first, **named, **self.given}
+        computed = {role: evaluate(each, chunk).first for role, each in self.computed}
+        return {"y": evaluate(self.outcome, chunk).first, **named, **computed, **self.given}
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def _refuse_dropped_text(
         if isinstance(source, str):
             if _is_text(rows.sample(source)):
                 refuse_text_among(rows.dropped(source), f"Column {source!r}")
-        elif _is_text(given[role].loc[rows.kept]):
+        elif role in given and _is_text(given[role].loc[rows.kept]):
             refuse_text_among([given[role]], role)
 
 
@@ -85,8 +89,17 @@ def learn_formula(
         require_columns([name], table.columns, role)
     require_columns(also_required, table.columns, "this fit")
     reserved = [*named.values(), *also_required]
-    parsed = parse(formula, table.columns, reserved)
-    rows = CompleteRows(table, list(dict.fromkeys([*parsed.columns, *reserved])))
+    parsed = parse(formula, table.columns, {*reserved, *table.row_names})
+    if twice := parsed.per_row.keys() & request.per_row.keys():
+        role = min(twice)
+        raise DataError(f"The formula gives the {role} already, so leave out {role}=.")
+    sources = {role: each.name if each.is_column else each for role, each in parsed.per_row.items()}
+    named |= {role: source for role, source in sources.items() if isinstance(source, str)}
+    request = replace(request, per_row={**request.per_row, **sources})
+    used = [parsed.outcome, *itertools.chain(*parsed.terms), *parsed.per_row.values()]
+    columns = [*(name for each in used for name in each.columns), *reserved]
+    needs = (*(need for each in used for need in each.required), *zip(reserved))
+    rows = CompleteRows(table, list(dict.fromkeys(columns)), needs)
     if rows.kept is not None:
         _refuse_dropped_text(rows, parsed.outcome, request, given)
         given = {role: values.loc[rows.kept] for role, values in given.items()}
@@ -94,9 +107,16 @@ def learn_formula(
     outcome, sample = learn_expression(parsed.outcome, rows)
     if len(sample.columns) != 1:
         raise DataError(f"The outcome {outcome.name} must be one column.")
-    per_row = _PerRow(outcome, named, given)
+    computed = {}
+    for role in sources.keys() - named.keys():
+        computed[role], values = learn_expression(parsed.per_row[role], rows)
+        if len(values.columns) != 1:
+            raise DataError(f"The {role} {computed[role].name} must be one column.")
+    per_row = _PerRow(outcome, named, given, tuple(computed.items()))
     chunks = map(per_row.values, rows.chunks(per_row.columns))
     response = learn_response(chunks, outcome.name, request, sample.category is not None)
     intercept = intercept and parsed.intercept
     design = learn_design(parsed.terms, intercept, rows, response.n_observations)
+    if "offset" in computed:
+        design = replace(design, offset=computed["offset"])
     return FormulaBlocks(rows, design, response, per_row)

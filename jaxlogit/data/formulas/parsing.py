@@ -1,46 +1,41 @@
 """A formula's text, parsed into its outcome and its terms.
 
-Column names are swapped for aliases before formulaic sees them, so no name can be read as code.
+Column names are swapped for aliases first, so no name can be read as code.
 """
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from formulaic import Formula
-from formulaic.errors import FormulaicError
-from formulaic.parser.algos.tokenize import tokenize
 
-from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.transforms import FUNCTIONS
+from jaxlogit.data.formulas.expressions import Expression, needs_of
+from jaxlogit.data.formulas.terms import Expansion, power_error, tokens_of
+from jaxlogit.data.formulas.transforms import NAMES, RECODINGS
 from jaxlogit.errors import DataError
-from jaxlogit.names import nearest, quoted, replace_names, unknown_column
+from jaxlogit.names import DOTTED, nearest, quoted, replace_names, unknown_column
 
 _ALIAS = re.compile(r"_column\d+_")
-_EXAMPLE = "as in 'y ~ age + sex'"
-_FROM_R = {
-    "offset": "An offset is not a term here: pass it as offset=, a column's name or an array.",
-    "cbind": "Put the successes on the left side, and pass the totals as trials=.",
-    "factor": "Write C(x) for a category.",
-    "as.factor": "Write C(x) for a category.",
-    "relevel": "Write C(x, contr.treatment('level')) to choose the reference.",
-    "ns": "Write cr(x, df=4, constraints='center') for a natural spline.",
+_RECODED = re.compile(rf"(?:(?:{'|'.join(RECODINGS)})\()+({_ALIAS.pattern})[,)]")
+_FROM_R = re.compile(rf"\b(?:{'|'.join(map(re.escape, DOTTED))})(?=\s*[(=])")
+_AS_IN_R = {name.replace(".", "_"): name for name in DOTTED}
+_SHOWN = re.compile(rf"{_ALIAS.pattern}|\b(?:{'|'.join(_AS_IN_R)})(?=[(=])")
+_ALONE = {
+    "offset": "offset(x) must be a term of its own, as in 'y ~ age + offset(log(t))'.",
+    "cbind": "cbind(successes, failures) must be the whole left side of the formula.",
 }
 
 Term = tuple[Expression, ...]
+Names = Mapping[str, str]  # each alias's column
 
 
 class Parsed(NamedTuple):
     outcome: Expression
     terms: list[Term]
     intercept: bool
-
-    @property
-    def columns(self) -> list[str]:
-        expressions = [self.outcome, *(factor for term in self.terms for factor in term)]
-        return list(dict.fromkeys(name for each in expressions for name in each.columns))
+    per_row: dict[str, Expression]  # the "trials" of cbind(), and the "offset"
 
 
 def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) -> Parsed:
@@ -53,119 +48,126 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
             raise unknown_column(name, columns, "the formula")
         return aliases.get(name)
 
-    text = replace_names(formula, alias_of)
-    _refuse_habits_from_r(text)
-    on_left = set(_ALIAS.findall(text.partition("~")[0]))
-    dot = [
-        alias for name, alias in aliases.items() if name not in reserved and alias not in on_left
-    ]
+    text = _FROM_R.sub(lambda name: name[0].replace(".", "_"), replace_names(formula, alias_of))
     try:
-        _check_tokens(list(tokenize(text)), names)
-        sides: Any = Formula.from_spec(text, context={"__formulaic_variables_available__": dot})
-    except DataError:
-        raise
-    except (FormulaicError, SyntaxError, ValueError, KeyError, StopIteration) as error:
-        reason = _restored(str(error).partition("\n")[0], names)
+        left, right = _sides(text, formula, names, reserved)
+    except (SyntaxError, RecursionError) as error:
+        reason = _restored(str(error.args[0]), names).rstrip(".")
         raise DataError(
-            f"The formula {formula!r} cannot be read: {reason} Put arithmetic and comparisons "
+            f"The formula {formula!r} cannot be read: {reason}. Put arithmetic and comparisons "
             "inside I(...), and back-quotes around names with spaces or signs."
-        ) from error
-    if not hasattr(sides, "lhs") or not len(sides.lhs):
-        raise DataError(f"The formula {formula!r} has no outcome on its left side, {_EXAMPLE}.")
-
-    outcomes = _terms(sides.lhs, names)
-    if [len(term) for term in outcomes] != [1] or not outcomes[0][0].columns:
+        ) from None
+    except DataError as error:
+        raise DataError(_restored(str(error), names)) from None
+    if [len(term) for term in left] != [1]:
         raise DataError(
             f"The left side of {formula!r} must be one column or one expression, such as "
-            "I(x < 10). For counts, put the successes there and pass the totals as trials=."
+            "I(x < 10). For counts, write cbind(successes, failures)."
         )
-    terms = _terms(sides.rhs, names)
-    _refuse_outcome_as_predictor(outcomes[0][0], terms)
-    return Parsed(outcomes[0][0], terms, any(str(term) == "1" for term in sides.rhs))
+
+    outcome, per_row = left[0][0], {}
+    if counts := _arguments(outcome, "cbind", 2):
+        outcome, per_row["trials"] = counts[0], f"({counts[0]}) + ({counts[1]})"
+    offsets = {term: _arguments(term[0], "offset", 1) for term in right if len(term) == 1}
+    if parts := [f"({each[0]})" for each in offsets.values() if each]:
+        per_row["offset"] = ast.unparse(ast.parse(" + ".join(parts)))
+    codes = [term for term in right if term and not offsets.get(term)]
+    factors = {code: _expression(code, names) for code in {c for term in codes for c in term}}
+    terms = [tuple(factors[code] for code in term) for term in codes]
+    expressions = {role: _expression(code, names) for role, code in per_row.items()}
+    parsed = Parsed(_expression(outcome, names), terms, () in right, expressions)
+    # I(after > before) ~ before is sound, as the predictors do not determine the outcome.
+    if {name for each in factors.values() for name in each.columns} >= {*parsed.outcome.columns}:
+        raise DataError(
+            f"The outcome's column {parsed.outcome.columns[0]!r} is also a predictor, so it would "
+            "predict itself. Remove it from the right side of the formula."
+        )
+    return parsed
 
 
-def _restored(text: str, names: Mapping[str, str]) -> str:
-    def restore(alias: re.Match[str]) -> str:
-        name = names.get(alias[0], alias[0])
-        return name if name.replace(".", "_").isidentifier() else quoted(name)
+def _sides(
+    text: str, formula: str, names: Names, reserved: Collection[str]
+) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
+    tokens = list(tokens_of(text))
+    if "|" in tokens:
+        raise DataError(
+            "A formula cannot have parts divided by |, and random effects are not supported. "
+            "For rows in groups, pass cluster=, or add the group as a term."
+        )
+    if "~" not in tokens[1:] or tokens[0] == "~":
+        raise DataError(
+            f"The formula {formula!r} has no outcome on its left side, as in 'y ~ age + sex'."
+        )
+    tilde, factor = tokens.index("~"), partial(_checked, names=names)
+    left = Expansion(tokens[:tilde], (), factor).terms(intercept=False)
+    claimed = set(_ALIAS.findall(" ".join(tokens[:tilde])))
 
-    return _ALIAS.sub(restore, text)
+    def expand() -> list[tuple[str, ...]]:
+        dot = [a for a, name in names.items() if name not in reserved and a not in claimed]
+        return Expansion(tokens[tilde + 1 :] or ["1"], dot, factor).terms(intercept=True)
 
-
-def _terms(side: Iterable[Any], names: Mapping[str, str]) -> list[Term]:
-    return [
-        tuple(_expression(factor.expr, names) for factor in term.factors)
-        for term in side
-        if str(term) != "1"
-    ]
-
-
-def _expression(code: str, names: Mapping[str, str]) -> Expression:
-    aliases = {alias: names[alias] for alias in _ALIAS.findall(code) if alias in names}
-    if not aliases:
-        raise DataError(f"{code} in the formula uses no column. To scale a column, write I(2 * x).")
-    return Expression(names.get(code) or _restored(code, names), code, aliases)
-
-
-def _refuse_habits_from_r(text: str) -> None:
-    for function in re.findall(r"([\w.]+)\s*\(", text):
-        if function in _FROM_R:
-            raise DataError(f"Formulas have no {function}(). {_FROM_R[function]}")
-
-
-def _check_tokens(tokens: Sequence[Any], names: Mapping[str, str]) -> None:
-    """Catch what formulaic would pass over, such as a power of a column or `- misspelt`."""
-    words = [token.token for token in tokens]
-    for i, token in enumerate(tokens):
-        word, kind = token.token, token.kind.value
-        if kind == "operator" and "|" in word:
-            raise DataError(
-                "A formula cannot have parts divided by |, and random effects are not supported. "
-                "For rows in groups, pass cluster=, or add the group as a term."
-            )
-        if kind == "operator" and word in ("^", "**") and i > 0:
-            alone = words[max(0, i - 3) : i : 2] == ["(", ")"] and words[i - 2] != "."
-            if alone or words[i - 1] not in (")", "."):
-                base = _restored(words[i - 2 if alone else i - 1], names)
-                raise _power_error(base, "".join(words[i + 1 : i + 2]))
-        if kind == "name" and word not in names and word != "in":
-            raise unknown_column(word, names.values(), "the formula")
-        if kind == "python":
-            _check_code(ast.parse(word.strip(), mode="eval"), names)
+    right = expand()
+    if "." in tokens:  # A column that a term recodes, or that is an offset, is used already.
+        codes = [term[0] for term in right if len(term) == 1]
+        used = {match[1] for match in map(_RECODED.match, codes) if match}
+        used |= {a for code in codes if code.startswith("offset(") for a in _ALIAS.findall(code)}
+        claimed |= used
+        right = expand() if used else right
+    return left, right
 
 
-def _check_code(tree: ast.AST, names: Mapping[str, str]) -> None:
+def _checked(token: str, names: Names) -> str:
+    """An operand in one spelling, once its columns and functions are known to exist."""
+    if token in names:
+        return token
+    if re.fullmatch(r"[\w.]+", token) and not re.fullmatch(r"[\d.]+", token):
+        raise unknown_column(token, names.values(), "the formula")
+    tree = ast.parse((token[1:-1] if token[0] == "{" else token).strip(), mode="eval")
     nodes = list(ast.walk(tree))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}  # by a lambda
     for node in nodes:
-        is_xor = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor)
-        if is_xor and isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant):
-            raise _power_error(_restored(ast.unparse(node.left), names), ast.unparse(node.right))
-        if not isinstance(node, ast.Name) or node.id in names or node.id in FUNCTIONS:
-            continue
-        if node in called:
-            hint = nearest(node.id, [f"np.{node.id}"] if hasattr(np, node.id) else FUNCTIONS)
-            raise DataError(
-                f"Formulas have no function {node.id!r}.{hint} They can call NumPy as np "
-                "and formulaic's transforms; compute anything else as a column first."
-            )
-        if node.id not in bound:
-            raise unknown_column(node.id, names.values(), "the formula")
+        match node:
+            case ast.BinOp(op=ast.BitXor(), right=ast.Constant()):
+                raise power_error(ast.unparse(node.left), ast.unparse(node.right))
+            case ast.Name(id=name) if name in names or name in NAMES or name in bound:
+                pass
+            case ast.Name(id=name) if node not in called:
+                raise unknown_column(name, names.values(), "the formula")
+            case ast.Name(id=name) if name not in _ALONE:
+                hint = nearest(name, [f"np.{name}"] if hasattr(np, name) else NAMES)
+                raise DataError(
+                    f"Formulas have no function {name!r}.{hint} They can call NumPy as np "
+                    "and the documented transforms; compute anything else as a column first."
+                )
+    return ast.unparse(tree)
 
 
-def _power_error(base: str, power: str) -> DataError:
-    return DataError(
-        f"{base}^{power} is not a power in a formula, where ^ and ** cross terms. "
-        f"Write I({base}**{power}) or poly({base}, {power})."
-    )
+def _arguments(code: str, function: str, count: int) -> list[str]:
+    """The arguments of `code`, if it is a call of `function`."""
+    call = ast.parse(code, mode="eval").body if code.startswith(f"{function}(") else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+        return []
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    if len(arguments) != count:
+        raise DataError(f"{function}() takes {count}, not {len(arguments)}. {_ALONE[function]}")
+    return list(map(ast.unparse, arguments))
 
 
-def _refuse_outcome_as_predictor(outcome: Expression, terms: Iterable[Term]) -> None:
-    # I(after > before) ~ before is sound, as the predictors do not determine the outcome.
-    read = {name for term in terms for factor in term for name in factor.columns}
-    if read.issuperset(outcome.columns):
-        raise DataError(
-            f"The outcome's column {outcome.columns[0]!r} is also a predictor, so it would "
-            "predict itself. Remove it from the right side of the formula."
-        )
+def _restored(text: str, names: Names) -> str:
+    def restore(word: re.Match[str]) -> str:
+        name = names.get(word[0], _AS_IN_R.get(word[0], word[0]))
+        return name if name.replace(".", "_").isidentifier() else quoted(name)
+
+    return _SHOWN.sub(restore, text)
+
+
+def _expression(code: str, names: Names) -> Expression:
+    if code in names:
+        return Expression(names[code], code, {code: names[code]})
+    if misplaced := re.search(r"(?<![\w.])(offset|cbind)\(", code):
+        raise DataError(_ALONE[misplaced[1]])
+    aliases = {alias: names[alias] for alias in _ALIAS.findall(code) if alias in names}
+    if not aliases:
+        raise DataError(f"{code} in the formula uses no column. To scale a column, write I(2 * x).")
+    return Expression(_restored(code, names), code, aliases, needs=needs_of(code, aliases))

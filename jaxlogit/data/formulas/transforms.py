@@ -1,11 +1,14 @@
-"""The functions that a formula can call: formulaic's, NumPy as `np`, and `lower`."""
+"""The functions that a formula can call: formulaic's, some of R's, and NumPy as `np`."""
 
+import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from formulaic.transforms import TRANSFORMS, basis_spline, stateful_transform
+import pandas as pd
 
+from jaxlogit.data.formulas import splines
 from jaxlogit.data.levels import lower
 
 
@@ -16,23 +19,91 @@ class Category(NamedTuple):
     contrasts: Any = None
     levels: Iterable[Any] | None = None
     spans_intercept: bool = True
+    reference: Any = None
 
 
-@stateful_transform
-def _bs(x: Any, *args: Any, _state: Any = None, **options: Any) -> Any:
-    """formulaic's B-splines, extended past the boundary knots by default, as R's are."""
-    return basis_spline(x, *args, _state=_state, **{"extrapolation": "extend", **options})
+def factor(x: Any, levels: Iterable[Any] | None = None) -> Category:
+    category = x if isinstance(x, Category) else Category(x)
+    return category if levels is None else category._replace(levels=levels)
 
 
-# Rows must be coded one by one from their own values, which rules out lag. Hashing would hide
-# unseen levels, and Q("name") is resolved with the other names before any evaluation.
-_LEFT_OUT = ("lag", "hashed", "Q")
+def relevel(x: Any, ref: Any) -> Category:
+    return factor(x)._replace(reference=ref)
 
-FUNCTIONS: dict[str, Any] = {
-    **{name: function for name, function in TRANSFORMS.items() if name not in _LEFT_OUT},
-    "C": Category,
-    "bs": _bs,
+
+def cut(
+    x: Any,
+    breaks: Any,
+    labels: Any = None,
+    include_lowest: bool = False,
+    right: bool = True,
+    dig_lab: int = 3,
+    _state: Any = None,
+) -> pd.Categorical:
+    """R's intervals, with its labels. A number of `breaks` divides the fitted range equally."""
+    x, state = np.asarray(x, np.float64), {} if _state is None else _state
+    if np.size(breaks) == 1:
+        if not state:
+            count, margin = int(np.ravel(breaks)[0]), np.ptp(x) / 1000
+            if not 2 <= count <= 1000:
+                raise ValueError("the number of intervals must be from 2 to 1,000.")
+            state["breaks"] = np.linspace(x.min(), x.max(), count + 1).tolist()
+            state["breaks"][0], state["breaks"][-1] = (
+                float(x.min() - margin),
+                float(x.max() + margin),
+            )
+        breaks = state["breaks"]
+    breaks = np.sort(np.asarray(breaks, np.float64))
+    if len(np.unique(breaks)) < len(breaks):
+        raise ValueError("the breaks must all differ.")
+    if labels is None:
+        spellings = ([f"{b:.{digits}g}" for b in breaks] for digits in range(dig_lab, dig_lab + 17))
+        ends = [e.replace("inf", "Inf") for e in next(s for s in spellings if len({*s}) == len(s))]
+        labels = [f"({a},{b}]" if right else f"[{a},{b})" for a, b in itertools.pairwise(ends)]
+        if include_lowest:
+            closed = 0 if right else -1
+            labels[closed] = f"[{labels[closed][1:-1]}]"
+    if np.size(labels) != len(breaks) - 1 or isinstance(labels, bool):
+        raise ValueError(f"labels must name each of the {len(breaks) - 1} intervals.")
+    codes = np.searchsorted(breaks, x, "left" if right else "right") - 1
+    if include_lowest:
+        codes[x == breaks[0 if right else -1]] = 0 if right else len(breaks) - 2
+    if (outside := (codes < 0) | (codes == len(breaks) - 1)).any():
+        raise ValueError(
+            f"{x[outside][0]:g} lies in no interval. Widen the breaks, as with -Inf and Inf, "
+            "or give include.lowest=TRUE."
+        )
+    return pd.Categorical.from_codes(codes, pd.Index(labels))
+
+
+_BUILT_IN = (abs, bool, float, int, len, list, max, min, range, round, str, sum)
+_BARE = "log log10 log2 log1p exp exp2 expm1 sqrt sin cos tan tanh floor sign trunc mean median"
+_OWN: dict[str, Any] = {
+    **{f.__name__: f for f in (*_BUILT_IN, lower, factor, relevel, cut)},
+    **{f.__name__: f for f in (splines.bs, splines.ns, splines.poly)},
+    **{name: partial(splines.cubic, name) for name in ("cr", "cs", "cc")},
+    **{name: getattr(np, name) for name in _BARE.split()},
+    **{"np": np, "TRUE": True, "FALSE": False, "Inf": np.inf, "C": Category, "as_factor": factor},
+    **{"ceiling": np.ceil, "pmin": np.minimum, "pmax": np.maximum, "ifelse": np.where},
+    "is_na": pd.isna,
+    "I": lambda x: x,
+    "c": lambda *values: [each for v in values for each in (v if np.ndim(v) else [v])],
     "exp10": lambda x: np.power(10.0, x),  # formulaic's has base and power swapped
-    "lower": lower,
-    **{f.__name__: f for f in (abs, bool, float, int, len, list, max, min, range, round, str, sum)},
 }
+# Not lag, since each row is coded from its own values, nor hashed, which hides unseen levels.
+_FORMULAIC = "center scale standardize contr Treatment Poly Sum Helmert Diff"
+
+NAMES = {*_OWN, *_FORMULAIC.split()}
+CATEGORIES = ("C", "factor", "as_factor", "relevel", "lower")
+STATEFUL = ("center", "scale", "standardize", "poly", "bs", "ns", "cr", "cs", "cc", "cut")
+RECODINGS = (*CATEGORIES, *STATEFUL)
+
+
+def functions(names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that a formula can use. formulaic is slow to load, and seldom needed."""
+    known = NAMES.intersection(names)
+    if known <= _OWN.keys():
+        return {name: _OWN[name] for name in known}
+    from formulaic.transforms import TRANSFORMS
+
+    return {name: _OWN[name] if name in _OWN else TRANSFORMS[name] for name in known}
