@@ -51,7 +51,8 @@ class FittedRows:
 
     def had(self, name: str, values: Any) -> np.ndarray:
         """Every row, with a column for each coefficient, had `name` taken these values."""
-        if name == self.model.offset_column:
+        computed = getattr(self.model.design, "offset", None)
+        if name == self.model.offset_column or (computed is not None and name in computed.columns):
             raise DataError(
                 f"{name!r} is also the offset, which is held fixed. Fit without the offset."
             )

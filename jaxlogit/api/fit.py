@@ -12,6 +12,7 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.prepare import prepare
+from jaxlogit.data.suspects import cause_of_separation
 from jaxlogit.errors import ConvergenceError, SeparationError, warn
 from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting.divergence import diverging
@@ -93,7 +94,7 @@ def fit(
 
 
 def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:
-    require_estimate(solved)
+    require_estimate(dataset, solved)
     model, aliased = solved.problem.model, solved.problem.aliased
     if aliased.any():
         names = list(itertools.compress(model.design.names, aliased))
@@ -101,15 +102,17 @@ def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:
     return Fit(Fitted(model, Estimate.of(solved, dataset, cov_kind), dataset, solved))
 
 
-def require_estimate(solved: Solved) -> None:
+def require_estimate(dataset: Dataset, solved: Solved) -> None:
     model = solved.problem.model
     if solved.cone is not None:
         moves = model.by_predictor(diverging(model, solved.cone))[~model.family.anchored]
         terms = list(itertools.compress(model.labels, moves.ravel()))
+        remedy = cause_of_separation(dataset, terms) or (
+            "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
+        )
         raise SeparationError(
             f"The data are separated: some rows' outcomes are predicted perfectly, so there is no "
-            f"finite estimate for {listing(terms, limit=12)}. Fit with penalty=jl.Firth() or "
-            "penalty=jl.L2(alpha), or merge rare categories.",
+            f"finite estimate for {listing(terms, limit=12)}. {remedy}",
             terms,
         )
     if solved.status != Status.CONVERGED:

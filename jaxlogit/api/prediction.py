@@ -24,10 +24,13 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
         assert fitted.data is not None
         return block.X, block.offset, row_index(fitted.data)
 
+    new = frames.as_rows(new, predictors(model))
     X = model.design.matrix(new)
     n, frame = X.shape[0], frames.as_pandas(new) if frames.is_frame(new) else None
     if model.has_offset:
         offset = model.offset_column if offset is None else offset
+        if offset is None and getattr(model.design, "offset", None) is not None:
+            offset = model.design.offset_for(new)  # pyright: ignore[reportAttributeAccessIssue]
         if offset is None:
             raise DataError("The model has an offset, so new rows need one too: pass offset=.")
         if isinstance(offset, int | float | np.number):
