@@ -128,7 +128,7 @@ def fit_path(
     problem = set_up(replace(specified, penalty=L1(factors, standardize)), blocks)
     null = path.null_fit(problem)
     if isinstance(null, Solved):
-        require_estimate(null)
+        require_estimate(dataset, null)
         null = null.coef
     largest = path.largest_alpha(problem, null)
     alphas = _alphas(alphas, min_ratio, largest / max(l1_ratio, 1e-3), problem)
