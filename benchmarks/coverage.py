@@ -129,7 +129,9 @@ def auc(rng, events, others, truth):
     y = np.arange(events + others) < events
     p = expit(rng.normal(size=len(y)) + y * np.sqrt(2) * ndtri(truth))
     found = (jl.evaluate(y, p, auc_method=method).auc_interval for method in ("logit", "delong"))
-    return {name: a <= truth <= b for name, (a, b) in zip(("**logit**", "DeLong"), found, strict=True)}
+    return {
+        name: a <= truth <= b for name, (a, b) in zip(("**logit**", "DeLong"), found, strict=True)
+    }
 
 
 DESIGNS = {
@@ -160,7 +162,10 @@ DESIGNS = {
 
 def coverage(design, data_sets=DATA_SETS):
     """The share of intervals that covered, by method, and how many data sets were refused."""
-    (simulate, *arguments), rng = DESIGNS[design], np.random.default_rng(zlib.crc32(design.encode()))
+    (simulate, *arguments), rng = (
+        DESIGNS[design],
+        np.random.default_rng(zlib.crc32(design.encode())),
+    )
     covered, refused = defaultdict(list), 0
     for _ in range(data_sets):
         try:

@@ -107,7 +107,9 @@ def effects_on_population(fitted: Fitted, group: Population, effects: np.ndarray
     """From the effects of the fitted rows' log weights to those of the weights that are drawn."""
     block = fitted.rows("This effect")
     weights = weights_of(block) * (1 if block.trials is None else block.trials)
-    return schemes.composition(block, group) @ (effects / np.where(weights > 0, weights, 1)[:, None])
+    return schemes.composition(block, group) @ (
+        effects / np.where(weights > 0, weights, 1)[:, None]
+    )
 
 
 def run(

@@ -233,7 +233,9 @@ class Fit(Effects):
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
         if rows_vary:
             rows, is_sampled = fitted.rows("This effect"), estimate.sample.weight_kind == "sampling"
-            se, df = with_sampled_rows(se, df, row_effects(estimand, estimate.coef), rows, is_sampled)
+            se, df = with_sampled_rows(
+                se, df, row_effects(estimand, estimate.coef), rows, is_sampled
+            )
         se = np.where(np.isnan(df), np.nan, se)
         lower, upper = _wald_limits(value, se, df, level).T
         table = {"estimate": value, "se": se, "lower": lower, "upper": upper}

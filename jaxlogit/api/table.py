@@ -243,6 +243,8 @@ def _notes(
         notes.append(f"Also adjusted for, but with no single odds ratio: {', '.join(left_out)}")
     if np.isnan(table["adjusted_odds_ratio"].to_numpy()).any():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
-    if (table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]).any():
+    if (
+        table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]
+    ).any():
         notes.append("No interval: single clusters determine this effect, so it has no error.")
     return tuple(notes)

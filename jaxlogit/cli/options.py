@@ -52,8 +52,16 @@ Weights = Annotated[
 SamplingWeights = Annotated[
     str | None, _column("Survey or inverse-probability weights, with robust errors.")
 ]
-Cluster = Annotated[list[str] | None, _column("Groups of correlated rows, such as sites. Repeat it for one label from several columns.")]
-Cov = Annotated[Covariances | None, _one_of("Model-based or robust errors. Default with clusters or survey weights: CR2.")]
+Cluster = Annotated[
+    list[str] | None,
+    _column(
+        "Groups of correlated rows, such as sites. Repeat it for one label from several columns."
+    ),
+]
+Cov = Annotated[
+    Covariances | None,
+    _one_of("Model-based or robust errors. Default with clusters or survey weights: CR2."),
+]
 
 Penalty = Annotated[Penalties | None, _one_of("firth gives finite estimates for separated data.")]
 TablePenalty = Annotated[TablePenalties | None, _one_of("Finite estimates for separated data.")]

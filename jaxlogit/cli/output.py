@@ -62,7 +62,9 @@ def fit_document(
         document["bootstrap"] = {
             "n_resamples": resamples.n_resamples,
             "seed": request.seed or 0,
-            "interval": (request.bootstrap_method or resamples._default) if "bootstrap_lower" in table else None,
+            "interval": (request.bootstrap_method or resamples._default)
+            if "bootstrap_lower" in table
+            else None,
             **resamples.counts,
             **{name: _by_term(table, f"bootstrap_{name}") for name in ("lower", "upper")},
             **({"selected": _by_term(table, "selected")} if "selected" in table else {}),

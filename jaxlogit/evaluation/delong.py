@@ -41,7 +41,9 @@ def _score_limit(auc: float, m: float, n: float, z: float) -> float:
     low, high = 0.0, min(max(auc, 0.0), 1.0)
     for _ in range(60):
         a = (low + high) / 2
-        variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
+        variance = (
+            a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
+        )
         low, high = (a, high) if (auc - a) ** 2 > z**2 * variance else (low, a)
     return float(low)
 

@@ -14,7 +14,13 @@ from jaxlogit.evaluation.tally import Tally, tally
 
 
 def evaluate(
-    y: Any, probability: Any, *, event: Any = None, weights: Any = None, level: float = 0.95, auc_method: str = "logit"
+    y: Any,
+    probability: Any,
+    *,
+    event: Any = None,
+    weights: Any = None,
+    level: float = 0.95,
+    auc_method: str = "logit",
 ) -> Evaluation:
     """Evaluate predicted probabilities of the event against the outcomes y.
 

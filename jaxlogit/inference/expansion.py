@@ -48,11 +48,17 @@ def sandwiches(solved: Solved, group: Population) -> covariance.Corrected:
     parts = list(chunks([rows], n_predictors=solved.problem.model.family.n_predictors**2))
     ends = np.cumsum([len(part.y) for part in parts])
     observations = list(zip(parts, np.split(copies, ends[:-1]), strict=True))
-    return covariance.corrected(solved, observations, len(group.counts) if is_clustered else None, "CR2")
+    return covariance.corrected(
+        solved, observations, len(group.counts) if is_clustered else None, "CR2"
+    )
 
 
 def inflation(
-    found: covariance.Corrected, slopes: np.ndarray, rescaling: np.ndarray, group: Population, is_bayesian: bool
+    found: covariance.Corrected,
+    slopes: np.ndarray,
+    rescaling: np.ndarray,
+    group: Population,
+    is_bayesian: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """By what factor the resamples' spread falls short for each value, and its degrees of freedom."""
     corrected, plain = (np.linalg.norm(slopes @ root.T, axis=1) for root in found[:2])

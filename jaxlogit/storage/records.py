@@ -15,6 +15,7 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.fit_path import Path
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.resamples import Recipe
 from jaxlogit.api.result import Fit
 from jaxlogit.core import losses, newton, penalties
 from jaxlogit.core.objective import Quadratic
@@ -31,6 +32,8 @@ from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.leverage import Spectra
+from jaxlogit.inference.satterthwaite import Satterthwaite
 from jaxlogit.inference.schemes import Population
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage import functions, trimming
@@ -88,6 +91,8 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "levels": record(levels.Levels),
     "estimate": record(Estimate),
     "sample": record(blocks.Sample),
+    "satterthwaite": record(Satterthwaite),
+    "spectra": record(Spectra),
 }
 
 FORMS: dict[str, Form] = WITHOUT_ROWS | {
@@ -102,6 +107,7 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "quadratic": record(Quadratic),
     "bootstrap": record(Bootstrap),
     "population": record(Population),
+    "recipe": record(Recipe),
     "refits": record(Refits),
     "limit": record(Limit),
     "path": record(Path),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.transforms import FUNCTIONS
+from jaxlogit.data.formulas.transforms import NAMES, functions
 from jaxlogit.errors import DataError
 
 
@@ -71,7 +71,7 @@ class _Rules:
                 return [left, right]
             case ast.Call(function, args, keywords) if self._is_modest(node):
                 name, arguments = ast.unparse(function), [*args, *(k.value for k in keywords)]
-                if name in _CALLED or (name in FUNCTIONS and name != "np"):
+                if name in _CALLED or (name in NAMES and name != "np"):
                     return arguments
                 return [function, *arguments] if isinstance(function, ast.Attribute) else None
         return list(ast.iter_child_nodes(node)) if isinstance(node, _NODES) else None
@@ -154,7 +154,7 @@ class _Rules:
             case ast.Call(function, args, keywords):
                 name = ast.unparse(function)
                 parts = [*args, *(k.value for k in keywords if k.arg != "_state")]
-                parts += [] if name in _CALLED or name in FUNCTIONS else [function]
+                parts += [] if name in _CALLED or name in NAMES else [function]
                 is_text = name in ("str", "list", "range", "lower", "C")
                 return not is_text and all(map(self._numbers, parts))
         return False
@@ -163,5 +163,5 @@ class _Rules:
 def _is_contrast(text: str) -> bool:
     holder, _, name = text.rpartition(".")
     if holder == "contr":
-        return name in vars(FUNCTIONS["contr"]) and not name.startswith("_")
+        return name in vars(functions(["contr"])["contr"]) and not name.startswith("_")
     return text in ("Treatment", "Poly", "Sum", "Helmert", "Diff")
