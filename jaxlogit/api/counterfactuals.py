@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fitted import Fitted
-from jaxlogit.api.prediction import predictors
+from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.data import frames
 from jaxlogit.data.chunks import weights_of, with_intercept
 from jaxlogit.errors import DataError
@@ -51,8 +51,7 @@ class FittedRows:
 
     def had(self, name: str, values: Any) -> np.ndarray:
         """Every row, with a column for each coefficient, had `name` taken these values."""
-        computed = getattr(self.model.design, "offset", None)
-        if name == self.model.offset_column or (computed is not None and name in computed.columns):
+        if name in offset_columns(self.model):
             raise DataError(
                 f"{name!r} is also the offset, which is held fixed. Fit without the offset."
             )
@@ -77,7 +76,7 @@ class FittedRows:
             for term, read in design.variables.items()
             if name in read
         }
-        if list(uses) == [name] and name != self.model.offset_column and not aliased.any():
+        if list(uses) == [name] and name not in offset_columns(self.model) and not aliased.any():
             return np.tile(np.eye(1, len(aliased), uses[name][0]), (len(self.shares), 1))
         values = frames.as_numbers(self.column(name), name)
         step = np.full(len(values), 1e-5 * values.std())

@@ -24,13 +24,13 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
         assert fitted.data is not None
         return block.X, block.offset, row_index(fitted.data)
 
-    new = frames.as_rows(new, predictors(model))
+    new = frames.as_rows(new, [*predictors(model), *offset_columns(model)])
     X = model.design.matrix(new)
     n, frame = X.shape[0], frames.as_pandas(new) if frames.is_frame(new) else None
     if model.has_offset:
         offset = model.offset_column if offset is None else offset
-        if offset is None and getattr(model.design, "offset", None) is not None:
-            offset = model.design.offset_for(new)  # pyright: ignore[reportAttributeAccessIssue]
+        if offset is None and model.design.offset is not None:
+            offset = model.design.offset.numbers(new)
         if offset is None:
             raise DataError("The model has an offset, so new rows need one too: pass offset=.")
         if isinstance(offset, int | float | np.number):
@@ -56,3 +56,9 @@ def row_index(data: Dataset) -> pd.Index:
 def predictors(model: Model) -> list[str]:
     """The data columns that the terms read."""
     return list(dict.fromkeys(name for names in model.design.variables.values() for name in names))
+
+
+def offset_columns(model: Model) -> list[str]:
+    """The data columns that the offset reads."""
+    computed = model.design.offset
+    return [*filter(None, [model.offset_column])] if computed is None else [*computed.columns]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fit import fit
-from jaxlogit.api.prediction import predictors
+from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import inputs, output
@@ -73,7 +73,7 @@ def run_predict(request: Request) -> None:
     model = fit._fitted.model
     if request.threshold is not None and not model.family.has_event:
         raise UsageError("--threshold is for an outcome with two values.")
-    read = [*predictors(model), *filter(None, [model.offset_column])]
+    read = [*predictors(model), *offset_columns(model)]
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}
     new = new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})

@@ -19,6 +19,15 @@ class Block(NamedTuple):
     cluster: np.ndarray | None = None  # integer codes from zero
 
 
+class Offset(Protocol):
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    def numbers(self, new: Any) -> np.ndarray:
+        """Its value in each new row: NaN where a value that it needs is missing."""
+        ...
+
+
 class Design(Protocol):
     """The columns of a model, and how to build them for new rows."""
 
@@ -48,6 +57,11 @@ class Design(Protocol):
     @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:
         """The levels of each data column that is used as a category, its reference first."""
+        ...
+
+    @property
+    def offset(self) -> Offset | None:
+        """A formula's offset(...), unless that is just a column."""
         ...
 
     def matrix(self, new: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -65,6 +65,9 @@ class MemoryTable:
 
 class CompleteRows:
     """The rows of `table` that have the values they need. `columns` are all that are read."""
+
+    # Their frequency weights, which are read only if a transform has something to learn.
+    frequencies: Callable[[], np.ndarray | None] = staticmethod(lambda: None)
 
     def __init__(self, table: Table, columns: Sequence[str] = (), needs: Needs = ()) -> None:
         require_rows(table.n_rows)
@@ -139,6 +142,11 @@ def gaps_in(
         missing = np.logical_and.reduce([is_missing(column_of(frame, name)) for name in names])
         if missing.any():
             yield names, missing
+
+
+def is_complete(frame: pd.DataFrame, needs: Iterable[tuple[str, ...]]) -> np.ndarray:
+    gaps = [missing for _, missing in gaps_in(frame, needs)]
+    return ~np.logical_or.reduce(gaps) if gaps else np.ones(len(frame), bool)
 
 
 def require_rows(n_rows: int) -> None:

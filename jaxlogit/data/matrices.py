@@ -24,6 +24,7 @@ class ArrayDesign:
     width: int
     intercept: bool
     columns: tuple[str, ...] | None = None
+    offset = None
 
     @property
     def names(self) -> tuple[str, ...]:

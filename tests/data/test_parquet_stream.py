@@ -103,7 +103,7 @@ def test_bad_sources_name_their_cause(frame, folder):
         ParquetFiles(folder, chunk_rows=0)
     with pytest.raises(DataError, match="read_table"):
         prepare("y ~ arm", "table.csv")
-    with pytest.raises(DataError, match="offset must name a column"):
+    with pytest.raises(DataError, match="offset must name one column"):
         prepare("y ~ arm", folder, offset=np.zeros(300))
 
     dataset = prepare("y ~ w", ParquetFiles(folder, chunk_rows=50))

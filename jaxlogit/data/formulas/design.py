@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
-from jaxlogit.data.complete_rows import CompleteRows, Needs, gaps_in
+from jaxlogit.data.complete_rows import CompleteRows, is_complete
 from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.factors import CategoryFactor, Factor, evaluate, learn_factors
+from jaxlogit.data.formulas.factors import CategoryFactor, Factor, learn_factors
 from jaxlogit.data.matrices import as_array, empty_matrix, require_room
 from jaxlogit.errors import DataError
 from jaxlogit.files.written import as_levels
@@ -65,7 +65,7 @@ class FormulaDesign:
         if frame.attrs:
             frame = self._with_levels_as_written(frame)
         needs = (need for factor in self.factors for need in factor.expression.required)
-        complete = _complete(frame, tuple(needs) if self.from_formula else ())
+        complete = is_complete(frame, needs if self.from_formula else ())
         if len(frame) and complete.all():
             return self.build(frame)
         X = empty_matrix(len(frame), len(self.names) - self.intercept)
@@ -89,17 +89,6 @@ class FormulaDesign:
                 frame[name] = as_levels(frames.column_of(frame, name), labels)
         return frame
 
-    def offset_for(self, new: Any) -> np.ndarray:
-        """The values of the formula's `offset` for new rows: NaN where one is missing."""
-        assert self.offset is not None
-        frame = frames.as_pandas(frames.as_rows(new, self.offset.columns))
-        frames.require_columns(self.offset.columns, frame.columns, "the model's offset")
-        values, complete = np.full(len(frame), np.nan), _complete(frame, self.offset.required)
-        if complete.any():
-            found = evaluate(self.offset, frame.loc[complete]).first
-            values[complete] = frames.as_numbers(found, "offset")
-        return values
-
     def build(self, frame: pd.DataFrame) -> np.ndarray:
         """X for complete rows, a column at a time, so that nothing as large as X is held twice."""
         X = empty_matrix(len(frame), len(self.names) - self.intercept)
@@ -115,13 +104,6 @@ class FormulaDesign:
                     name = self.names[j + self.intercept]
                     raise frames.not_finite(name, np.inf, frames.first_row(frame, ~finite))
         return X
-
-
-def _complete(frame: pd.DataFrame, needs: Needs) -> np.ndarray:
-    complete = np.ones(len(frame), bool)
-    for _, missing in gaps_in(frame, needs):
-        complete &= ~missing
-    return complete
 
 
 def learn_design(

@@ -10,14 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.complete_rows import CompleteRows, Needs
+from jaxlogit.data.complete_rows import CompleteRows, Needs, is_complete
+from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.data.formulas.transforms import CATEGORIES, STATEFUL, functions
-from jaxlogit.data.frames import as_numbers, column_of, is_missing, kind_of
+from jaxlogit.data.frames import (
+    as_numbers,
+    as_pandas,
+    column_of,
+    is_missing,
+    kind_of,
+    require_columns,
+)
 from jaxlogit.data.levels import Levels, Tally
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.memory import refuse_identifier
 
 _GAP_FUNCTIONS = ("isna", "isnull", "notna", "notnull", "is_na", "isnan", "isfinite", "nan_to_num")
+_ANY_COUNTS = ("min", "max", "ptp", "unique", "nunique", "any", "all")  # repeats change nothing
 
 
 class _Text(NamedTuple):
@@ -69,10 +78,27 @@ class Expression:
             node = node.args[0]
         return self.aliases.get(node.id) if isinstance(node, ast.Name) else None
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether its code is sure to compute each row from that row alone."""
+        methods = re.findall(r"(np)?\.([A-Za-z_]\w*)", self.code)
+        are_ufuncs = all(np_ and isinstance(getattr(np, f, None), np.ufunc) for np_, f in methods)
+        return are_ufuncs and not re.search(r"\b(lambda|for|range)\b|[_)]\[", self.code)
+
     def evaluate(self, frame: pd.DataFrame) -> Any:
         if self.is_column:
             return column_of(frame, self.name)
         return self._run(self.code, self._scope(frame, self.learned))
+
+    def numbers(self, new: Any) -> np.ndarray:
+        """Its value in each new row: NaN where a value that it needs is missing."""
+        frame = as_pandas(new)
+        require_columns(self.columns, frame.columns, self.name)
+        values, complete = np.full(len(frame), np.nan), is_complete(frame, self.required)
+        if len(rows := frame.loc[complete]):
+            found = pd.Series(np.ravel(self.evaluate(rows)), rows.index)
+            values[complete] = as_numbers(found, self.name)
+        return values
 
     def learn(self, rows: CompleteRows) -> "Expression":
         """The same expression, with all that depends on other rows fixed from `rows`."""
@@ -83,10 +109,10 @@ class Expression:
         typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows))
         if not any(map(_is_stateful, ast.walk(tree))):
             # Most expressions summarise nothing, and then a stream need not load whole columns.
-            trial = typed._learn_from(rows.first_chunk)
+            trial = typed._learn_from(rows.first_chunk, None)
             if not trial.learned:
                 return trial
-        return typed._learn_from(rows.whole(self.columns))
+        return typed._learn_from(rows.whole(self.columns), rows.frequencies())
 
     def _learn_texts(self, tree: ast.AST, rows: CompleteRows) -> dict[str, _Text]:
         texts = {}
@@ -109,8 +135,11 @@ class Expression:
             texts[name] = _Text(levels, dtype)
         return texts
 
-    def _learn_from(self, frame: pd.DataFrame) -> "Expression":
-        learner = _Learner(self, frame)
+    def _learn_from(self, frame: pd.DataFrame, counts: np.ndarray | None) -> "Expression":
+        if counts is not None:
+            frame = frame.loc[counts > 0].reset_index(drop=True)
+            counts = counts[counts > 0]
+        learner = _Learner(self, frame, counts)
         code = ast.unparse(learner.visit(ast.parse(self.code, mode="eval")))
         return replace(self, code=code, learned=tuple(learner.learned))
 
@@ -174,10 +203,14 @@ def needs_of(code: str, aliases: Mapping[str, str]) -> Needs | None:
 class _Learner(ast.NodeTransformer):
     """Rewrites an expression so that it no longer looks at rows other than its own."""
 
-    def __init__(self, expression: Expression, frame: pd.DataFrame) -> None:
+    def __init__(self, expression: Expression, frame: pd.DataFrame, counts: Any) -> None:
         self.expression, self.n_rows = expression, len(frame)
         self.learned: list[Any] = []
-        self.scope = expression._scope(frame, self.learned)
+        self.scope = expression._scope(frame, self.learned) | {"_counts": counts}
+
+    def _value(self, node: Any) -> Any:
+        value = self.expression._run(ast.unparse(node), self.scope)
+        return getattr(value, "__wrapped__", value)  # formulaic's proxies pass for scalars
 
     def _remembered(self, value: Any) -> ast.expr:
         self.learned.append(value)
@@ -187,12 +220,36 @@ class _Learner(ast.NodeTransformer):
         self.generic_visit(node)
         if _is_stateful(node):
             node.keywords.append(ast.keyword("_state", self._remembered({})))
+            counts = ast.keyword("_counts", ast.Name("_counts"))
+            self._value(ast.Call(node.func, node.args, [*node.keywords, counts]))
+            return node
         if not any(_is_name(each, self.expression.aliases) for each in ast.walk(node)):
             return node
-        value = self.expression._run(ast.unparse(node), self.scope)
-        value = getattr(value, "__wrapped__", value)  # formulaic's proxies pass for scalars
+        value = self._value(node)
         is_short = isinstance(value, (np.ndarray, pd.Series)) and value.shape[:1] != (self.n_rows,)
-        return self._remembered(value) if is_short or pd.api.types.is_scalar(value) else node
+        if not (is_short or pd.api.types.is_scalar(value)):
+            return node
+        return self._remembered(value if self.scope["_counts"] is None else self._weighted(node))
+
+    def _weighted(self, call: ast.Call) -> Any:
+        """The summary that `call` makes, of the rows repeated as their frequency weights say."""
+        name = getattr(call.func, "attr", _called(call)).removeprefix("nan").replace("len", "count")
+        if name in _ANY_COUNTS:
+            return self._value(call)
+        is_method = isinstance(call.func, ast.Attribute) and not _is_name(call.func.value, ["np"])
+        owner: Any = getattr(call.func, "value", None)
+        values, *args = (self._value(each) for each in ([owner] if is_method else []) + call.args)
+        options = {str(each.arg): self._value(each.value) for each in call.keywords}
+        if is_method and isinstance(values, pd.Series) and name in ("std", "var"):
+            options.setdefault("ddof", 1)
+        rows = values.index if isinstance(values, pd.Series) else slice(None)
+        try:
+            return getattr(Repeated(values, self.scope["_counts"][rows]), name)(*args, **options)
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise DataError(
+                f"In {self.expression.name}, {name}() cannot count the rows by their freq_weights. "
+                "Compute that value first, and write it into the formula."
+            ) from None
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         """Make smoke == "yes" hold for the label that all spellings of yes became."""

@@ -77,23 +77,31 @@ def learn_expression(expression: Expression, rows: CompleteRows) -> tuple[Expres
     expression = expression.learn(rows)
     frame = rows.first_chunk
     sample = evaluate(expression, frame)
-    if not expression.is_column and len(frame) > 1:
-        # A value that changes when other rows go could not be computed for a chunk or a new row.
-        some = slice(1, 2 * _PROBE_ROWS, 2)
-        again = evaluate(expression, frame.iloc[some]).columns
-        if again.keys() != sample.columns.keys() or not all(
-            _same(again[suffix], column.iloc[some]) for suffix, column in sample.columns.items()
-        ):
-            raise DataError(
-                f"{expression.name} depends on rows other than its own, so new rows could not be "
-                "coded in the same way. Compute it as a column first."
-            )
+    if len(frame) > 1 and not expression.is_elementwise:
+        for some in _probes(expression, frame, sample):
+            again = evaluate(expression, frame.iloc[some]).columns
+            if again.keys() != sample.columns.keys() or not all(
+                _same(again[suffix], column.iloc[some]) for suffix, column in sample.columns.items()
+            ):
+                raise DataError(
+                    f"{expression.name} depends on rows other than its own, so new rows could not "
+                    "be coded in the same way. Compute it as a column first."
+                )
     return expression, sample
+
+
+def _probes(expression: Expression, frame: pd.DataFrame, sample: Evaluated) -> list[Any]:
+    """Rows to evaluate without the others: a thinned run, and each that stands out, alone."""
+    alone = set(np.linspace(0, len(frame) - 1, 5, dtype=int).tolist())
+    for column in (sample.first, *(frame[name] for name in expression.columns)):
+        codes = pd.factorize(column, sort=column.dtype.kind in "biuf")[0]
+        alone |= {int(codes.argmin()), int(codes.argmax()), int((codes < 1).argmin())}
+    return [slice(1, 2 * _PROBE_ROWS, 2), *([row] for row in sorted(alone))]
 
 
 def _same(one: pd.Series, other: pd.Series) -> bool:
     if one.dtype.kind == other.dtype.kind == "f":
-        return np.allclose(one, other, rtol=1e-9, atol=1e-9 * other.abs().max())
+        return np.allclose(one, other, rtol=1e-9, atol=1e-12 + 1e-9 * other.abs().max())
     return one.tolist() == other.tolist()
 
 

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
+import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Block
@@ -75,6 +77,13 @@ def _is_text(values: pd.Series) -> bool:
     return kind_of(values.astype(object) if is_categorical else values) == "label"
 
 
+def _frequencies(rows: CompleteRows, request: Request, given: Values) -> np.ndarray | None:
+    name = request.per_row["freq_weights"]
+    values = {"freq_weights": column_of(rows.whole([name]), name)} if isinstance(name, str) else {}
+    counts = request.weights({**given, **values})
+    return counts if np.any(counts) else None
+
+
 def learn_formula(
     formula: str,
     table: Table,
@@ -90,6 +99,11 @@ def learn_formula(
     require_columns(also_required, table.columns, "this fit")
     reserved = [*named.values(), *also_required]
     parsed = parse(formula, table.columns, {*reserved, *table.row_names})
+    if parsed.random is not None:
+        raise DataError(
+            "A formula cannot have random effects. For rows in groups, pass cluster=, or add the "
+            "group as a term."
+        )
     if twice := parsed.per_row.keys() & request.per_row.keys():
         role = min(twice)
         raise DataError(f"The formula gives the {role} already, so leave out {role}=.")
@@ -103,6 +117,8 @@ def learn_formula(
     if rows.kept is not None:
         _refuse_dropped_text(rows, parsed.outcome, request, given)
         given = {role: values.loc[rows.kept] for role, values in given.items()}
+    if request.weight_kind == "frequency":
+        rows.frequencies = cache(partial(_frequencies, rows, request, given))
 
     outcome, sample = learn_expression(parsed.outcome, rows)
     if len(sample.columns) != 1:

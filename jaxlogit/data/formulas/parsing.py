@@ -4,6 +4,7 @@ Column names are swapped for aliases first, so no name can be read as code.
 """
 
 import ast
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -31,11 +32,19 @@ Term = tuple[Expression, ...]
 Names = Mapping[str, str]  # each alias's column
 
 
+class Random(NamedTuple):
+    """lme4's (1 + x | g)."""
+
+    slopes: str  # the right side of a formula, which has an intercept unless it says 0 or - 1
+    group: str  # a column
+
+
 class Parsed(NamedTuple):
     outcome: Expression
     terms: list[Term]
     intercept: bool
     per_row: dict[str, Expression]  # the "trials" of cbind(), and the "offset"
+    random: Random | None = None
 
 
 def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) -> Parsed:
@@ -50,7 +59,9 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
 
     text = _FROM_R.sub(lambda name: name[0].replace(".", "_"), replace_names(formula, alias_of))
     try:
-        left, right = _sides(text, formula, names, reserved)
+        tokens, random = _without_bar(list(tokens_of(text)), names)
+        reserved = {*reserved, *([random.group] if random else [])}
+        left, right = _sides(tokens, formula, names, reserved)
     except (SyntaxError, RecursionError) as error:
         reason = _restored(str(error.args[0]), names).rstrip(".")
         raise DataError(
@@ -68,14 +79,14 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     outcome, per_row = left[0][0], {}
     if counts := _arguments(outcome, "cbind", 2):
         outcome, per_row["trials"] = counts[0], f"({counts[0]}) + ({counts[1]})"
-    offsets = {term: _arguments(term[0], "offset", 1) for term in right if len(term) == 1}
+    offsets = {term: _arguments(term[0], "offset", 1) for term in right if term and not term[1:]}
     if parts := [f"({each[0]})" for each in offsets.values() if each]:
         per_row["offset"] = ast.unparse(ast.parse(" + ".join(parts)))
     codes = [term for term in right if term and not offsets.get(term)]
     factors = {code: _expression(code, names) for code in {c for term in codes for c in term}}
     terms = [tuple(factors[code] for code in term) for term in codes]
     expressions = {role: _expression(code, names) for role, code in per_row.items()}
-    parsed = Parsed(_expression(outcome, names), terms, () in right, expressions)
+    parsed = Parsed(_expression(outcome, names), terms, () in right, expressions, random)
     # I(after > before) ~ before is sound, as the predictors do not determine the outcome.
     if {name for each in factors.values() for name in each.columns} >= {*parsed.outcome.columns}:
         raise DataError(
@@ -85,15 +96,42 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     return parsed
 
 
-def _sides(
-    text: str, formula: str, names: Names, reserved: Collection[str]
-) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
-    tokens = list(tokens_of(text))
-    if "|" in tokens:
+def _without_bar(tokens: list[str], names: Names) -> tuple[list[str], Random | None]:
+    """The fixed part of a formula, and its term such as (1 + x | g)."""
+    if "|" not in tokens:
+        return tokens, None
+    bar = tokens.index("|")
+    depths = list(itertools.accumulate((token == "(") - (token == ")") for token in tokens))
+    start = max((i for i in range(bar) if depths[i] < 1), default=-1) + 1
+    stop = next((i for i in range(bar, len(tokens)) if depths[i] < 1), len(tokens))
+    before, slopes, group = tokens[:start], tokens[start + 1 : bar], tokens[bar + 1 : stop]
+    is_alone = before[-1:] in (["~"], ["+"]) and tokens[stop + 1 : stop + 2] in ([], ["+"], ["-"])
+    if depths[bar] != 1 or stop == len(tokens) or not is_alone or "~" not in before:
         raise DataError(
-            "A formula cannot have parts divided by |, and random effects are not supported. "
-            "For rows in groups, pass cluster=, or add the group as a term."
+            "A formula cannot have parts divided by |. Random effects are a term of their own, "
+            "in brackets, as in 'y ~ x + (1 + x | group)'."
         )
+    if group[:1] == ["|"]:
+        raise DataError(
+            "Uncorrelated random effects, with ||, are not supported. Write a single |, "
+            "and the correlation is estimated."
+        )
+    if tokens.count("|") > 1 or {"/", ":", "*", "+"} & {*group}:
+        raise DataError(
+            "Nested and crossed random effects are not supported: a formula takes one term such "
+            "as (1 + x | group), with one column as its group. Make any other group a fixed term. "
+            "For a:b, join the two labels into one column first."
+        )
+    if not slopes or len(group) != 1 or _checked(group[0], names) not in names:
+        raise DataError("Random effects need terms, a bar and one column, as in (1 + x | group).")
+    Expansion(slopes, (), partial(_checked, names=names)).terms(intercept=True)
+    fixed = before[: -1 if before[-1] == "+" else None] + tokens[stop + 1 :]
+    return fixed, Random(_restored(" ".join(slopes), names), names[group[0]])
+
+
+def _sides(
+    tokens: list[str], formula: str, names: Names, reserved: Collection[str]
+) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
     if "~" not in tokens[1:] or tokens[0] == "~":
         raise DataError(
             f"The formula {formula!r} has no outcome on its left side, as in 'y ~ age + sex'."
@@ -134,6 +172,11 @@ def _checked(token: str, names: Names) -> str:
                 pass
             case ast.Name(id=name) if node not in called:
                 raise unknown_column(name, names.values(), "the formula")
+            case ast.Name(id="strata"):
+                raise DataError(
+                    'Formulas have no strata(). For matched sets, pass loss="conditional", '
+                    f'within="{names.get(next(iter(_ALIAS.findall(token)), ""), "set")}".'
+                )
             case ast.Name(id=name) if name not in _ALONE:
                 hint = nearest(name, [f"np.{name}"] if hasattr(np, name) else NAMES)
                 raise DataError(

@@ -1,9 +1,13 @@
-"""Spline and polynomial bases. Each keeps what it learns from the fitted rows in `_state`."""
+"""Spline and polynomial bases. Each keeps what it learns from the fitted rows in `_state`.
+
+`_counts` are those rows' frequency weights.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.runtime.memory import require_memory
 
 _MAX_DF, _MAX_DEGREE = 1000, 100
@@ -22,31 +26,58 @@ def require_sane_size(x: Any, df: Any = None, degree: Any = None) -> None:
     require_memory(24 * len(x) * (df or degree or 1), "this basis", "Use fewer columns.")
 
 
-def bs(x: Any, df: Any = None, knots: Any = None, degree: int = 3, *args: Any, **more: Any) -> Any:
+def bs(
+    x: Any,
+    df: Any = None,
+    knots: Any = None,
+    degree: int = 3,
+    include_intercept: bool = False,
+    *bounds: Any,
+    _counts: Any = None,
+    **more: Any,
+) -> Any:
     """formulaic's B-splines, extended past the boundary knots by default, as R's are."""
     from formulaic.transforms import basis_spline
 
-    if not more.get("_state"):
+    if not more["_state"]:
         require_sane_size(x, df, degree)
-    return basis_spline(x, df, knots, degree, *args, **{"extrapolation": "extend", **more})
+    if _counts is not None and knots is None and (n := (df or 0) - degree - include_intercept) > 0:
+        df, knots = None, Repeated(x, _counts).quantile(np.arange(1, n + 1) / (n + 1)).tolist()
+    more = {"extrapolation": "extend", **more}
+    return basis_spline(x, df, knots, degree, include_intercept, *bounds, **more)
 
 
-def poly(x: Any, degree: int = 1, *args: Any, **more: Any) -> Any:
-    from formulaic.transforms import poly
+def poly(x: Any, degree: int = 1, raw: bool = False, *, _state: Any, _counts: Any = None) -> Any:
+    """R's orthonormal polynomials, by their three-term recurrence."""
+    x = np.asarray(x, np.float64)
+    require_sane_size(x, degree=degree)
+    if raw:
+        return x[:, None] ** np.arange(1, degree + 1)
+    means, norms = _state.setdefault("alpha", {}), _state.setdefault("norms2", {})
+    if not means and degree >= len(np.unique(x)):
+        raise ValueError("the degree must be less than the number of distinct values.")
+    columns, before, column = {}, 0, np.ones_like(x)
+    for k in range(degree + 1):
+        if k not in norms:
+            squares = column**2 * (1 if _counts is None else _counts)
+            norms[k], means[k] = squares.sum(), squares @ x / squares.sum()
+        columns[k] = column / np.sqrt(norms[k])
+        step = (x - means.get(k, 0)) * column - norms[k] / norms.get(k - 1, 1) * before
+        before, column = column, step
+    return {k: column for k, column in columns.items() if k}
 
-    if not more.get("_state"):
-        require_sane_size(x, degree=degree)
-    return poly(x, degree, *args, **more)
 
-
-def cubic(name: str, x: Any, df: Any = None, *args: Any, _state: Any = None, **more: Any) -> Any:
+def cubic(name: str, x: Any, df: Any = None, *args: Any, _counts: Any = None, **more: Any) -> Any:
     """formulaic's `cr` or `cc`, which without constraints span the intercept but do not say so."""
     from formulaic.transforms import TRANSFORMS
 
-    state = {} if _state is None else _state
+    spline, state = TRANSFORMS[name], more["_state"]
     if not state:
         require_sane_size(x, df)
-    columns = TRANSFORMS[name](x, df, *args, _state=state, **more)
+    if _counts is not None and str(more.get("constraints")) == "center":
+        free = spline(x, df and df + 1, *args, **more | {"constraints": None, "_state": {}})
+        more["constraints"] = np.array([[Repeated(c, _counts).mean() for c in free.values()]])
+    columns = spline(x, df, *args, **more)
     return Basis(columns) if state.get("constraints") is None else columns
 
 
@@ -56,17 +87,19 @@ def ns(
     knots: Any = None,
     intercept: bool = False,
     Boundary_knots: Any = None,
-    _state: Any = None,
+    *,
+    _state: Any,
+    _counts: Any = None,
 ) -> dict[int, np.ndarray]:
     """R's natural cubic spline, column for column: linear beyond the boundary knots."""
     from scipy.interpolate import BSpline
 
-    x, state = np.asarray(x, np.float64), {} if _state is None else _state
-    if not state:
+    x = np.asarray(x, np.float64)
+    if not _state:
         require_sane_size(x, df)
-        state["knots"] = _natural_knots(x, df, knots, intercept, Boundary_knots)
-    low, *_, high = state["knots"]
-    padded = np.pad(state["knots"], 3, mode="edge")
+        _state["knots"] = _natural_knots(Repeated(x, _counts), df, knots, intercept, Boundary_knots)
+    low, *_, high = _state["knots"]
+    padded = np.pad(_state["knots"], 3, mode="edge")
     splines = BSpline(padded, np.eye(len(padded) - 4)[:, not intercept :], 3)
     inside = np.clip(x, low, high)
     basis = splines(inside) + (x - inside)[:, None] * splines(inside, 1)
@@ -75,15 +108,16 @@ def ns(
     return (Basis if intercept else dict)(enumerate((basis @ natural).T, 1))
 
 
-def _natural_knots(x: Any, df: Any, knots: Any, intercept: bool, boundary: Any) -> list[float]:
+def _natural_knots(rows: Repeated, df: Any, knots: Any, intercept: bool, boundary: Any) -> Any:
+    x = rows.values
     low, high = (x.min(), x.max()) if boundary is None else sorted(boundary)
     if knots is not None and df is not None:
         raise ValueError("give df or knots, not both.")
     if df is not None:
         if df < 1 + intercept:
             raise ValueError(f"df must be at least {1 + intercept}.")
-        knots = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, df + 1 - intercept))
-        knots = knots[1:-1]
+        inside = Repeated(np.where((low <= x) & (x <= high), x, np.nan), rows.counts)
+        knots = inside.quantile(np.linspace(0, 1, df + 1 - intercept)[1:-1])
         for end in (low, high):  # R moves a knot off the boundary, an eighth of the way to the next
             if (tied := knots == end).any() and not tied.all():
                 knots[tied] += (min(knots[~tied], key=lambda knot: abs(knot - end)) - end) / 8

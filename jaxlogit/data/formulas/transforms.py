@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.formulas import splines
+from jaxlogit.data.formulas import splines, summaries
 from jaxlogit.data.levels import lower
 
 
@@ -38,21 +38,18 @@ def cut(
     include_lowest: bool = False,
     right: bool = True,
     dig_lab: int = 3,
-    _state: Any = None,
+    *,
+    _state: Any,
+    _counts: Any = None,
 ) -> pd.Categorical:
     """R's intervals, with its labels. A number of `breaks` divides the fitted range equally."""
-    x, state = np.asarray(x, np.float64), {} if _state is None else _state
-    if np.size(breaks) == 1:
-        if not state:
-            count, margin = int(np.ravel(breaks)[0]), np.ptp(x) / 1000
-            if not 2 <= count <= 1000:
-                raise ValueError("the number of intervals must be from 2 to 1,000.")
-            state["breaks"] = np.linspace(x.min(), x.max(), count + 1).tolist()
-            state["breaks"][0], state["breaks"][-1] = (
-                float(x.min() - margin),
-                float(x.max() + margin),
-            )
-        breaks = state["breaks"]
+    x = np.asarray(x, np.float64)
+    if np.size(breaks) == 1 and not _state:
+        if not 2 <= (count := int(np.ravel(breaks)[0])) <= 1000:
+            raise ValueError("the number of intervals must be from 2 to 1,000.")
+        _state["breaks"] = np.linspace(x.min(), x.max(), count + 1)
+        _state["breaks"][[0, -1]] += np.array([-1, 1]) * np.ptp(x) / 1000
+    breaks = _state.get("breaks", breaks)
     breaks = np.sort(np.asarray(breaks, np.float64))
     if len(np.unique(breaks)) < len(breaks):
         raise ValueError("the breaks must all differ.")
@@ -81,6 +78,8 @@ _BARE = "log log10 log2 log1p exp exp2 expm1 sqrt sin cos tan tanh floor sign tr
 _OWN: dict[str, Any] = {
     **{f.__name__: f for f in (*_BUILT_IN, lower, factor, relevel, cut)},
     **{f.__name__: f for f in (splines.bs, splines.ns, splines.poly)},
+    **{"scale": summaries.scale, "standardize": summaries.standardize},
+    "center": partial(summaries.scale, scale=False),
     **{name: partial(splines.cubic, name) for name in ("cr", "cs", "cc")},
     **{name: getattr(np, name) for name in _BARE.split()},
     **{"np": np, "TRUE": True, "FALSE": False, "Inf": np.inf, "C": Category, "as_factor": factor},
@@ -91,9 +90,9 @@ _OWN: dict[str, Any] = {
     "exp10": lambda x: np.power(10.0, x),  # formulaic's has base and power swapped
 }
 # Not lag, since each row is coded from its own values, nor hashed, which hides unseen levels.
-_FORMULAIC = "center scale standardize contr Treatment Poly Sum Helmert Diff"
+FORMULAIC = {"contr", "Treatment", "Poly", "Sum", "Helmert", "Diff"}
 
-NAMES = {*_OWN, *_FORMULAIC.split()}
+NAMES = {*_OWN, *FORMULAIC}
 CATEGORIES = ("C", "factor", "as_factor", "relevel", "lower")
 STATEFUL = ("center", "scale", "standardize", "poly", "bs", "ns", "cr", "cs", "cc", "cut")
 RECODINGS = (*CATEGORIES, *STATEFUL)
