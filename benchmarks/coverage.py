@@ -21,7 +21,7 @@ NODES, MASSES = np.polynomial.hermite_e.hermegauss(80)
 def holds(table, truth=TRUTH, row=1):
     """None if there is no interval."""
     lower, upper = table["lower"].iloc[row], table["upper"].iloc[row]
-    return None if np.isnan(lower + upper) else bool(lower <= truth <= upper)
+    return None if np.isnan(lower) or np.isnan(upper) else bool(lower <= truth <= upper)
 
 
 def resample(fit, rng, **options):
