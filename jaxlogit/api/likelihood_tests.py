@@ -35,7 +35,7 @@ def require_plain_likelihood(fitted: Fitted, what: str, robust_too: bool = True)
     ):
         raise DataError(
             f"There is no {what} for a fit with robust errors, clusters or sampling_weights, "
-            "since it would ignore them. Use Wald or bootstrap intervals."
+            "since it would ignore them. Use wald_tests(), or Wald or bootstrap intervals."
         )
 
 
@@ -101,12 +101,12 @@ def coefficient_tests(fitted: Fitted) -> np.ndarray:
     return fitted.figure("likelihood ratios", find).copy()
 
 
-def term_tests(fitted: Fitted) -> pd.DataFrame:
-    require_plain_likelihood(fitted, "likelihood-ratio test")
+def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
+    """For each term that no interaction contains, the contrasts that are zero without it."""
     design, family, null_space = fitted.model.design, fitted.model.family, fitted.estimate.null
     parts = design.parts
     terms = [term for term in parts if not any(parts[term] < other for other in parts.values())]
-    hypotheses = []
+    hypotheses = {}
     for term in terms:
         # Only what the other terms cannot stand in for is tested.
         columns = list(design.terms[term])
@@ -115,7 +115,14 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
         rows = np.zeros((len(columns), len(design.names)))
         rows[:, columns] = axes.T
         rows = rows[np.linalg.matrix_rank(null) if null.any() else 0 :]
-        hypotheses.append(np.kron(family.reporting, rows))
+        hypotheses[term] = np.kron(family.reporting, rows)
+    return hypotheses
+
+
+def term_tests(fitted: Fitted) -> pd.DataFrame:
+    require_plain_likelihood(fitted, "likelihood-ratio test")
+    by_term = term_hypotheses(fitted)
+    terms, hypotheses = list(by_term), list(by_term.values())
     df = np.array([len(rows) for rows in hypotheses], int)
     chi2 = _ratios(fitted, hypotheses) * (df > 0) if terms else np.zeros(0)
     p = np.where(df > 0, chdtrc(df, chi2), np.nan)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtr
 
-from jaxlogit.api import diagnostics, options, prediction, resamples
+from jaxlogit.api import diagnostics, options, prediction, resamples, wald_tests
 from jaxlogit.api import likelihood_tests as likelihood
 from jaxlogit.api import optimism as validation
 from jaxlogit.api.bootstrap import Bootstrap
@@ -17,8 +16,8 @@ from jaxlogit.api.estimands import Effects
 from jaxlogit.api.report import Report
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
+from jaxlogit.inference import wald
 from jaxlogit.inference.effects import Estimand, row_effects
-from jaxlogit.inference.intervals import critical_value
 from jaxlogit.inference.row_means import with_sampled_rows
 from jaxlogit.runtime.precision import in_float64
 
@@ -56,7 +55,7 @@ class Fit(Effects):
         fitted = self._fitted
         if fitted.model.is_firth:
             return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
-        return fitted.labelled(_wald_p(fitted.coef, fitted.se, fitted.df), "p")
+        return fitted.labelled(wald.p_values(fitted.coef, fitted.se, fitted.df), "p")
 
     @property
     def n_rows(self) -> int:
@@ -115,7 +114,7 @@ class Fit(Effects):
         if method == "profile":
             limits = likelihood.profile_intervals(fitted, level)
         else:
-            limits = _wald_limits(fitted.coef, fitted.se, fitted.df, level)
+            limits = wald.limits(fitted.coef, fitted.se, fitted.df, level)
         return pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
 
     def summary(
@@ -190,6 +189,23 @@ class Fit(Effects):
         return likelihood.term_tests(self._fitted)
 
     @in_float64
+    def wald_tests(self) -> pd.DataFrame:
+        """A Wald test for each term of `lr_tests`. It holds with clusters and weights too.
+
+        The `statistic` is χ² on `df`. Where the fit's own `df` is finite, `p` comes from an F with
+        `denominator_df`.
+        """
+        return wald_tests.term_tests(self._fitted)
+
+    @in_float64
+    def joint_test(self, what: Any) -> pd.Series:
+        """Wald's test that several values are all zero, with the figures of `wald_tests`.
+
+        what: anything that `contrast` takes, or a list of terms, coefficients and combinations.
+        """
+        return wald_tests.joint_test(self._fitted, what)
+
+    @in_float64
     def compare(self, other: "Fit") -> pd.Series:
         """The likelihood-ratio test between this fit and a nested one, on the same rows."""
         if not isinstance(other, Fit):
@@ -237,9 +253,9 @@ class Fit(Effects):
                 se, df, row_effects(estimand, estimate.coef), rows, is_sampled
             )
         se = np.where(np.isnan(df), np.nan, se)
-        lower, upper = _wald_limits(value, se, df, level).T
+        lower, upper = wald.limits(value, se, df, level).T
         table = {"estimate": value, "se": se, "lower": lower, "upper": upper}
-        table["p"] = _wald_p(value, se, df)
+        table["p"] = wald.p_values(value, se, df)
         return pd.DataFrame(table if estimate.satterthwaite is None else table | {"df": df})
 
     @property
@@ -253,12 +269,3 @@ class Fit(Effects):
     def _criterion(self, name: str, price: float) -> float:
         likelihood.require_plain_likelihood(self._fitted, name, robust_too=False)
         return float(price * self._fitted.estimate.n_free - 2 * self.loglik)
-
-
-def _wald_limits(value: np.ndarray, se: np.ndarray, df: np.ndarray, level: float) -> np.ndarray:
-    return value[:, None] + np.outer(se * critical_value(df, level), [-1, 1])
-
-
-def _wald_p(value: np.ndarray, se: np.ndarray, df: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return 2 * stdtr(df, -np.abs(value / se))

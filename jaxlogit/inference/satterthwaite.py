@@ -13,6 +13,7 @@ from jaxlogit.inference.leverage import Spectra
 from jaxlogit.runtime.threads import batches
 
 MOST_FOLDED = 24  # coefficients: the quartic form has k⁴/4 entries
+_MOST_DIRECTIONS = 256
 _NEGLIGIBLE = 1e-3  # of a contrast's variance
 
 
@@ -38,8 +39,28 @@ class Satterthwaite(NamedTuple):
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """For each row. NaN if a single cluster determines part of it: that part has no error."""
+        return self._of_whitened(contrasts @ self.whitening.T)
+
+    def joint_df(self, contrasts: np.ndarray) -> float:
+        """Of the Wishart that stands for the covariance of some independent contrasts.
+
+        A Wishart has the same df in every direction, so 1/df is averaged over all that they span.
+        Pustejovsky and Tipton (2018) match the variances of its entries instead.
+        """
+        span, q = np.linalg.qr(self.whitening @ contrasts.T)[0], len(contrasts)
+        if np.sum((self.determined @ span) ** 2) > _NEGLIGIBLE:
+            return np.nan
+        span = np.linalg.solve(np.linalg.cholesky(span.T @ self.trace @ span), span.T)
+        if q * q > _MOST_DIRECTIONS:
+            drawn = np.random.default_rng(0).normal(size=(_MOST_DIRECTIONS, len(self.trace)))
+            return float(1 / np.mean(1 / self._of_whitened(drawn @ span.T @ span)))
+        # 1/df is a quartic, whose mean on a sphere follows from the axes and their diagonals.
+        first, second = (span[each] for each in np.triu_indices(q, 1))
+        df = self._of_whitened(np.vstack([span, first + second, first - second]))
+        return float(q * (q + 2) / np.sum(np.repeat([4 - q, 2], [q, q * q - q]) / df))
+
+    def _of_whitened(self, d: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            d = contrasts @ self.whitening.T
             size = np.linalg.norm(d, axis=1, keepdims=True)
             d = d / size
             cells = d.shape[1] ** 2 + (0 if self.spectra is None else self.spectra.axes.size)

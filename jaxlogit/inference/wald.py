@@ -1,0 +1,55 @@
+"""Wald's intervals and tests. Infinite degrees of freedom give the normal and χ²."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc, fdtrc, stdtr
+
+from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.intervals import critical_value
+
+
+class JointTest(NamedTuple):
+    statistic: float
+    df: int
+    p: float
+    denominator_df: float
+
+
+def limits(value: np.ndarray, se: np.ndarray, df: np.ndarray, level: float) -> np.ndarray:
+    return value[..., None] + (se * critical_value(df, level))[..., None] * [-1, 1]
+
+
+def p_values(value: np.ndarray, se: np.ndarray, df: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 2 * stdtr(df, -np.abs(value / se))
+
+
+def joint_test(
+    estimate: Estimate, root: np.ndarray, values: np.ndarray, slopes: np.ndarray
+) -> JointTest:
+    """That all the values are zero. Those that repeat others count for nothing."""
+    scaled = slopes * np.linalg.norm(root, axis=0)
+    sizes = np.maximum(np.linalg.norm(scaled, axis=1, keepdims=True), 1e-300)
+    axes, singular, _ = np.linalg.svd(scaled / sizes, full_matrices=False)
+    mixing = (axes[:, singular > 1e-10] / sizes).T
+    values, slopes, q = mixing @ values, mixing @ slopes, len(mixing)
+    # G clusters' scores sum to zero, so they give a covariance to at most G − 1 values.
+    if not 0 < q < (estimate.sample.n_clusters or np.inf):
+        return JointTest(np.nan, q, np.nan, np.nan)
+    if estimate.satterthwaite is None:
+        statistic = squared_length(values, slopes @ root.T)
+        return JointTest(statistic, q, chdtrc(q, statistic), np.inf)
+    # The covariance is itself uncertain, so the statistic is Hotelling's T², a multiple of F.
+    df = estimate.satterthwaite.joint_df(slopes)
+    if not df > q - 1:
+        return JointTest(np.nan, q, np.nan, np.nan)
+    statistic = squared_length(values, slopes @ root.T)
+    return JointTest(
+        statistic, q, fdtrc(q, df - q + 1, statistic * (df - q + 1) / (df * q)), df - q + 1
+    )
+
+
+def squared_length(values: np.ndarray, root: np.ndarray) -> float:
+    """Under the covariance root·rootᵀ, which is never formed."""
+    return float(np.sum(np.linalg.lstsq(root, values, rcond=1e-15)[0] ** 2))
