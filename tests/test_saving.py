@@ -47,14 +47,17 @@ def rewrite(change):
         "scale(age) * smoke + center(np.log(lwt)) + I(ptl > ptl.mean()) + I(age**-2)",
         "C(race, contr.sum) + lower(race):smoke + I((race == 'black') * lwt)",
         "C(race, contr.treatment('white')) + C(ptl > 0, Helmert) + I(2**(age / 10))",
-        "I(race.str.len() > 4) + I(ftv.isin([1, 2]) * age) + np.where(age > 30, lwt, -1)",
+        "I(race.str.endswith('e')) + I(ftv.isin([1, 2]) * age) + np.where(age > 30, lwt, -1)",
         "bs(age, knots=np.quantile(age, [0.3, 0.6])) + I(lwt.clip(90, 200).astype(int) % 7)",
         "I((lwt - lwt.mean())**2) + np.maximum(age - 25, 0) + np.log(age.max() + 1 - age)",
+        "ns(age, df=3) + ns(lwt, knots=c(110, 140)) + relevel(factor(race), ref='white')",
+        "cut(age, c(-Inf, 20, 30, Inf), right=FALSE) + cut(lwt, 2) + offset(log(lwt) / 9)",
+        "ifelse(race == 'black', age, 0) + pmin(lwt, 150) + poly(age, 2, raw=TRUE) + sqrt(ftv)",
     ],
 )
 @pytest.mark.filterwarnings("ignore::jaxlogit.DataWarning")
 def test_learned_transforms_give_the_same_answers(terms):
-    fit = jl.fit(f"low ~ {terms}", BIRTHS, penalty=jl.Firth() if "len()" in terms else None)
+    fit = jl.fit(f"low ~ {terms}", BIRTHS)
     loaded, new = reloaded(fit), BIRTHS[::-20]
     assert str(loaded) == str(fit)
     assert_frame_equal(loaded.conf_int("wald"), fit.conf_int("wald"), check_exact=True)
@@ -156,6 +159,12 @@ def test_a_custom_loss_is_passed_and_checked():
         "X.values[:, None] * X.values",
         "poly(X, 1000000000)",
         "bs(X, df=10**9)",
+        "X + len(c(0) * 10000000000)",
+        "X + len(factor(X) * 10000000000)",
+        "log(X, X)",
+        "ifelse.__globals__",
+        "c(np)[0]",
+        "I(np).load('made')",
     ],
 )
 def test_code_in_a_file_is_refused(code):
@@ -169,6 +178,25 @@ def test_code_in_a_file_is_refused(code):
     with pytest.raises(jl.DataError, match="a saved formula may not"):
         jl.load(FILE)
     assert os.listdir() == [FILE.name]
+
+
+@pytest.mark.parametrize("disguise", ["as a column", "in an array"])
+def test_code_cannot_be_disguised(disguise):
+    jl.fit("low ~ np.log(age)", BIRTHS).save(FILE)
+
+    def change(document):
+        design = document["model"]["design"]
+        expression = design["factors"][0]["expression"]
+        expression["code"] = "np.save('made', 1)"
+        if disguise == "as a column":
+            expression["aliases"]["items"].append(["np.save", "age"])
+        else:
+            array = {"type": "array", "dtype": "object", "shape": [1]}
+            design["factors"] = array | {"values": design["factors"]}
+
+    rewrite(change)
+    with pytest.raises(jl.DataError, match="a saved formula may not"):
+        jl.load(FILE)
 
 
 @pytest.mark.parametrize(

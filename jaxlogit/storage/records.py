@@ -6,6 +6,7 @@ needs only a default, which older files then take. Tags and the names of fields 
 
 import dataclasses
 import math
+import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -124,6 +125,7 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
         parquet.ParquetFiles, parquet.ParquetFiles, "_files", "chunk_rows", "n_rows", "columns"
     ),
     "parquet file": record(parquet._File),
+    "file path": form(pathlib.Path, lambda path: (str(path),), lambda text: pathlib.Path(text)),
 }
 
 

@@ -1,5 +1,6 @@
 """A model without its rows, as JSON."""
 
+import functools
 import hashlib
 import json
 import os
@@ -16,9 +17,8 @@ from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import CustomPenalty
 from jaxlogit.storage import records
-from jaxlogit.storage.syntax import require_allowed
-from jaxlogit.storage.trimming import within
-from jaxlogit.storage.values import form
+from jaxlogit.storage.syntax import allowed
+from jaxlogit.storage.values import Form, form
 
 FORMAT, VERSION = "jaxlogit model", 1
 _PARTS = ("model", "estimate", "figures")
@@ -39,9 +39,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
             "to text or numbers before fitting, or keep the fit with pickle."
         )
 
-    for expression in within(model, Expression):
-        require_allowed(expression, "Compute it as a column first, or keep the fit with pickle.")
-    plain = records.flatten((model, fitted.estimate, fitted.figures), records.WITHOUT_ROWS, foreign)
+    forms = _forms("Compute it as a column first, or keep the fit with pickle.")
+    plain = records.flatten((model, fitted.estimate, fitted.figures), forms, foreign)
     document = {"format": FORMAT, "version": VERSION, "written_by": f"jaxlogit {__version__}"}
     document |= dict(zip(_PARTS, plain, strict=True))
     document["sha256"] = _checksum(document)
@@ -65,11 +64,10 @@ def load(path: str | os.PathLike[str], *, loss: Any = None) -> Fit:
         asked.append(True)
         return loss
 
-    forms = records.WITHOUT_ROWS | {"custom loss": form(object, lambda _: (), custom_loss)}
+    forms = _forms(f"Do not trust {path}: Fit.save does not write that.")
+    forms["custom loss"] = form(object, lambda _: (), custom_loss)
     try:
         model, estimate, figures = records.rebuild([document[name] for name in _PARTS], forms)
-        for expression in within((model, estimate, figures), Expression):
-            require_allowed(expression, f"Do not trust {path}: Fit.save does not write that.")
         fit = Fit(Fitted(model, estimate, figures=figures))
         if estimate.coef.shape != (model.size,):
             raise ValueError("its coefficients do not match its terms")
@@ -83,6 +81,13 @@ def load(path: str | os.PathLike[str], *, loss: Any = None) -> Fit:
     if loss is not None and not asked and loss not in (model.family.given, model.family.name):
         raise DataError(f"{path} has the built-in {model.family.name} loss. Leave out loss=.")
     return fit
+
+
+def _forms(remedy: str) -> dict[str, Form]:
+    """An expression is checked as it is built, so there is no place in a file to hide one."""
+    check = functools.partial(allowed, remedy=remedy)
+    expression = records.record(Expression, check, lambda **parts: check(Expression(**parts)))
+    return records.WITHOUT_ROWS | {"expression": expression}
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.transforms import NAMES, functions
+from jaxlogit.data.formulas.transforms import CATEGORIES, FORMULAIC, NAMES, functions
 from jaxlogit.errors import DataError
 
 
@@ -14,16 +14,18 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_UFUNCS = {f"np.{k}" for k, v in vars(np).items() if isinstance(v, np.ufunc) and not v.signature}
+_NAMED = {f"np.{k}": v for k, v in vars(np).items()} | functions(NAMES - FORMULAIC)
+_UFUNCS = {k: v.nin for k, v in _NAMED.items() if isinstance(v, np.ufunc) and not v.signature}
 _NUMPY = _words("""where clip round select digitize interp isin array asarray column_stack linspace
-    mean median std var min max sum quantile percentile""")
-_CALLED = _UFUNCS | {f"np.{name}" for name in _NUMPY} | {"_countable"}
-_CONSTANTS = _words("np.pi np.e np.inf np.nan")
+    mean median std var min max sum quantile percentile nan_to_num""")
+_CALLED = {*_UFUNCS, *(f"np.{name}" for name in _NUMPY), *NAMES - {"np"}, "_countable"}
+_CONSTANTS = _words("np.pi np.e np.inf np.nan Inf TRUE FALSE")
 _NUMBER_TYPES = _words("float int bool np.float64 np.int64 'float' 'int' 'bool' 'float64' 'int64'")
 _TYPES = _NUMBER_TYPES | _words("str 'str' 'category'")
 # Not apply, agg, transform or pipe, which call any method that a string names.
-_GIVE_NUMBERS = _words("""isin between isna notna len contains startswith endswith eq ne lt le gt ge
-    total_seconds year quarter month day hour minute dayofweek weekday dayofyear days codes""")
+_GIVE_NUMBERS = _words("""isin between isna notna isnull notnull len contains startswith endswith
+    eq ne lt le gt ge total_seconds year quarter month day hour minute dayofweek weekday dayofyear
+    days codes""")
 _ATTRIBUTES = _GIVE_NUMBERS | _words("""str dt cat values to_numpy astype abs clip round where mask
     map fillna lower upper strip slice day_name month_name date""")
 _SIZED = _words("range round poly bs cr cc cs ns cut np.linspace")  # an argument sets their work
@@ -32,16 +34,15 @@ _NODES = (ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Compare, ast.BoolOp, 
 _NODES += (ast.IfExp, ast.Slice, ast.cmpop, ast.boolop, ast.unaryop, ast.operator, ast.Load)
 
 
-def require_allowed(expression: Expression, remedy: str) -> None:
-    if (
-        node := _Rules(expression).breach(ast.parse(expression.code, mode="eval").body)
-    ) is not None:
+def allowed(expression: Expression, remedy: str) -> Expression:
+    if node := _Rules(expression).breach(ast.parse(expression.code, mode="eval").body):
         part = ast.unparse(node)
         for alias, name in sorted(expression.aliases.items(), reverse=True):
             part = part.replace(alias, name)
         raise DataError(
             f"The term {expression.name} uses {part}, which a saved formula may not. {remedy}"
         )
+    return expression
 
 
 class _Rules:
@@ -54,10 +55,10 @@ class _Rules:
         inner = self._inner(node)
         return node if inner is None else next(filter(None, map(self.breach, inner)), None)
 
-    def _inner(self, node: Any) -> list[ast.AST] | None:
+    def _inner(self, node: Any) -> list[Any] | None:
         """What is left to check within an allowed node."""
         text = ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else ""
-        if text in self.aliases or text in _CONSTANTS | _TYPES or _is_contrast(text):
+        if self._is_column(node) or text in _CONSTANTS | _TYPES or _is_contrast(text):
             return []
         match node:
             case ast.Attribute(value, name) if name in _ATTRIBUTES:
@@ -71,7 +72,7 @@ class _Rules:
                 return [left, right]
             case ast.Call(function, args, keywords) if self._is_modest(node):
                 name, arguments = ast.unparse(function), [*args, *(k.value for k in keywords)]
-                if name in _CALLED or (name in NAMES and name != "np"):
+                if name in _CALLED:
                     return arguments
                 return [function, *arguments] if isinstance(function, ast.Attribute) else None
         return list(ast.iter_child_nodes(node)) if isinstance(node, _NODES) else None
@@ -93,14 +94,15 @@ class _Rules:
 
     def _is_modest(self, call: ast.Call) -> bool:
         name, options = ast.unparse(call.func), {k.arg: k.value for k in call.keywords}
-        if options.keys() & {None, "out", "dtype"}:
+        if options.keys() & {None, "out", "inplace", "dtype"}:
             return False
         if name.endswith((".astype", ".to_numpy")):
             return all(ast.unparse(each) in _TYPES for each in call.args)
         if name in ("np.array", "np.asarray"):
             return len(call.args) == 1
         if name in _UFUNCS:
-            return "equal" in name or all(map(self._numbers, call.args))
+            are_numbers = "equal" in name or all(map(self._numbers, call.args))
+            return are_numbers and len(call.args) == _UFUNCS[name]  # one more would be written to
         sizes = call.args[{"range": 0, "np.linspace": 2}.get(name, 1) :]
         sizes += [options[k] for k in options.keys() & _words("df degree ndigits num breaks")]
         return name not in _SIZED or all(self._is_small(size, 1000) for size in sizes)
@@ -118,7 +120,8 @@ class _Rules:
         value = self._value(node)
         if isinstance(value, int | float | np.number):
             return bool(abs(value) <= most)
-        return not isinstance(value, ast.AST) or isinstance(value, ast.List | ast.Tuple)
+        is_c = isinstance(value, ast.Call) and ast.unparse(value.func) == "c"
+        return is_c or isinstance(value, ast.List | ast.Tuple) or not isinstance(value, ast.AST)
 
     def _has_fixed_width(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call) and ast.unparse(node.func) in _PYTHONS:
@@ -136,7 +139,7 @@ class _Rules:
             case ast.Compare():
                 return True
             case ast.Name(name):
-                return name in self.numeric
+                return name in self.numeric or name in _CONSTANTS
             case ast.Attribute(inner, name):
                 return (
                     name in _GIVE_NUMBERS or ast.unparse(node) in _CONSTANTS or self._numbers(inner)
@@ -145,6 +148,8 @@ class _Rules:
                 return self._numbers(left) and self._numbers(right)
             case ast.UnaryOp(_, inner):
                 return self._numbers(inner)
+            case ast.Call(ast.Name("is_na")):
+                return True
             case ast.Call(ast.Attribute(_, name)) if name in _GIVE_NUMBERS:
                 return True
             case ast.Call(ast.Attribute(_, "astype"), [kind]):
@@ -154,8 +159,8 @@ class _Rules:
             case ast.Call(function, args, keywords):
                 name = ast.unparse(function)
                 parts = [*args, *(k.value for k in keywords if k.arg != "_state")]
-                parts += [] if name in _CALLED or name in NAMES else [function]
-                is_text = name in ("str", "list", "range", "lower", "C")
+                parts += [] if name in _CALLED else [function]
+                is_text = name in ("str", "list", "range", "c", *CATEGORIES)
                 return not is_text and all(map(self._numbers, parts))
         return False
 

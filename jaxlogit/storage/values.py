@@ -5,9 +5,9 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -88,7 +88,7 @@ def _frame_parts(frame: pd.DataFrame) -> tuple:
 
 def _frame(values: Any, index: pd.Index, columns: pd.Index, attrs: dict) -> pd.DataFrame:
     if isinstance(values, tuple):
-        values = {j: _series(*cells, None, index) for j, cells in enumerate(values)}
+        values = {j: _series(cells, dtype, None, index) for j, (cells, dtype) in enumerate(values)}
     frame = pd.DataFrame(values, index).set_axis(columns, axis=1)
     frame.attrs = attrs
     return frame
@@ -115,11 +115,14 @@ VALUES: dict[str, Form] = {
     "bytes": _as_text(bytes, bytes.hex, bytes.fromhex),
     "decimal": _as_text(Decimal, str, Decimal),
     "uuid": _as_text(UUID, str, UUID),
-    "file path": _as_text(Path, str, Path),
     "date": _as_text(dt.date, dt.date.isoformat, dt.date.fromisoformat),
     "time": _as_text(dt.time, dt.time.isoformat, dt.time.fromisoformat),
     "datetime": _as_text(dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
-    "timestamp": _as_text(pd.Timestamp, pd.Timestamp.isoformat, pd.Timestamp),
+    "timestamp": form(
+        pd.Timestamp,
+        lambda time: (time.isoformat(), getattr(time.tz, "key", None)),
+        lambda text, zone: pd.Timestamp(text, tz=zone and ZoneInfo(zone)),
+    ),
     "timedelta": form(
         dt.timedelta,
         lambda span: (span.days, span.seconds, span.microseconds),

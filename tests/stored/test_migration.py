@@ -23,6 +23,7 @@ NEW = {
     "firth": jl.datasets.endometrial(),
     "softmax": jl.datasets.housing(),
 }
+CORRECTED = {"cluster", "strata"}  # the same resamples, but BCa now allows for small samples
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,8 @@ def test_fits_of_every_kind_keep_their_numbers(stored):
         for key, ask in questions.items():
             expected = entry["outputs"][key]
             if isinstance(expected, str):
-                pytest.raises(jl.DataError, ask)
+                with pytest.raises(jl.DataError):
+                    ask()
             else:
                 tolerance = 1e-6 if key == "lr" else 1e-9  # the tests are solved anew
                 assert_allclose(ask(), expected, tolerance, 1e-14, err_msg=f"{name}: {key}")
@@ -66,7 +68,12 @@ def test_bootstraps_keep_their_separated_resamples(stored):
             assert type(resamples) is jl.Bootstrap
             assert_allclose(resamples.coef, expected["coef"], 1e-12, err_msg=name)
             assert_array_equal(resamples.status, expected["status"])
-            assert_allclose(resamples.conf_int("bca"), expected["bca"], 1e-6, err_msg=name)
+            assert_allclose(resamples.conf_int("percentile"), expected["percentile"], 1e-12)
+            limits = resamples.conf_int("bca").to_numpy()
+            if name in CORRECTED:
+                assert (np.diff(limits) > np.diff(expected["bca"])).all(), name
+            else:
+                assert_allclose(limits, expected["bca"], 1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize(
