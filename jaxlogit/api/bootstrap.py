@@ -128,7 +128,8 @@ class Bootstrap(Effects):
             )
         if model.is_shrunk:
             return self._debiased if isinstance(self._debiased, str) else None
-        if self._strata is not None and np.bincount(self._strata, group.counts).min() <= 1:
+        sizes = [2] if self._strata is None else np.bincount(self._strata, group.counts)
+        if group.survey is None and min(sizes) <= 1:
             return (
                 "A stratum with one cluster or row is the same in every resample, so intervals "
                 "would be too narrow. Merge it with another, or use the fit's own fit.conf_int()."

@@ -1,7 +1,7 @@
 """Intervals for the true coefficients of a penalised fit.
 
 Resamples of a shrunken estimate are all shrunken too, and say nothing of that bias. The usual
-debiasing takes one Newton step on the unpenalised loss, which leaves much of it when alpha is large.
+debiasing takes one Newton step on the unpenalised loss, which leaves much of it if alpha is large.
 So the steps are run to the end. Where Firth's penalty applies, it removes the opposite bias that
 maximum likelihood has with many columns.
 """
@@ -36,6 +36,7 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
     if outcomes.sum() <= size or fitted.model.is_wide:
         return f"its {size:,} coefficients are too many to debias"
     is_plain = family.is_likelihood and cluster is None and data.weight_kind != "sampling"
+    is_plain = is_plain and data.strata is None
     by_firth = is_plain and size <= MOST_FOR_FIRTH and not is_sparse(block.X)
     if not by_firth and outcomes.sum() - outcomes.max() < EVENTS_EACH * size:
         return f"debiasing it needs {EVENTS_EACH} events for each of its {size:,} coefficients"

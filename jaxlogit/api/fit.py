@@ -11,7 +11,7 @@ from jaxlogit.core.drivers import Solver
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
-from jaxlogit.data.prepare import prepare
+from jaxlogit.data.survey import prepare_survey
 from jaxlogit.data.suspects import cause_of_separation
 from jaxlogit.errors import ConvergenceError, SeparationError, warn
 from jaxlogit.families.lookup import family_of
@@ -39,6 +39,9 @@ def fit(
     sampling_weights: Any = None,
     cov: str | None = None,
     cluster: Any = None,
+    strata: Any = None,
+    fpc: Any = None,
+    subset: Any = None,
     solver: Any = "newton",
     max_steps: int | None = None,
     tol: float | None = None,
@@ -54,8 +57,11 @@ def fit(
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
-    cov: "model", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights) or "CR3".
+    cov: "model", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights), "CR3", or
+        "survey" (the default with strata or fpc), which is that of R's svyglm.
     cluster: the groups whose rows are correlated. Several columns together make one label.
+    strata, fpc: a survey's strata, and the size of each one's population or its sampled share.
+    subset: the rows to fit, as "age >= 18" or a mask. The others stay in a survey's design.
     solver: "newton" or an optax optimizer, with `max_steps`, `tol` and `init`.
     batch_size, seed: minibatches for an optax optimizer.
     devices: JAX devices to share the rows between.
@@ -69,9 +75,13 @@ def fit(
     smoke        1.97   1.04   3.72
     """
     family = family_of(loss)
-    dataset = prepare(
+    dataset = prepare_survey(
         model,
         data,
+        strata,
+        fpc,
+        subset,
+        cov == "survey",
         intercept=intercept,
         multiclass=not family.has_event,
         event=event,

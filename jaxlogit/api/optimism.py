@@ -1,5 +1,6 @@
 """Harrell's optimism correction: how much better a model looks on the rows it was fitted to."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.Dat
         raise DataError(
             "validate() is for a binary outcome. For softmax, cross-validate with jl.fit_path."
         )
+    if fitted.data is not None and (survey := fitted.data.strata) is not None:
+        # Overfitting does not shrink with the population, so units are drawn as if replaced.
+        survey = survey._replace(fractions=0 * survey.fractions)
+        fitted = replace(fitted, data=replace(fitted.data, strata=survey))
     plan = resamples.drawn(fitted, n_resamples, seed, strata=strata)
     refits = resamples.run(fitted, plan)
     rows, coefs = plan.group.rows, refits.far()

@@ -19,7 +19,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.custom import traced
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.model import CustomPenalty, Model
-from jaxlogit.inference import covariance
+from jaxlogit.inference import covariance, leverage
 from jaxlogit.names import listing, nearest
 from jaxlogit.runtime.memory import require_memory
 
@@ -66,7 +66,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
 
 def _describe(penalty: Shrinkage) -> str:
     by_term = np.ndim(penalty.alpha) or isinstance(penalty.alpha, Mapping)
-    alpha = "alpha by term" if by_term else f"alpha = {np.float64(penalty.alpha):g}"
+    alpha = "alpha by term" if by_term else f"alpha = {np.asarray(penalty.alpha, float):g}"
     ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
     return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
 
@@ -139,6 +139,12 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
                 "A penalised fit has no valid Wald errors. Leave out cov, and bootstrap."
             )
         return None
+    if dataset.strata is not None:
+        if cov not in (None, *leverage.POWERS):
+            raise DataError(
+                f"cov={cov!r} would ignore strata and fpc. Leave out cov, or use 'CR2'."
+            )
+        cov = cov or "survey"
     needs_sandwich = {
         "cluster": dataset.n_clusters is not None,
         "sampling_weights": dataset.weight_kind == "sampling",
@@ -158,7 +164,8 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         not model.family.has_event or dataset.n_clusters or not model.family.is_likelihood
     ):
         raise DataError(
-            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. Use 'CR{kind[2]}'."
+            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. "
+            f"Use 'CR{kind[2]}'."
         )
     return kind
 

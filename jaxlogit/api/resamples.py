@@ -53,6 +53,15 @@ def drawn(
     block, dataset, model = fitted.rows("The bootstrap"), fitted.data, fitted.model
     assert dataset is not None
 
+    if dataset.strata is not None:
+        if kind != "cases" or strata is not None or cluster is not None:
+            raise DataError(
+                "A survey is resampled as it was drawn: leave out kind, strata and cluster."
+            )
+        group = schemes.surveyed(block, dataset.weight_kind == "frequency", dataset.strata)
+        weighting, recipe = schemes.with_replacement(group, seed), Recipe(kind, seed, block.cluster)
+        return Plan(group, weighting, n_resamples, "rescaled, as the survey was drawn", recipe)
+
     def labels(values: Any, role: str) -> np.ndarray:
         if names_columns(values, dataset.frame):
             values = crossed(values, dataset.frame, role)
@@ -85,7 +94,7 @@ def given(fitted: Fitted, indices: Any) -> Plan:
 
 
 def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
-    """The share that each fitted row has in each resample."""
+    """The weight that each fitted row has in each resample."""
     block, seed = fitted.rows("This effect"), recipe.seed
     if recipe.kind == "parametric":  # it draws only outcomes, so the covariates are drawn apart
         group = schemes.population(block, True, None, None)
@@ -95,12 +104,7 @@ def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
         draw = schemes.bayesian if recipe.kind == "bayesian" else schemes.with_replacement
         weighting = draw(group, seed)
     parts = schemes.composition(block, group)
-
-    def shares(numbers: range) -> np.ndarray:
-        weights = np.ascontiguousarray(weighting(numbers) @ parts)
-        return weights / weights.sum(axis=1, keepdims=True)
-
-    return shares
+    return lambda numbers: np.ascontiguousarray(weighting(numbers) @ parts)
 
 
 def effects_on_population(fitted: Fitted, group: Population, effects: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from jaxlogit.api.report import Report
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
-from jaxlogit.inference.effects import Estimand, row_effects
+from jaxlogit.inference.effects import Estimand
 from jaxlogit.inference.row_means import with_sampled_rows
 from jaxlogit.runtime.precision import in_float64
 
@@ -169,7 +169,7 @@ class Fit(Effects):
         indices: your own resamples, as positions among the fitted rows (resamples × rows).
         kind: "cases" draws rows, "parametric" draws outcomes, "bayesian" draws Dirichlet weights.
         strata: a column or array. Each stratum keeps its size.
-        cluster: a column, several, or an array: draw whole clusters. By default those of the fit, if it has any.
+        cluster: columns or an array. Whole clusters are drawn: by default, those of the fit.
         batch_size, devices: how many resamples to solve at once, and where. Neither changes them.
         """
         fitted = self._fitted
@@ -248,10 +248,7 @@ class Fit(Effects):
         value, slopes = estimand.linearised(estimate.coef)
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
         if rows_vary:
-            rows, is_sampled = fitted.rows("This effect"), estimate.sample.weight_kind == "sampling"
-            se, df = with_sampled_rows(
-                se, df, row_effects(estimand, estimate.coef), rows, is_sampled
-            )
+            se, df = with_sampled_rows(se, df, estimand, estimate.coef, fitted.dataset("This mean"))
         se = np.where(np.isnan(df), np.nan, se)
         lower, upper = wald.limits(value, se, df, level).T
         table = {"estimate": value, "se": se, "lower": lower, "upper": upper}

@@ -98,14 +98,16 @@ def describe_rows(fitted: Fitted) -> str:
     sample = fitted.estimate.sample
     text = f"Rows used: {sample.n_rows:,}"
     text += f" ({sample.n_dropped:,} dropped for missing values)" if sample.n_dropped else ""
+    text += f", leaving {sample.n_outside:,} outside the subset" if sample.n_outside else ""
     text += f", with {sample.weight_kind} weights" if sample.weight_kind else ""
     text += ", with an offset" if fitted.model.has_offset else ""
-    return text + (f", in {sample.n_clusters:,} clusters" if sample.n_clusters else "")
+    text += f", in {sample.n_clusters:,} clusters" if sample.n_clusters else ""
+    return text + (f", from {sample.n_strata:,} strata" if (sample.n_strata or 0) > 1 else "")
 
 
 def describe_errors(fitted: Fitted) -> str:
-    has_df = fitted.estimate.satterthwaite is not None
-    return f"{fitted.estimate.cov_kind}" + ", with Bell and McCaffrey's df" * has_df
+    kind, source = fitted.estimate.cov_kind, fitted.estimate.satterthwaite
+    return f"{kind}" if source is None else f"{kind}, with {source.description}"
 
 
 def _heading(fitted: Fitted) -> list[str]:

@@ -17,6 +17,14 @@ class Block(NamedTuple):
     weights: np.ndarray | None = None
     offset: np.ndarray | None = None
     cluster: np.ndarray | None = None  # integer codes from zero
+    stratum: np.ndarray | None = None  # positions in a survey's `Strata`
+
+
+class Strata(NamedTuple):
+    """How a survey was drawn. Its units are clusters, or else observations."""
+
+    sizes: np.ndarray  # the units drawn from each stratum, whether or not they were fitted
+    fractions: np.ndarray  # of its population that those are: zero if they were replaced
 
 
 class Offset(Protocol):
@@ -85,6 +93,8 @@ class Sample(NamedTuple):
     weight_kind: Literal["frequency", "sampling"] | None
     n_clusters: int | None
     has_trials: bool
+    n_strata: int | None = None
+    n_outside: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,12 @@ class Dataset:
     formula: str | None = None
     frame: pd.DataFrame | None = None  # the used rows of the caller's table, every column
     kept: np.ndarray | None = None  # which of the caller's rows were used, if any was dropped
+    strata: Strata | None = None
+    n_outside: int = 0  # the subset
+
+    @property
+    def n_strata(self) -> int | None:
+        return None if self.strata is None else int(np.count_nonzero(self.strata.sizes))
 
     @property
     def sample(self) -> Sample:

@@ -52,3 +52,11 @@ def pima_train() -> pd.DataFrame:
 def pima_test() -> pd.DataFrame:
     """The held-out rows that go with `pima_train`."""
     return _load("pima_test")
+
+
+def schools() -> pd.DataFrame:
+    """Two samples of schools, "stratified" by `stype` and "clustered" by `dnum`, with weights `pw`.
+
+    California Department of Education; `apistrat` and `apiclus1` of R's survey.
+    """
+    return _load("schools")

@@ -15,7 +15,7 @@ from jaxlogit.core.control import each
 from jaxlogit.core.curvature import restrict
 from jaxlogit.core.likelihood import expected_information, row_information
 from jaxlogit.core.objective import Objective
-from jaxlogit.data.blocks import Block, Sample
+from jaxlogit.data.blocks import Block, Sample, Strata
 from jaxlogit.data.chunks import Lazily, chunks, split_trials, sum_by
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
@@ -106,8 +106,10 @@ class Corrected(NamedTuple):
     satterthwaite: Satterthwaite
 
 
-def corrected(solved: Solved, rows: Observations, n_clusters: int | None, kind: str) -> Corrected:
-    """CR2 or CR3. Without clusters, each observation is one."""
+def corrected(
+    solved: Solved, rows: Observations, n_clusters: int | None, kind: str, strata: Strata | None
+) -> Corrected:
+    """CR2, CR3 or a survey's. Without clusters, each observation is one."""
     problem, family, basis = solved.problem, solved.problem.model.family, solved.problem.basis
     bread = axes = model_root(family, problem.objective, solved.end)
 
@@ -122,13 +124,25 @@ def corrected(solved: Solved, rows: Observations, n_clusters: int | None, kind: 
         axes, back = np.linalg.solve(lower, bread), lower.T @ bread
     units = along(axes)
     if n_clusters is None:
-        found = leverage.adjust_units(units, k, power)
+        found = leverage.adjust_units(units, power, strata)
     else:
         small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_CELLS
-        found = leverage.adjust_clusters(list(units) if small else units, n_clusters, k, power)
+        units = list(units) if small else units
+        found = leverage.adjust_clusters(units, n_clusters, k, power, strata)
     back = basis.to_user(back)
-    roots = (_root(meat) @ back for meat in (found.meat, found.plain_meat))
-    return Corrected(*roots, Satterthwaite.of(back, found.spectra, power))
+    root, plain_root = (_root(meat.matrix()) @ back for meat in (found.meat, found.plain_meat))
+    satterthwaite = Satterthwaite.of(back, found.spectra, power)
+    if strata is not None:
+        n, n_strata = found.meat.counts()
+        if n <= n_strata:
+            raise DataError(
+                "The fitted rows lie in one cluster of each stratum, which leaves no degrees of "
+                "freedom. Widen the subset, or merge strata."
+            )
+        # The leverages make up for the overall mean, and so do the strata's own factors.
+        root = root * (1 - 1 / strata.sizes.sum()) ** power
+        satterthwaite = satterthwaite._replace(design_df=float(n - n_strata), n_units=float(n))
+    return Corrected(root, plain_root, satterthwaite)
 
 
 def observations(blocks: Iterable[Block], is_sampled: bool, n_predictors: int) -> Observations:

@@ -28,7 +28,7 @@ class Estimand(Protocol):
         ...
 
 
-Shares = Callable[[range], np.ndarray]  # of the fitted rows in the numbered resamples
+Shares = Callable[[range], np.ndarray]  # the fitted rows' weights in the numbered resamples
 
 
 class Linear(NamedTuple):
@@ -93,15 +93,16 @@ class StandardisedRisks(NamedTuple):
     scenarios: Sequence[Any]  # each an X, dense or sparse
     offset: Any
     shares: np.ndarray
+    among: np.ndarray | None = None  # which of the fitted rows these are, if not all
 
     def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
         def of_batch(some: slice) -> np.ndarray:
-            shares = _shares(self.shares, resampled, range(len(coefs))[some])[:, None]
+            shares = _shares(self, resampled, range(len(coefs))[some])[:, None]
             zs = (_predictors(self.model, X, coefs[some]) + self.offset for X in self.scenarios)
             means = [_log_mean(self.model.family.log_chances(z), shares)[0] for z in zs]
             return self._compared(np.stack(means, axis=-1))[0]
 
-        return _in_batches(of_batch, coefs, len(self.shares))
+        return _in_batches(of_batch, coefs, len(self.shares if self.among is None else self.among))
 
     def row_effects(self, coef: np.ndarray) -> np.ndarray:
         zs = (_predictors(self.model, X, coef) + self.offset for X in self.scenarios)
@@ -142,13 +143,14 @@ class MeanSlopes(NamedTuple):
     rates: Sequence[Any]  # each shaped as X, dense or sparse
     offset: Any
     shares: np.ndarray
+    among: np.ndarray | None = None  # which of the fitted rows these are, if not all
 
     def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
         def of_batch(some: slice) -> np.ndarray:
-            shares = _shares(self.shares, resampled, range(len(coefs))[some])[:, None]
+            shares = _shares(self, resampled, range(len(coefs))[some])[:, None]
             return np.hstack([np.vecdot(slopes, shares) for slopes in self._by_row(coefs[some])])
 
-        return _in_batches(of_batch, coefs, len(self.X))
+        return _in_batches(of_batch, coefs, len(self.X if self.among is None else self.among))
 
     def row_effects(self, coef: np.ndarray) -> np.ndarray:
         slopes = np.hstack(list(self._by_row(coef[None])))[0]
@@ -179,7 +181,20 @@ RowMean = StandardisedRisks | MeanSlopes
 def row_effects(estimand: Estimand, coef: np.ndarray) -> np.ndarray:
     """How a mean over the rows moves with the log of each one's weight, as rows × values."""
     assert isinstance(estimand, RowMean)
-    return estimand.row_effects(coef).T
+    return _on_all_rows(estimand, estimand.row_effects(coef).T)
+
+
+def row_shares(estimand: Estimand) -> np.ndarray:
+    assert isinstance(estimand, RowMean)
+    return _on_all_rows(estimand, estimand.shares)
+
+
+def _on_all_rows(mean: RowMean, values: np.ndarray) -> np.ndarray:
+    if mean.among is None:
+        return values
+    whole = np.zeros((len(mean.among), *values.shape[1:]))
+    whole[mean.among] = values
+    return whole
 
 
 def resampled_values(
@@ -198,12 +213,17 @@ def resampled_values(
         return values
     values = estimand.values(refits.finite, shares)
     for i, limit in refits.limits.items():
-        values[i] = _limit_of(estimand._replace(shares=shares(range(i, i + 1))[0]), limit)
+        own = _shares(estimand, shares, range(i, i + 1))[0]
+        values[i] = _limit_of(estimand._replace(shares=own), limit)
     return values
 
 
-def _shares(own: np.ndarray, resampled: Shares | None, numbers: range) -> np.ndarray:
-    return own[None] if resampled is None else resampled(numbers)
+def _shares(mean: RowMean, resampled: Shares | None, numbers: range) -> np.ndarray:
+    if resampled is None:
+        return mean.shares[None]
+    weights = resampled(numbers) if mean.among is None else resampled(numbers)[:, mean.among]
+    with np.errstate(invalid="ignore"):
+        return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:

@@ -35,7 +35,8 @@ class Estimate:
         if cov_kind in leverage.POWERS:
             is_sampled = data.weight_kind == "sampling"
             rows = covariance.observations(data.blocks, is_sampled, family.n_predictors)
-            root, _, satterthwaite = covariance.corrected(solved, rows, data.n_clusters, cov_kind)
+            design = (data.n_clusters, cov_kind, data.strata)
+            root, _, satterthwaite = covariance.corrected(solved, rows, *design)
         elif cov_kind is not None:
             root = covariance.model_root(family, problem.objective, end)
             if cov_kind != "model":

@@ -1,8 +1,8 @@
 """What a bootstrap's limits need beside its resamples: the units' skewness, and their fewness.
 
-Resamples vary as much as the plain sandwich says, and treat that as known. With few clusters, uneven
-weights or small strata it is too small, and uncertain. So BCa's limits move out from the estimate,
-by the ratio of the corrected t interval to the plain normal one.
+Resamples vary as much as the plain sandwich says, and treat that as known. With few clusters,
+uneven weights or small strata it is too small, and uncertain. So BCa's limits move out from the
+estimate, by the ratio of the corrected t interval to the plain normal one.
 """
 
 from typing import NamedTuple
@@ -48,9 +48,8 @@ def sandwiches(solved: Solved, group: Population) -> covariance.Corrected:
     parts = list(chunks([rows], n_predictors=solved.problem.model.family.n_predictors**2))
     ends = np.cumsum([len(part.y) for part in parts])
     observations = list(zip(parts, np.split(copies, ends[:-1]), strict=True))
-    return covariance.corrected(
-        solved, observations, len(group.counts) if is_clustered else None, "CR2"
-    )
+    n_clusters = len(group.counts) if is_clustered else None
+    return covariance.corrected(solved, observations, n_clusters, "CR2", group.survey)
 
 
 def inflation(
@@ -60,10 +59,12 @@ def inflation(
     group: Population,
     is_bayesian: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By what factor the resamples' spread falls short for each value, and its degrees of freedom."""
+    """By what factor the resamples' spread falls short for each value, and its df."""
     corrected, plain = (np.linalg.norm(slopes @ root.T, axis=1) for root in found[:2])
     ratio = np.divide(corrected, plain, out=np.ones(len(plain)), where=plain > 0)
     df = found.satterthwaite.df(slopes)
+    if group.survey is not None:  # its resamples are rescaled, and its df count the strata
+        return np.where(np.isnan(df), np.nan, np.maximum(ratio, 1)), df
     n, n_strata = group.counts.sum(), 1 if group.strata is None else group.strata.max() + 1
     if n_strata > 1:
         df = np.maximum(df * (n - n_strata) / (n - 1), 1)

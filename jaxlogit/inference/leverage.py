@@ -1,7 +1,8 @@
 """CR2 and CR3: each cluster's score, enlarged by as much as the fit was drawn towards it.
 
 In coordinates where the whole information is the identity, a cluster with information M and score u
-adds (I − M)^(−power)·u to the sandwich. Bell and McCaffrey (2002) take ½, and the jackknife takes 1.
+adds (I − M)^(−power)·u to the sandwich. Bell and McCaffrey (2002) take ½, and the jackknife 1.
+A survey's linearisation takes 0, and needs M only to find what single clusters determine.
 Leverages sum to the number of coefficients, so few are large. Only those need a decomposition, and
 the others a few terms of the binomial series.
 """
@@ -11,11 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.data.blocks import Strata
 from jaxlogit.data.chunks import sum_by
+from jaxlogit.inference.strata import Meat
 from jaxlogit.inference.units import Units
 from jaxlogit.runtime.memory import require_memory
 
-POWERS = {"CR2": 0.5, "CR3": 1.0}
+POWERS = {"CR2": 0.5, "CR3": 1.0, "survey": 0.0}
 EXACT_UP_TO = 1000  # clusters. Of more, the degrees of freedom come from a sample of this size
 _LARGE = 0.02  # a leverage
 _ACCURACY = 1e-10
@@ -53,18 +56,24 @@ class Spectra(NamedTuple):
 
 
 class Adjusted(NamedTuple):
-    meat: np.ndarray
-    plain_meat: np.ndarray  # of the scores as they were
+    meat: Meat
+    plain_meat: Meat  # of the scores as they were
     spectra: Spectra  # of every cluster with a large leverage, and of a sample of the others
 
 
-def adjust_clusters(units: Iterable[Units], n_clusters: int, k: int, power: float) -> Adjusted:
+def adjust_clusters(
+    units: Iterable[Units], n_clusters: int, k: int, power: float, strata: Strata | None
+) -> Adjusted:
     """A few passes, since a cluster's rows may lie in any chunk. Most keep k numbers, not k²."""
     scores, leverage = np.zeros((n_clusters, k)), np.zeros(n_clusters)
+    stratum = np.zeros(n_clusters, int)
     for chunk in units:
         assert chunk.cluster is not None
         scores += sum_by(chunk.cluster, (chunk.scores * chunk.copies).T, n_clusters)
         leverage += np.bincount(chunk.cluster, chunk.leverage * chunk.copies, n_clusters)
+        if chunk.stratum is not None:
+            stratum[chunk.cluster] = chunk.stratum
+    meat, plain, has_weight = Meat(strata), Meat(strata), (leverage > 0) | scores.any(axis=1)
     chosen, threshold = _sample(_priorities(leverage, 1, 0))
     copies = _stands_for(leverage[chosen], 1, threshold)
     spectra = Spectra.of(_cluster_factors(units, chosen, n_clusters, k), copies)
@@ -80,15 +89,17 @@ def adjust_clusters(units: Iterable[Units], n_clusters: int, k: int, power: floa
     leverage[chosen] = 0
     adjusted = _series(times, scores, leverage.max(), power)
     adjusted[chosen] = spectra.adjust(scores[chosen], power)
-    return Adjusted(adjusted.T @ adjusted, scores.T @ scores, spectra)
+    meat.add(adjusted, has_weight, stratum)
+    plain.add(scores, has_weight, stratum)
+    return Adjusted(meat, plain, spectra)
 
 
-def adjust_units(units: Iterable[Units], k: int, power: float) -> Adjusted:
+def adjust_units(units: Iterable[Units], power: float, strata: Strata | None) -> Adjusted:
     """Each copy of each unit as a cluster of its own, in one pass."""
-    meat, plain, start, threshold = np.zeros((k, k)), np.zeros((k, k)), 0, 0.0
+    meat, plain, start, threshold = Meat(strata), Meat(strata), 0, 0.0
     kept: list[np.ndarray] = []
     for chunk in units:
-        (scores, factors, copies, _), leverage = chunk, chunk.leverage
+        (scores, factors, copies, _, stratum), leverage = chunk, chunk.leverage
         large, by_unit = leverage > _LARGE, np.moveaxis(factors, -1, 0)
         largest = leverage[~large].max(initial=0)
         if len(factors) == 1:  # the score lies along the only eigenvector
@@ -97,8 +108,8 @@ def adjust_units(units: Iterable[Units], k: int, power: float) -> Adjusted:
             adjusted = _series(lambda v, F=factors: _times(F, v), scores, largest, power)
         exact = Spectra.of(by_unit[large], copies[large])
         adjusted[:, large] = exact.adjust(scores.T[large], power).T
-        meat += (adjusted * copies) @ adjusted.T
-        plain += (scores * copies) @ scores.T
+        meat.add(adjusted.T, copies, stratum)
+        plain.add(scores.T, copies, stratum)
 
         priorities = _priorities(leverage, copies, start)
         new = [part[priorities > threshold] for part in (priorities, leverage, copies, by_unit)]
@@ -116,7 +127,7 @@ def _times(factors: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 def _series(times: Callable, scores: np.ndarray, largest: float, power: float) -> np.ndarray:
     """(I − M)^(−power)·u, wherever no eigenvalue of M is above `largest`."""
     total, term, order = scores.copy(), scores, 1
-    while largest**order > _ACCURACY:
+    while power and largest**order > _ACCURACY:
         term = times(term) * ((power + order - 1) / order)
         total, order = total + term, order + 1
     return total

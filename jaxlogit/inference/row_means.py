@@ -2,30 +2,41 @@
 
 import numpy as np
 
-from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import sum_by, weights_of
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import sum_by
+from jaxlogit.inference import strata
+from jaxlogit.inference.effects import Estimand, row_effects, row_shares
 from jaxlogit.inference.units import copies_of
 
 
 def with_sampled_rows(
-    se: np.ndarray, df: np.ndarray, effects: np.ndarray, block: Block, is_sampled: bool
+    se: np.ndarray, df: np.ndarray, estimand: Estimand, coef: np.ndarray, data: Dataset
 ) -> tuple[np.ndarray, np.ndarray]:
     """The error and its degrees of freedom, from the coefficients' part and each row's effect.
 
-    Scores have mean zero whatever the covariates, so the two variances add (Graubard and Korn, 1999).
+    Scores have mean zero whatever the covariates, so the variances add (Graubard and Korn, 1999).
     """
-    trials = 1 if block.trials is None else block.trials
-    weights, copies = weights_of(block) * trials, copies_of(block, is_sampled) * trials
+    block, effects, shares = (
+        next(iter(data.blocks)),
+        row_effects(estimand, coef),
+        row_shares(estimand),
+    )
+    copies = copies_of(block, data.weight_kind == "sampling")
+    copies, stratum = copies if block.trials is None else copies * block.trials, block.stratum
     if block.cluster is not None:
-        weights = np.bincount(block.cluster, weights)
-        effects, copies = sum_by(block.cluster, effects, len(weights)), np.ones(len(weights))
-    copies = np.where(copies > 0, copies, 1)
-    leverage = weights / weights.sum() / copies  # CR2, as for a weighted mean
-    added = 1 / (copies * (1 - leverage)) @ effects**2
-    variance = se**2 + added
-    if np.isinf(df).all():
-        return np.sqrt(variance), df
-    added_df = max(1 / (copies @ leverage**2) - 1, 1)
+        shares, copies = np.bincount(block.cluster, shares), np.ones(block.cluster.max() + 1)
+        effects = sum_by(block.cluster, effects, len(shares))
+        stratum = None if stratum is None else strata.of_clusters(block.cluster, stratum)
+    each = np.where(copies > 0, copies, 1)
+    if data.strata is not None and stratum is not None:
+        rows = strata.deviations(effects / each[:, None], copies, stratum, data.strata)
+        return np.hypot(se, np.linalg.norm(rows, axis=0)), df
+    leverage = shares / each  # CR2, as for a weighted mean
     with np.errstate(all="ignore"):
+        added = 1 / (each * (1 - leverage)) @ effects**2
+        variance = se**2 + added
+        if np.isinf(df).all():
+            return np.sqrt(variance), df
+        added_df = max(1 / (each @ leverage**2) - 1, 1)
         pooled = variance**2 / (se**4 / df + added**2 / added_df)
     return np.sqrt(variance), np.where(variance > 0, pooled, df)

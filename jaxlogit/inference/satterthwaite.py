@@ -26,16 +26,24 @@ class Satterthwaite(NamedTuple):
     quartic: np.ndarray | None  # over the products d_i·d_j with i ≤ j
     spectra: Spectra | None
     power: float
+    design_df: float | None = None  # of a survey: its units less its strata
+    n_units: float = 0
 
     @classmethod
     def of(cls, whitening: np.ndarray, spectra: Spectra, power: float) -> "Satterthwaite":
         axes, k = spectra.axes, len(whitening)
+        if not power:
+            return cls(whitening, axes[spectra.is_whole], np.eye(k), None, None, power)
         # The informations sum to the identity, so only what departs from that is summed here.
         excess = (spectra.gains(2 * power - 1) - 1) * spectra.copies[:, None]
         flat = axes.reshape(-1, k)
         trace = np.eye(k) + (flat.T * excess.ravel()) @ flat
         kept = (_fold(spectra, power), None) if k <= MOST_FOLDED else (None, spectra)
         return cls(whitening, axes[spectra.is_whole], trace, *kept, power)
+
+    @property
+    def description(self) -> str:
+        return "Bell and McCaffrey's df" if self.power else f"{self.design_df:,.10g} df"
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """For each row. NaN if a single cluster determines part of it: that part has no error."""
@@ -63,11 +71,16 @@ class Satterthwaite(NamedTuple):
         with np.errstate(all="ignore"):
             size = np.linalg.norm(d, axis=1, keepdims=True)
             d = d / size
-            cells = d.shape[1] ** 2 + (0 if self.spectra is None else self.spectra.axes.size)
-            squares = [self._squared_norms(d[some]) for some in batches(len(d), 24.0 * cells)]
-            df = np.vecdot(d @ self.trace, d) ** 2 / np.concatenate(squares)
+            df = self._matched(d) if self.power else np.full(len(d), self.design_df)
+        if self.power and self.design_df is not None:  # each stratum's mean takes its share
+            df = np.clip(df * self.design_df / (self.n_units - 1), 1, self.design_df)
         is_determined = np.sum((d @ self.determined.T) ** 2, axis=1) > _NEGLIGIBLE
         return np.where(is_determined, np.nan, np.where(size[:, 0] > 0, df, np.inf))
+
+    def _matched(self, d: np.ndarray) -> np.ndarray:
+        cells = d.shape[1] ** 2 + (0 if self.spectra is None else self.spectra.axes.size)
+        squares = [self._squared_norms(d[some]) for some in batches(len(d), 24.0 * cells)]
+        return np.vecdot(d @ self.trace, d) ** 2 / np.concatenate(squares)
 
     def _squared_norms(self, d: np.ndarray) -> np.ndarray:
         if self.spectra is None:

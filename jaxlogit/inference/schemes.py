@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.blocks import Block
+from jaxlogit.data.blocks import Block, Strata
 from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_of, whole_numbers
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.refit import Weighting
 from jaxlogit.inference.sampler import Sampler
+from jaxlogit.inference.strata import of_clusters
 
 MERGE_GAIN = (
     4  # a multinomial draw costs about this many single ones, and then saves the refit rows
@@ -28,6 +29,7 @@ class Population:
     unit: np.ndarray | None = None  # of each row, if the rows are not themselves the units
     strata: np.ndarray | None = None  # of each unit
     merged_into: np.ndarray | None = None  # the row that stands for each, if some were merged
+    survey: Strata | None = None  # then `strata` are positions in it
 
     @functools.cached_property
     def copy_weights(self) -> np.ndarray:
@@ -53,12 +55,22 @@ def population(
     if len(labels) < 2:
         raise DataError("There is only one cluster, so every resample would be the same.")
     if strata is not None:
-        of_cluster = np.zeros(len(labels), int)
-        of_cluster[unit] = strata
+        of_cluster = of_clusters(unit, strata)
         if np.any(of_cluster[unit] != strata):
             raise DataError("A cluster spans several strata. Give strata that hold whole clusters.")
         strata = of_cluster
     return _varied(Population(rows, np.ones(len(labels)), unit, strata))
+
+
+def surveyed(block: Block, is_frequency: bool, survey: Strata) -> Population:
+    rows, _, trials = _observed(block)
+    assert rows.stratum is not None
+    if rows.cluster is None:
+        counts = weights_of(rows) if is_frequency else trials
+        return replace(merge_identical(Population(rows, counts, None, rows.stratum)), survey=survey)
+    unit = pd.factorize(rows.cluster)[0]
+    strata = of_clusters(unit, rows.stratum)
+    return Population(rows, np.ones(len(strata)), unit, strata, survey=survey)
 
 
 def composition(block: Block, group: Population) -> Any:
@@ -132,6 +144,8 @@ def merge_identical(group: Population) -> Population:
 def with_replacement(group: Population, seed: int) -> Weighting:
     """The ordinary bootstrap: as many units as there are, from each stratum."""
     counts = whole_numbers(group.counts)
+    if group.survey is not None:
+        return _rescaled(group, counts, seed)
     strata = np.zeros(len(counts), int) if group.strata is None else group.strata
     order = np.arange(len(counts)) if group.strata is None else np.argsort(strata, kind="stable")
     totals = np.bincount(strata, counts).astype(np.int64)
@@ -149,6 +163,29 @@ def with_replacement(group: Population, seed: int) -> Weighting:
 
     sampler = Sampler(counts, group.strata, seed)
     return lambda numbers: group.weights(sampler.counts(numbers))
+
+
+def _rescaled(group: Population, counts: np.ndarray, seed: int) -> Weighting:
+    """Rao, Wu and Yue (1992): one unit fewer from each stratum, so that the variance is unbiased.
+
+    Units that were not fitted are drawn too. The finite-population correction shrinks the counts.
+    """
+    assert group.survey is not None
+    assert group.strata is not None
+    sizes, n_units = whole_numbers(group.survey.sizes), len(counts)
+    others = sizes - np.bincount(group.strata, counts, len(sizes)).astype(np.int64)
+    order = np.argsort(np.concatenate([group.strata, np.arange(len(sizes))]), kind="stable")
+    unit = np.repeat(order, np.concatenate([counts, others])[order])
+    draws = np.maximum(sizes - 1, 0)
+    first, width = np.repeat(np.cumsum(sizes) - sizes, draws), np.repeat(sizes, draws)
+    shrinkage = np.sqrt(1 - group.survey.fractions)[group.strata]
+    base, gain = (1 - shrinkage) * counts, shrinkage * (sizes / np.maximum(draws, 1))[group.strata]
+
+    def draw(generator: np.random.Generator) -> np.ndarray:
+        picked = unit[first + (generator.random(len(first)) * width).astype(np.intp)]
+        return base + gain * np.bincount(picked, minlength=n_units)[:n_units]
+
+    return _from_generators(group, seed, draw)
 
 
 def bayesian(group: Population, seed: int) -> Weighting:

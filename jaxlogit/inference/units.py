@@ -22,6 +22,7 @@ class Units(NamedTuple):
     factors: np.ndarray  # rank × coordinates × units
     copies: np.ndarray
     cluster: np.ndarray | None
+    stratum: np.ndarray | None
 
     @property
     def leverage(self) -> np.ndarray:
@@ -45,7 +46,8 @@ def units_of(
     moves = axes.reshape(*axes.shape[:-1], K, -1).swapaxes(-2, -3) @ columns[..., None, :, :]
     scores = np.einsum("...pn,...pkn->...kn", terms.score * each, moves)
     roots = _cholesky(terms.information * each[..., None, :])
-    return Units(scores, np.einsum("...rpn,...pkn->...rkn", roots, moves), copies, block.cluster)
+    factors = np.einsum("...rpn,...pkn->...rkn", roots, moves)
+    return Units(scores, factors, copies, block.cluster, block.stratum)
 
 
 def copies_of(block: Block, is_sampled: bool) -> np.ndarray:

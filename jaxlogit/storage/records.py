@@ -101,6 +101,7 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "fitted": record(Fitted, trimming.only_what_is_read),
     "dataset": record(blocks.Dataset),
     "block": record(blocks.Block),
+    "strata": record(blocks.Strata),
     "solved": record(Solved),
     "problem": record(Problem),
     "basis": record(Basis),

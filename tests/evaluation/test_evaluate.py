@@ -29,7 +29,7 @@ def float64():
 def test_pima_matches_r():
     pima = json.loads((Path(__file__).parents[1] / "reference/r_values.json").read_text())["pima"]
     rows, coef = datasets.pima_test().assign(Intercept=1), pd.Series(pima["coef"])
-    result = evaluate(rows["type"], expit(rows[coef.index] @ coef))
+    result = evaluate(rows["type"], expit(rows[coef.index] @ coef), auc_method="delong")
     for name in FIGURES:
         assert_allclose(getattr(result, name), pima["on_pima_test"][name], rtol=1e-8)
     assert_allclose(result.auc_interval, pima["on_pima_test"]["auc_delong_95"], rtol=1e-8)
@@ -42,8 +42,8 @@ def test_pima_matches_r():
 def test_ties_and_weights_match_r_on_the_repeated_rows():
     y, p = np.r_[[0] * 5, [1] * 5, 1], np.r_[[0.1, 0.3, 0.5, 0.7, 0.9] * 2, 0]
     weights = [9, 7, 5, 2, 1, 1, 3, 4, 6, 8, 0]
-    weighted = evaluate(y, p, weights=weights, level=0.9)
-    repeated = evaluate(y.repeat(weights), p.repeat(weights), level=0.9)
+    weighted = evaluate(y, p, weights=weights, level=0.9, auc_method="delong")
+    repeated = evaluate(y.repeat(weights), p.repeat(weights), level=0.9, auc_method="delong")
     for result in (weighted, repeated):
         # pROC's ci.auc(conf.level = 0.9), glm(y ~ z) and glm(y ~ offset(z))
         assert_allclose(result.auc_interval, [0.7260993119409, 0.9254158395742], rtol=1e-9)
@@ -90,7 +90,17 @@ def test_a_slope_that_does_not_exist_comes_with_its_reason(p, slope, reason):
 def test_constant_predictions_are_still_calibrated_in_the_large():
     result = evaluate(Y, [0.2] * 4)
     assert_allclose(result.calibration_in_the_large, np.log(4))
-    assert result.auc == 0.5 and "no width" in str(result)
+    assert result.auc == 0.5 and result.auc_interval[0] < 0.2
+    assert "no width" in str(evaluate(Y, [0.2] * 4, auc_method="delong"))
+
+
+def test_the_default_auc_interval_is_on_the_logit_scale():
+    y, p = np.arange(60) < 12, np.random.default_rng(0).random(60)
+    plain = evaluate(y, p, auc_method="delong")
+    se = np.diff(plain.auc_interval) / 2 / 1.959963984540054 / (plain.auc * (1 - plain.auc))
+    limits = np.log(plain.auc / (1 - plain.auc)) + np.array([-1, 1]) * 2.200985160 * se  # t(11)
+    assert_allclose(evaluate(y, p).auc_interval, expit(limits))
+    assert evaluate([0, 0, 0, 1, 1], [0.1, 0.2, 0.3, 0.6, 0.7]).auc_interval[0] < 0.6
 
 
 @pytest.mark.parametrize("y", [[0, 1], [1, 0]])

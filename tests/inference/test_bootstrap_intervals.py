@@ -15,7 +15,7 @@ def test_the_patients_of_the_lessons():
     age, dose = rng.normal(0, 1, 2000), rng.normal(0, 1, 2000)
     y = rng.uniform(size=2000) < expit(-1 + 0.8 * age - 1.2 * dose)
     indices = [np.random.default_rng(s).integers(0, 2000, 2000) for s in range(300)]
-    table = jl.fit(np.c_[age, dose], y).bootstrap(indices=indices).odds_ratios()
+    table = jl.fit(np.c_[age, dose], y).bootstrap(indices=indices).odds_ratios("percentile")
     expected = [[1.97659, 2.50371], [0.25499, 0.33693]]
     np.testing.assert_allclose(table[["lower", "upper"]], expected, rtol=0, atol=5e-6)
 
@@ -50,7 +50,9 @@ def test_risk_intervals_are_quantiles_of_the_resampled_risks():
     found = jl.fit(X, y).bootstrap(256)
     coef = found.coef.to_numpy().T
     low, high = (expit(coef[0] + v * coef[1] + X[:, 1:] @ coef[2:]).mean(axis=0) for v in (0, 1))
-    table = found.risks(found.coef.columns[1], [0, 1]).differences
+    table = found.risks(
+        found.coef.columns[1], [0, 1], method="percentile", fixed_covariates=True
+    ).differences
     np.testing.assert_allclose(
         table[["lower", "upper"]].iloc[0], np.percentile(high - low, [2.5, 97.5])
     )
@@ -71,8 +73,14 @@ def test_bca_agrees_with_the_jackknife_version(by_cluster):
         shares = stats.norm.cdf(bias + z / (1 - acceleration * z))
         return np.array([np.quantile(found.coef.iloc[:, j], shares[:, j]) for j in range(4)])
 
+    distances = found.conf_int().to_numpy() - fit.coef.to_numpy()[:, None]
+    if by_cluster:  # then the limits move out, as far as CR2's do from the plain sandwich's
+        plain = jl.fit(X, y, cluster=unit, cov="HC0").se * np.sqrt(89 / 90)
+        factor = fit.se * stats.t.ppf(0.975, fit.df) / (plain * stats.norm.ppf(0.975))
+        distances /= factor.to_numpy()[:, None]
+
     # The jackknife differs from the exact derivative by terms of order 1/n.
-    gap = np.linalg.norm(found.conf_int("bca") - limits(acceleration))
+    gap = np.linalg.norm(fit.coef.to_numpy()[:, None] + distances - limits(acceleration))
     assert gap < 0.15 * np.linalg.norm(limits(0) - limits(acceleration))
 
 

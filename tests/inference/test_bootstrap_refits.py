@@ -158,13 +158,16 @@ def test_contrasts_and_risks_take_their_limits(groups):
     rows = groups.iloc[without(0, 2)].query("g != 'a'")
     (b, slope, c), _ = textbook_newton(np.c_[rows["x"], rows["g"] == "c"], rows["y"].to_numpy())
     contrasts = {"c - b": {"g[T.c]": 1, "g[T.b]": -1}, "b": {"g[T.b]": 1}}
-    assert found.contrast(contrasts)["upper"].tolist() == pytest.approx([c, -inf])
+    assert found.contrast(contrasts, method="percentile")["upper"].tolist() == pytest.approx(
+        [c, -inf]
+    )
     risk_b, risk_c = (expit(z + slope * groups["x"]).mean() for z in (b, b + c))
-    risks = found.risks("g")
+    plain = {"method": "percentile", "fixed_covariates": True}
+    risks = found.risks("g", **plain)
     assert risks.risks["lower"].tolist() == pytest.approx([1, risk_b, risk_c])
     assert risks.ratios["lower"].tolist() == pytest.approx([risk_b, risk_c])
 
-    risks = resample(fit, without(1, 3)).risks("g")  # and here it has none
+    risks = resample(fit, without(1, 3)).risks("g", **plain)  # and here it has none
     assert risks.risks["upper"]["a"] == 0
     assert risks.ratios["lower"].tolist() == [inf, inf]
 

@@ -37,7 +37,7 @@ def delta_method(fit, function):
 
 
 def test_risks_match_r(birth_fit):
-    found, expected = birth_fit.risks("smoke"), R["birthwt"]["smoke"]
+    found, expected = birth_fit.risks("smoke", fixed_covariates=True), R["birthwt"]["smoke"]
     assert found.risks["risk"].tolist() == pytest.approx(expected["risks"], rel=1e-6)
     ratio, difference = found.ratios.loc[1], found.differences.loc[1]
     assert ratio["risk_ratio"] == pytest.approx(expected["risk_ratio"], rel=1e-6)
@@ -64,7 +64,7 @@ def test_risks_pass_through_interactions_polynomials_and_splines(curved, name, v
     fit, predictor = curved
     before, after = (predictor(**{name: float(value)}) for value in values)
     expected = delta_method(fit, lambda coef: np.mean(after(coef) - before(coef)))
-    found = fit.risks(name, values).differences.iloc[0]
+    found = fit.risks(name, values, fixed_covariates=True).differences.iloc[0]
     np.testing.assert_allclose(found[["risk_difference", "se"]], expected, 1e-6)
 
 
@@ -73,7 +73,8 @@ def test_marginal_effects_pass_through_them_too(births, curved, name):
     fit, predictor = curved
     above, below = (predictor(**{name: births[name] + h}) for h in (1e-3, -1e-3))
     expected = delta_method(fit, lambda coef: np.mean(above(coef) - below(coef)) / 2e-3)
-    np.testing.assert_allclose(fit.marginal_effects().loc[name, ["effect", "se"]], expected, 1e-5)
+    found = fit.marginal_effects(fixed_covariates=True)
+    np.testing.assert_allclose(found.loc[name, ["effect", "se"]], expected, 1e-5)
 
 
 def test_a_marginal_effect_survives_a_value_within_rounding_of_zero(births):

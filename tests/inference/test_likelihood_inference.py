@@ -55,7 +55,7 @@ def design(births):
 
 
 def test_cluster_errors_match_r():
-    assert_matches(fit_example("bacteria", cluster="ID").se, R["bacteria"]["se_cluster"])
+    assert_matches(fit_example("bacteria", cluster="ID", cov="HC0").se, R["bacteria"]["se_cluster"])
 
 
 @pytest.mark.parametrize("name", ["birthwt", "endometrial", "sex2"])
@@ -103,7 +103,7 @@ def test_frequency_weights_are_repeated_rows(births, options):
 @pytest.mark.parametrize("unit", [1, 1e4])
 def test_sampling_weights_get_the_sandwich_whatever_their_unit(births, unit):
     w, X = np.resize([0.5, 1.0, 4.0], len(births)), design(births)
-    fit = jl.fit(BIRTHWT, births, sampling_weights=unit * w)
+    fit = jl.fit(BIRTHWT, births, sampling_weights=unit * w, cov="HC0")
     p = fit.predict_proba()
     bread = np.linalg.inv(X.T @ (X * (w * p * (1 - p))[:, None]))
     scores = X * (w * (births["low"].to_numpy() - p))[:, None]
