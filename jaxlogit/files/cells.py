@@ -14,15 +14,12 @@ import pyarrow as pa
 
 from jaxlogit.errors import DataError
 from jaxlogit.files.gaps import DOUBTFUL_MARKS, STANDARD_MARKS, Gaps
-from jaxlogit.files.layout import Grid, as_seen, find_table, numbered, pc
+from jaxlogit.files.layout import TEXT, Grid, as_seen, buffers, find_table, pc
 from jaxlogit.files.numerals import are_well_filled, is_number, readings
 from jaxlogit.files.totals import refuse_totals
 from jaxlogit.files.written import Written
 
-_EXACT = 2**53  # up to here, float64 holds every whole number
-_FIRST_CELLS = 30
 _TO_INT, _TO_FLOAT = pc.CastOptions(pa.int64()), pc.CastOptions(pa.float64())
-_TWO_WAYS = re.compile(rb"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}|[^.,]*")
 
 
 class _Numbers(NamedTuple):
@@ -39,121 +36,107 @@ def table_from_grid(
 ) -> pd.DataFrame:
     """The table under the header, with columns of numbers as numbers."""
     names, rows, row_names = find_table(grid, source)
-    index = numbered(grid, rows)
+    lines = grid.lines[rows]
+    is_range = lines[-1] - lines[0] == len(lines) - 1
+    index = pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)
+    usual = "." if grid.separator in (",", " ") else None  # as programs write such files
     values: dict[int, Any] = {}
-    pending: dict[int, _Numbers] = {}
-    marks, numerals = set(), []
-    for j, cells, data, offsets in _columns(grid, list(names), rows, gaps):
+    marks: set[str] = set()
+    for j, cells, data, is_padded in _columns(grid, list(names), rows, gaps):
         stored = None if grid.stored is None else grid.stored[j, rows]
-        all_stored = stored is not None and stored.sum() == len(cells) - cells.null_count
-        mark = "." if all_stored else _plain_mark(data, offsets, decimal)
-        if mark is not None and (numbers := _cast(cells, data, mark)) is not None:
-            values[j] = numbers
-            marks |= {mark} if mark and not all_stored else set()
-        elif isinstance(found := _examine(cells, stored, gaps), _Numbers):
-            pending[j] = found
-            marks |= found.marks
-        else:
-            values[j] = found
-    if grid.separator in (",", " ") and any("." in "".join(p.cells) for p in pending.values()):
-        marks.add(".")  # Programs that write such files write decimal points.
+        is_stored = stored is not None and stored.sum() == len(cells) - cells.null_count
+        numbers, mark = _plain(cells, data, is_padded, "." if is_stored else decimal, usual)
+        values[j] = _examine(cells, data, stored, gaps) if numbers is None else numbers
+        marks.update(values[j].marks if isinstance(values[j], _Numbers) else mark * (not is_stored))
+    pending = {j: column for j, column in values.items() if isinstance(column, _Numbers)}
+    if usual and any("." in "".join(column.cells) for column in pending.values()):
+        marks.add(usual)
+    numerals = []
     for j, column in pending.items():
         try:
             values[j] = _settle(column, names[j], index, decimal, marks)
+            numerals += [names[j]] if values[j].type == TEXT else []
         except DataError:
             if is_used(names[j]):
                 raise
-            values[j] = _spread(column.cells, column.codes)
-        else:
-            numerals += [names[j]] if values[j].type == pa.large_string() else []
-    columns = [values[j] for j in names]
+            values[j] = pa.array(column.cells, TEXT).take(column.codes)
     if gaps is not None and gaps.values:  # A cell such as 9.999 has a value only now.
-        columns = [_without(column, gaps.values) for column in columns]
-    table = pa.table(columns, names=list(map(str, names))).to_pandas(use_threads=False)
+        values = {j: _without(column, gaps.values) for j, column in values.items()}
+    refuse_totals(list(values.values()), index, source)
+    table = pa.table(list(values.values()), list(map(str, names))).to_pandas(use_threads=False)
     table.columns, table.index = list(names.values()), index
-    refuse_totals(table, source)
-    sources = zip(names.items(), columns, strict=True)
-    written = {name: partial(_source, grid, j, rows, column) for (j, name), column in sources}
+    written = {name: partial(_source, grid, j, rows, values[j]) for j, name in names.items()}
     table.attrs = {"written": Written(index, written)}
     table.attrs |= {k: v for k, v in [("row_names", row_names), ("numerals", numerals)] if v}
     return table
 
 
 def _source(grid: Grid, j: int, rows: np.ndarray, values: Any) -> tuple[Any, Any]:
-    return grid.column(j).take(rows), values
+    return grid.column(j, rows), values
 
 
 def _columns(
     grid: Grid, positions: list[int], rows: np.ndarray, gaps: Gaps | None
-) -> Iterator[tuple[int, Any, bytes, np.ndarray]]:
-    """Each column's position, its cells with the marks as nulls, their bytes and their offsets."""
-    marks = pa.array(STANDARD_MARKS if gaps is None else ["", *gaps.texts], pa.large_string())
+) -> Iterator[tuple[int, Any, bytes, bool]]:
+    """Each column's position, its cells with the marks as nulls, their bytes, and whether any
+    starts with a spare zero or has more digits than a float holds, as identifiers do."""
+    marks = STANDARD_MARKS if gaps is None else {"", *gaps.texts}
+    letters = bytes({mark.encode()[0] for mark in marks if mark})
     n, step = len(rows), max(1, 2**16 // len(rows))  # Short columns share Arrow's calls.
-    for start in range(0, len(positions), step):
-        batch = positions[start : start + step]
-        if len(batch) == 1 and rows[-1] - rows[0] == n - 1:
-            cells = grid.column(batch[0]).slice(rows[0], n)
-        else:
-            cells = grid.cells.take(np.add.outer(np.array(batch) * len(grid.lines), rows).ravel())
-        if (is_gap := pc.is_in(cells, marks)).true_count:
-            cells = cells.take(pa.array(np.arange(len(cells)), mask=np.array(is_gap)))
-        _, offsets, data = cells.buffers()
-        offsets, data = np.frombuffer(offsets, np.int64)[cells.offset :], memoryview(data)
+    is_data = np.bincount(rows - rows[0]) > 0
+    span = len(is_data)
+    for batch in (positions[start : start + step] for start in range(0, len(positions), step)):
+        parts = [grid.cells.slice(j * len(grid.lines) + rows[0], span) for j in batch]
+        cells = pa.concat_arrays(parts).cast(TEXT) if step > 1 else parts[0]
+        cells = cells if span == n else cells.filter(np.tile(is_data, len(batch)))
+        offsets, data = buffers(cells)
+        sizes, firsts = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
+        firsts = firsts.take(offsets[:-1], mode="clip")
+        is_padded = (sizes > 15) | ((firsts == ord("0")) & (sizes > 1))
+        if not sizes.all() or len(firsts.tobytes().translate(None, letters)) < len(firsts):
+            is_gap = pc.is_in(cells, pa.array(marks, cells.type))
+            if is_gap.true_count:
+                cells = cells.take(pa.array(np.arange(len(cells)), mask=np.array(is_gap)))
+                offsets, data = buffers(cells)
+        ends, padded = offsets[::n].tolist(), is_padded.reshape(-1, n).any(axis=1).tolist()
         for k, j in enumerate(batch):
-            own = offsets[k * n : k * n + n + 1]
-            yield (
-                j,
-                cells.slice(k * n, n),
-                bytes(data[own[0] : own[-1]]),
-                own[:_FIRST_CELLS] - own[0],
-            )
+            yield j, cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]]), padded[k]
 
 
-def _plain_mark(data: bytes, offsets: np.ndarray, decimal: str | None) -> str | None:
-    """The decimal mark of plain numbers: "" if they have none, None if they need a closer look."""
-    mark = "." if b"." in data else "," if b"," in data else ""
-    if not mark or decimal:
-        return mark if mark in ("", decimal) else None
-    ends = offsets.tolist()
-    settled = not all(map(partial(_TWO_WAYS.fullmatch, data), ends, ends[1:]))
-    return mark if settled else None
-
-
-def _cast(cells: Any, data: bytes, mark: str) -> Any:
-    """Arrow's own conversion, or None if the column is more than plain numbers."""
+def _plain(
+    cells: Any, data: bytes, is_padded: bool, decimal: str | None, usual: str | None
+) -> tuple[Any, str]:
+    """Arrow's own conversion and the decimal mark, or None if the cells need a closer look."""
     if not data:
-        return pa.nulls(len(cells), pa.float64())
-    signs = data.translate(None, b"0123456789-")
-    if signs.translate(None, b"eE+" + mark.encode()):
-        return None
+        return pa.nulls(len(cells), pa.float64()), ""
+    mark = "." if ord(".") in data else "," if ord(",") in data else ""
+    # Arrow reads any float strictly, but would take 0x1F for a whole number.
+    signs = (data[:200] if mark else data).translate(None, b"0123456789-")
+    if signs.strip(b"+eE.,"):
+        return None, ""
+    if mark and mark != (decimal or usual):
+        found = map(readings, cells[:30].drop_null().to_pylist())
+        if decimal or all(len(each) != 1 for each in found):
+            return None, ""
+    if is_padded and not (mark or signs):
+        return None, ""
     cells = pc.replace_substring(cells, ",", ".") if mark == "," else cells
     try:
         if len(cells) > 1000:  # Arrow is slow to fail on a long column, as of dates.
             pc.call_function("cast", [cells[:100]], _TO_FLOAT)
-        numbers = pc.call_function("cast", [cells], _TO_FLOAT if signs else _TO_INT)
+        return pc.call_function("cast", [cells], _TO_FLOAT if mark or signs else _TO_INT), mark
     except pa.ArrowInvalid:
-        return None
-    if signs or len(data) == len(cells) - cells.null_count:
-        return numbers
-    # Whole numbers that take more digits than they need, or than a float has, may be identifiers.
-    size = np.abs(np.asarray(numbers.drop_null() if cells.null_count else numbers))
-    digits = len(size) + _POWERS_OF_TEN.searchsorted(size, "right").sum()
-    return numbers if digits == len(data) - data.count(b"-") and size.max() <= _EXACT else None
+        return None, ""
 
 
-_POWERS_OF_TEN = 10 ** np.arange(1, 19)
-
-
-def _examine(cells: Any, stored: np.ndarray | None, gaps: Gaps | None) -> Any:
+def _examine(cells: Any, data: bytes, stored: np.ndarray | None, gaps: Gaps | None) -> Any:
     """`_Numbers` if every cell is a number or a gap, and otherwise the column as text."""
+    if gaps is None and data.isascii():
+        first = cells[0].as_py() or "-"
+        if not (first.lower() in DOUBTFUL_MARKS or _bare([first])[1]):
+            return cells
     encoded = cells.dictionary_encode()
-    distinct, codes = encoded.dictionary, encoded.indices
-    first = distinct[:_FIRST_CELLS].to_pylist()
-    is_tidy = gaps is None and len(distinct) > len(first) and _is_ascii(distinct)
-    if is_tidy and not any(re.search("[0-9]", cell) and _bare([cell])[1] for cell in first):
-        return cells
-    written = distinct.to_pylist()
-    seen = list(map(as_seen, written))
+    seen, codes = list(map(as_seen, encoded.dictionary.to_pylist())), encoded.indices
     is_gap = STANDARD_MARKS.__contains__ if gaps is None else gaps.has
     kept = [cell if cell and not is_gap(cell) else None for cell in seen]
     doubtful = {c for c in kept if c and gaps is None and c.lower() in DOUBTFUL_MARKS}
@@ -164,7 +147,7 @@ def _examine(cells: Any, stored: np.ndarray | None, gaps: Gaps | None) -> Any:
         numbers, words = ({cell: counts[cell] for cell in part} for part in (others, doubtful))
         all_numbers = bool(others) and not are_well_filled(numbers, words)
     if not all_numbers:
-        return cells if kept == written else _spread(kept, codes)
+        return pa.array(kept, TEXT).take(codes)
     # A number that a sheet stores as one needs no mark, and is no evidence about typed text.
     exact = set() if stored is None else set(cells.filter(stored).unique().to_pylist())
     found = {
@@ -175,19 +158,11 @@ def _examine(cells: Any, stored: np.ndarray | None, gaps: Gaps | None) -> Any:
     return _Numbers(seen, [found.get(cell, {}) for cell in seen], codes, marks)
 
 
-def _is_ascii(cells: Any) -> bool:
-    return pc.string_is_ascii(cells).false_count == 0
-
-
 def _bare(cells: list[str]) -> tuple[list[str], bool]:
     """The cells without a sign such as % that they all have, and whether they are then numbers."""
     if cells and (unit := re.search("[%$€£¥]", cells[0])) and all(unit[0] in c for c in cells):
         cells = [cell.replace(unit[0], "", 1).strip() for cell in cells]
     return cells, all(map(is_number, cells))
-
-
-def _spread(distinct: list[Any], codes: Any) -> Any:
-    return pa.array(distinct, pa.large_string()).take(codes)
 
 
 def _settle(
@@ -197,10 +172,8 @@ def _settle(
     marks = {decimal} if decimal else column.marks or file_marks
     plain: list[str | None] = []
     for code, (cell, found) in enumerate(zip(column.cells, column.readings, strict=True)):
-        if len(marks) == 1 and (decimal or len(found) > 1):
-            choices = {found[mark] for mark in marks & found.keys()}
-        else:
-            choices = set(found.values())
+        is_settled = len(marks) == 1 and (decimal or len(found) > 1)
+        choices = {number for mark, number in found.items() if mark in marks or not is_settled}
         if found and len(choices) != 1:
             where = f"Column {name!r}, row {index[column.codes.index(code).as_py()]}: {cell!r}"
             raise DataError(
@@ -212,20 +185,17 @@ def _settle(
                 "(decimal= or --decimal)."
             )
         plain.append(choices.pop() if found else None)
-    present = {number for number in plain if number}
-    is_whole = bool(present) and all(number.lstrip("-").isdecimal() for number in present)
-    if is_whole:
-        sizes = {float(number) for number in present}
-        largest, has_gaps = max(map(abs, sizes)), None in plain or column.codes.null_count
-        if len(sizes - {0}) < len(present - {"0", "-0"}) or largest >= (
-            _EXACT if has_gaps else 2**63
-        ):
-            return _spread(plain, column.codes)
-    return _spread(plain, column.codes).cast(pa.int64() if is_whole else pa.float64())
+    present, texts = set(filter(None, plain)), pa.array(plain, TEXT).take(column.codes)
+    if not present or not all(number.lstrip("-").isdecimal() for number in present):
+        return texts.cast(pa.float64())
+    sizes = set(map(float, present))
+    would_merge = len(sizes - {0}) < len(present - {"0", "-0"})
+    is_exact = max(map(abs, sizes)) < (2**53 if texts.null_count else 2**63)
+    return texts.cast(pa.int64()) if is_exact and not would_merge else texts
 
 
 def _without(column: Any, values: list[float]) -> Any:
-    if column.type == pa.large_string():
+    if not pa.types.is_primitive(column.type):
         return column
     is_gap = np.isin(column.to_numpy(zero_copy_only=False), values)
     return pc.if_else(is_gap, None, column) if is_gap.any() else column

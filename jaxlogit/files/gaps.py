@@ -10,21 +10,8 @@ import pandas as pd
 
 from jaxlogit.errors import DataError
 
-STANDARD_MARKS = {
-    "",
-    "NA",
-    "na",
-    "#NA",
-    "<NA>",
-    "NaN",
-    "nan",
-    "NULL",
-    "null",
-    "\\N",
-    ".",
-    "..",
-    "?",
-}
+STANDARD_MARKS = {"", ".", "..", "?", "\\N", "NA", "na", "#NA", "<NA>"}
+STANDARD_MARKS |= {"NaN", "nan", "NULL", "null"}
 STANDARD_MARKS |= {
     f.format(n, a) for f in ("{}/{}", "{}.{}.", "#{}/{}") for n in "Nn" for a in "Aa"
 }

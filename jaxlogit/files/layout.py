@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute
 
@@ -17,6 +16,7 @@ from jaxlogit.files.numerals import is_number
 
 pc: Any = pyarrow.compute  # its functions are made on import, out of a type checker's sight
 
+TEXT = pa.large_string()
 _TOP_ROWS = 200
 _LOOKALIKES = {0xA0: " ", 0x200B: "", 0xFEFF: ""} | {
     ord(letter) + 0xFEE0: letter for letter in string.ascii_letters + string.digits + "."
@@ -34,8 +34,9 @@ class Grid(NamedTuple):
     quoted_names: bool = False  # Text only: whether the last row starts with a quote.
     stored: np.ndarray | None = None  # Sheets only, columns × rows: which cells are not text.
 
-    def column(self, j: int) -> Any:
-        return self.cells.slice(j * len(self.lines), len(self.lines))
+    def column(self, j: int, rows: Any = None) -> Any:
+        cells = self.cells.slice(j * len(self.lines), len(self.lines))
+        return cells if rows is None else cells.take(rows)
 
     def rows(self, rows: Any) -> np.ndarray:
         places = np.add.outer(rows, np.arange(0, len(self.cells), len(self.lines)))
@@ -46,6 +47,13 @@ class Layout(NamedTuple):
     names: dict[int, str]  # by position in the grid
     rows: np.ndarray
     row_names: list[str]  # the columns without a name on the left
+
+
+def buffers(cells: Any) -> tuple[np.ndarray, memoryview]:
+    """Where each cell of an Arrow array starts, and the bytes of them all."""
+    _, offsets, data = cells.buffers()
+    offsets = np.frombuffer(offsets, np.int64 if cells.type == TEXT else np.int32)
+    return offsets[cells.offset :][: len(cells) + 1], memoryview(data).cast("B")
 
 
 def as_seen(cell: str) -> str:
@@ -62,8 +70,9 @@ def tidy_names(header: Iterable[str]) -> list[str]:
 def find_table(grid: Grid, source: str) -> Layout:
     if not len(grid.cells):
         raise empty(source)
-    filled = pc.binary_length(grid.cells).to_numpy().reshape(-1, len(grid.lines)) > 0
-    counts = filled.sum(axis=0)
+    offsets, _ = buffers(grid.cells)
+    filled = (offsets[1:] > offsets[:-1]).reshape(-1, len(grid.lines))
+    counts = filled.sum(axis=0, dtype=np.int32)
     rows = np.flatnonzero(counts)
     if not len(rows):
         raise empty(source)
@@ -74,7 +83,7 @@ def find_table(grid: Grid, source: str) -> Layout:
     if not len(rows):
         raise DataError(f"There is no table in {source}: it has a header but no rows under it.")
     _refuse_numbers_as_names(grid, top, rows[:20], source)
-    filled = filled[:, rows]
+    filled = filled.take(rows, axis=1)
     if grid.lengths is not None:
         header = _aligned(grid, top, rows, filled, source)
     used = np.flatnonzero((header != "") | filled.any(axis=1)).tolist()
@@ -119,7 +128,9 @@ def _without_repeats(grid: Grid, rows: np.ndarray, header: np.ndarray) -> np.nda
     """Files that were joined repeat their header."""
     j = int(np.argmax(header != ""))
     alike = np.flatnonzero(pc.equal(grid.column(j), header[j]))
-    return rows[~np.isin(rows, alike[(grid.rows(alike) == header).all(axis=1)])]
+    alike = alike[alike >= rows[0]] if len(rows) else rows
+    repeats = alike[(grid.rows(alike) == header).all(axis=1)]
+    return rows[~np.isin(rows, repeats)] if len(repeats) else rows
 
 
 def _refuse_numbers_as_names(grid: Grid, top: int, rows: np.ndarray, source: str) -> None:
@@ -149,7 +160,7 @@ def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source:
     # since a decimal comma in every row would look the same.
     one_more = (lengths == expected + 1).all() and filled[expected].any()
     may_be_names = one_more and (grid.separator != "," or grid.quoted_names)
-    if may_be_names and len(grid.column(0).take(pa.array(rows)).unique()) == len(rows):
+    if may_be_names and len(grid.column(0, rows).unique()) == len(rows):
         return np.roll(header, 1)
     ragged = (lengths <= np.flatnonzero(header != "")[-1]) | filled[expected:].any(axis=0)
     if ragged.any():
@@ -167,10 +178,3 @@ def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source:
                 f"All of {source} came out as one column, {header[0]!r}: {_NAME_THE_SEPARATOR}."
             )
     return header
-
-
-def numbered(grid: Grid, rows: np.ndarray) -> pd.Index:
-    """The rows' numbers in the file, as a range where they are one."""
-    lines = grid.lines[rows]
-    is_range = lines[-1] - lines[0] == len(lines) - 1
-    return pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow import csv
 
 from jaxlogit.errors import DataError
-from jaxlogit.files.layout import Grid, empty, pc
+from jaxlogit.files.layout import TEXT, Grid, empty, pc
 from jaxlogit.files.numerals import is_number
 
 # A table holds too few words to tell code pages apart, so only the commonest one competes.
@@ -43,8 +43,10 @@ def split_text(content: bytes, name: str, separator: str | None, encoding: str |
     cells, lines, lengths = _parse(_with_plain_quotes(data, delimiter, name), delimiter)
     if not separator.isascii():
         cells = pc.replace_substring(cells, delimiter, separator)
+    if any(blank in data for blank in {b" ", b"\t", b'"'} - {delimiter.encode()}):
+        cells = pc.ascii_trim_whitespace(cells)
     quoted_names = data.startswith(b'"', data.rfind(b"\n", 0, -1) + 1)
-    return Grid(pc.ascii_trim_whitespace(cells), lines, lengths, separator, quoted_names)
+    return Grid(cells, lines, lengths, separator, quoted_names)
 
 
 def _as_utf8(content: bytes, name: str, encoding: str | None) -> bytes:
@@ -123,23 +125,17 @@ def _without_padding(data: bytes) -> tuple[bytes, str]:
 
 
 def _cut_at_gutters(lines: list[str]) -> list[list[str]] | None:
-    """Cells that may be blank or hold spaces, if the longest block of lines is aligned."""
-    blocks = (list(block) for filled, block in itertools.groupby(lines, _has_ink) if filled)
-    block = max(blocks, key=len)
-    letters = np.array(block).view(np.uint32).reshape(len(block), -1) > ord(" ")
-    # A title may lie across the gutters, whereas a header has a gap in at least one.
-    top = next((i for i, line in enumerate(block) if "  " in line.rstrip()), 0)
-    starts = np.flatnonzero(np.diff(letters[top:].any(axis=0), prepend=False))[::2].tolist()
+    """Cells that may be blank or hold spaces, if the lines under any title are aligned."""
+    top = next((i for i, line in enumerate(lines) if "  " in line.rstrip()), 0)
+    table = list(itertools.takewhile(str.strip, lines[top:])) or [" "]
+    letters = np.array(table).view(np.uint32).reshape(len(table), -1) > ord(" ")
+    starts = np.flatnonzero(np.diff(letters.any(axis=0), prepend=False))[::2].tolist()
     spans = list(itertools.pairwise([0, *starts[1:], None]))
-    table = {line: [line[a:b].strip() for a, b in spans] for line in block[top:]}
-    for cell in itertools.chain(*table.values()):
+    rows = {line: [line[a:b].strip() for a, b in spans] for line in table}
+    for cell in itertools.chain(*rows.values()):
         if "  " in cell or (" " in cell and all(map(is_number, cell.split()))):
             return None
-    return [table.get(line) or [line] for line in lines] if len(spans) > 1 else None
-
-
-def _has_ink(line: str) -> bool:
-    return bool(line.strip())
+    return [rows.get(line) or [line] for line in lines] if len(spans) > 1 else None
 
 
 def _with_plain_quotes(data: bytes, delimiter: str, name: str) -> bytes:
@@ -147,7 +143,10 @@ def _with_plain_quotes(data: bytes, delimiter: str, name: str) -> bytes:
     d = rf"\x{ord(delimiter):02x}"
     pad = "" if delimiter == " " else " *"
     cell = rf'(?:"(?:[^"]|"")*"|{pad}(?:[^" \n{d}][^\n{d}]*)?)'
-    if b'"' not in data or _matches(data, rf"^(?:{cell}[\n{d}])*$"):
+    if b'"' not in data:
+        return data
+    whole = pa.scalar(data, pa.large_binary())
+    if pc.match_substring_regex(whole, rf"^(?:{cell}[\n{d}])*$").as_py():
         return data
 
     def plain(match: re.Match[str]) -> str:
@@ -163,57 +162,48 @@ def _with_plain_quotes(data: bytes, delimiter: str, name: str) -> bytes:
     return re.sub(pattern, plain, data.decode()).encode()
 
 
-def _matches(data: bytes, pattern: str) -> bool:
-    return pc.match_substring_regex(pa.scalar(data, pa.large_binary()), pattern).as_py()
-
-
 def _parse(data: bytes, delimiter: str) -> tuple[Any, np.ndarray, np.ndarray]:
     """The cells column after column, each row's line, and each row's own length."""
     width = statistics.mode(line.count(delimiter) for line in _first_lines(data)) + 1
+    names, text = list(map(str, range(width))), pa.string() if len(data) < 2**31 else TEXT
     odd: dict[int, list[str]] = {}  # titles, notes and mistakes, which Arrow hands back whole
-    split = re.compile(rf"{re.escape(delimiter)}(?:({_QUOTED})|([^{re.escape(delimiter)}]*))")
+    cell = re.compile(rf"{re.escape(delimiter)}(?:({_QUOTED})|([^{re.escape(delimiter)}]*))")
 
     def keep(row: Any) -> str:
-        cells = split.findall(delimiter + row.text)
+        cells = cell.findall(delimiter + row.text)
         odd[row.number - 1] = [quoted[1:-1].replace('""', '"') or bare for quoted, bare in cells]
         return "skip"
 
-    names, csv = list(map(str, range(width))), pyarrow.csv
-    table = csv.read_csv(
-        pa.BufferReader(data),
-        # Rows are numbered only without threads, and no row may be longer than a block.
-        csv.ReadOptions(use_threads=False, block_size=min(len(data), 2**30), column_names=names),
-        csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=keep,
-        ),
-        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())),
-    )
-    cells = pa.chunked_array([c for column in table.columns for c in column.chunks], "large_string")
+    def read(block: int) -> Any:
+        return csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(use_threads=False, block_size=min(block, 2**30), column_names=names),
+            csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=b'"' in data,
+                ignore_empty_lines=False,
+                invalid_row_handler=keep,
+            ),
+            csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, text)),
+        )
+
+    try:
+        table = read(2**20 + 2**13 * width)
+    except pa.ArrowInvalid:  # Small blocks are faster, but a row must fit in one.
+        table = read(len(data))
     n_rows = len(table) + len(odd)
-    lengths = np.full(n_rows, width)
+    lengths, lines = np.full(n_rows, width), np.arange(1, n_rows + 1)
     if odd:
         lengths[list(odd)] = [len(row) for row in odd.values()]
-        # One endless row must not widen all the others.
-        widest = min(lengths.max(), max(width, len(data) // n_rows) + 1)
-        cells = _with_rows(cells, odd, n_rows, widest)
-    cells, lines = cells.combine_chunks(), np.arange(1, n_rows + 1)
+        widest = max(width, len(data) // n_rows)  # One endless row must not widen all the others.
+        rows = (r[:widest] + ["".join(r[widest:])] * (len(r) > widest) for r in odd.values())
+        columns = itertools.zip_longest(*rows, fillvalue="")
+        others = pa.table({str(j): pa.array(column, text) for j, column in enumerate(columns)})
+        order = np.argsort(np.r_[np.delete(lines - 1, list(odd)), list(odd)], kind="stable")
+        table = pa.concat_tables([table, others], promote_options="default").take(order)
+    cells = pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+    cells = cells.fill_null("") if odd else cells
     if b'"' in data and data.count(b"\n") > n_rows:  # A quoted cell can span lines.
         breaks = pc.count_substring(cells, "\n").to_numpy().reshape(-1, n_rows).sum(axis=0)
         lines += np.cumsum(breaks) - breaks
     return cells, lines, lengths
-
-
-def _with_rows(cells: Any, rows: dict[int, list[str]], n_rows: int, width: int) -> Any:
-    """`cells` with `rows` put in at their positions, and all of them padded or cut to `width`."""
-    extra = [cell for row in rows.values() for cell in (row + [""] * width)[: width - 1]]
-    rests = ["".join(row[width - 1 :]) for row in rows.values()]
-    places = np.full((width, n_rows), len(cells) + len(extra) + len(rests))  # the final ""
-    if len(others := np.delete(np.arange(n_rows), list(rows))):
-        places[: len(cells) // len(others), others] = np.arange(len(cells)).reshape(-1, len(others))
-    places[:-1, list(rows)] = len(cells) + np.arange(len(extra)).reshape(len(rows), -1).T
-    places[-1, list(rows)] = len(cells) + len(extra) + np.arange(len(rows))
-    added = pa.array([*extra, *rests, ""], pa.large_string())
-    return pa.chunked_array([*cells.chunks, added]).take(places.ravel())

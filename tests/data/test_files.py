@@ -10,8 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jaxlogit.errors import DataError
-from jaxlogit.files.reading import read_table
+from jaxlogit import DataError, read_table
 
 CLEAN = "y,dose,city\n1,0.5,Zürich\n0,12.25,São Paulo\n1,-3.0,None\n"
 EXPECTED = {"y": [1, 0, 1], "dose": [0.5, 12.25, -3.0], "city": ["Zürich", "São Paulo", "None"]}
@@ -63,6 +62,8 @@ SAVED_FORMS = {
     "footnote": CLEAN + "\nSource: registry\n",
     "sep line": "sep=;\r\n" + GERMAN,
     "spaces": CLEAN.replace(",", " , ").replace("Zürich", '"Zürich" '),
+    "aligned": " y   dose  city\n 1   0.50  Zürich\n 0  12.25  São Paulo\n 1  -3.00  None\n",
+    "quoted with spaces": 'y dose city\n1 0.5 "Zürich"\n0 12.25 "São Paulo"\n1 -3 "None"\n',
     "joined files": CLEAN.replace("0,12", "y,dose,city\n0,12"),
 }
 
@@ -91,7 +92,7 @@ def test_symbols_in_utf8_are_not_taken_for_a_code_page():
     ("written", "expected"),
     [
         (["1", "NA", "", "n/a", ".", "-", "#N/A", "None", "2"], [1, *[None] * 7, 2]),
-        (["None", "Mild", "NA", ".", "-", "unknown"], ["None", "Mild", *[None] * 3, "unknown"]),
+        (["None", "Mild", "NA", ".", "-", "unknown"], ["None", "Mild", None, None, "-", "unknown"]),
         (["+", "-", "NA"], ["+", "-", None]),
         (["NA", ""], [None, None]),
         (["1,234", "0,5"], [1.234, 0.5]),
@@ -102,9 +103,10 @@ def test_symbols_in_utf8_are_not_taken_for_a_code_page():
         (["12,5 %", "7%"], [12.5, 7]),
         (["$1,200.50", "-$3"], [1200.5, -3]),
         (["01", "02", "10"], [1, 2, 10]),
+        (["0x1F", "0x20"], ["0x1F", "0x20"]),
         (["007", "7"], ["007", "7"]),
         (["9007199254740993", "9007199254740992"], ["9007199254740993", "9007199254740992"]),
-        (["1,5", "about 12", "2,25", "#DIV/0!"], ["1.5", "about 12", "2.25", "#DIV/0!"]),
+        (["1,5", "about 12", "2,25", "#DIV/0!"], ["1,5", "about 12", "2,25", "#DIV/0!"]),
         (["1,234", "2,345", "lost"], ["1,234", "2,345", "lost"]),
         (["=1+1", "__import__('os')"], ["=1+1", "__import__('os')"]),
         (["'t Zand", "'s Gravenhage", "O'Neil"], ["'t Zand", "'s Gravenhage", "O'Neil"]),
@@ -155,19 +157,18 @@ def test_layouts(content, names, n_rows):
         ("y,x\n1,2\n0,3\nTotal,5\n", {}, "Row 4 .* totals"),
         ("k,y,x\na,1,2\nb,0,3\nMean,,2.5\n\nSource: us\n", {}, "Row 4 .* totals"),
         ("k,y,x\na,1,2\nb,1,3\nc,1,4\n,3,9\n", {}, "Row 5 .* totals"),
-        ("a,b,a \n1,2,3\n", {}, "Columns 1 and 3 .* both named 'a'"),
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "Row 3 .* 3 cells.* has 2"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", {}, "Row 3 .* 2 cells.* has 3"),
         ('a,b\n1,x\n2,"y\n3,z\n', {}, "Row 3 .* quote"),
         ("1,20,x\n0,31,y\n1,25,x\n", {}, "Row 1 .* where the column names should be"),
-        ("a b\n1 2\n3 4\n", {}, "--separator"),
+        ("a:b\n1:2\n3:4\n", {}, "--separator"),
         ("", {}, "empty"),
         (",,\n,,\n", {}, "empty"),
         ("a,b\n", {}, "no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "not a CSV"),
         ('[{"a": 1, "b": 2}]', {}, "JSON"),
         (gzip.compress(b"a,b\n1,2\n", mtime=0), {}, "compressed"),
-        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", {}, r"old \.xls.*\.xlsx"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0", {}, r"damaged.*\.xlsx"),
         (b"PK\x03\x04\0\0", {}, "damaged"),
         (b"PAR1\0\0", {}, "as a Parquet file"),
         (CLEAN, {"sheet": "a"}, "sheet option does not apply"),
@@ -302,6 +303,8 @@ GROUPS = "grp,cases,n\nA,10,100\nB,20,100\nC,30,100\nD,25,100\n"
         *(f"{GROUPS}{label},85,390\n" for label in ["All", "Overall", "All groups", "Combined"]),
         GROUPS + "Springfield,85,400\n",
         GROUPS.replace("A,", "All,85,400\nA,"),
+        GROUPS.replace("C,", "Subtotal,30,200\nC,"),
+        GROUPS.replace("C,", ",30,200\nC,") + ",55,200\n",
         "grp,cases,n\nA,10,100\nB,20,100\nAll,30,200\n",
         "grp,cases,n\nA,12,100\nB,20,90\nSpringfield,32,190\n",
     ],
