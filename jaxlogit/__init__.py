@@ -23,6 +23,7 @@ _HOMES = {
     "Fit": "api.result",
     "ParquetFiles": "files.parquet",
     "Status": "core.status",
+    "bootstrap": "api.statistic",
     "check_derivatives": "api.tools",
     "evaluate": "api.tools",
     "fit": "api.fit",
@@ -30,6 +31,7 @@ _HOMES = {
     "fit_path": "api.fit_path",
     "load": "storage.saving",
     "odds_ratio_table": "api.table",
+    "pool": "api.pool",
     "read_table": "files.reading",
 }
 _MODULES = {
@@ -47,7 +49,9 @@ if TYPE_CHECKING:
     from jaxlogit.api.fit import fit
     from jaxlogit.api.fit_many import fit_many
     from jaxlogit.api.fit_path import fit_path
+    from jaxlogit.api.pool import pool
     from jaxlogit.api.result import Fit
+    from jaxlogit.api.statistic import bootstrap
     from jaxlogit.api.table import odds_ratio_table
     from jaxlogit.api.tools import check_derivatives, evaluate
     from jaxlogit.core import losses
@@ -87,6 +91,7 @@ __all__ = [
     "ParquetFiles",
     "SeparationError",
     "Status",
+    "bootstrap",
     "check_derivatives",
     "closed_form",
     "core",
@@ -98,5 +103,6 @@ __all__ = [
     "load",
     "losses",
     "odds_ratio_table",
+    "pool",
     "read_table",
 ]

@@ -1,6 +1,7 @@
 """What a fit and its bootstrap both offer: any function of the coefficients, with its interval."""
 
 import abc
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,10 @@ from jaxlogit.api import prediction, scales
 from jaxlogit.api.contrasts import as_estimand
 from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.odds_by_value import Comparisons, comparisons
 from jaxlogit.data.chunks import with_intercept
 from jaxlogit.errors import DataError
 from jaxlogit.inference import effects
-from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches
 from jaxlogit.storage import Stored
@@ -54,17 +55,68 @@ class Effects(Stored, abc.ABC):
         With `rows_vary` the estimand is a mean over the fitted rows, which are a sample too.
         """
 
-    def odds_ratios(
-        self, method: str | None = None, level: float = 0.95, per: Mapping[str, float] | None = None
+    def _infer_mean(
+        self,
+        build: Callable[[Fitted], effects.Estimand],
+        method: str | None,
+        level: float,
+        rows_vary: bool,
     ) -> pd.DataFrame:
-        """exp(coefficient) with its interval. `per={"lwt": 10}` gives it for ten units of lwt."""
+        """`_infer`, for an estimand that is built from the fitted rows."""
+        return self._infer(build(self._fitted), method, level, rows_vary)
+
+    @property
+    def _with_rows(self) -> Fitted:
+        return self._fitted
+
+    def odds_ratios(
+        self,
+        method: str | None = None,
+        level: float = 0.95,
+        per: Mapping[str, float] | None = None,
+        *,
+        of: str | None = None,
+        by: Any = None,
+        at: Any = None,
+        reference: Any = None,
+    ) -> pd.DataFrame:
+        """exp(coefficient) with its interval. `per={"lwt": 10}` gives it for ten units of lwt.
+
+        of: a column. Its odds ratios then come from its values, through interactions and splines.
+        at, reference: the values to compare. By default each level against the first, or one unit
+            above the median against the median.
+        by: other columns to give the odds ratio at, or a dict of their values: by default their
+            levels or quartiles. Any column that interacts with `of` is among them unasked.
+        """
         fitted = self._fitted
         scales.require_odds(fitted)
+        if of is not None:
+            rows = FittedRows(self._with_rows, "odds_ratios(of=)")
+            return self._compared(comparisons(rows, of, by, at, reference, per), method, level)
+        if any(option is not None for option in (by, at, reference)):
+            raise DataError("by, at and reference need the column to compare, as in of='age'.")
         table = self.conf_int(method, level)
         table.insert(0, "odds_ratio", fitted.coef)
         table = scales.exponentiate(fitted, table, per)
         table[["lower", "upper"]] = np.sort(table[["lower", "upper"]], axis=1)  # for negative units
         return table
+
+    @in_float64
+    def _compared(self, found: Comparisons, method: str | None, level: float) -> pd.DataFrame:
+        model, (differences, index, reference) = self._fitted.model, found
+        count = len(model.functionals) // model.width
+        is_same = np.tile(~differences.any(axis=1), count)
+        is_known = np.tile(self._fitted.estimate.is_estimable(differences), count)
+        if not len(asked := np.flatnonzero(is_known & ~is_same)):
+            raise DataError("No value differs from the reference in a way that the data can tell.")
+        rows = np.kron(np.eye(count), differences)[asked] @ model.functionals
+        table = self._infer(effects.Linear(rows), method, level)
+        table = table.set_axis(asked).reindex(range(len(is_same)))
+        table.loc[is_same, ["estimate", "se", "lower", "upper"]] = 0.0
+        index = _expanded(model.family.coef_index(tuple(map(str, range(len(index))))), index)
+        return scales.from_log_scale(table.set_axis(index), "odds_ratio").assign(
+            reference=reference
+        )
 
     @in_float64
     def contrast(
@@ -89,9 +141,10 @@ class Effects(Stored, abc.ABC):
     @in_float64
     def risks(
         self,
-        exposure: str,
-        values: Sequence[Any] | None = None,
+        exposure: str | Sequence[str],
+        values: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
         *,
+        by: Any = None,
         method: str | None = None,
         level: float = 0.95,
         fixed_covariates: bool = False,
@@ -100,22 +153,41 @@ class Effects(Stored, abc.ABC):
 
         The other predictors keep the values that they have in the fitted rows. Intervals are
         for the population that those rows were drawn from or, with `fixed_covariates`, for them.
+
+        exposure: a column, or several, whose values are then crossed. `values` is then by name.
+        by: one or several columns, or an array, whose subgroups are each averaged apart.
         """
-        rows, family = FittedRows(self._fitted, "risks()"), self._fitted.model.family
-        values = rows.exposure_values(exposure, values)
-        first = _compact(rows.had(exposure, values[0]))
-        require_memory(16.0 * len(values) * first.size, "these risks", "Give fewer values.")
-        scenarios = [first, *(_compact(rows.had(exposure, value)) for value in values[1:])]
-        estimand = effects.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares)
-        table = self._infer(estimand, method, level, not fixed_covariates)
-        levels, others = (
-            family.by_event(pd.Index(some, name=exposure), True) for some in (values, values[1:])
-        )
-        start, middle = len(levels), len(levels) + len(others)
+        rows, family = FittedRows(self._with_rows, "risks()"), self._fitted.model.family
+        settings, n_events = rows.exposures(exposure, values), len(family.events)
+        changes = settings.to_frame().to_dict("records")
+
+        def of_subgroup(label: Any) -> list[pd.DataFrame]:
+            # Each batch is compared with the first setting, so memory does not grow with them.
+            cells = len(rows.weights) * (rows.model.width / 8 + 12 * family.n_outcomes)
+            tables, places, start = [], [], 0
+            for some in batches(len(changes) - 1, 8.0 * cells, 2**26):
+                chosen = [changes[0], *changes[1:][some]]
+                build = functools.partial(_risks, by, label, chosen)
+                tables.append(self._infer_mean(build, method, level, not fixed_covariates))
+                own, others = np.split(start + np.arange(len(tables[-1])), [n_events * len(chosen)])
+                own = own.reshape(n_events, -1)[:, bool(start) :]
+                places.append([own, *others.reshape(2, n_events, -1)])
+                start += len(tables[-1])
+            table = pd.concat(tables)
+            indexes = (family.by_event(pd.RangeIndex(len(s)), True) for s in shown)
+            return [
+                table.iloc[np.hstack(parts).ravel()].set_axis(_expanded(index, names))
+                for parts, index, names in zip(
+                    zip(*places, strict=True), indexes, shown, strict=True
+                )
+            ]
+
+        shown = (settings, settings[1:], settings[1:])
+        risks, ratios, differences = _by_subgroup(rows, by, of_subgroup)
         return Risks(
-            scales.from_log_odds(table.iloc[:start].set_axis(levels), "risk"),
-            scales.from_log_scale(table.iloc[start:middle].set_axis(others), "risk_ratio"),
-            table.iloc[middle:].set_axis(others).rename(columns={"estimate": "risk_difference"}),
+            scales.from_log_odds(risks, "risk"),
+            scales.from_log_scale(ratios, "risk_ratio"),
+            differences.rename(columns={"estimate": "risk_difference"}),
         )
 
     @in_float64
@@ -123,6 +195,7 @@ class Effects(Stored, abc.ABC):
         self,
         columns: str | Sequence[str] | None = None,
         *,
+        by: Any = None,
         method: str | None = None,
         level: float = 0.95,
         fixed_covariates: bool = False,
@@ -130,9 +203,9 @@ class Effects(Stored, abc.ABC):
         """The mean change in probability per unit of each continuous column, through every term
         that uses it. By default, all numeric columns with more than two values.
 
-        `fixed_covariates` is as for `risks`.
+        `by` and `fixed_covariates` are as for `risks`.
         """
-        rows = FittedRows(self._fitted, "marginal_effects()")
+        rows = FittedRows(self._with_rows, "marginal_effects()")
         if columns is None:
             columns = list(filter(rows.is_continuous, rows.names))
         columns = [columns] if isinstance(columns, str) else list(columns)
@@ -140,13 +213,16 @@ class Effects(Stored, abc.ABC):
             raise DataError(
                 "Marginal effects need continuous columns. For categories, use risks()."
             )
-        X = with_intercept(rows.block.X, rows.model.intercept)
-        rates = [_compact(rows.rates(name)) for name in columns]
-        estimand = effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares)
-        table = self._infer(estimand, method, level, not fixed_covariates)
         index = rows.model.family.by_event(pd.Index(columns), first=False)
         index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
-        return table.set_axis(index).rename(columns={"estimate": "effect"})
+
+        def of_subgroup(label: Any) -> list[pd.DataFrame]:
+            build = functools.partial(_slopes, by, label, columns)
+            table = self._infer_mean(build, method, level, not fixed_covariates)
+            table.index, table.columns = index, pd.Index(["effect", *table.columns[1:]])
+            return [table]
+
+        return _by_subgroup(rows, by, of_subgroup)[0]
 
     @in_float64
     def predict_interval(
@@ -171,6 +247,43 @@ class Effects(Stored, abc.ABC):
     @property
     def _cells_for_each_value(self) -> int:
         return 3 * self._fitted.model.size
+
+
+def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> effects.Estimand:
+    rows = FittedRows(fitted, "risks()").within(by, label)
+    scenarios = [_compact(rows.had(changes)) for changes in settings]
+    return effects.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares, rows.among)
+
+
+def _slopes(by: Any, label: Any, columns: Sequence[str], fitted: Fitted) -> effects.Estimand:
+    everyone = FittedRows(fitted, "marginal_effects()")
+    rows = everyone.within(by, label)
+    X, some = (
+        with_intercept(rows.block.X, rows.model.intercept),
+        slice(None) if by is None else rows.among,
+    )
+    rates = [_compact(everyone.rates(name)[some]) for name in columns]
+    return effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares, rows.among)
+
+
+def _by_subgroup(
+    rows: FittedRows, by: Any, find: Callable[[Any], list[pd.DataFrame]]
+) -> list[pd.DataFrame]:
+    """Each of the tables that `find` gives, with the subgroups' labels as its first levels."""
+    if by is None:
+        return find(None)
+    labels = rows.subgroups(by)[1]
+    found = zip(*map(find, labels), strict=True)
+    return [pd.concat(tables, keys=list(labels), names=labels.names) for tables in found]
+
+
+def _expanded(positions: pd.Index, index: pd.Index) -> pd.Index:
+    """`positions`, whose last level counts along `index`, with that level's own labels."""
+    chosen = index[np.array(positions.get_level_values(-1), int)]
+    if positions.nlevels == 1:
+        return chosen
+    parts = [positions.to_frame(index=False).iloc[:, :-1], chosen.to_frame(index=False)]
+    return pd.MultiIndex.from_frame(pd.concat(parts, axis=1))
 
 
 def _compact(X: np.ndarray) -> Any:

@@ -18,6 +18,7 @@ from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.lookup import family_of
+from jaxlogit.inference import wald
 from jaxlogit.inference.stacked import solve_stacked
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
@@ -32,12 +33,51 @@ class Fits(Stored):
     coef: pd.DataFrame
     status: pd.Series
     _se: pd.DataFrame | None
+    _df: np.ndarray | float = np.inf
+    _has_odds: np.ndarray | None = None  # for each column
+    _is_firth: bool = False
 
     @property
     def se(self) -> pd.DataFrame:
         if self._se is None:
             raise DataError("A penalised fit has no valid Wald errors. Bootstrap it with jl.fit.")
         return self._se
+
+    @property
+    def p_values(self) -> pd.DataFrame:
+        """Of Wald's test, shaped as `coef`."""
+        self._require_wald(None)
+        p = wald.p_values(self.coef.to_numpy(), self.se.to_numpy(), np.asarray(self._df))
+        return pd.DataFrame(p, self.coef.index, self.coef.columns)
+
+    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """Wald intervals. The result's `["lower"]` and `["upper"]` are each shaped as `coef`."""
+        self._require_wald(method)
+        options.require_level(level)
+        coef = self.coef
+        limits = wald.limits(coef.to_numpy(), self.se.to_numpy(), np.asarray(self._df), level)
+        sides = (pd.DataFrame(limits[..., j], coef.index, coef.columns) for j in (0, 1))
+        return pd.concat(sides, axis=1, keys=["lower", "upper"])
+
+    def odds_ratios(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept."""
+        if self._has_odds is None or not self._has_odds.any():
+            raise DataError("These fits have no slopes that are log-odds. Use conf_int().")
+        limits = self.conf_int(method, level)
+        logs = {"odds_ratio": self.coef, "lower": limits["lower"], "upper": limits["upper"]}
+        with np.errstate(over="ignore"):
+            return pd.concat({k: np.exp(v.loc[:, self._has_odds]) for k, v in logs.items()}, axis=1)
+
+    def _require_wald(self, method: str | None) -> None:
+        if method not in (None, "wald"):
+            raise DataError(
+                f"fit_many gives 'wald' intervals, not {method!r}. Use jl.fit for those."
+            )
+        if method is None and self._is_firth:
+            raise DataError(
+                "A Firth fit takes its intervals and p-values from the profile, which fit_many "
+                "does not follow. Use jl.fit, or ask for conf_int('wald')."
+            )
 
     @property
     def counts(self) -> dict[str, int]:
@@ -96,17 +136,20 @@ def fit_many(
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
 
     columns = specified.index
-    coef, se = np.empty((2, len(index), len(columns)))
+    coef, se, df = np.empty((3, len(index), len(columns)))
     status = np.empty(len(index), np.int8)
     solved = in_threads(lambda m: (m[0], solve_stacked(specified, m[1]())), members)
     with progress(len(index), "Fitting") as advance:
         for numbers, results in solved:
-            coef[numbers], se[numbers], status[numbers] = results
+            coef[numbers], se[numbers], df[numbers], status[numbers] = results
             advance(len(numbers))
     if failed := count_endings(status)["failed"]:
         warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
     errors = None if specified.is_shrunk else pd.DataFrame(se, index, columns)
-    return Fits(pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors)
+    is_slope = specified.by_reported(np.arange(specified.width) >= specified.intercept)
+    tables = pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors
+    df = np.inf if np.isinf(df).all() else df
+    return Fits(*tables, df, is_slope & family.has_odds, specified.is_firth)
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""What stands behind a `Fit`: a model, its estimate and, unless it was loaded from JSON, its rows."""
+"""What stands behind a `Fit`: a model, its estimate and, unless loaded or pooled, its rows."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.imputations import BarnardRubin
 
 T = TypeVar("T")
 
@@ -57,6 +58,13 @@ class Fitted:
         reported = self.model.reported(self.root).T
         return np.where(np.isnan(self.df), np.nan, np.sqrt(np.vecdot(reported, reported)))
 
+    @property
+    def missing_information(self) -> np.ndarray:
+        source = self.estimate.satterthwaite
+        assert isinstance(source, BarnardRubin)
+        share = source.missing_share(self.model.functionals)
+        return share + (1 - share) * 2 / (self.df + 3)
+
     def labelled(self, values: np.ndarray, title: str) -> Any:
         return self.model.family.labelled(values, self.model.design.names, title)
 
@@ -67,6 +75,10 @@ class Fitted:
 
     def dataset(self, what: str) -> Dataset:
         """The data again, for work that needs more than the estimate."""
+        if self.estimate.n_imputations:
+            raise DataError(
+                f"{what} needs one set of rows, and a pooled fit has several. Use its .fits."
+            )
         if self.data is None:
             raise DataError(
                 f"{what} needs the fitted rows, which a saved model does not hold. Fit it again, "

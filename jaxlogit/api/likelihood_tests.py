@@ -19,6 +19,8 @@ from jaxlogit.runtime.memory import require_memory
 
 
 def require_likelihood(fitted: Fitted, what: str) -> None:
+    if fitted.estimate.n_imputations:
+        raise DataError(f"A pooled fit has no {what}. Use wald_tests() or joint_test().")
     if not fitted.model.family.is_likelihood:
         raise DataError(
             f"There is no {what}: the loss is not a likelihood, since exp(−loss) does not sum to 1 "

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxlogit.api import options
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of
 from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import column_values
@@ -70,9 +71,7 @@ def drawn(
     strata = None if strata is None else labels(strata, "strata")
     cluster = block.cluster if cluster is None else pd.factorize(labels(cluster, "cluster"))[0]
     recipe = Recipe(kind, seed, cluster)
-    scheme = (
-        kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
-    )
+    scheme = scheme_name(kind, strata, cluster)
     if kind != "parametric":
         group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
         draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
@@ -87,9 +86,18 @@ def drawn(
     return Plan(group, weighting, n_resamples, scheme, recipe)
 
 
-def given(fitted: Fitted, indices: Any) -> Plan:
-    indices = _checked_indices(indices, fitted.estimate.sample.n_rows)
-    group, weighting = schemes.by_index(fitted.rows("The bootstrap"), indices)
+def scheme_name(kind: str, strata: Any, cluster: Any) -> str:
+    return kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
+
+
+def require_only_indices(n_resamples: Any, seed: int, kind: str, strata: Any, cluster: Any) -> None:
+    if (n_resamples, seed, kind) != (None, 0, "cases") or strata is not None or cluster is not None:
+        raise DataError("indices fixes the resamples: leave out the options that draw them.")
+
+
+def given(block: Block, indices: Any) -> Plan:
+    indices = _checked_indices(indices, len(block.y))
+    group, weighting = schemes.by_index(block, indices)
     return Plan(group, weighting, len(indices), "given indices", Recipe("given", indices=indices))
 
 

@@ -176,10 +176,9 @@ class Fit(Effects):
         if indices is None:
             count = 2000 if n_resamples is None else n_resamples
             plan = resamples.drawn(fitted, count, seed, kind, strata, cluster)
-        elif (n_resamples, seed, kind) == (None, 0, "cases") and strata is None and cluster is None:
-            plan = resamples.given(fitted, indices)
         else:
-            raise DataError("indices fixes the resamples: leave out the options that draw them.")
+            resamples.require_only_indices(n_resamples, seed, kind, strata, cluster)
+            plan = resamples.given(fitted.rows("The bootstrap"), indices)
         refits = resamples.run(fitted, plan, batch_size, devices)
         return Bootstrap(fitted, self, plan.group, refits, plan.scheme, plan.recipe)
 
@@ -249,10 +248,7 @@ class Fit(Effects):
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
         if rows_vary:
             se, df = with_sampled_rows(se, df, estimand, estimate.coef, fitted.dataset("This mean"))
-        se = np.where(np.isnan(df), np.nan, se)
-        lower, upper = wald.limits(value, se, df, level).T
-        table = {"estimate": value, "se": se, "lower": lower, "upper": upper}
-        table["p"] = wald.p_values(value, se, df)
+        table = wald.figures(value, np.where(np.isnan(df), np.nan, se), df, level)
         return pd.DataFrame(table if estimate.satterthwaite is None else table | {"df": df})
 
     @property

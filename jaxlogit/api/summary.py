@@ -39,6 +39,8 @@ def summarise(
         if fitted.estimate.satterthwaite is not None:
             table["df"] = fitted.df
         table["p"] = np.ravel(fit.p_values.to_numpy().T)
+    if fitted.estimate.n_imputations:
+        table["missing_information"] = fitted.missing_information
     if has_odds:
         table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
 
@@ -83,7 +85,7 @@ def _cells(table: pd.DataFrame, name: str) -> list[str]:
     values = table[name].to_numpy()[:_MOST_ROWS]
     if name == "p":
         return [p_value(p) for p in values]
-    if name in ("df", "selected"):
+    if name in ("df", "selected", "missing_information"):
         return ["" if np.isnan(v) else format(v, ".1f" if name == "df" else ".0%") for v in values]
     digits = 3 if name == "odds_ratio" else 4
     return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
@@ -119,6 +121,8 @@ def _heading(fitted: Fitted) -> list[str]:
     )
     lines = [title + (f": {fitted.model.formula}" if fitted.model.formula else "")]
     lines += [describe_outcome(fitted), describe_rows(fitted)]
+    if count := fitted.estimate.n_imputations:
+        lines.append(f"Pooled over {count:,} imputations, by Rubin's rules")
     if fitted.model.penalty_note is not None:
         lines.append(f"Penalty: {fitted.model.penalty_note}")
     if fitted.estimate.cov_kind not in (None, "model"):
@@ -133,7 +137,8 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         notes.append(
             f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
         )
-    if fitted.model.family.is_likelihood and fitted.estimate.sample.weight_kind != "sampling":
+    has_likelihood = fitted.model.family.is_likelihood and not fitted.estimate.n_imputations
+    if has_likelihood and fitted.estimate.sample.weight_kind != "sampling":
         figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
         figures += f" (null {fit.null_deviance:.2f})"
         notes.append(

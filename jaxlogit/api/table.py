@@ -1,21 +1,27 @@
 """Crude and adjusted odds ratios side by side, as a paper prints them."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
-from jaxlogit.api.fit import fit
+from jaxlogit.api.fit import finish, fit
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.api.scales import checked_units
 from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
 from jaxlogit.core.penalties import Firth
+from jaxlogit.data.chunks import single_trials
+from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError, SeparationError
+from jaxlogit.fitting.problem import set_up
+from jaxlogit.fitting.solve import solve
 from jaxlogit.names import listing, nearest
+from jaxlogit.runtime.precision import in_float64
 
 _FIGURES = ("odds_ratio", "lower", "upper", "p")
 _MODELS = ("crude", "adjusted")
@@ -42,6 +48,9 @@ def odds_ratio_table(
     sampling_weights: Any = None,
     cov: str | None = None,
     cluster: Any = None,
+    strata: Any = None,
+    fpc: Any = None,
+    subset: Any = None,
 ) -> Report:
     """Each term's odds ratio alone (crude) and in the whole model (adjusted), on the same rows.
 
@@ -79,6 +88,9 @@ def odds_ratio_table(
             sampling_weights=sampling_weights,
             cov=cov,
             cluster=cluster,
+            strata=strata,
+            fpc=fpc,
+            subset=subset,
         )
     except SeparationError as error:  # A crude model is separated only if the whole one is.
         raise SeparationError(
@@ -150,7 +162,11 @@ def _records(
     fitted = whole._fitted
     block = fitted.rows("The table")
     weights = np.ones(len(block.y)) if block.weights is None else block.weights
-    events, totals = weights * block.y, weights * (1 if block.trials is None else block.trials)
+    counts = np.column_stack(
+        [block.y, np.ones(len(block.y)) if block.trials is None else block.trials]
+    )
+    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
+    events, totals = counts.T * (weights > 0 if is_sampled else weights)
     adjusted = _log_figures(whole, method, level)
     for term, lines in shown.items():
         positions, unit = list(fitted.model.design.terms[term]), per.get(term, 1)
@@ -164,6 +180,9 @@ def _records(
                 "events": events[line.rows].sum(),
                 "total": totals[line.rows].sum(),
             }
+            if is_sampled:
+                cases, everyone = weights[line.rows] @ counts[line.rows]
+                record["weighted_percent"] = 100 * cases / everyone if everyone else np.nan
             for model, logs in zip(_MODELS, (crude, adjusted[positions]), strict=True):
                 figures = [1.0, np.nan, np.nan, np.nan]
                 if line.column is not None:
@@ -174,22 +193,15 @@ def _records(
             yield record
 
 
+@in_float64
 def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
-    """From the whole model's own columns, so that rows, levels and transforms stay the same."""
-    block = fitted.rows("The table")
-    names = pd.Index([fitted.model.design.names[j] for j in positions])
-    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
-    return fit(
-        pd.DataFrame(block.X[:, np.array(positions) - 1], columns=names),
-        block.y,
-        penalty=fitted.model.penalty,
-        trials=block.trials,
-        offset=block.offset,
-        freq_weights=None if is_sampled else block.weights,
-        sampling_weights=block.weights if is_sampled else None,
-        cov=fitted.estimate.cov_kind,
-        cluster=block.cluster,
-    )
+    """From the whole model's own columns, so that rows, levels and the design stay the same."""
+    block, whole = fitted.rows("The table"), fitted.model
+    design = ArrayDesign(len(positions), True, tuple(whole.design.names[j] for j in positions))
+    blocks = (block._replace(X=block.X[:, np.array(positions) - 1]),)
+    data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
+    model = options.specify(data, whole.family, whole.penalty)
+    return finish(data, solve(set_up(model, single_trials(blocks))), fitted.estimate.cov_kind)
 
 
 def _log_figures(model: Fit, method: str, level: float) -> np.ndarray:
@@ -200,7 +212,7 @@ def _log_figures(model: Fit, method: str, level: float) -> np.ndarray:
 
 
 def _cells(table: pd.DataFrame, level: float) -> tuple[tuple[str, ...], ...]:
-    header = ["term", "level", "events/total"]
+    header = ["term", "level", "events/total", *["weighted %"] * ("weighted_percent" in table)]
     for model in _MODELS:
         header += [f"{model} OR [{100 * level:g}% CI]", "p"]
     rows, previous = [tuple(header)], None
@@ -209,6 +221,7 @@ def _cells(table: pd.DataFrame, level: float) -> tuple[tuple[str, ...], ...]:
             "" if line["term"] == previous else line["term"],
             line["level"] if np.isnan(line["per"]) else f"per {line['per']:g}",
             "/".join(f"{line[k]:,.1f}".removesuffix(".0") for k in ("events", "total")),
+            *(f"{line[k]:.1f}" for k in line.keys() & {"weighted_percent"}),
         ]
         for model in _MODELS:
             ratio, lower, upper, p = (line[f"{model}_{name}"] for name in _FIGURES)
@@ -237,14 +250,16 @@ def _notes(
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
-    if sample.weight_kind:
+    if sample.weight_kind == "sampling":
+        notes.append("Events and totals are unweighted. The percentage with the event is weighted.")
+    elif sample.weight_kind:
         notes.append("Events and totals are sums of weights.")
     if left_out:
         notes.append(f"Also adjusted for, but with no single odds ratio: {', '.join(left_out)}")
     if np.isnan(table["adjusted_odds_ratio"].to_numpy()).any():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
-    if (
+    if np.any(
         table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]
-    ).any():
+    ):
         notes.append("No interval: single clusters determine this effect, so it has no error.")
     return tuple(notes)

@@ -10,6 +10,7 @@ from jaxlogit.fitting import rank
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference import covariance, leverage
+from jaxlogit.inference.imputations import BarnardRubin
 from jaxlogit.inference.satterthwaite import Satterthwaite
 
 
@@ -25,7 +26,7 @@ class Estimate:
     n_steps: int
     outcomes: np.ndarray  # the total weight of each
     sample: Sample
-    satterthwaite: Satterthwaite | None = None  # None where intervals use the normal
+    satterthwaite: Satterthwaite | BarnardRubin | None = None  # None: intervals use the normal
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
@@ -54,6 +55,12 @@ class Estimate:
         if self.satterthwaite is None:
             return np.full(len(contrasts), np.inf)
         return self.satterthwaite.df(contrasts)
+
+    @property
+    def n_imputations(self) -> int:
+        """Zero, unless it was pooled."""
+        source = self.satterthwaite
+        return len(source.between) if isinstance(source, BarnardRubin) else 0
 
     @property
     def total(self) -> float:

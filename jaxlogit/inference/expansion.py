@@ -73,3 +73,41 @@ def inflation(
     if is_bayesian:  # in a stratum of m, Dirichlet weights have m/(m + 1) of the counts' variance
         ratio *= np.sqrt(2 - 1 / np.maximum(rescaling, 1) ** 2)
     return np.where(np.isnan(df), np.nan, ratio), df
+
+
+def from_jackknife(
+    draws: np.ndarray,
+    left_out: np.ndarray,
+    part: np.ndarray,
+    group: Population,
+    is_clustered: bool,
+    kind: str,
+) -> np.ndarray:
+    """For a statistic with no derivative: its acceleration and, if it needs them, inflation and df.
+
+    `left_out` has its values without each part of the units. With clusters, the jackknife's
+    variance takes the place of CR2's, and the kurtosis of its terms gives the df.
+    """
+    n, n_parts = len(part), len(left_out)
+    strata = np.zeros(n, int) if group.strata is None else group.strata
+    sizes, within = np.bincount(strata), np.zeros(n_parts, int)
+    if n_parts == n:
+        within[part] = strata
+    known = np.isfinite(left_out)
+    counts, values = sum_by(within, known, len(sizes)), np.where(known, left_out, 0)
+    effects = known * (
+        (sum_by(within, values, len(sizes)) / np.maximum(counts, 1))[within] - values
+    )
+    second, third, fourth = (np.sum(effects**power, axis=0) for power in (2, 3, 4))
+    acceleration = third / np.maximum(second, 1e-200) ** 1.5 / 6
+    if not is_clustered and group.strata is None and kind == "cases":
+        return acceleration[None]
+    unbiased = np.sum(sizes**2 / (sizes - 1)) / n  # Rao and Wu's n/(n − 1), over the strata
+    ratio = np.full(len(second), np.sqrt(2 * unbiased - 1 if kind == "bayesian" else unbiased))
+    df = np.full(len(second), float(n - len(sizes)))
+    if is_clustered:
+        spread = np.ma.filled(np.ma.masked_invalid(draws).std(axis=0), 0)
+        jackknife = np.sqrt(second * (unbiased if n_parts == n else 1)) * (1 - 1 / n_parts)
+        ratio = np.maximum(ratio, jackknife / np.where(spread > 0, spread, np.inf))
+        df = np.clip(3 * second**2 / np.maximum(fourth, 1e-300) - 2, 1, df)
+    return np.stack([acceleration, ratio, df])

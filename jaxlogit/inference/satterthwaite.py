@@ -49,7 +49,15 @@ class Satterthwaite(NamedTuple):
         """For each row. NaN if a single cluster determines part of it: that part has no error."""
         return self._of_whitened(contrasts @ self.whitening.T)
 
-    def joint_df(self, contrasts: np.ndarray) -> float:
+    def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
+        """For a joint test: the covariance root, a scale for its F, and the denominator's df.
+
+        The covariance is itself uncertain, so Wald's statistic is Hotelling's T², a multiple of F.
+        """
+        df, q = self._wishart_df(contrasts), len(contrasts)
+        return root, (df - q + 1) / df, df - q + 1
+
+    def _wishart_df(self, contrasts: np.ndarray) -> float:
         """Of the Wishart that stands for the covariance of some independent contrasts.
 
         A Wishart has the same df in every direction, so 1/df is averaged over all that they span.

@@ -17,14 +17,17 @@ from jaxlogit.fitting.solve import FIRST_STEPS, is_proven
 from jaxlogit.inference import covariance
 
 
-def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The reported coefficients, their errors and the status. Each part of `batch` is stacked."""
+def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
+    """The reported coefficients, their errors and df, and the status. `batch` is stacked."""
+    # As in a single fit, each trial is then a unit of a corrected sandwich, which has no batch.
+    is_corrected = batch.trials is not None and not (model.family.is_likelihood or model.is_shrunk)
     with np.errstate(all="ignore"):
         objective, basis, start = _set_up(model, _single_trials(batch))
         end = newton.minimize(objective, start, FIRST_STEPS // 2)
-        proven = is_proven(model, objective.free, end)
+        proven = is_proven(model, objective.free, end) & (not is_corrected)
         fits = Refits.of(basis.to_user(end.coef))
         se = np.full(model.reported(start).shape, np.nan)
+        df = np.full(se.shape, np.inf)
         if proven.any() and not model.is_shrunk:
             some = slice(None) if proven.all() else proven
             own = Basis(basis.is_intercept, basis.center[some], basis.scale[some])
@@ -42,9 +45,15 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, np.ndarray, n
             problem, end, _ = settled.solved
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
-            se[i] = _errors(model, problem.objective, end, problem.basis, kept)
+            if is_corrected:
+                trials = covariance.observations([kept], False, model.family.n_predictors)
+                root, _, found = covariance.corrected(settled.solved, trials, None, "CR2", None)
+                se[i] = np.linalg.norm(model.reported(root), axis=0)
+                df[i] = found.df(model.functionals)
+            else:
+                se[i] = _errors(model, problem.objective, end, problem.basis, kept)
     coef = fits.linear(model.reported)
-    return coef, np.where(np.isfinite(coef), se, np.nan), fits.status
+    return coef, np.where(np.isfinite(coef), se, np.nan), df, fits.status
 
 
 def _single_trials(batch: Block) -> Block:

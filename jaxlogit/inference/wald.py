@@ -25,6 +25,13 @@ def p_values(value: np.ndarray, se: np.ndarray, df: np.ndarray) -> np.ndarray:
         return 2 * stdtr(df, -np.abs(value / se))
 
 
+def figures(
+    value: np.ndarray, se: np.ndarray, df: np.ndarray, level: float
+) -> dict[str, np.ndarray]:
+    (lower, upper), p = limits(value, se, df, level).T, p_values(value, se, df)
+    return {"estimate": value, "se": se, "lower": lower, "upper": upper, "p": p}
+
+
 def joint_test(
     estimate: Estimate, root: np.ndarray, values: np.ndarray, slopes: np.ndarray
 ) -> JointTest:
@@ -40,14 +47,11 @@ def joint_test(
     if estimate.satterthwaite is None:
         statistic = squared_length(values, slopes @ root.T)
         return JointTest(statistic, q, chdtrc(q, statistic), np.inf)
-    # The covariance is itself uncertain, so the statistic is Hotelling's T², a multiple of F.
-    df = estimate.satterthwaite.joint_df(slopes)
-    if not df > q - 1:
+    root, scale, df = estimate.satterthwaite.joint(slopes, slopes @ root.T)
+    if not df > 0:
         return JointTest(np.nan, q, np.nan, np.nan)
-    statistic = squared_length(values, slopes @ root.T)
-    return JointTest(
-        statistic, q, fdtrc(q, df - q + 1, statistic * (df - q + 1) / (df * q)), df - q + 1
-    )
+    statistic = squared_length(values, root)
+    return JointTest(statistic, q, fdtrc(q, df, scale * statistic / q), df)
 
 
 def squared_length(values: np.ndarray, root: np.ndarray) -> float:

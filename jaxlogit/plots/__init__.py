@@ -2,6 +2,7 @@
 
 from jaxlogit.plots.evaluation import calibration, precision_recall, roc
 from jaxlogit.plots.intervals import bootstrap_distribution, forest
+from jaxlogit.plots.odds_curve import odds_ratio_curve
 from jaxlogit.plots.paths import cross_validation, penalty_path
 from jaxlogit.plots.predictions import decision_boundary, probability_curve
 from jaxlogit.plots.solvers import convergence
@@ -13,6 +14,7 @@ __all__ = [
     "cross_validation",
     "decision_boundary",
     "forest",
+    "odds_ratio_curve",
     "penalty_path",
     "precision_recall",
     "probability_curve",

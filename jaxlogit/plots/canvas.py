@@ -58,18 +58,19 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None
         shown.set_text(text)
 
 
-def log_ticks(ax: Axes, decades: float) -> None:
-    """Plain numbers along a logarithmic x axis. Over a short span, matplotlib's own collide."""
+def log_ticks(ax: Axes, decades: float, along: str = "x") -> None:
+    """Plain numbers along a logarithmic axis. Over a short span, matplotlib's own collide."""
     from matplotlib import ticker
 
+    axis = ax.xaxis if along == "x" else ax.yaxis
     if decades < 0.8:
-        ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
+        axis.set_major_locator(ticker.MaxNLocator(5))
     elif decades < 3.2:
-        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     else:
-        ax.xaxis.set_major_locator(ticker.LogLocator(numticks=8))
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_locator(ticker.NullLocator())
+        axis.set_major_locator(ticker.LogLocator(numticks=8))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(ticker.NullLocator())
 
 
 def percent(level: float) -> str:

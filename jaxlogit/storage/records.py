@@ -16,8 +16,10 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.fit_path import Path
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.pool import Pooled
 from jaxlogit.api.resamples import Recipe
 from jaxlogit.api.result import Fit
+from jaxlogit.api.statistic import Resampled
 from jaxlogit.core import losses, newton, penalties
 from jaxlogit.core.objective import Quadratic
 from jaxlogit.data import blocks, chunks, levels, responses
@@ -33,6 +35,7 @@ from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.estimate import Estimate
+from jaxlogit.inference.imputations import BarnardRubin
 from jaxlogit.inference.leverage import Spectra
 from jaxlogit.inference.satterthwaite import Satterthwaite
 from jaxlogit.inference.schemes import Population
@@ -93,11 +96,14 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "estimate": record(Estimate),
     "sample": record(blocks.Sample),
     "satterthwaite": record(Satterthwaite),
+    "barnard rubin": record(BarnardRubin),
     "spectra": record(Spectra),
 }
 
 FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "fit": record(Fit),
+    "pooled": record(Pooled),
+    "resampled": record(Resampled),
     "fitted": record(Fitted, trimming.only_what_is_read),
     "dataset": record(blocks.Dataset),
     "block": record(blocks.Block),

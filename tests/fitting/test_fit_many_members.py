@@ -93,3 +93,24 @@ def test_groups_of_unequal_size():
 def test_bad_batches_are_refused(X, y, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit_many(X, y)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": jl.losses.focal(), "trials": np.ones(YS.shape[1])}]
+)
+def test_intervals_and_p_values_are_those_of_single_fits(options):
+    fits, fit = jl.fit_many(XS, YS, **options), jl.fit(XS[3], YS[3], **options)
+    np.testing.assert_allclose(fits.p_values.loc[3], fit.p_values, 1e-6)
+    np.testing.assert_allclose(
+        fits.conf_int(level=0.9).loc[3], fit.conf_int(level=0.9).T.stack(), 1e-6
+    )
+    if not options:
+        np.testing.assert_allclose(fits.odds_ratios().loc[3], fit.odds_ratios().T.stack(), 1e-6)
+
+
+def test_firth_fits_give_wald_intervals_only_on_request():
+    fits = jl.fit_many(XS, YS, penalty=jl.Firth())
+    with pytest.raises(jl.DataError, match="profile"):
+        fits.conf_int()
+    expected = jl.fit(XS[0], YS[0], penalty=jl.Firth()).conf_int("wald")["upper"]
+    np.testing.assert_allclose(fits.conf_int("wald")["upper"].loc[0], expected, 1e-6)

@@ -154,3 +154,13 @@ def test_a_lonely_cluster_is_named_unless_it_was_certain():
 def test_wrong_designs_are_refused(options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(FORMULA, STRATIFIED, **STRATA | options)
+
+
+def test_the_table_counts_rows_and_weighs_percentages():
+    data = STRATIFIED.assign(big=STRATIFIED.ell > 20)
+    line = jl.odds_ratio_table("sch.wide ~ big + meals", data, **POOR).table.loc["big"].iloc[1]
+    rows = data.query("meals > 30 and big")
+    met = rows["sch.wide"] == "Yes"
+    expected = [met.sum(), len(rows), 100 * np.average(met, weights=rows.pw)]
+    assert line[["events", "total", "weighted_percent"]].tolist() == approx(expected)
+    assert line["crude_p"] == approx(jl.fit("sch.wide ~ big", data, **POOR).p_values["big"])

@@ -1,0 +1,62 @@
+"""jl.bootstrap, for any function of a table."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy import stats
+from support import simulate
+
+import jaxlogit as jl
+
+SKEWED = np.random.default_rng(0).lognormal(size=40)
+
+
+@pytest.mark.parametrize("method", ["percentile", "basic", "bca"])
+def test_limits_match_scipy_on_the_same_resamples(method):
+    options = {"n_resamples": 300, "method": method, "rng": np.random.default_rng(1)}
+    expected = stats.bootstrap((SKEWED,), np.std, **options).confidence_interval
+    indices = np.random.default_rng(1).integers(0, 40, (300, 40))
+    found = jl.bootstrap(np.std, SKEWED, indices=indices)
+    assert found.conf_int(method).iloc[0].tolist() == approx(list(expected))
+    assert str(pickle.loads(pickle.dumps(found))) == str(found)
+
+
+@pytest.mark.parametrize("options", [{}, {"strata": "y"}, {"cluster": "g"}, {"kind": "bayesian"}])
+def test_a_fit_is_resampled_as_by_its_own_bootstrap(options):
+    X, y = simulate(60, 1)
+    data = pd.DataFrame({"x": X[:, 0], "y": y, "g": np.arange(60) // 3})
+
+    def fit(rows, weights=None):
+        return jl.fit(rows[["x"]].to_numpy(), rows.y.to_numpy(), freq_weights=weights)
+
+    found = jl.bootstrap(fit, data, 40, seed=3, **options)
+    expected = jl.fit("y ~ x", data).bootstrap(40, seed=3, **options)
+    assert found.values.to_numpy() == approx(expected.coef.to_numpy(), abs=1e-3)
+    assert np.diff(found.conf_int()) == approx(np.diff(expected.conf_int()), rel=0.2)
+
+
+@pytest.mark.parametrize("labels", [[3, 4, 9], ["a", "b", "c"]])
+def test_copies_of_a_cluster_are_distinct(labels):
+    data = pd.DataFrame({"g": np.repeat(labels, 2)})
+    found = jl.bootstrap(lambda rows: {"n": rows.g.nunique()}, data, 30, cluster="g")
+    assert (found.values["n"] == 3).all()
+
+
+def test_small_strata_are_rescaled():
+    pairs = np.random.default_rng(0).normal(size=(40, 2))
+    found = jl.bootstrap(np.mean, pairs.ravel(), 1500, strata=np.arange(80) // 2).conf_int()
+    se = np.linalg.norm(np.diff(pairs)) / 80
+    assert np.diff(found).item() == approx(2 * stats.t.ppf(0.975, 40) * se, rel=0.08)
+
+
+def test_failures_are_counted_and_a_fault_on_the_whole_data_is_raised():
+    data = pd.DataFrame({"x": [0, 0, 1, 1, 2, 2], "y": [0, 1, 0, 1, 0, 1]})
+    indices = [[0, 1, 2, 3, 4, 5], [0, 0, 2, 3, 4, 5], [0, 2, 4, 0, 2, 4], [2, 3, 4, 5, 4, 5]]
+    with pytest.warns(jl.DataWarning, match="3 of 4 resamples"):
+        found = jl.bootstrap(lambda rows: jl.fit("y ~ C(x)", rows), data, indices=indices)
+    assert found.counts == {"converged": 1, "separated": 1, "rank_deficient": 1, "failed": 1}
+    with pytest.raises(KeyError):
+        jl.bootstrap(lambda rows: rows["z"].mean(), data)
