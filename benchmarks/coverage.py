@@ -63,31 +63,33 @@ def correlated(rng, cluster, chance, correlation=0.2):
     return ndtr(np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * own) < chance
 
 
-def by_sandwich(rng, X, y, **design):
+def by_sandwich(rng, X, y, resampled, **design):
     fit = jl.fit(X, y, **design)
     plain = jl.fit(X, y, cov="HC0", init=fit.coef.to_numpy(), **design)
     wald = {"**CR2**": holds(fit.conf_int()), "HC0": holds(plain.conf_int())}
-    return wald | by_bootstrap(resample(fit, rng))
+    return wald | (by_bootstrap(resample(fit, rng)) if resampled else {})
 
 
-def clustered(rng, n_clusters, treated):
+def clustered(rng, n_clusters, treated, resampled=False):
     """Lognormal sizes about 15. `treated` clusters are exposed, or with None each row is apart."""
     cluster = np.repeat(np.arange(n_clusters), 2 + rng.lognormal(2.3, 0.8, n_clusters).astype(int))
     X = rng.normal(size=(len(cluster), 2))
     X[:, 0] = X[:, 0] if treated is None else cluster < treated
     y = correlated(rng, cluster, expit(-0.7 + X @ [TRUTH, 0.5]))
-    return by_sandwich(rng, X, y, cluster=cluster)
+    return by_sandwich(rng, X, y, resampled, cluster=cluster)
 
 
-def weighted(rng, n, terms, spread):
+def weighted(rng, n, terms, spread, resampled=False):
     X, chance = draw(rng, n, terms, -0.5)
-    return by_sandwich(rng, X, rng.random(n) < chance, sampling_weights=rng.lognormal(0, spread, n))
+    return by_sandwich(
+        rng, X, rng.random(n) < chance, resampled, sampling_weights=rng.lognormal(0, spread, n)
+    )
 
 
 def weighted_trials(rng, n):
     X, trials = np.linspace(-1.5, 1.5, n)[:, None], np.full(n, 30)
     y = rng.binomial(trials, expit(-0.5 + TRUTH * X[:, 0]))
-    return by_sandwich(rng, X, y, trials=trials, sampling_weights=rng.lognormal(0, 0.5, n))
+    return by_sandwich(rng, X, y, False, trials=trials, sampling_weights=rng.lognormal(0, 0.5, n))
 
 
 def stratified(rng, n_strata, each):
@@ -96,6 +98,34 @@ def stratified(rng, n_strata, each):
     X[:, 0] = rng.normal(size=n_strata * each)[cluster]
     fit = jl.fit(X, correlated(rng, cluster, expit(-0.5 + X @ [TRUTH, 0.5])), cluster=cluster)
     return by_bootstrap(resample(fit, rng, strata=cluster // each))
+
+
+def survey(rng, n_strata, each, size, spread):
+    """Clusters of `size` rows share a lognormal weight, and half of their exposure's variance."""
+    cluster = np.arange(n_strata * each * size) // size
+    X = rng.normal(size=(len(cluster), 2))
+    X[:, 0] = (X[:, 0] + rng.normal(size=n_strata * each)[cluster]) / np.sqrt(2)
+    y, w = (
+        correlated(rng, cluster, expit(-0.5 + X @ [TRUTH, 0.5])),
+        rng.lognormal(0, spread, n_strata * each),
+    )
+    design = {"strata": cluster // each, "cluster": cluster, "sampling_weights": w[cluster]}
+    fit, corrected = (jl.fit(X, y, cov=cov, **design) for cov in (None, "CR2"))
+    return {"**survey**": holds(fit.conf_int()), "CR2": holds(corrected.conf_int())}
+
+
+def joint(rng, n_clusters):
+    """Whether a test at 5% keeps the true hypothesis that four arms of clusters are alike."""
+    cluster = np.repeat(np.arange(n_clusters), 2 + rng.lognormal(2.3, 0.8, n_clusters).astype(int))
+    X, y = cluster[:, None] % 4 == np.arange(1, 4), correlated(rng, cluster, 0.4)
+    p = [
+        jl.fit(X, y, cluster=cluster, cov=c).joint_test(["x0", "x1", "x2"])["p"]
+        for c in ("CR2", "HC0")
+    ]
+    return {
+        name: None if np.isnan(v) else v > 0.05
+        for name, v in zip(("**CR2**", "HC0"), p, strict=True)
+    }
 
 
 def penalised(rng, n, terms, penalty):
@@ -144,12 +174,18 @@ DESIGNS = {
     "Bayesian, 50 rows": (other_schemes, 50, 2, "bayesian"),
     "parametric, 50 rows": (other_schemes, 50, 2, "parametric"),
     "15 strata of 2 clusters": (stratified, 15, 2),
-    **{f"{g} clusters, half treated": (clustered, g, g // 2) for g in (6, 10, 20, 40)},
-    "40 clusters, 5 treated": (clustered, 40, 5),
+    **{
+        f"{g} clusters, half treated": (clustered, g, g // 2, g in (6, 40)) for g in (6, 10, 20, 40)
+    },
+    "40 clusters, 5 treated": (clustered, 40, 5, True),
     "10 clusters, slope within them": (clustered, 10, None),
     "uneven weights, 200 rows": (weighted, 200, 2, 1.0),
-    "very uneven weights, 200 rows, 5 terms": (weighted, 200, 5, 1.5),
+    "very uneven weights, 200 rows, 5 terms": (weighted, 200, 5, 1.5, True),
+    "very uneven weights, 1000 rows": (weighted, 1000, 2, 1.5),
     "weights with trials, 4 rows": (weighted_trials, 4),
+    "joint test, 4 arms of 5 clusters": (joint, 20),
+    "survey, 15 strata of 2 clusters": (survey, 15, 2, 10, 0.5),
+    "survey, 4 strata of 50 rows, uneven weights": (survey, 4, 50, 1, 1.0),
     "Firth, 80 rows, 9% events": (firth, 80, 2, -2.8, True),
     "lasso, 100 rows, 30 terms": (penalised, 100, 30, jl.L1(0.05)),
     "ridge, 200 rows, 5 terms": (penalised, 200, 5, jl.L2(0.2)),

@@ -161,11 +161,12 @@ class Bootstrap(Effects):
     def _sandwiches(self) -> covariance.Corrected | None:
         """None where BCa covers as it is: for counts of observations that weigh the same."""
         fitted, group = self._fitted, self._group
-        is_uneven = group.unit is not None or fitted.estimate.sample.weight_kind == "sampling"
+        is_sampled = fitted.estimate.sample.weight_kind == "sampling"
+        is_uneven = group.unit is not None or is_sampled
         is_needed = is_uneven or self._strata is not None or self.scheme.startswith("bayesian")
         if not is_needed or fitted.model.penalty is not None or self.scheme.startswith("given"):
             return None
-        return expansion.sandwiches(on_population(fitted, group), group)
+        return expansion.sandwiches(on_population(fitted, group), group, is_sampled)
 
     def _method(self, method: str | None, level: float) -> str:
         options.require_level(level)

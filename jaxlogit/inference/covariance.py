@@ -119,7 +119,7 @@ def corrected(
     k, power, back = len(bread), leverage.POWERS[kind], bread
     if not family.is_likelihood:
         # Units that curve downwards have no leverage, so the others' information is whitened anew.
-        total = sum(((u.factors * u.copies) @ u.factors.mT).sum(axis=0) for u in along(bread))
+        total = sum(chunk.information() for chunk in along(bread))
         lower = np.linalg.cholesky(total)
         axes, back = np.linalg.solve(lower, bread), lower.T @ bread
     units = along(axes)
@@ -131,7 +131,7 @@ def corrected(
         found = leverage.adjust_clusters(units, n_clusters, k, power, strata)
     back = basis.to_user(back)
     root, plain_root = (_root(meat.matrix()) @ back for meat in (found.meat, found.plain_meat))
-    satterthwaite = Satterthwaite.of(back, found.spectra, power)
+    satterthwaite = Satterthwaite.of(back, found.spectra, found.variance, power)
     if strata is not None:
         n, n_strata = found.meat.counts()
         if n <= n_strata:

@@ -13,6 +13,7 @@ from jaxlogit.data.chunks import chunks, sum_by
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference import covariance
 from jaxlogit.inference.schemes import Population
+from jaxlogit.inference.units import copies_of
 
 
 class Moments(NamedTuple):
@@ -41,10 +42,10 @@ def moments(influence: np.ndarray, group: Population) -> Moments:
     return Moments(counts @ (squares * effects) / variance**1.5 / 6, np.sqrt(unbiased / variance))
 
 
-def sandwiches(solved: Solved, group: Population) -> covariance.Corrected:
+def sandwiches(solved: Solved, group: Population, is_sampled: bool) -> covariance.Corrected:
     """With the resampled units as the clusters. `solved` is on the rows of `group`."""
     rows, is_clustered = group.rows._replace(cluster=group.unit), group.unit is not None
-    copies = np.ones(len(rows.y)) if is_clustered else group.counts
+    copies = copies_of(rows, is_sampled) if is_clustered else group.counts
     parts = list(chunks([rows], n_predictors=solved.problem.model.family.n_predictors**2))
     ends = np.cumsum([len(part.y) for part in parts])
     observations = list(zip(parts, np.split(copies, ends[:-1]), strict=True))

@@ -8,7 +8,7 @@ the others a few terms of the binomial series.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,11 @@ class Spectra(NamedTuple):
 
     axes: np.ndarray  # clusters × rank × coordinates
     copies: np.ndarray  # how many clusters each stands for
+    weights: np.ndarray | float = 1.0  # by which each one's variance exceeds its information
 
     @classmethod
-    def of(cls, factors: np.ndarray, copies: np.ndarray) -> "Spectra":
-        return cls(np.linalg.eigh(factors @ factors.mT)[1].mT @ factors, copies)
+    def of(cls, factors: np.ndarray, copies: np.ndarray, weights: Any = 1.0) -> "Spectra":
+        return cls(np.linalg.eigh(factors @ factors.mT)[1].mT @ factors, copies, weights)
 
     @property
     def values(self) -> np.ndarray:
@@ -59,6 +60,7 @@ class Adjusted(NamedTuple):
     meat: Meat
     plain_meat: Meat  # of the scores as they were
     spectra: Spectra  # of every cluster with a large leverage, and of a sample of the others
+    variance: np.ndarray  # of the summed scores: each information, times its weight
 
 
 def adjust_clusters(
@@ -66,17 +68,25 @@ def adjust_clusters(
 ) -> Adjusted:
     """A few passes, since a cluster's rows may lie in any chunk. Most keep k numbers, not k²."""
     scores, leverage = np.zeros((n_clusters, k)), np.zeros(n_clusters)
-    stratum = np.zeros(n_clusters, int)
+    stratum, weights = np.zeros(n_clusters, int), np.zeros(n_clusters)
     for chunk in units:
         assert chunk.cluster is not None
         scores += sum_by(chunk.cluster, (chunk.scores * chunk.copies).T, n_clusters)
-        leverage += np.bincount(chunk.cluster, chunk.leverage * chunk.copies, n_clusters)
+        own = chunk.leverage * chunk.copies
+        leverage += np.bincount(chunk.cluster, own, n_clusters)
+        weights += np.bincount(chunk.cluster, own * chunk.weights, n_clusters)
         if chunk.stratum is not None:
             stratum[chunk.cluster] = chunk.stratum
     meat, plain, has_weight = Meat(strata), Meat(strata), (leverage > 0) | scores.any(axis=1)
-    chosen, threshold = _sample(_priorities(leverage, 1, 0))
-    copies = _stands_for(leverage[chosen], 1, threshold)
-    spectra = Spectra.of(_cluster_factors(units, chosen, n_clusters, k), copies)
+    weights, variance = (
+        np.divide(weights, leverage, out=np.ones(n_clusters), where=leverage > 0),
+        np.eye(k),
+    )
+    if np.any(weights != 1):
+        variance = np.asarray(sum(chunk.information(weights[chunk.cluster]) for chunk in units))
+    chosen, threshold = _sample(_priorities(leverage, weights, 1, 0))
+    copies = _stands_for(leverage[chosen], weights[chosen], 1, threshold)
+    spectra = Spectra.of(_cluster_factors(units, chosen, n_clusters, k), copies, weights[chosen])
 
     def times(vectors: np.ndarray) -> np.ndarray:
         sums, by_column = np.zeros_like(vectors), vectors.T.copy()
@@ -91,15 +101,20 @@ def adjust_clusters(
     adjusted[chosen] = spectra.adjust(scores[chosen], power)
     meat.add(adjusted, has_weight, stratum)
     plain.add(scores, has_weight, stratum)
-    return Adjusted(meat, plain, spectra)
+    return Adjusted(meat, plain, spectra, variance)
 
 
 def adjust_units(units: Iterable[Units], power: float, strata: Strata | None) -> Adjusted:
     """Each copy of each unit as a cluster of its own, in one pass."""
     meat, plain, start, threshold = Meat(strata), Meat(strata), 0, 0.0
     kept: list[np.ndarray] = []
+    variance = np.zeros(())
     for chunk in units:
-        (scores, factors, copies, _, stratum), leverage = chunk, chunk.leverage
+        (scores, factors, copies, _, stratum, weights), leverage = chunk, chunk.leverage
+        weights, variance = (
+            np.broadcast_to(weights, len(copies)),
+            variance + chunk.information(weights),
+        )
         large, by_unit = leverage > _LARGE, np.moveaxis(factors, -1, 0)
         largest = leverage[~large].max(initial=0)
         if len(factors) == 1:  # the score lies along the only eigenvector
@@ -111,13 +126,16 @@ def adjust_units(units: Iterable[Units], power: float, strata: Strata | None) ->
         meat.add(adjusted.T, copies, stratum)
         plain.add(scores.T, copies, stratum)
 
-        priorities = _priorities(leverage, copies, start)
-        new = [part[priorities > threshold] for part in (priorities, leverage, copies, by_unit)]
+        priorities = _priorities(leverage, weights, copies, start)
+        parts = (priorities, leverage, weights, copies, by_unit)
+        new = [part[priorities > threshold] for part in parts]
         kept = [np.concatenate(pair) for pair in zip(kept, new, strict=True)] if kept else new
         chosen, passed = _sample(kept[0])
         kept, threshold = [part[chosen] for part in kept], max(threshold, passed)
         start += len(copies)
-    return Adjusted(meat, plain, Spectra.of(kept[3], _stands_for(kept[1], kept[2], threshold)))
+    _, leverage, weights, copies, by_unit = kept
+    spectra = Spectra.of(by_unit, _stands_for(leverage, weights, copies, threshold), weights)
+    return Adjusted(meat, plain, spectra, variance)
 
 
 def _times(factors: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -133,13 +151,17 @@ def _series(times: Callable, scores: np.ndarray, largest: float, power: float) -
     return total
 
 
-def _priorities(leverage: np.ndarray, copies: np.ndarray | int, start: int) -> np.ndarray:
+def _priorities(
+    leverage: np.ndarray, weights: np.ndarray, copies: np.ndarray | int, start: int
+) -> np.ndarray:
     """Priority sampling (Duffield, Lund and Thorup, 2007), by the most that each can add to 1/df.
 
     The golden ratio's multiples serve as uniform numbers, which no chunking changes.
     """
     uniform = (np.arange(len(leverage)) + start + 1) * 0.6180339887498949 % 1
-    return np.where((leverage > _LARGE) & (copies > 0), np.inf, copies * leverage**2 / uniform)
+    return np.where(
+        (leverage > _LARGE) & (copies > 0), np.inf, copies * (weights * leverage) ** 2 / uniform
+    )
 
 
 def _sample(priorities: np.ndarray) -> tuple[np.ndarray, float]:
@@ -149,8 +171,10 @@ def _sample(priorities: np.ndarray) -> tuple[np.ndarray, float]:
     return np.flatnonzero(priorities > threshold), threshold
 
 
-def _stands_for(leverage: np.ndarray, copies: np.ndarray | int, threshold: float) -> np.ndarray:
-    return np.maximum(copies, (leverage <= _LARGE) * threshold / leverage**2)
+def _stands_for(
+    leverage: np.ndarray, weights: np.ndarray, copies: np.ndarray | int, threshold: float
+) -> np.ndarray:
+    return np.maximum(copies, (leverage <= _LARGE) * threshold / (weights * leverage) ** 2)
 
 
 def _cluster_factors(

@@ -3,6 +3,9 @@
 Were the model's own covariance right, the sandwich variance of a whitened contrast d would be a
 quadratic form in normal scores, with matrix Γ_gh = [g = h]·a_gᵀM_g a_g − (M_g a_g)·(M_h a_h), where
 a_g = (I − M_g)^(−power)·d. The χ² with its mean and variance has tr(Γ)²/‖Γ‖² degrees of freedom.
+
+A sampling weight w multiplies a unit's information by w, but its score's variance by w². So a_g is
+scaled by the root of the cluster's weight. Without that, uneven weights get too many df.
 """
 
 from typing import NamedTuple
@@ -30,14 +33,16 @@ class Satterthwaite(NamedTuple):
     n_units: float = 0
 
     @classmethod
-    def of(cls, whitening: np.ndarray, spectra: Spectra, power: float) -> "Satterthwaite":
+    def of(
+        cls, whitening: np.ndarray, spectra: Spectra, variance: np.ndarray, power: float
+    ) -> "Satterthwaite":
         axes, k = spectra.axes, len(whitening)
         if not power:
             return cls(whitening, axes[spectra.is_whole], np.eye(k), None, None, power)
-        # The informations sum to the identity, so only what departs from that is summed here.
-        excess = (spectra.gains(2 * power - 1) - 1) * spectra.copies[:, None]
+        # `variance` is exact, so only what departs from it is summed over the sample.
+        excess = (spectra.gains(2 * power - 1) - 1) * (spectra.copies * spectra.weights)[:, None]
         flat = axes.reshape(-1, k)
-        trace = np.eye(k) + (flat.T * excess.ravel()) @ flat
+        trace = variance + (flat.T * excess.ravel()) @ flat
         kept = (_fold(spectra, power), None) if k <= MOST_FOLDED else (None, spectra)
         return cls(whitening, axes[spectra.is_whole], trace, *kept, power)
 
@@ -95,7 +100,8 @@ class Satterthwaite(NamedTuple):
             first, second = np.triu_indices(d.shape[1])
             products = d[:, first] * d[:, second]
             return np.vecdot(products @ self.quartic, products)
-        (axes, copies), gains = self.spectra, self.spectra.gains(self.power)
+        axes, copies, weights = self.spectra
+        gains = self.spectra.gains(self.power) * np.sqrt(np.reshape(weights, (-1, 1)))
         along = (axes @ d.T * gains[..., None]).mT
         diagonal = np.vecdot(along**2, 1 - self.spectra.values[:, None])
         pulls = (along @ axes).swapaxes(0, 1) * np.sqrt(copies)[:, None]  # M_g·a_g
@@ -106,13 +112,15 @@ class Satterthwaite(NamedTuple):
 
 def _fold(spectra: Spectra, power: float) -> np.ndarray:
     """Σ Γ_gg², and Σ over g ≠ h, which is the sum over all pairs less that over g = h."""
-    (axes, copies), k = spectra, spectra.axes.shape[-1]
+    (axes, copies, weights), k = spectra, spectra.axes.shape[-1]
     first, second = np.triu_indices(k)
 
     def on_products(forms: np.ndarray) -> np.ndarray:
         return (forms + forms.mT)[..., first, second] / (1 + (first == second))
 
     diagonal, pulls = ((axes.mT * spectra.gains(p)[:, None]) @ axes for p in (2 * power - 1, power))
+    weights = np.reshape(weights, (-1, 1, 1))
+    diagonal, pulls = diagonal * weights, pulls * np.sqrt(weights)
     flat = pulls.reshape(len(axes), -1)
     pairs = ((flat.T * copies) @ flat).reshape(k, k, k, k).swapaxes(1, 2).reshape(-1, k, k)
     diagonal, own, pairs = map(on_products, (diagonal, pulls @ pulls, pairs))

@@ -23,11 +23,16 @@ class Units(NamedTuple):
     copies: np.ndarray
     cluster: np.ndarray | None
     stratum: np.ndarray | None
+    weights: np.ndarray | float = 1.0  # of one copy: a sampling weight, which scales its variance
 
     @property
     def leverage(self) -> np.ndarray:
         """The trace of each information, in coordinates where their sum is the identity."""
         return np.einsum("rkn,rkn->n", self.factors, self.factors)
+
+    def information(self, weights: np.ndarray | float = 1.0) -> np.ndarray:
+        """Summed over all the copies, each times its entry of `weights`."""
+        return ((self.factors * (self.copies * weights)) @ self.factors.mT).sum(axis=0)
 
 
 def units_of(
@@ -47,7 +52,7 @@ def units_of(
     scores = np.einsum("...pn,...pkn->...kn", terms.score * each, moves)
     roots = _cholesky(terms.information * each[..., None, :])
     factors = np.einsum("...rpn,...pkn->...rkn", roots, moves)
-    return Units(scores, factors, copies, block.cluster, block.stratum)
+    return Units(scores, factors, copies, block.cluster, block.stratum, each[..., 0, :])
 
 
 def copies_of(block: Block, is_sampled: bool) -> np.ndarray:

@@ -39,19 +39,22 @@ def test_clusters_default_to_cr2(loss, se, df):
 def test_sampling_weights_default_to_cr2_whatever_their_unit(births, unit):
     fit = jl.fit("low ~ age + smoke", births, sampling_weights=births.lwt * unit)
     assert fit.se.tolist() == approx([0.752078104477, 0.0305893904373, 0.334873451009])  # estimatr
-    assert fit.df.tolist() == approx([77.656420633798, 69.7501761947936, 159.213349893918])
+    X, p, w = births[["age", "smoke"]], fit.predict_proba(), births.lwt.to_numpy()
+    assert np.c_[fit.se, fit.df] == approx(by_definition(X, births.low, p, np.arange(189), 0.5, w))
 
 
-def by_definition(X, y, p, cluster, power):
+def by_definition(X, y, p, cluster, power, w=1.0):
     """Errors and df from the n × n hat matrix, as Bell and McCaffrey wrote them."""
-    X = np.c_[np.ones(len(X)), X] * np.sqrt(p * (1 - p))[:, None]
-    residuals, loadings = (y - p) / np.sqrt(p * (1 - p)), np.linalg.pinv(X).T
+    X = np.c_[np.ones(len(X)), X] * np.sqrt(w * p * (1 - p))[:, None]
+    residuals, loadings = (y - p) * np.sqrt(w / (p * (1 - p))), np.linalg.pinv(X).T
     maker, members = np.eye(len(X)) - X @ loadings.T, cluster[:, None] == np.unique(cluster)
     for rows in members.T:
         values, axes = np.linalg.eigh(maker[np.ix_(rows, rows)])
         loadings[rows] = axes * values**-power @ axes.T @ loadings[rows]
     forms = [members * column[:, None] for column in loadings.T]
-    gammas = [form.T @ maker @ form for form in forms]
+    leverage = 1 - np.diag(maker)
+    scale = np.sqrt((w * leverage) @ members / (leverage @ members))  # each cluster's mean weight
+    gammas = [(form * scale).T @ maker @ (form * scale) for form in forms]
     se = [np.linalg.norm(residuals @ form) for form in forms]
     return np.c_[se, [np.trace(gamma) ** 2 / np.sum(gamma**2) for gamma in gammas]]
 
@@ -59,11 +62,13 @@ def by_definition(X, y, p, cluster, power):
 @pytest.mark.parametrize(
     "cov, terms, n_clusters", [("CR2", 2, 300), ("CR3", 3, 7), ("CR2", 26, 40)]
 )
-def test_corrections_follow_their_definition(cov, terms, n_clusters):
+@pytest.mark.parametrize("w", [None, np.resize([1.0, 2, 7], 500)])
+def test_corrections_follow_their_definition(cov, terms, n_clusters, w):
     X, y = simulate(500, terms)
     cluster = (np.random.default_rng(1).random(500) ** 2 * n_clusters).astype(int)
-    fit = jl.fit(X, y, cluster=cluster, cov=cov)
-    expected = by_definition(X, y, fit.predict_proba(), cluster, 0.5 if cov == "CR2" else 1)
+    fit = jl.fit(X, y, cluster=cluster, cov=cov, sampling_weights=w)
+    power, p = 0.5 if cov == "CR2" else 1, fit.predict_proba()
+    expected = by_definition(X, y, p, cluster, power, 1 if w is None else w)
     assert np.c_[fit.se, fit.df] == approx(expected)
 
 
