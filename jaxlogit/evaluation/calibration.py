@@ -1,23 +1,36 @@
-"""Whether events happen as often as predicted: overall, in slope, and bin by bin."""
+"""Whether events happen as often as predicted: overall, in slope, along a curve, and by bin."""
 
 from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit, ndtri
+from scipy.special import expit, logit, ndtri
 
 from jaxlogit.core.status import Status
+from jaxlogit.data.formulas.splines import ns
+from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.recalibration import recalibrate
 from jaxlogit.evaluation.tally import Tally
 
 MAX_BINS = 1_000_000
+_KNOTS = {  # Harrell's quantiles, by their number. Two knots make a straight line.
+    2: (0, 1),
+    3: (0.1, 0.5, 0.9),
+    4: (0.05, 0.35, 0.65, 0.95),
+    5: (0.05, 0.275, 0.5, 0.725, 0.95),
+}
 
 
 class Figure(NamedTuple):
     value: float
     reason: str | None = None  # why the value is not finite
+    se: float = np.nan
+
+    def interval(self, level: float) -> tuple[float, float]:
+        margin = float(self.se * ndtri((1 + level) / 2))
+        return self.value - margin, self.value + margin
 
 
 _INFINITE_LOGIT = Figure(
@@ -27,25 +40,26 @@ _INFINITE_LOGIT = Figure(
 )
 
 
-def slope(tally: Tally) -> Figure:
-    """b in the fit of logit P(event) = a + b·logit(p). Below 1, the predictions are too extreme."""
-    z = logit(tally.probability)
+def line(tally: Tally) -> tuple[Figure, Figure]:
+    """a and b in logit P(event) = a + b·logit(p). With b below 1, predictions are too extreme."""
+    z, unknown = logit(tally.probability), Figure(np.nan)
     if not np.isfinite(z).all():
-        return _INFINITE_LOGIT
+        return unknown, _INFINITE_LOGIT
     if z[0] == z[-1]:
-        return Figure(np.nan, "Calibration slope does not exist: the predictions are constant.")
+        reason = "Calibration slope does not exist: the predictions are constant."
+        return unknown, Figure(np.nan, reason)
     # With a single predictor, separation is exactly the absence of overlap.
     of_events, of_others = z[tally.events > 0], z[tally.non_events > 0]
     separated = "Calibration slope is infinite: a threshold separates events from non-events."
     if of_others[-1] <= of_events[0]:
-        return Figure(np.inf, separated)
+        return unknown, Figure(np.inf, separated)
     if of_events[-1] <= of_others[0]:
-        return Figure(-np.inf, separated)
-    centred = z - np.average(z, weights=tally.cases)
-    spread = np.sqrt(np.average(centred**2, weights=tally.cases))
-    X = np.stack([np.ones_like(z), centred / spread])
-    fitted = _last_coefficient("Calibration slope", X, None, tally)
-    return fitted._replace(value=float(fitted.value / spread))
+        return unknown, Figure(-np.inf, separated)
+    mean, sd = Repeated(z, tally.cases).mean(), Repeated(z, tally.cases).std()
+    X = np.stack([np.ones_like(z), (z - mean) / sd])
+    values, errors = _fitted(X, None, tally, np.array([[1, -mean / sd], [0, 1 / sd]]))
+    intercept, slope = map(_figure, ("intercept", "slope"), values, errors)
+    return intercept, slope
 
 
 def in_the_large(tally: Tally) -> Figure:
@@ -59,15 +73,61 @@ def in_the_large(tally: Tally) -> Figure:
     events = np.clip(np.cumsum(tally.cases) - tally.non_events.sum(), 0, tally.cases)
     ranked = Tally(tally.probability, events, tally.cases - events)
     shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax(ranked.non_events[::-1] > 0)]) / 2
-    fitted = _last_coefficient("Calibration in the large", np.ones((1, len(z))), z + shift, ranked)
-    return fitted._replace(value=float(fitted.value + shift))
+    (value,), (se,) = _fitted(np.ones((1, len(z))), z + shift, ranked, np.ones((1, 1)))
+    return _figure("in the large", value + shift, se)
 
 
-def _last_coefficient(name: str, X: np.ndarray, offset: np.ndarray | None, tally: Tally) -> Figure:
+def log_observed_over_expected(tally: Tally) -> Figure:
+    """With the error of a ratio of two means, which holds however wrong the predictions are."""
+    observed, expected = tally.events.sum(), tally.cases @ tally.probability
+    with np.errstate(divide="ignore", invalid="ignore"):
+        scaled = tally.probability * observed / expected
+        squares = tally.events @ (1 - scaled) ** 2 + tally.non_events @ scaled**2
+        return Figure(float(np.log(observed / expected)), se=np.sqrt(squares) / observed)
+
+
+def curve(tally: Tally, knots: int | None, level: float) -> pd.DataFrame:
+    """The outcome's logistic fit to a natural spline in logit(p), with Wald's band."""
+    if knots is not None and knots not in tuple(_KNOTS):
+        raise DataError(f"knots must be 2, 3, 4 or 5, not {knots!r}.")
+    p, rarer = tally.probability, min(tally.events.sum(), tally.non_events.sum())
+    grid = np.linspace(p[0], p[-1], 200)
+    # A tree's probabilities of 0 and 1 have no logit.
+    x, at = (logit(p), logit(grid)) if p[0] > 0 and p[-1] < 1 else (p, grid)
+    most = 2 + int(np.searchsorted([15, 100, 500], rarer, "right"))
+    for count in [knots] if knots else range(most, 1, -1):
+        places = np.unique(Repeated(x, tally.cases).quantile(_KNOTS[count]))
+        if not count == len(places) <= len(p):
+            continue
+        spline = ns(np.r_[x, at], intercept=True, _state={"knots": places})
+        X, wanted = np.hsplit(np.array(list(spline.values())), [len(x)])
+        z, se = _fitted(X, None, tally, wanted.T)
+        if np.isfinite(se).all():
+            lower, upper = expit(z + np.outer([-1, 1], se) * ndtri((1 + level) / 2))
+            columns = {"predicted": grid, "observed": expit(z), "lower": lower, "upper": upper}
+            return pd.DataFrame(columns)
+    raise DataError(
+        "There is no smooth calibration curve: the predictions have too few values, or separate "
+        f"the outcomes. Use {'fewer knots' if knots else 'bins'}."
+    )
+
+
+def _fitted(
+    X: np.ndarray, offset: np.ndarray | None, tally: Tally, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `wanted` combinations (rows) of the coefficients, and their errors. NaN on failure."""
     end = recalibrate(X, tally.events / tally.cases, tally.cases, offset)
-    if (status := Status(int(end.status))) is not Status.CONVERGED:
-        return Figure(np.nan, f"{name} is unknown: its fit did not converge ({status.name}).")
-    return Figure(float(end.coef[-1]))
+    if end.status != Status.CONVERGED:
+        return np.full(len(wanted), np.nan), np.full(len(wanted), np.nan)
+    z = end.coef @ X + (0 if offset is None else offset)
+    information = (X * (tally.cases * expit(z) * expit(-z))) @ X.T
+    variances = np.vecdot(wanted, np.linalg.solve(information, wanted.T).T)
+    return wanted @ end.coef, np.sqrt(variances)
+
+
+def _figure(name: str, value: float, se: float) -> Figure:
+    reason = f"Calibration {name} is unknown: its fit did not converge."
+    return Figure(float(value), reason if np.isnan(value) else None, float(se))
 
 
 def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation import calibration, scores
 from jaxlogit.evaluation.delong import METHODS, auc_interval
 from jaxlogit.evaluation.predictions import read_predictions
@@ -25,9 +25,10 @@ def evaluate(
     """Evaluate predicted probabilities of the event against the outcomes y.
 
     The event is 1, true or yes, unless `event` names it. `weights` count repeated rows. `level`
-    applies to the intervals of the AUC and of the calibration table. Probabilities are never
-    clipped: a figure that does not exist is NaN or infinite, and `notes` gives the reason.
-    `auc_method="delong"` gives the symmetric interval of R's pROC, which is too narrow with few events.
+    applies to every interval. Rows whose probability is missing are counted and dropped.
+    Probabilities are never clipped: a figure that does not exist is NaN or infinite, and `notes`
+    gives the reason. `auc_method="delong"` gives the symmetric interval of R's pROC, which is too
+    narrow with few events.
 
     >>> import jaxlogit as jl
     >>> result = jl.evaluate(["no", "no", "yes", "yes"], [0.1, 0.4, 0.35, 0.8])
@@ -40,10 +41,12 @@ def evaluate(
         raise DataError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
     if auc_method not in tuple(METHODS):
         raise DataError(f"auc_method must be 'logit' or 'delong', not {auc_method!r}.")
-    y, probability, weights, labels = read_predictions(y, probability, event, weights)
+    y, probability, weights, labels, n_dropped = read_predictions(y, probability, event, weights)
+    if n_dropped:
+        warn(f"Dropped {n_dropped:,} of {n_dropped + len(y):,} rows, which have no prediction.")
     counts = tally(y, probability, weights)
     interval = auc_interval(counts, level, auc_method)
-    slope, in_the_large = calibration.slope(counts), calibration.in_the_large(counts)
+    slope, in_the_large = calibration.line(counts)[1], calibration.in_the_large(counts)
     reasons = [_impossible(counts), _doubt(interval), slope.reason, in_the_large.reason]
     return Evaluation(
         log_loss=float(scores.log_loss(y, probability, weights)),
@@ -59,6 +62,7 @@ def evaluate(
         notes=tuple(dict.fromkeys(filter(None, reasons))),
         _tally=counts,
         auc_method=auc_method,
+        n_dropped=n_dropped,
     )
 
 

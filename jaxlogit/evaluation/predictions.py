@@ -19,6 +19,7 @@ class Predictions(NamedTuple):
     probability: np.ndarray
     weights: np.ndarray
     labels: tuple[Any, ...]  # (non-event, event)
+    n_dropped: int  # for want of a prediction
 
 
 def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Predictions:
@@ -28,28 +29,34 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Pred
     pandas = (pd.Series, pd.DataFrame)
     index = next((v.index for v in (y, probability, weights) if isinstance(v, pandas)), None)
 
+    outcome = as_series(y, None, n_rows, "y", index)
+    _length(probability, "probability")
+    columns = {
+        name: as_series(column, None, n_rows, "probability", index)
+        for name, column in _columns(probability).items()
+    }
+    kept = ~np.logical_or.reduce([frames.is_missing(column) for column in columns.values()])
+    if not kept.any():
+        raise DataError("Every probability is missing, so there is nothing to evaluate.")
+
     def numbers(values: Any, role: str) -> np.ndarray:
         column = as_series(values, None, n_rows, role, index)
-        return frames.as_numbers(column, role).astype(np.float64)
+        return frames.as_numbers(column.loc[kept], role).astype(np.float64)
 
-    outcome = as_series(y, None, n_rows, "y", index)
-    levels = _two_levels(outcome, event)
-    y = levels.codes(outcome).astype(np.float64)
-
-    _length(probability, "probability")
-    columns = _columns(probability)
+    levels = _two_levels(outcome.loc[kept], event)
+    y = levels.codes(outcome.loc[kept]).astype(np.float64)
     values = [_probabilities(numbers(column, "probability")) for column in columns.values()]
     if len(values) == 2:
         _require_complements(*values)
     chosen = values[_event_column(list(columns), levels)]
 
-    weights = np.ones(n_rows) if weights is None else numbers(weights, "weights")
+    weights = np.ones(len(y)) if weights is None else numbers(weights, "weights")
     if (weights < 0).any():
         raise DataError(f"weights cannot be negative, but the least is {weights.min():g}.")
     for code, label in enumerate(levels.labels):
         if not weights[y == code].any():
             raise DataError(f"y has one class only: every row with {label!r} has zero weight.")
-    return Predictions(y, chosen, weights, levels.labels)
+    return Predictions(y, chosen, weights, levels.labels, n_rows - len(y))
 
 
 def _length(values: Any, role: str) -> int:

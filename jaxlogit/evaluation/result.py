@@ -1,16 +1,30 @@
 """What `evaluate` returns."""
 
+import functools
 import html
 import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation import calibration, thresholds
+from jaxlogit.evaluation import calibration
+from jaxlogit.evaluation import thresholds as rules
 from jaxlogit.evaluation.delong import METHODS
 from jaxlogit.evaluation.tally import Tally
+
+_SHOWN = {
+    "log_loss": ("Log loss", ""),
+    "brier": ("Brier score", ""),
+    "accuracy": ("Accuracy", "at a threshold of 0.5"),
+    "auc": ("AUC", "{}"),
+    "calibration_slope": ("Calibration slope", "ideal 1; less if too extreme"),
+    "calibration_intercept": ("Calibration intercept", "ideal 0, beside a slope of 1"),
+    "calibration_in_the_large": ("Calibration in the large", "ideal 0; less if too high"),
+    "observed_over_expected": ("Observed over expected", "ideal 1; less if too high"),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +44,39 @@ class Evaluation:
     notes: tuple[str, ...]
     _tally: Tally
     auc_method: str = "delong"
+    n_dropped: int = 0  # rows without a prediction
 
     @property
     def event(self) -> Any:
         return self.labels[1]
+
+    @property
+    def calibration_intercept(self) -> float:
+        """Fitted together with the slope, as in R's rms. It is the error at a prediction of ½."""
+        return self._figures["calibration_intercept"][0]
+
+    @property
+    def observed_over_expected(self) -> float:
+        """The events, over the sum of the probabilities."""
+        return self._figures["observed_over_expected"][0]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each figure's `estimate`, with the `lower` and `upper` limits of those that have them."""
+        table = pd.DataFrame(self._figures, pd.Index(["estimate", "lower", "upper"])).T
+        return table.rename_axis("figure")
+
+    def calibration_curve(self, knots: int | None = None) -> pd.DataFrame:
+        """Observed against predicted risk as a smooth curve, with a pointwise band.
+
+        It is the outcome's logistic fit to a natural spline in logit(p), with 2 to 5 `knots`:
+        by default, as many as the events can support.
+        """
+        return calibration.curve(self._tally, knots, self.level)
+
+    def decision_curve(self, thresholds: Any = None) -> pd.DataFrame:
+        """The net benefit of acting where probability ≥ threshold, beside acting on all or none."""
+        return rules.decision_curve(self._tally, thresholds)
 
     def calibration(
         self, bins: int = 10, strategy: Literal["width", "count"] = "width"
@@ -46,15 +89,15 @@ class Evaluation:
 
     def roc(self) -> pd.DataFrame:
         """False and true positive rates at every threshold, from infinity downwards."""
-        return thresholds.roc(self._tally)
+        return rules.roc(self._tally)
 
     def precision_recall(self) -> pd.DataFrame:
         """Precision, recall and F1 at every distinct probability, from the highest downwards."""
-        return thresholds.precision_recall(self._tally)
+        return rules.precision_recall(self._tally)
 
     def confusion(self, threshold: float = 0.5) -> pd.DataFrame:
         """Counts of actual (rows) by predicted (columns) outcomes, with the event second."""
-        return thresholds.confusion(self._tally, threshold, self.labels)
+        return rules.confusion(self._tally, threshold, self.labels)
 
     def best_threshold(
         self,
@@ -78,51 +121,53 @@ class Evaluation:
                 "f1=True, precision or recall."
             )
         if by_cost:
-            return thresholds.cheapest(self._tally, false_positive_cost, false_negative_cost)
+            return rules.cheapest(self._tally, false_positive_cost, false_negative_cost)
         if precision is not None:
-            return thresholds.for_precision(self._tally, precision)
+            return rules.for_precision(self._tally, precision)
         if recall is not None:
-            return thresholds.for_recall(self._tally, recall)
-        return thresholds.best_f1(self._tally)
+            return rules.for_recall(self._tally, recall)
+        return rules.best_f1(self._tally)
 
     def __repr__(self) -> str:
-        rows = [f"{name:<25}{value:>9}  {remark}".rstrip() for name, value, remark in self._rows()]
+        rows = [f"{a:<25}{b:>9}  {c:<20}  {d}".rstrip() for a, b, c, d in self._cells()]
         notes = [textwrap.fill(note, 96) for note in self.notes]
         return "\n\n".join([self._heading(), "\n".join(rows), *notes])
 
     def _repr_html_(self) -> str:
         left = 'style="text-align: left"'
         rows = "".join(
-            f"<tr><th {left}>{name}</th><td>{value}</td><td {left}>{remark}</td></tr>"
-            for name, value, remark in self._rows()
+            f"<tr><th {left}>{a}</th><td>{b}</td><td {left}>{c}</td><td {left}>{d}</td></tr>"
+            for a, b, c, d in self._cells()
         )
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         return f"<div><p>{html.escape(self._heading())}</p><table>{rows}</table>{notes}</div>"
 
+    @functools.cached_property
+    def _figures(self) -> dict[str, tuple[float, float, float]]:
+        intercept, slope = calibration.line(self._tally)
+        fitted = {"slope": slope, "intercept": intercept}
+        fitted["in_the_large"] = calibration.in_the_large(self._tally)
+        ratio = calibration.log_observed_over_expected(self._tally)
+        return {
+            **{k: (getattr(self, k), np.nan, np.nan) for k in ("log_loss", "brier", "accuracy")},
+            "auc": (self.auc, *self.auc_interval),
+            **{f"calibration_{k}": (f.value, *f.interval(self.level)) for k, f in fitted.items()},
+            "observed_over_expected": tuple(np.exp([ratio.value, *ratio.interval(self.level)])),
+        }
+
     def _heading(self) -> str:
         cases, events = self._tally.cases.sum(), self._tally.events.sum()
         weighted = "" if cases == self.n_rows else f" (total weight {cases:,.10g})"
+        dropped = f", without {self.n_dropped:,} that have no prediction" * bool(self.n_dropped)
         return (
-            f"Evaluation of {self.n_rows:,} rows{weighted}. "
+            f"Evaluation of {self.n_rows:,} rows{weighted}{dropped}. "
             f"Event: {self.event!r}, in {events:,.10g} ({100 * events / cases:.3g}%)"
         )
 
-    def _rows(self) -> list[tuple[str, str, str]]:
-        lower, upper = self.auc_interval
-        rows = [
-            ("Log loss", self.log_loss, ""),
-            ("Brier score", self.brier, ""),
-            ("Accuracy", self.accuracy, "at a threshold of 0.5"),
-            (
-                "AUC",
-                self.auc,
-                f"{100 * self.level:g}% interval {lower:.4f} to {upper:.4f} ({METHODS[self.auc_method]})",
-            ),
-            ("Calibration slope", self.calibration_slope, "ideal 1; less if too extreme"),
-            (
-                "Calibration in the large",
-                self.calibration_in_the_large,
-                "ideal 0; less if too high",
-            ),
-        ]
-        return [(name, f"{value:#.4g}", remark) for name, value, remark in rows]
+    def _cells(self) -> list[tuple[str, str, str, str]]:
+        rows = [("", "estimate", f"{100 * self.level:g}% interval", "")]
+        for name, (value, lower, upper) in self._figures.items():
+            title, remark = _SHOWN[name]
+            limits = "" if np.isnan(lower) else f"{lower:#.4g} to {upper:#.4g}"
+            rows.append((title, f"{value:#.4g}", limits, remark.format(METHODS[self.auc_method])))
+        return rows

@@ -50,6 +50,20 @@ def precision_recall(tally: Tally) -> pd.DataFrame:
     )
 
 
+def decision_curve(tally: Tally, thresholds: Any) -> pd.DataFrame:
+    """Vickers and Elkin's (2006) net benefit: to act at t values a false alarm at t / (1 − t)."""
+    t = np.arange(1, 100) / 100 if thresholds is None else np.ravel(thresholds)
+    if t.dtype.kind not in "iuf" or not (len(t) and np.all((t >= 0) & (t < 1))):
+        raise DataError(f"thresholds must be numbers from 0 to below 1, not {thresholds!r}.")
+    _, hits, false_alarms = _sweep(tally)
+    flagged = len(tally.probability) - np.searchsorted(tally.probability, t)
+    model, everyone = (
+        (hits[k] - false_alarms[k] * t / (1 - t)) / tally.cases.sum() for k in (flagged, -1)
+    )
+    columns = {"threshold": t, "net_benefit": model, "treat_all": everyone, "treat_none": 0.0}
+    return pd.DataFrame(columns)
+
+
 def confusion(tally: Tally, threshold: float, labels: tuple[Any, ...]) -> pd.DataFrame:
     if threshold != np.inf:
         _check_share("threshold", threshold)

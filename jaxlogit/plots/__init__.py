@@ -1,6 +1,6 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns the matplotlib `Axes`."""
 
-from jaxlogit.plots.evaluation import calibration, precision_recall, roc
+from jaxlogit.plots.evaluation import calibration, decision_curve, precision_recall, roc
 from jaxlogit.plots.intervals import bootstrap_distribution, forest
 from jaxlogit.plots.odds_curve import odds_ratio_curve
 from jaxlogit.plots.paths import cross_validation, penalty_path
@@ -13,6 +13,7 @@ __all__ = [
     "convergence",
     "cross_validation",
     "decision_boundary",
+    "decision_curve",
     "forest",
     "odds_ratio_curve",
     "penalty_path",

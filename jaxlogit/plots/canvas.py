@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxlogit.api.report import printable
 from jaxlogit.errors import DataError
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def literal(name: Any, width: int = 40, lines: int = 3) -> str:
     """A user's name, wrapped, and escaped so that matplotlib does not read $…$ as mathematics."""
     import matplotlib
 
-    text = ": ".join(map(str, name)) if isinstance(name, tuple) else str(name)
+    # Control characters are not allowed in an SVG file.
+    text = printable(": ".join(map(str, name)) if isinstance(name, tuple) else str(name))
     if len(text) > width * lines:  # the end is what tells one level of a category from another
         half = width * lines // 2
         text = f"{text[: half - 1]}…{text[-half:]}"

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+import contextlib
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from jaxlogit.errors import DataError
 from jaxlogit.evaluation.result import Evaluation
 from jaxlogit.plots import canvas
 
@@ -14,21 +18,76 @@ if TYPE_CHECKING:
 def calibration(
     evaluation: Evaluation,
     *,
-    bins: int = 10,
-    strategy: Literal["width", "count"] = "width",
+    knots: int | None = None,
+    bins: int | None = None,
+    strategy: Literal["width", "count"] | None = None,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Observed against predicted risk, with Wilson's interval for each bin."""
+    """Observed against predicted risk: a smooth curve with its band, over the predictions.
+
+    With `bins` or `strategy`, or where no curve exists, each bin gets Wilson's interval instead.
+    """
     canvas.require(evaluation, Evaluation, "jl.evaluate")
-    table = evaluation.calibration(bins, strategy)
+    curve = None
+    if bins is None and strategy is None:
+        with contextlib.suppress(*[DataError] * (knots is None)):
+            curve = evaluation.calibration_curve(knots)
+    elif knots is not None:
+        raise DataError("knots is for the smooth curve. Leave out bins and strategy.")
+    binning: Any = (10 if bins is None else bins, strategy or "width")
+    table = evaluation.calibration(*binning) if curve is None else curve
+    x, y, lower, upper = table[["predicted", "observed", "lower", "upper"]].to_numpy().T
     observed = f"Observed share, with its {canvas.percent(evaluation.level)} interval"
     ax = _unit_square(ax, f"Predicted probability of {canvas.literal(evaluation.event)}", observed)
     ax.plot([0, 1], [0, 1], **canvas.GUIDE)
-    (line,) = ax.plot(table["predicted"], table["observed"], "o-", linewidth=1, markersize=5)
-    ax.vlines(table["predicted"], table["lower"], table["upper"], color=line.get_color())
+    if curve is None:
+        (line,) = ax.plot(x, y, "o-", linewidth=1, markersize=5)
+        ax.vlines(x, lower, upper, color=line.get_color())
+    else:
+        (line,) = ax.plot(x, y)
+        ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
+        _distribution(ax, evaluation, line.get_color())
     if label is not None:
         canvas.legend(ax, [(line, canvas.literal(label))], loc="upper left")
+    return ax
+
+
+def _distribution(ax: Axes, evaluation: Evaluation, color: Any) -> None:
+    """Histograms of the predictions under the square: events upwards, and the others down."""
+    p, *outcomes = evaluation._tally
+    edges, base = np.linspace(0, 1, 51), -0.1
+    others, events = (np.histogram(p, edges, weights=each)[0] for each in outcomes[::-1])
+    height = 0.08 / max(others.max(), events.max())
+    if not ax.patches:
+        ax.axhline(base, color="0.55", linewidth=0.5)
+        for text, side in (("events", "bottom"), ("non-events", "top")):
+            place = base + (0.03 if side == "bottom" else -0.03)
+            ax.text(1, place, text, ha="right", va=side, fontsize="x-small", color="0.3")
+    top, bottom = base + height * events, base - height * others
+    ax.stairs(top, edges, baseline=bottom, fill=True, color=color, alpha=0.45)
+    ax.set(yticks=np.linspace(0, 1, 6), ylim=(-0.2, 1.02))
+
+
+def decision_curve(
+    evaluation: Evaluation,
+    *,
+    thresholds: Any = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Net benefit by threshold. A model helps where it beats treating all and treating none."""
+    canvas.require(evaluation, Evaluation, "jl.evaluate")
+    t, benefit, everyone, _ = evaluation.decision_curve(thresholds).to_numpy().T
+    ax, entries = canvas.axes(ax, (5, 4.3)), []
+    if not ax.lines:
+        entries.append((ax.plot(t, everyone, **canvas.GUIDE)[0], "Treat all"))
+        entries.append((ax.axhline(0, color="0.55", linewidth=1), "Treat none"))
+    entries.append((ax.plot(t, benefit)[0], canvas.literal(label or "Model")))
+    # No rule can do better than the share of events, and how far below zero does not matter.
+    best = evaluation._tally.events.sum() / evaluation._tally.cases.sum()
+    ax.set(xlabel="Threshold probability", ylabel="Net benefit", ylim=(-0.15 * best, 1.05 * best))
+    canvas.legend(ax, entries, loc="upper right")
     return ax
 
 

@@ -156,7 +156,7 @@ def test_labels_are_escaped_in_html():
         ({"probability": 0.5}, "one value for each row"),
         ({"probability": P[:3]}, "lengths differ"),
         ({"probability": logit(P)}, "between 0 and 1"),
-        ({"probability": [0.1, np.nan, 0.3, 0.4]}, "missing"),
+        ({"probability": [np.nan] * 4}, "missing"),
         ({"probability": list("abcd")}, "must hold numbers"),
         ({"probability": np.c_[P, P]}, "do not sum to 1"),
         ({"probability": np.c_[P, P, P]}, "3 columns"),

@@ -55,6 +55,11 @@ class FormulaDesign:
                 levels[name] = (factor.reference, *others)
         return levels
 
+    def multiplied(self) -> Iterator[list[tuple[Factor, str]]]:
+        """For each column but the intercept, its factors and the suffixes of their columns."""
+        for choices in _columns(self.products, self.factors):
+            yield [(self.factors[i], self.factors[i].suffixes(cut)[k]) for i, k, cut in choices]
+
     def matrix(self, new: Any) -> np.ndarray:
         columns = self.columns
         new = frames.as_rows(new, columns)

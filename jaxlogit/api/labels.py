@@ -1,0 +1,130 @@
+"""A model's terms and coefficients in words, as a paper names them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxlogit.data.blocks import Design
+from jaxlogit.data.formulas.design import FormulaDesign
+from jaxlogit.data.formulas.factors import CategoryFactor, Factor
+from jaxlogit.errors import DataError
+from jaxlogit.names import listing, nearest
+
+_BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+
+
+class Column(NamedTuple):
+    term: str
+    label: str
+    is_basis: bool = False  # of a spline or a polynomial, and so with no meaning alone
+
+
+class Labels:
+    """`given` renames data columns, terms, coefficients, and levels as in "race[white]"."""
+
+    def __init__(self, design: Design, given: Mapping[str, str] | None = None) -> None:
+        if given is not None and not isinstance(given, Mapping):
+            raise DataError(f"labels maps names to text, as in {{'lwt': 'Weight'}}, not {given!r}.")
+        self.design, self.given, self.known = design, dict(given or {}), dict.fromkeys(design.names)
+        self.terms = {term: self._named(term, term) for term in design.terms}
+        self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
+        if isinstance(design, FormulaDesign):
+            self._describe(design)
+        _require_known(self.given, self.known, "labels")
+
+    def level(self, factor: Factor, level: Any) -> str:
+        return self._named(f"{_variable(factor)}[{level}]", str(level))
+
+    def of(self, key: Any) -> str:
+        """For a coefficient or a term, or for (class, coefficient)."""
+        if isinstance(key, tuple):
+            return ": ".join([*map(str, key[:-1]), self.of(key[-1])])
+        return self.columns[key].label if key in self.columns else self.terms.get(key, str(key))
+
+    def is_basis(self, key: Any) -> bool:
+        column = self.columns.get(key[-1] if isinstance(key, tuple) else key)
+        return column is not None and column.is_basis
+
+    @property
+    def bases(self) -> list[str]:
+        """The terms that hold a spline or a polynomial."""
+        return list(dict.fromkeys(each.term for each in self.columns.values() if each.is_basis))
+
+    def chosen(self, keys: Sequence[Any], terms: str | Sequence[str] | None) -> list[int]:
+        """The positions among `keys` (see `of`) of these terms, coefficients or data columns."""
+        if terms is None:
+            return list(range(len(keys)))
+        places: dict[str, list[int]] = {}
+        for j, key in enumerate(keys):
+            name = key[-1] if isinstance(key, tuple) else key
+            term = self.columns[name].term if name in self.columns else name
+            read = self.design.variables.get(term, ())
+            for each in {name, term, *(read if len(read) == 1 else ())}:
+                places.setdefault(each, []).append(j)
+        terms = [terms] if isinstance(terms, str) else list(terms)
+        if not terms:
+            raise DataError("terms is empty. Name at least one, or leave it out.")
+        _require_known(terms, places, "terms")
+        return list(dict.fromkeys(j for term in terms for j in places[term]))
+
+    def _named(self, name: str, default: str) -> str:
+        self.known[name] = None
+        return str(self.given.get(name, default))
+
+    def _describe(self, design: FormulaDesign) -> None:
+        titles = {factor.expression.name: self._title(factor) for factor in design.factors}
+        term_of = {j: term for term, positions in design.terms.items() for j in positions}
+        for j, parts in enumerate(design.multiplied(), design.intercept):
+            name, term, factors = design.names[j], term_of[j], [factor for factor, _ in parts]
+            own = [titles[factor.expression.name] for factor in factors]
+            if j == design.terms[term][-1]:  # The last column has all of the term's factors.
+                self.terms[term] = self._named(term, " × ".join(own))
+            pattern = "{}: {}" if len(parts) == 1 else "{} ({})"
+            texts = [
+                pattern.format(title, self._part(*part)) if part[1] else title
+                for title, part in zip(own, parts, strict=True)
+            ]
+            is_basis = any(_BASIS.search(factor.expression.code) for factor in factors)
+            is_basis = is_basis and not all(isinstance(f, CategoryFactor) for f in factors)
+            self.columns[name] = Column(term, self._named(name, " × ".join(texts)), is_basis)
+
+    def _title(self, factor: Factor) -> str:
+        expression, variable = factor.expression, _variable(factor)
+        for column in expression.columns:
+            self.known[column] = None
+        if variable in expression.columns:
+            title = self._named(variable, variable)
+            if basis := _BASIS.match(expression.code):
+                title += " (polynomial)" if basis[1] else " (spline)"
+        else:
+            title = variable[2:-1] if re.fullmatch(r"I\((?!.*\bI\().*\)", variable) else variable
+            title = re.sub(
+                r"`([^`]*)`|'[^']*'|[\w.]+",
+                lambda word: str(self.given.get(word[1] or word[0], word[1] or word[0])),
+                re.sub(r"\bnp\.", "", title),
+            )
+        return self._named(expression.name, title)
+
+    def _part(self, factor: Factor, suffix: str) -> str:
+        """Which of a factor's columns this is."""
+        if isinstance(factor, CategoryFactor):
+            reference, level = self.level(factor, factor.reference), suffix[1:-1]
+            if level.startswith("T.") and suffix not in factor.suffixes(False):
+                return f"{self.level(factor, level[2:])} against {reference}"
+            return self.level(factor, level)
+        return f"column {suffix[1:-1]}"
+
+
+def _variable(factor: Factor) -> str:
+    """The column that a factor recodes, such as x in C(x) and bs(x, df=4), or else its name."""
+    expression = factor.expression
+    recoded = re.match(r"(?:bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
+    column = expression.aliases.get(recoded[1]) if recoded else expression.category_column
+    return expression.name if column is None else column
+
+
+def _require_known(names: Any, known: Mapping[str, Any], option: str) -> None:
+    for name in names:
+        if name not in known:
+            hint = nearest(name, known) or f" It has {listing(list(known), limit=12)}."
+            raise DataError(f"{option} has {name!r}, which is not among these results.{hint}")
