@@ -56,7 +56,7 @@ def test_the_manual_s_examples(example, capsys, monkeypatch):
 def test_the_main_job(run):
     _, out, _ = run("--bootstrap 2000")
     assert "Event: low = 1 (59 of 189)" in out and re.search(r"2,000 resamples.*\d+ separated", out)
-    assert re.search(r"95% Wald +95% percentile", out) and "[1.148, 5.524]" in out
+    assert re.search(r"95% Wald +95% BCa", out) and "[1.148, 5.524]" in out
 
 
 def test_json_matches_r_with_names_in_any_case(result):
@@ -75,7 +75,9 @@ def test_json_is_strict_with_infinite_limits_and_the_seed_counts(result):
 
 def test_options_reach_the_model(result):
     birthwt, bacteria, esoph = R["birthwt"], R["bacteria"], R["esoph"]
-    clustered = result("--cluster id --event y", DATA / "bacteria.csv", bacteria["formula"])
+    clustered = result(
+        "--cluster id --event y --cov hc0", DATA / "bacteria.csv", bacteria["formula"]
+    )
     for found, expected in (
         (result("--cov hc3")["se"], birthwt["se_hc3"]),
         (result("--loss probit")["coef"], birthwt["links"]["probit"]["coef"]),

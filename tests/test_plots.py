@@ -81,7 +81,7 @@ def test_forest_draws_the_odds_ratios(fit, ax):
 
 def test_forest_marks_infinite_and_missing_limits(awkward, ax):
     plots.forest(awkward, ax=ax)
-    assert legend_of(ax) == ["Wald", "Bootstrap, percentile"]
+    assert legend_of(ax) == ["Wald", "Bootstrap, BCa"]
     arrows = {line.get_marker(): line.get_xdata() for line in ax.lines}
     assert_allclose([*arrows["<"], *arrows[">"]], ax.get_xlim())
     text = rendered(ax)

@@ -1,7 +1,7 @@
 """The bootstrap of a fit."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +92,11 @@ class Bootstrap(Effects):
         per: Mapping[str, float] | None = None,
         *,
         fit_method: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        terms: str | Sequence[str] | None = None,
     ) -> Report:
         """The fit's summary, with these intervals beside its own, which `fit_method` chooses."""
-        return summarise(self.fit, fit_method, level, per, self, method)
+        return summarise(self.fit, fit_method, level, per, self, method, labels=labels, terms=terms)
 
     def __repr__(self) -> str:
         return str(self.summary())

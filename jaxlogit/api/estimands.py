@@ -14,6 +14,7 @@ from jaxlogit.api.contrasts import as_estimand
 from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.odds_by_value import Comparisons, comparisons
+from jaxlogit.api.wald_tests import with_bases_joined
 from jaxlogit.data.chunks import with_intercept
 from jaxlogit.errors import DataError
 from jaxlogit.inference import effects
@@ -82,6 +83,8 @@ class Effects(Stored, abc.ABC):
     ) -> pd.DataFrame:
         """exp(coefficient) with its interval. `per={"lwt": 10}` gives it for ten units of lwt.
 
+        A spline has none. Its one row holds the `joint_p` of its columns.
+
         of: a column. Its odds ratios then come from its values, through interactions and splines.
         at, reference: the values to compare. By default each level against the first, or one unit
             above the median against the median.
@@ -99,7 +102,7 @@ class Effects(Stored, abc.ABC):
         table.insert(0, "odds_ratio", fitted.coef)
         table = scales.exponentiate(fitted, table, per)
         table[["lower", "upper"]] = np.sort(table[["lower", "upper"]], axis=1)  # for negative units
-        return table
+        return with_bases_joined(fitted, table)
 
     @in_float64
     def _compared(self, found: Comparisons, method: str | None, level: float) -> pd.DataFrame:

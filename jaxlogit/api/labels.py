@@ -1,16 +1,19 @@
 """A model's terms and coefficients in words, as a paper names them."""
 
+import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlogit.data.blocks import Design
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.factors import CategoryFactor, Factor
 from jaxlogit.errors import DataError
+from jaxlogit.fitting.model import Model
 from jaxlogit.names import listing, nearest
 
 _BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+_WRAPPED = re.compile(r"(?:I|C|factor)\((.*?)(?:, (?:contr\.|Treatment|levels=).*)?\)")
 
 
 class Column(NamedTuple):
@@ -22,30 +25,43 @@ class Column(NamedTuple):
 class Labels:
     """`given` renames data columns, terms, coefficients, and levels as in "race[white]"."""
 
-    def __init__(self, design: Design, given: Mapping[str, str] | None = None) -> None:
+    def __init__(self, model: Model, given: Mapping[str, str] | None = None) -> None:
+        design, outcome = model.design, model.family.outcome.name
         if given is not None and not isinstance(given, Mapping):
             raise DataError(f"labels maps names to text, as in {{'lwt': 'Weight'}}, not {given!r}.")
         self.design, self.given, self.known = design, dict(given or {}), dict.fromkeys(design.names)
+        self.outcome = self.variable(outcome)
         self.terms = {term: self._named(term, term) for term in design.terms}
         self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
+        self._variables: dict[str, str] = {}
         if isinstance(design, FormulaDesign):
             self._describe(design)
+        for name in itertools.chain(*design.variables.values() if given else ()):  # flags' levels
+            self.known |= dict.fromkeys([name, *(f"{name}[{v}]" for v in (0, 1, False, True))])
         _require_known(self.given, self.known, "labels")
 
-    def level(self, factor: Factor, level: Any) -> str:
-        return self._named(f"{_variable(factor)}[{level}]", str(level))
+    def variable(self, name: str) -> str:
+        return self._named(name, name)
 
-    def of(self, key: Any) -> str:
-        """For a coefficient or a term, or for (class, coefficient)."""
-        if isinstance(key, tuple):
-            return ": ".join([*map(str, key[:-1]), self.of(key[-1])])
-        return self.columns[key].label if key in self.columns else self.terms.get(key, str(key))
+    def level(self, name: str, level: Any) -> str:
+        """Of a data column, or of a factor such as C(x)."""
+        return self._named(f"{self._variables.get(name, name)}[{level}]", str(level))
+
+    def of(self, key: Any, per: Mapping[str, float] | None = None) -> str:
+        """For a coefficient or a term, or for (class, coefficient), with any unit."""
+        *classes, name = key if isinstance(key, tuple) else [key]
+        label = self.columns[name].label if name in self.columns else self.terms.get(name, name)
+        unit = f" (per {per[name]:g})" if per and name in per else ""
+        return ": ".join(map(str, [*classes, label])) + unit
+
+    def term_of(self, key: Any) -> str:
+        name = key[-1] if isinstance(key, tuple) else key
+        return self.columns[name].term if name in self.columns else name
 
     def is_basis(self, key: Any) -> bool:
-        column = self.columns.get(key[-1] if isinstance(key, tuple) else key)
-        return column is not None and column.is_basis
+        return self.term_of(key) in self.bases
 
-    @property
+    @functools.cached_property
     def bases(self) -> list[str]:
         """The terms that hold a spline or a polynomial."""
         return list(dict.fromkeys(each.term for each in self.columns.values() if each.is_basis))
@@ -56,8 +72,7 @@ class Labels:
             return list(range(len(keys)))
         places: dict[str, list[int]] = {}
         for j, key in enumerate(keys):
-            name = key[-1] if isinstance(key, tuple) else key
-            term = self.columns[name].term if name in self.columns else name
+            name, term = key[-1] if isinstance(key, tuple) else key, self.term_of(key)
             read = self.design.variables.get(term, ())
             for each in {name, term, *(read if len(read) == 1 else ())}:
                 places.setdefault(each, []).append(j)
@@ -72,10 +87,11 @@ class Labels:
         return str(self.given.get(name, default))
 
     def _describe(self, design: FormulaDesign) -> None:
+        self._variables = {factor.expression.name: _variable(factor) for factor in design.factors}
         titles = {factor.expression.name: self._title(factor) for factor in design.factors}
         term_of = {j: term for term, positions in design.terms.items() for j in positions}
         for j, parts in enumerate(design.multiplied(), design.intercept):
-            name, term, factors = design.names[j], term_of[j], [factor for factor, _ in parts]
+            name, term, factors = design.names[j], term_of[j], [part[0] for part in parts]
             own = [titles[factor.expression.name] for factor in factors]
             if j == design.terms[term][-1]:  # The last column has all of the term's factors.
                 self.terms[term] = self._named(term, " × ".join(own))
@@ -90,14 +106,13 @@ class Labels:
 
     def _title(self, factor: Factor) -> str:
         expression, variable = factor.expression, _variable(factor)
-        for column in expression.columns:
-            self.known[column] = None
         if variable in expression.columns:
-            title = self._named(variable, variable)
+            title = self.variable(variable)
             if basis := _BASIS.match(expression.code):
                 title += " (polynomial)" if basis[1] else " (spline)"
         else:
-            title = variable[2:-1] if re.fullmatch(r"I\((?!.*\bI\().*\)", variable) else variable
+            wrapped = _WRAPPED.fullmatch(variable)
+            title = wrapped[1] if wrapped else variable
             title = re.sub(
                 r"`([^`]*)`|'[^']*'|[\w.]+",
                 lambda word: str(self.given.get(word[1] or word[0], word[1] or word[0])),
@@ -105,13 +120,13 @@ class Labels:
             )
         return self._named(expression.name, title)
 
-    def _part(self, factor: Factor, suffix: str) -> str:
+    def _part(self, factor: Factor, suffix: str, is_reduced: bool) -> str:
         """Which of a factor's columns this is."""
         if isinstance(factor, CategoryFactor):
-            reference, level = self.level(factor, factor.reference), suffix[1:-1]
-            if level.startswith("T.") and suffix not in factor.suffixes(False):
-                return f"{self.level(factor, level[2:])} against {reference}"
-            return self.level(factor, level)
+            level, named = suffix[1:-1], functools.partial(self.level, factor.expression.name)
+            if is_reduced and level.startswith("T."):
+                return f"{named(level[2:])} against {named(factor.reference)}"
+            return named(level)
         return f"column {suffix[1:-1]}"
 
 

@@ -26,7 +26,7 @@ from jaxlogit.runtime.memory import require_memory
 
 def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     design, family = dataset.design, family.of(dataset.outcome)
-    unpenalised, note = np.ones(len(design.names), bool), None
+    unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
         if not 0 <= _as_number(penalty.l1_ratio) <= 1:
@@ -62,6 +62,11 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
             "Use fewer columns, or pass a sparse matrix.",
         )
     return model
+
+
+def named_penalty(penalty: Any) -> Any:
+    """Firth's is the one that has no setting, so its name is enough."""
+    return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
 
 
 def _describe(penalty: Shrinkage) -> str:

@@ -30,6 +30,7 @@ class Report:
     cells: tuple[tuple[str, ...], ...]  # as shown, the header first
     notes: tuple[str, ...] = ()
     n_labels: int = 1  # leading columns of text, which are aligned left
+    joint_tests: pd.DataFrame | None = None  # of the terms that have no single odds ratio
 
     def __repr__(self) -> str:
         rows = [[printable(cell) for cell in row] for row in self.cells]

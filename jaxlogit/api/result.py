@@ -118,10 +118,19 @@ class Fit(Effects):
         return pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
 
     def summary(
-        self, method: str | None = None, level: float = 0.95, per: Mapping[str, float] | None = None
+        self,
+        method: str | None = None,
+        level: float = 0.95,
+        per: Mapping[str, float] | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        terms: str | Sequence[str] | None = None,
     ) -> Report:
-        """A report to print, or to show in a notebook. Its numbers are in `.table`."""
-        return summarise(self, method, level, per)
+        """A report to print, or to show in a notebook. Its numbers are in `.table`.
+
+        `labels` renames columns, terms and levels. `terms` chooses and orders the rows.
+        """
+        return summarise(self, method, level, per, labels=labels, terms=terms)
 
     @in_float64
     def predict_proba(self, new: Any = None, *, offset: Any = None) -> Any:

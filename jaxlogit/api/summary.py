@@ -1,14 +1,16 @@
 """The printed account of a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.scales import exponentiate
+from jaxlogit.api.wald_tests import tests_of
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing
 
@@ -28,8 +30,10 @@ def summarise(
     per: Mapping[str, float] | None = None,
     resamples: "Bootstrap | None" = None,
     resampled_method: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    terms: str | Sequence[str] | None = None,
 ) -> Report:
-    fitted = fit._fitted
+    fitted, named = fit._fitted, Labels(fit._fitted.model, labels)
     has_odds, has_errors = fitted.model.family.has_odds, fitted.estimate.root is not None
     if per and not has_odds:
         raise DataError("per scales odds ratios, which this loss does not have.")
@@ -43,6 +47,7 @@ def summarise(
         table["missing_information"] = fitted.missing_information
     if has_odds:
         table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
+        table.loc[[named.is_basis(key) for key in table.index], "odds_ratio"] = np.nan
 
     sources: list[tuple[str, Any, str]] = []
     if has_errors or method is not None:
@@ -57,6 +62,7 @@ def summarise(
             sources.append(("bootstrap_", resamples, resampled_method or resamples._default))
             remarks += [_DEBIASED] * (sources[-1][2] == "debiased")
         remarks = _bootstrap_notes(resamples) + remarks
+    table = table.iloc[named.chosen(list(table.index), terms)].copy()
     shown = {name: name.replace("_", " ") for name in table}
     columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
     for prefix, source, name in sources:
@@ -69,16 +75,21 @@ def summarise(
             [f"{100 * level:g}% {_METHODS.get(name, name)}", *(interval(*pair) for pair in pairs)]
         )
 
-    names = fitted.model.design.names
-    units = [f" (per {per[name]:g})" if per and name in per else "" for name in names]
-    labels = [
-        a + b
-        for a, b in zip(fitted.model.labels, fitted.model.by_reported(np.array(units)), strict=True)
-    ]
-    cells = tuple(zip(["term", *labels[:_MOST_ROWS]], *columns, strict=True))
-    notes = _notes(fit, len(labels)) + remarks
+    texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
+    cells = tuple(zip(["term", *texts], *columns, strict=True))
+    present = {named.term_of(key) for key in table.index}
+    tests = tests_of(fitted, [term for term in named.bases if term in present])
+    notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
+    notes += _notes(fit, len(table)) + remarks
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
-    return Report(table, tuple(_heading(fitted)), cells, tuple(notes))
+    return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
+
+
+def describe_test(name: str, test: Any) -> str:
+    if np.isnan(test["p"]):
+        return f"Joint test of {name}: none, since too few clusters inform its columns"
+    figures = f"chi-squared {test['statistic']:.2f} on {test['df']:g} df, p {p_value(test['p'])}"
+    return f"Joint test of {name}: Wald {figures}"
 
 
 def _cells(table: pd.DataFrame, name: str) -> list[str]:

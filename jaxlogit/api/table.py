@@ -1,6 +1,7 @@
 """Crude and adjusted odds ratios side by side, as a paper prints them."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ import pandas as pd
 from jaxlogit.api import options
 from jaxlogit.api.fit import finish, fit
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.api.scales import checked_units
 from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
+from jaxlogit.api.wald_tests import tests_of
 from jaxlogit.core.penalties import Firth
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.matrices import ArrayDesign
@@ -38,9 +41,11 @@ def odds_ratio_table(
     data: Any,
     *,
     per: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    terms: str | Sequence[str] | None = None,
     method: str | None = None,
     level: float = 0.95,
-    penalty: Firth | None = None,
+    penalty: Firth | str | None = None,
     event: Any = None,
     trials: Any = None,
     offset: Any = None,
@@ -55,11 +60,13 @@ def odds_ratio_table(
     """Each term's odds ratio alone (crude) and in the whole model (adjusted), on the same rows.
 
     per: units for quantities, as in {"lwt": 10}.
+    labels: other names for columns, terms and levels, as in {"race": "Race", "smoke[1]": "yes"}.
+    terms: the terms or columns to show, in order. The others are still adjusted for.
     method: "wald", or "profile", which is the default with `penalty=Firth()`.
     The other keywords are those of `fit`, and apply to every model.
 
     A variable in an interaction, a spline or a polynomial has no single odds ratio. It is adjusted
-    for, and named in a note.
+    for, and its line has a joint test.
 
     >>> import jaxlogit as jl
     >>> report = jl.odds_ratio_table("low ~ lwt + smoke", jl.datasets.birthwt())
@@ -71,7 +78,7 @@ def odds_ratio_table(
     """
     if not isinstance(formula, str):
         raise DataError("The table needs a formula first, as in ('y ~ age + sex', data).")
-    if penalty is not None and not isinstance(penalty, Firth):
+    if penalty is not None and not isinstance(options.named_penalty(penalty), Firth):
         raise DataError("The table takes no penalty but jl.Firth(): others have no valid errors.")
     method = ("wald" if penalty is None else "profile") if method is None else method
     options.require_choice(method, "method", ("wald", "profile"))
@@ -93,33 +100,38 @@ def odds_ratio_table(
             subset=subset,
         )
     except SeparationError as error:  # A crude model is separated only if the whole one is.
-        raise SeparationError(
-            f"The data are separated, so there is no finite odds ratio for {listing(error.terms)}. "
-            "Use penalty=jl.Firth(), or merge rare categories.",
-            error.terms,
-        ) from None
+        message = str(error).replace(" or penalty=jl.L2(alpha)", "")
+        raise SeparationError(message, error.terms) from None
     fitted, per = whole._fitted, checked_units(per)
-    shown, left_out = _lines_by_term(fitted, per)
-    table = pd.DataFrame(_records(whole, shown, per, method, level)).set_index(["term", "level"])
-    heading = (f"Odds ratios: {formula}", describe_outcome(fitted), describe_rows(fitted))
-    notes = _notes(fitted, table, left_out, method)
-    return Report(table, heading, _cells(table, level), notes, n_labels=2)
+    named, design = Labels(fitted.model, labels), fitted.model.design
+    if not design.intercept or not design.terms:
+        raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
+    order = [list(design.terms)[j] for j in named.chosen(list(design.terms), terms)]
+    shown = _lines_by_term(fitted, order, per, named)
+    table = pd.DataFrame(_records(whole, shown, per, method, level), columns=_columns(fitted))
+    table = table.set_index(["term", "level"])
+    tests = _joint_tests(fitted, [term for term in order if term not in shown])
+    heading = (f"Odds ratios for {named.outcome}", describe_outcome(fitted), describe_rows(fitted))
+    left_out = {term: named.of(term) for term in design.terms if term not in shown}
+    notes = _notes(fitted, table, left_out, tests, method)
+    cells = _cells(table, tests, order, named, level)
+    return Report(table, heading, cells, notes, n_labels=2, joint_tests=tests)
 
 
 def _lines_by_term(
-    fitted: Fitted, per: Mapping[str, float]
-) -> tuple[dict[str, list[_Line]], list[str]]:
-    """The terms that have odds ratios of their own, and the names of the others."""
-    design, X = fitted.model.design, fitted.rows("The table").X
-    if not design.intercept or not design.terms:
-        raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
-    found = {term: _lines(fitted, X, term, term in per) for term in design.terms}
+    fitted: Fitted, terms: list[str], per: Mapping[str, float], named: Labels
+) -> dict[str, list[_Line]]:
+    """Those of `terms` that have odds ratios of their own."""
+    X = fitted.rows("The table").X
+    found = {
+        term: [] if named.is_basis(term) else _lines(fitted, X, term, term in per) for term in terms
+    }
     shown = {term: lines for term, lines in found.items() if lines}
-    if not shown:
+    if not shown and not any(map(named.is_basis, terms)):
         raise DataError(
-            f"None of {listing(list(found))} has a single odds ratio: each is in an interaction, "
-            "a spline or a polynomial, or has no reference level. Make a table for each subgroup, "
-            "or combine or group the values into one column of categories."
+            f"None of {listing(list(found))} has a single odds ratio: each is in an interaction "
+            "or a polynomial, or has no reference level. Use fit.odds_ratios(of=…), make a table "
+            "for each subgroup, or combine the values into one column of categories."
         )
     quantities = [term for term, lines in shown.items() if len(lines) == 1]
     for name in per:
@@ -128,7 +140,34 @@ def _lines_by_term(
                 f"Units (per) are for the table's quantities, and {name!r} is not one."
                 + (nearest(name, quantities) if name not in found else "")
             )
-    return shown, [term for term in found if term not in shown]
+    return shown
+
+
+def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+    """Wald's tests of those of `terms` that no interaction contains."""
+    design = fitted.model.design
+    parts = design.parts
+    tests = tests_of(fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())])
+
+    def crude(term: str) -> Any:
+        # x**2 without x, or an interaction without its main effects, is another model altogether.
+        read = set(design.variables[term])
+        if len(parts[term]) > 1 or any(
+            read & {*v} for t, v in design.variables.items() if t != term
+        ):
+            return np.nan
+        alone = _crude_fit(fitted, list(design.terms[term]))
+        return alone.joint_test(list(alone.coef.index[1:]))["p"]
+
+    return pd.DataFrame(
+        {"df": tests["df"], "crude_p": list(map(crude, tests.index)), "adjusted_p": tests["p"]}
+    )
+
+
+def _columns(fitted: Fitted) -> pd.Index:
+    share = ["weighted_percent"] * (fitted.estimate.sample.weight_kind == "sampling")
+    figures = [f"{model}_{name}" for model in _MODELS for name in _FIGURES]
+    return pd.Index(["term", "level", "reference", "per", "events", "total", *share, *figures])
 
 
 def _lines(fitted: Fitted, X: np.ndarray, term: str, has_unit: bool) -> list[_Line]:
@@ -211,15 +250,22 @@ def _log_figures(model: Fit, method: str, level: float) -> np.ndarray:
     return figures
 
 
-def _cells(table: pd.DataFrame, level: float) -> tuple[tuple[str, ...], ...]:
+def _cells(
+    table: pd.DataFrame, tests: pd.DataFrame, order: list[str], named: Labels, level: float
+) -> tuple[tuple[str, ...], ...]:
     header = ["term", "level", "events/total", *["weighted %"] * ("weighted_percent" in table)]
+    blank = [""] * (len(header) - 1)
     for model in _MODELS:
         header += [f"{model} OR [{100 * level:g}% CI]", "p"]
-    rows, previous = [tuple(header)], None
+    rows: dict[str, list[tuple[str, ...]]] = {term: [] for term in order}
+    for term, df, crude, adjusted in tests.itertuples():
+        test = f"joint test, {df:g} df"
+        rows[term].append((named.of(term), test, *blank, p_value(crude), "", p_value(adjusted)))
     for line in table.reset_index().to_dict("records"):
+        term, is_level = line["term"], np.isnan(line["per"])
         cells = [
-            "" if line["term"] == previous else line["term"],
-            line["level"] if np.isnan(line["per"]) else f"per {line['per']:g}",
+            "" if rows[term] else named.of(term),
+            named.level(term, line["level"]) if is_level else f"per {line['per']:g}",
             "/".join(f"{line[k]:,.1f}".removesuffix(".0") for k in ("events", "total")),
             *(f"{line[k]:.1f}" for k in line.keys() & {"weighted_percent"}),
         ]
@@ -230,13 +276,12 @@ def _cells(table: pd.DataFrame, level: float) -> tuple[tuple[str, ...], ...]:
             text = f"{number(ratio, digits)} {interval(lower, upper, digits)}"
             text = "not estimable" if np.isnan(ratio) else text
             cells += ["reference" if line["reference"] else text, p_value(p)]
-        rows.append(tuple(cells))
-        previous = line["term"]
-    return tuple(rows)
+        rows[term].append(tuple(cells))
+    return (tuple(header), *itertools.chain(*rows.values()))
 
 
 def _notes(
-    fitted: Fitted, table: pd.DataFrame, left_out: list[str], method: str
+    fitted: Fitted, table: pd.DataFrame, left_out: dict[str, str], tests: pd.DataFrame, method: str
 ) -> tuple[str, ...]:
     sample = fitted.estimate.sample
     how = "Wald intervals" if method == "wald" else "Profile-likelihood intervals"
@@ -254,9 +299,11 @@ def _notes(
         notes.append("Events and totals are unweighted. The percentage with the event is weighted.")
     elif sample.weight_kind:
         notes.append("Events and totals are sums of weights.")
+    if len(tests):
+        notes.append("Joint test: Wald's, that all of a term's coefficients are zero.")
     if left_out:
-        notes.append(f"Also adjusted for, but with no single odds ratio: {', '.join(left_out)}")
-    if np.isnan(table["adjusted_odds_ratio"].to_numpy()).any():
+        notes.append(f"Also adjusted for: {', '.join(left_out.values())}")
+    if table["adjusted_odds_ratio"].isna().to_numpy().any():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
     if np.any(
         table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]

@@ -7,14 +7,37 @@ import pandas as pd
 
 from jaxlogit.api.contrasts import as_estimand
 from jaxlogit.api.fitted import Fitted
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.likelihood_tests import term_hypotheses
 from jaxlogit.inference import wald
+from jaxlogit.runtime.precision import in_float64
 
 
 def term_tests(fitted: Fitted) -> pd.DataFrame:
     hypotheses = term_hypotheses(fitted)
     tests = [_test(fitted, rows @ fitted.estimate.coef, rows) for rows in hypotheses.values()]
     return pd.DataFrame(tests, pd.Index(list(hypotheses)), _columns(fitted))
+
+
+@in_float64
+def tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+    """As `term_tests`, for these terms. A penalised fit has none."""
+    terms = terms if fitted.estimate.root is not None else []
+    tests = [joint_test(fitted, term) for term in terms]
+    return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted))
+
+
+def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
+    """Odds ratios in which a spline's columns, which have none, become a row for its joint test."""
+    labels = Labels(fitted.model)
+    is_basis = np.array([labels.is_basis(key) for key in ratios.index], bool)
+    if not is_basis.any():
+        return ratios
+    terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
+    ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
+    ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
+    p = tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
+    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
 
 
 def joint_test(fitted: Fitted, what: Any) -> pd.Series:

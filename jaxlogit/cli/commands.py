@@ -56,6 +56,8 @@ def fit(
     interval: o.Interval = None,
     level: o.Level = None,
     per: o.Per = None,
+    label: o.Label = None,
+    term: o.Term = None,
     loss: o.Loss = o.Losses.logistic,
     event: o.Event = None,
     reference: o.Reference = None,
@@ -105,6 +107,8 @@ def table(
     interval: o.TableInterval = None,
     level: o.Level = None,
     per: o.Per = None,
+    label: o.Label = None,
+    term: o.Term = None,
     event: o.Event = None,
     trials: o.Trials = None,
     offset: o.Offset = None,
@@ -158,6 +162,35 @@ def predict(
     from jaxlogit.cli.running import run_predict
 
     run_predict(request)
+
+
+@app.command()
+def evaluate(
+    context: typer.Context,
+    model: o.Model,
+    file: o.File,
+    outcome: o.Outcome = None,
+    freq_weights: o.FreqWeights = None,
+    level: o.Level = None,
+    format: o.Format = o.Formats.text,
+    plot: o.EvaluationPlot = None,
+    decimal: o.Decimal = None,
+    separator: o.Separator = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Score a saved model's predictions against the outcomes in a file.
+
+    \b
+    Examples:
+      jaxlogit fit train.csv "low ~ age + race + smoke" --save model.json
+      jaxlogit evaluate model.json test.csv --plot curves.png
+    """
+    request = _start(**locals())
+    from jaxlogit.cli.running import run_evaluate
+
+    run_evaluate(request)
 
 
 def _start(context: typer.Context, **given: Any) -> Request:

@@ -28,22 +28,40 @@ def check_plot(request: Request) -> None:
         raise UsageError("--plot needs matplotlib: python -m pip install matplotlib") from None
 
 
-def draw(request: Request, result: Any, per: Mapping[str, float]) -> None:
+def draw(request: Request, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
+    from jaxlogit.plots import forest
+
+    _pyplot()
+    methods: dict[str, Any] = {"method": request.fit_method}
+    if request.bootstrap:
+        methods = {"method": request.bootstrap_method, "fit_method": request.fit_method}
+    ax = forest(result, level=request.confidence, per=per or None, **methods, **wording)
+    _save(ax.figure, request)
+
+
+def draw_evaluation(request: Request, result: Any) -> None:
+    from jaxlogit.plots import calibration, decision_curve, roc
+
+    figure, axes = _pyplot().subplots(1, 3, figsize=(12.5, 4.2), layout="constrained")
+    for plot, ax in zip((calibration, roc, decision_curve), axes, strict=True):
+        plot(result, ax=ax)
+    _save(figure, request)
+
+
+def _pyplot() -> Any:
     import matplotlib
 
     matplotlib.use("agg")  # needs no display
     from matplotlib import pyplot
 
-    from jaxlogit.plots import forest
+    return pyplot
 
+
+def _save(figure: Any, request: Request) -> None:
     path = Path(os.path.expanduser(str(request.plot)))
-    methods: dict[str, Any] = {"method": request.fit_method}
-    if request.bootstrap:
-        methods = {"method": request.bootstrap_method, "fit_method": request.fit_method}
-    figure: Any = forest(result, level=request.confidence, per=per or None, **methods).figure
     picture = io.BytesIO()  # A failure to draw leaves an earlier plot as it was.
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
-    pyplot.close(figure)
+    _pyplot().close(figure)
     try:
         path.write_bytes(picture.getvalue())
     except OSError as error:

@@ -99,3 +99,19 @@ def units(request: Request, data: pd.DataFrame, names: Iterable[str]) -> dict[st
             raise UsageError(f"--per names {name!r} more than once. Keep one.")
         per[name] = size
     return per
+
+
+def wording(request: Request, data: pd.DataFrame) -> dict[str, Any]:
+    """--label and --term, as `labels` and `terms`."""
+
+    def respelled(typed: str) -> str:
+        name, bracket, level = typed.strip().partition("[")
+        whole = match_name(name, data.columns)
+        return (
+            (whole if whole in data.columns else match_case(name, data.columns)) + bracket + level
+        )
+
+    # An equals sign within brackets belongs to the name, as in ns(age, df=3)=Age.
+    pairs = (re.split(r"=(?![^(\[]*[)\]])", decoded(text), maxsplit=1) for text in request.label)
+    labels = {respelled(name): "".join(text).strip() for name, *text in pairs}
+    return {"labels": labels, "terms": [respelled(decoded(term)) for term in request.term] or None}

@@ -78,7 +78,7 @@ Interval = Annotated[
     list[Intervals] | None,
     _interval(
         "For the fit: wald (the default) or profile (the default with firth). For the bootstrap: "
-        "bca (the default), percentile, basic, or debiased (the default with l1, l2 and elasticnet). "
+        "bca (the default), percentile, basic, or debiased (the default with a penalty). "
         "Give it twice to choose both."
     ),
 ]
@@ -90,6 +90,24 @@ Level = Annotated[float | None, Option(metavar="P", help="The confidence level. 
 Per = Annotated[
     list[str] | None,
     Option(metavar="TERM=UNITS", help="An odds ratio for several units. May be repeated."),
+]
+Label = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=TEXT",
+        help="Rename a column, a term or a level such as race[white]. May be repeated.",
+    ),
+]
+Term = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Show only this term or column. May be repeated."),
+]
+Outcome = Annotated[str | None, _column("What happened. Default: the model's own outcome.")]
+EvaluationPlot = Annotated[
+    str | None,
+    Option(
+        metavar="FILE", help="Save the calibration, ROC and decision curves as .png, .svg or .pdf."
+    ),
 ]
 Bootstrap = Annotated[
     int | None, Option(metavar="N", min=1, help="Add intervals from N resamples, such as 2000.")

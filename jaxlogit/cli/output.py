@@ -1,5 +1,6 @@
 """Results in each format."""
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.report import Report, number
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.request import Request
+from jaxlogit.errors import DataError
+from jaxlogit.evaluation.result import Evaluation
 
 
 def render(report: Report, format: str) -> str:
@@ -69,6 +72,8 @@ def fit_document(
             **{name: _by_term(table, f"bootstrap_{name}") for name in ("lower", "upper")},
             **({"selected": _by_term(table, "selected")} if "selected" in table else {}),
         }
+    if report.joint_tests is not None and len(report.joint_tests):
+        document["joint_tests"] = records(report.joint_tests)
     return document | {"heading": report.heading, "notes": report.notes}
 
 
@@ -78,8 +83,23 @@ def table_document(request: Request, report: Report) -> dict[str, Any]:
         "heading": report.heading,
         "level": request.confidence,
         "rows": rows,
+        "joint_tests": [] if report.joint_tests is None else records(report.joint_tests),
         "notes": report.notes,
     }
+
+
+def evaluation_report(result: Evaluation) -> Report:
+    cells = tuple(row[:3] for row in result._cells())
+    return Report(result.table, (result._heading(),), cells, result.notes)
+
+
+def evaluation_document(result: Evaluation) -> dict[str, Any]:
+    document = {name: getattr(result, name) for name in ("event", "n_rows", "n_dropped", "level")}
+    document |= result.table.to_dict("index")
+    document["decision_curve"] = result.decision_curve().to_dict("records")
+    with contextlib.suppress(DataError):
+        document["calibration_curve"] = result.calibration_curve().to_dict("records")
+    return document | {"notes": result.notes}
 
 
 def records(table: pd.DataFrame) -> list[Any]:

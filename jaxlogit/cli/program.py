@@ -12,7 +12,7 @@ from jaxlogit.cli.streams import prepare_streams, tell
 from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
 
-_REPEATABLE = {"--per", "--interval", "--method", "--missing"}
+_REPEATABLE = {"--per", "--interval", "--method", "--missing", "--label", "--term"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,6 +38,9 @@ class Request:
     interval: tuple[str, ...] = ()
     level: float | None = None
     per: tuple[str, ...] = ()
+    label: tuple[str, ...] = ()
+    term: tuple[str, ...] = ()
+    outcome: str | None = None
     bootstrap: int | None = None
     seed: int | None = None
     strata: str | None = None
@@ -175,6 +178,14 @@ def _check_outputs(asked: Request) -> None:
         asked.units and asked.loss in ("probit", "cloglog"),
         f"--per scales odds ratios, which --loss {asked.loss} does not have.",
     )
+    for text in asked.label:
+        _refuse(
+            "=" not in text, f"--label takes a name and its text, as in lwt=Weight, not {text!r}."
+        )
+    _refuse(
+        asked.label and asked.format in ("csv", "json") and asked.plot is None,
+        f"--format {asked.format} keeps the model's own names. Leave out --label.",
+    )
     if asked.save is not None:
         _refuse(asked.save == "-", "--save needs the name of a file.")
         _refuse(
@@ -191,7 +202,7 @@ def _check_outputs(asked: Request) -> None:
     )
     if asked.predict is not None and asked.format == "csv" and asked.plot is None:
         saved = () if asked.save else ("cov", "cluster")
-        for name in ("bootstrap", "interval", "level", "per", *saved):
+        for name in ("bootstrap", "interval", "level", "per", "term", *saved):
             _refuse(
                 getattr(asked, name),
                 f"--format csv with --predict holds only the predictions, which --{name} does not "

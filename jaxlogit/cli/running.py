@@ -6,15 +6,18 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fit import fit
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import inputs, output
-from jaxlogit.cli.drawing import draw
+from jaxlogit.cli.drawing import draw, draw_evaluation
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded, write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
+from jaxlogit.data.frames import column_of
 from jaxlogit.errors import DataError, warn
+from jaxlogit.evaluation.evaluate import evaluate
 from jaxlogit.names import listing, match_name, nearest
 
 
@@ -40,13 +43,15 @@ def run_fit(request: Request) -> None:
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
     predictions = None if new is None else _predictions(request, model, new)
 
-    resamples, level = None, request.confidence
+    resamples, level, wording = None, request.confidence, inputs.wording(request, data)
     if request.bootstrap:
+        named = Labels(model._fitted.model, wording["labels"])
+        named.chosen(list(model._fitted.model.index), wording["terms"])
         resamples = model.bootstrap(request.bootstrap, seed=request.seed or 0, strata=strata)
         method = request.bootstrap_method
-        report = resamples.summary(method, level, per, fit_method=request.fit_method)
+        report = resamples.summary(method, level, per, fit_method=request.fit_method, **wording)
     else:
-        report = model.summary(request.fit_method, level, per)
+        report = model.summary(request.fit_method, level, per, **wording)
 
     if request.format == "json":
         document = output.fit_document(request, formula, model, resamples, report, per)
@@ -63,20 +68,52 @@ def run_fit(request: Request) -> None:
         model.save(request.save)
     write(text, as_file=request.format != "text")
     if request.plot is not None:
-        draw(request, model if resamples is None else resamples, per)
+        draw(request, model if resamples is None else resamples, per, wording)
 
 
-def run_predict(request: Request) -> None:
+def _saved_model_and_rows(request: Request) -> tuple[Fit, pd.DataFrame]:
     from jaxlogit.storage.saving import load
 
     fit, new = load(str(request.model)), inputs.read_data(request)
     model = fit._fitted.model
-    if request.threshold is not None and not model.family.has_event:
-        raise UsageError("--threshold is for an outcome with two values.")
-    read = [*predictors(model), *offset_columns(model)]
+    read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}
-    new = new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
+    return fit, new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
+
+
+def run_evaluate(request: Request) -> None:
+    fit, new = _saved_model_and_rows(request)
+    family = fit._fitted.model.family
+    if not family.has_event or (fit._fitted.estimate.sample.has_trials and not request.outcome):
+        raise DataError("evaluate needs a model and an outcome with two values, one in each row.")
+    name = inputs.column(request, "outcome", new) or family.outcome.name
+    if name not in new.columns:
+        raise DataError(f"{request.file} has no column {name!r}. Name the outcome with --outcome.")
+    y, weights = column_of(new, name), inputs.column(request, "freq_weights", new)
+    if not (known := y.notna().to_numpy()).all():
+        warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
+    new, y = new.loc[known], y.loc[known]
+    result = evaluate(
+        y,
+        fit.predict_proba(new),
+        event=fit.classes[1],
+        weights=None if weights is None else column_of(new, weights),
+        level=request.confidence,
+    )
+    if request.format == "json":
+        text = output.as_json(output.evaluation_document(result))
+    else:
+        text = output.render(output.evaluation_report(result), request.format)
+    write(text, as_file=request.format != "text")
+    if request.plot is not None:
+        draw_evaluation(request, result)
+
+
+def run_predict(request: Request) -> None:
+    fit, new = _saved_model_and_rows(request)
+    if request.threshold is not None and not fit._fitted.model.family.has_event:
+        raise UsageError("--threshold is for an outcome with two values.")
     predictions = _predictions(request, fit, new)
     if request.format == "json":
         text = output.as_json({"predictions": output.records(predictions)})
@@ -94,6 +131,7 @@ def run_table(request: Request) -> None:
         method=request.fit_method,
         level=request.confidence,
         penalty=_penalty(request),
+        **inputs.wording(request, data),
         **inputs.model_keywords(request, data),
     )
     if request.format == "json":

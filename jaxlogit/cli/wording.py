@@ -19,6 +19,8 @@ _PHRASES = {
     r" or make (?:it a|the column a pandas) Categorical": "",
     r"Convert it, as with pandas\.to_numeric": "Save it as numbers",
     r" or, with an optax optimizer, change the learning rate": "",
+    r"\blabels(?= has )": "--label",
+    r"\bterms(?= has )": "--term",
     r"\bn_resamples\b": "--bootstrap",
     r"\bmax_steps=?": "--max-steps",
     r"\bfreq_weights\b=?": "--freq-weights",

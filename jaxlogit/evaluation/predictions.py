@@ -39,8 +39,7 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Pred
     if not kept.any():
         raise DataError("Every probability is missing, so there is nothing to evaluate.")
 
-    def numbers(values: Any, role: str) -> np.ndarray:
-        column = as_series(values, None, n_rows, role, index)
+    def numbers(column: pd.Series, role: str) -> np.ndarray:
         return frames.as_numbers(column.loc[kept], role).astype(np.float64)
 
     levels = _two_levels(outcome.loc[kept], event)
@@ -50,7 +49,8 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Pred
         _require_complements(*values)
     chosen = values[_event_column(list(columns), levels)]
 
-    weights = np.ones(len(y)) if weights is None else numbers(weights, "weights")
+    weights = np.ones(n_rows) if weights is None else weights
+    weights = numbers(as_series(weights, None, n_rows, "weights", index), "weights")
     if (weights < 0).any():
         raise DataError(f"weights cannot be negative, but the least is {weights.min():g}.")
     for code, label in enumerate(levels.labels):

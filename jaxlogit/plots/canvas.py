@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,15 +19,18 @@ GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 1, "linestyle": "--", "zo
 def axes(ax: Axes | None, size: tuple[float, float] = (6, 4)) -> Axes:
     if ax is not None:
         return ax
+    return _load("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
+
+
+def _load(module: str) -> Any:
     try:
-        import matplotlib.pyplot as plt
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "matplotlib":
             raise
         raise ModuleNotFoundError(
             "Plots need matplotlib. Install it with: pip install matplotlib", name="matplotlib"
         ) from error
-    return plt.subplots(figsize=size, layout="constrained")[1]
 
 
 def require(value: Any, kind: Any, source: str) -> None:
@@ -36,8 +40,6 @@ def require(value: Any, kind: Any, source: str) -> None:
 
 def literal(name: Any, width: int = 40, lines: int = 3) -> str:
     """A user's name, wrapped, and escaped so that matplotlib does not read $…$ as mathematics."""
-    import matplotlib
-
     # Control characters are not allowed in an SVG file.
     text = printable(": ".join(map(str, name)) if isinstance(name, tuple) else str(name))
     if len(text) > width * lines:  # the end is what tells one level of a category from another
@@ -45,7 +47,7 @@ def literal(name: Any, width: int = 40, lines: int = 3) -> str:
         text = f"{text[: half - 1]}…{text[-half:]}"
     if len(text) > width:
         text = textwrap.fill(text, width)
-    return text.replace("$", r"\$") if matplotlib.rcParams["text.parse_math"] else text
+    return text.replace("$", r"\$") if _load("matplotlib").rcParams["text.parse_math"] else text
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None:

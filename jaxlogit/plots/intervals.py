@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.labels import Labels
+from jaxlogit.api.report import p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
 from jaxlogit.plots import canvas
@@ -27,12 +29,15 @@ def forest(
     level: float = 0.95,
     per: Mapping[str, float] | None = None,
     fit_method: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    terms: str | Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Odds ratios and their intervals on a log axis. Arguments as for `odds_ratios`.
 
     A bootstrap's intervals are drawn under the fit's own, which `fit_method` chooses. An interval
-    that reaches zero or infinity ends in an arrow.
+    that reaches zero or infinity ends in an arrow. `labels` renames columns, terms and levels,
+    and `terms` chooses and orders the rows. A spline shows its joint test.
     """
     canvas.require(fit_or_bootstrap, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     tables = _odds_ratios(fit_or_bootstrap, method, level, per)
@@ -41,24 +46,30 @@ def forest(
             tables = _odds_ratios(fit_or_bootstrap.fit, fit_method, level, per) | tables
     elif fit_method is not None:
         raise DataError("fit_method is for a bootstrap. For a fit, use method.")
-    terms = next(iter(tables.values())).index
-    if terms.empty:
+    names, first = Labels(fit_or_bootstrap._fitted.model, labels), next(iter(tables.values()))
+    if first.empty:
         raise DataError("The model has only an intercept, so there are no odds ratios to plot.")
-    height = 0.3 + 0.15 * len(tables) + 0.15 * (max(len(str(term)) for term in terms) > 40)
-    ax = canvas.axes(ax, (7.5, min(1.2 + height * len(terms), 100)))
+    first = first.iloc[chosen := names.chosen(list(first.index), terms)]
+    tables = {name: table.iloc[chosen, :3] for name, table in tables.items()}
+    texts = [canvas.literal(names.of(key, per), lines=2) for key in first.index]
+    height = 0.3 + 0.15 * len(tables) + 0.15 * any("\n" in text for text in texts)
+    ax = canvas.axes(ax, (7.5, min(1.2 + height * len(texts), 100)))
     edges = _log_axis(ax, np.concatenate([table.to_numpy().ravel() for table in tables.values()]))
     ax.axvline(1, **canvas.GUIDE)
 
-    rows, entries, places, figures = np.arange(len(terms)), [], [], []
+    rows, entries, figures = np.arange(len(texts)), [], {}
+    is_basis = np.array([names.is_basis(key) for key in first.index])
     for k, (name, table) in enumerate(tables.items()):
         y = rows + 0.36 * (k - (len(tables) - 1) / 2)
         entries.append((_draw_intervals(ax, table, y, edges, f"C{k}", "os"[k]), name))
-        places += list(y)
-        figures += [_in_figures(*row) for row in table.to_numpy()]
-    ax.set_yticks(rows, [_with_unit(term, per or {}) for term in terms])
-    ax.set_ylim(len(terms) - 0.4, -0.6)
+        figures |= {y[j]: _in_figures(*table.iloc[j]) for j in rows[~is_basis]}
+    for j in rows[is_basis]:
+        p = p_value(first["joint_p"].iloc[j])
+        figures[j] = f"joint test: p {p}".replace("p 0", "p = 0") if p else "no single odds ratio"
+    ax.set_yticks(rows, texts)
+    ax.set_ylim(len(texts) - 0.4, -0.6)
     beside = ax.secondary_yaxis("right")
-    beside.set_yticks(places, figures, fontsize="small")
+    beside.set_yticks(list(figures), list(figures.values()), fontsize="small")
     beside.tick_params(length=0, pad=7)
     ax.set_xlabel(f"Odds ratio, with its {canvas.percent(level)} interval")
     canvas.legend(ax, entries, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
@@ -72,6 +83,7 @@ def bootstrap_distribution(
     method: str | None = None,
     level: float = 0.95,
     bins: int = 40,
+    labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A histogram of one coefficient over the resamples, with its estimate and interval.
@@ -83,7 +95,7 @@ def bootstrap_distribution(
     terms = list(coef.columns)
     if term not in terms:
         raise DataError(f"There is no term {term!r}. The terms include {terms[:12]}.")
-    place = terms.index(term)
+    place, name = terms.index(term), Labels(bootstrap._fitted.model, labels).of(term)
     draws = coef.to_numpy()[:, place]
     estimate = bootstrap.fit.coef.to_numpy().T.ravel()[place]
     lower, upper = bootstrap.conf_int(method, level).to_numpy()[place]
@@ -105,15 +117,14 @@ def bootstrap_distribution(
     hidden = {"at −∞": np.isneginf, "at +∞": np.isposinf, "undetermined": np.isnan}
     counts = [f"{n:,} {how}" for how, test in hidden.items() if (n := test(draws).sum())]
     ax.set_title("Not drawn: " + ", ".join(counts) if counts else "", fontsize="small")
-    ax.set(xlabel=f"Coefficient of {canvas.literal(term)}", ylabel=f"Resamples, of {len(draws):,}")
+    ax.set(xlabel=f"Coefficient of {canvas.literal(name)}", ylabel=f"Resamples, of {len(draws):,}")
     return ax
 
 
 def _odds_ratios(
     result: Fit | Bootstrap, method: str | None, level: float, per: Mapping[str, float] | None
 ) -> dict[str, pd.DataFrame]:
-    table = result.odds_ratios(method, level, per)[["odds_ratio", "lower", "upper"]]
-    assert isinstance(table, pd.DataFrame)
+    table = result.odds_ratios(method, level, per)
     if isinstance(result, Fit):
         return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
     return {f"Bootstrap, {_named(method or result._default)}": table}
@@ -145,11 +156,6 @@ def _draw_intervals(
             ax.plot(limit[cut], y[cut], arrow, color=color, clip_on=False)
     inside = (estimate > edges[0]) & (estimate < edges[1])
     return ax.plot(np.where(inside, estimate, np.nan), y, mark, color=color, markersize=5)[0]
-
-
-def _with_unit(term: Any, per: Mapping[str, float]) -> str:
-    unit = per.get(term[-1] if isinstance(term, tuple) else term)
-    return canvas.literal(term, lines=2) + ("" if unit is None else f" (per {unit:g})")
 
 
 def _in_figures(estimate: float, lower: float, upper: float) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.estimands import Effects
+from jaxlogit.api.labels import Labels
 from jaxlogit.errors import DataError
 from jaxlogit.plots import canvas
 
@@ -27,6 +29,7 @@ def odds_ratio_curve(
     by: Any = None,
     method: str | None = None,
     level: float = 0.95,
+    labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """`odds_ratios(of=…)` as a curve with a pointwise band, one for each subgroup.
@@ -35,6 +38,7 @@ def odds_ratio_curve(
     """
     canvas.require(fit_or_bootstrap, Effects, "jl.fit, jl.pool or fit.bootstrap")
     rows = FittedRows(fit_or_bootstrap._with_rows, "This plot")
+    names = Labels(rows.model, labels)
     if not rows.is_continuous(of):
         raise DataError(
             f"{of!r} is not continuous, so it has no curve. Use odds_ratios(of={of!r})."
@@ -55,10 +59,14 @@ def odds_ratio_curve(
         ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
         if table.index.nlevels > 1:
             pairs = zip(table.index.names[:-1], key[:-1], strict=True)
-            entries.append((line, canvas.literal(", ".join(f"{k} = {v}" for k, v in pairs))))
+            text = ", ".join(
+                f"{names.variable(str(k))} = {names.level(str(k), v)}" for k, v in pairs
+            )
+            entries.append((line, canvas.literal(text)))
     if entries:
         canvas.legend(ax, entries)
     ax.axhline(1, **canvas.GUIDE)
+    of = names.variable(of)
     what = f"Odds ratio against {of} = {reference:g}, with its {canvas.percent(level)} interval"
     ax.set(xlabel=canvas.literal(of, 60), ylabel=canvas.literal(what, 45), yscale="log")
     canvas.log_ticks(ax, float(np.ptp(np.log10(ax.get_ylim()))), "y")

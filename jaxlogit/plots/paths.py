@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxlogit.api.fit_path import Path
+from jaxlogit.api.labels import Labels
 from jaxlogit.errors import DataError
 from jaxlogit.plots import canvas
 
@@ -14,14 +16,26 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def penalty_path(path: Path, *, n_labels: int = 8, ax: Axes | None = None) -> Axes:
-    """Each slope against alpha. The `n_labels` largest at the chosen alpha are named."""
+def penalty_path(
+    path: Path,
+    *,
+    n_labels: int = 8,
+    labels: Mapping[str, str] | None = None,
+    terms: str | Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each slope against alpha. The `n_labels` largest at the chosen alpha are named.
+
+    `labels` and `terms` are as in `forest`.
+    """
     canvas.require(path, Path, "jl.fit_path")
     fitted, alphas = path.fit._fitted, path.alphas
     is_slope = fitted.model.by_reported(
         np.arange(len(fitted.model.design.names)) >= fitted.model.intercept
     )
-    slopes, names = path.coef.to_numpy()[:, is_slope], list(path.coef.columns[is_slope])
+    coef, named = path.coef.loc[:, is_slope], Labels(fitted.model, labels)
+    coef = coef.iloc[:, named.chosen(list(coef.columns), terms)]
+    slopes, names = coef.to_numpy(), list(map(named.of, coef.columns))
     sizes = np.abs(slopes)
     order = np.lexsort([-sizes.max(axis=0), -sizes[alphas == path.alpha][0]])
 

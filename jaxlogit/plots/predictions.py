@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
+from jaxlogit.names import listing
 from jaxlogit.plots import canvas
 from jaxlogit.plots.scenarios import Scenarios
 
@@ -28,6 +30,8 @@ def probability_curve(
     offset: float | None = None,
     method: str | None = None,
     level: float = 0.95,
+    label: str | None = None,
+    labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The predicted probability along `column`, with a pointwise band; for softmax, each class's.
@@ -35,11 +39,14 @@ def probability_curve(
     The other predictors are held at the values in `at`, or else at their median or commonest
     level, and an offset at zero. The title lists them. A penalised fit has no band of its own:
     pass its bootstrap.
+
+    Curves on one `ax` get a legend: each one's `label`, or else what differs between them.
+    `labels` renames columns and levels.
     """
     result = fit_or_bootstrap
     canvas.require(result, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     fit = result if isinstance(result, Fit) else result.fit
-    data = Scenarios(fit)
+    data, names = Scenarios(fit), Labels(fit._fitted.model, labels)
     levels, held, offset = data.levels(column), data.held([column], at), data.held_offset(offset)
     x = np.linspace(*data.span(column), _GRID) if levels is None else np.arange(len(levels))
     rows = data.rows({column: x if levels is None else levels}, held)
@@ -51,9 +58,11 @@ def probability_curve(
         values = np.asarray(fit.predict_proba(rows, offset=offset)).reshape(len(x), -1, 1)
 
     ax, lines, n_curves = canvas.axes(ax), [], values.shape[1]
+    curves = [each for each in getattr(ax, "_curves", []) if each.lines[0] in ax.lines]
     for k in range(n_curves):
         p, *band = values[:, k].T
-        place = x if levels is None else x + 0.4 * (k - (n_curves - 1) / 2) / n_curves
+        shift = (0.4 * (k - (n_curves - 1) / 2) + 0.08 * len(curves)) / n_curves
+        place = x if levels is None else x + shift
         lines += ax.plot(place, p, "-" if levels is None else "o")
         if band and levels is None:
             ax.fill_between(x, band[0], band[1], color=lines[-1].get_color(), alpha=0.2, lw=0)
@@ -61,17 +70,41 @@ def probability_curve(
             ax.vlines(place, band[0], band[1], color=lines[-1].get_color())
     if levels is not None:
         width = max(8, 60 // len(levels))
-        ax.set_xticks(x, [canvas.literal(each, width) for each in levels])
+        ax.set_xticks(x, [canvas.literal(names.level(column, each), width) for each in levels])
         ax.set_xlim(-0.5, len(levels) - 0.5)
-    what = "Probability"
-    if not data.model.family.has_event:
-        canvas.legend(ax, list(zip(lines, map(canvas.literal, fit.classes), strict=True)))
-    else:
-        what = canvas.literal(f"P({data.outcome.name} = {fit.classes[1]})")
+    has_event = data.model.family.has_event
+    what = canvas.literal(f"P({names.outcome} = {fit.classes[1]})") if has_event else "Probability"
     interval = f", with its {canvas.percent(level)} interval" if has_band else ""
-    ax.set(xlabel=canvas.literal(column, 60), ylabel=what + interval, ylim=(-0.02, 1.02))
-    _say_held(ax, held, offset)
+    xlabel = canvas.literal(names.variable(column), 60)
+    ax.set(xlabel=xlabel, ylabel=what + interval, ylim=(-0.02, 1.02))
+    classes = [""] if has_event else list(map(str, fit.classes))
+    curve = _Curve(lines, classes, _settings(names, held, offset), data.model.formula, label)
+    vars(ax)["_curves"] = [*curves, curve]
+    _tell_apart(ax, [*curves, curve])
     return ax
+
+
+class _Curve(NamedTuple):
+    lines: list[Any]
+    classes: list[str]  # of each line, if there are several
+    settings: list[str]
+    formula: str | None
+    label: str | None
+
+
+def _tell_apart(ax: Axes, curves: list[_Curve]) -> None:
+    """The title says what the curves share, and the legend what they do not."""
+    shared = [each for each in curves[0].settings if all(each in c.settings for c in curves)]
+    _say_held(ax, shared)
+    entries, several_models = [], len({curve.formula for curve in curves}) > 1
+    for k, (lines, classes, settings, formula, label) in enumerate(curves, 1):
+        own = [formula or "arrays"] * several_models + [s for s in settings if s not in shared]
+        text = label or ", ".join(own) or f"curve {k}" * (len(curves) > 1)
+        for line, name in zip(lines, classes, strict=True):
+            entries.append((line, canvas.literal(": ".join(filter(None, [name, text])))))
+    if entries[0][1]:
+        ax.legend_ = None
+        canvas.legend(ax, entries)
 
 
 def decision_boundary(
@@ -82,6 +115,7 @@ def decision_boundary(
     at: Mapping[str, Any] | None = None,
     offset: float | None = None,
     threshold: float = 0.5,
+    labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The predicted class over two continuous columns, with the fitted rows on top.
@@ -90,7 +124,7 @@ def decision_boundary(
     A formula's transforms are applied to the grid, so the boundary curves as the model does.
     """
     canvas.require(fit, Fit, "jl.fit")
-    data = Scenarios(fit)
+    data, names = Scenarios(fit), Labels(fit._fitted.model, labels)
     if x is None and y is None and len(data.names) == 2:
         x, y = data.names
     if x is None or y is None or x == y:
@@ -123,8 +157,8 @@ def decision_boundary(
         points.set_in_layout(False)
         entries.append((points, canvas.literal(label, 24, lines=2)))
     canvas.legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    ax.set(xlabel=canvas.literal(x, 60), ylabel=canvas.literal(y))
-    _say_held(ax, held, offset)
+    ax.set(xlabel=canvas.literal(names.variable(x), 60), ylabel=canvas.literal(names.variable(y)))
+    _say_held(ax, _settings(names, held, offset))
     return ax
 
 
@@ -135,10 +169,12 @@ def _rows_of_class(data: Scenarios, label: Any) -> np.ndarray:
     return np.flatnonzero(has_it & (data.weights > 0))[:: -(-len(y) // _MOST_POINTS)]
 
 
-def _say_held(ax: Axes, held: Mapping[str, Any], offset: float | None) -> None:
+def _settings(names: Labels, held: Mapping[str, Any], offset: float | None) -> list[str]:
     pairs = [*held.items(), *([] if offset is None else [("offset", offset)])]
-    parts = [f"{k} = {v:g}" if isinstance(v, float) else f"{k} = {v}" for k, v in pairs[:8]]
-    if len(pairs) > 8:
-        parts.append(f"and {len(pairs) - 8:,} more")
-    if parts:
-        ax.set_title(canvas.literal("Held at " + ", ".join(parts), 64, lines=4), fontsize="small")
+    values = [(name, f"{v:g}" if isinstance(v, float) else v) for name, v in pairs]
+    return [f"{names.variable(name)} = {names.level(name, value)}" for name, value in values]
+
+
+def _say_held(ax: Axes, settings: list[str]) -> None:
+    text = f"Held at {listing(settings, str)}" if settings else ""
+    ax.set_title(canvas.literal(text, 64, lines=4), fontsize="small")

@@ -55,10 +55,10 @@ class FormulaDesign:
                 levels[name] = (factor.reference, *others)
         return levels
 
-    def multiplied(self) -> Iterator[list[tuple[Factor, str]]]:
-        """For each column but the intercept, its factors and the suffixes of their columns."""
+    def multiplied(self) -> Iterator[list[tuple[Factor, str, bool]]]:
+        """Each column's factors, with the suffix of each and whether it leaves out a reference."""
         for choices in _columns(self.products, self.factors):
-            yield [(self.factors[i], self.factors[i].suffixes(cut)[k]) for i, k, cut in choices]
+            yield [(self.factors[i], self.factors[i].suffixes(c)[k], c) for i, k, c in choices]
 
     def matrix(self, new: Any) -> np.ndarray:
         columns = self.columns
