@@ -101,7 +101,7 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
     if not is_alike:
         return (
             "their coefficients mean different things, since knots, centres or scales were learned "
-            "from imputed values. Fix them, as in ns(x, knots=[…], lower_bound=…, upper_bound=…) "
+            "from imputed values. Fix them, as in ns(x, knots=[…], Boundary_knots=[…]) "
             "or I(x - 50)."
         )
     return None
