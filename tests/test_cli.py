@@ -161,7 +161,7 @@ def test_the_table_as_json(result):
         ("--threshold 0.3", "needs --predict"),
         ("--predict new.csv --format csv --bootstrap 10", "only the predictions"),
         ("--weights a --sampling-weights b", "only one of"),
-        ("--cluster a --cluster=b", "more than once"),
+        ("--offset a --offset=b", "more than once"),
         ("--plot nowhere/a.png", "Cannot write"),
         ("--plot a.docx", "ends in one of"),
     ],

@@ -52,12 +52,19 @@ def fit(
     formula: o.Formula,
     bootstrap: o.Bootstrap = None,
     seed: o.Seed = None,
-    strata: o.Strata = None,
     interval: o.Interval = None,
     level: o.Level = None,
     per: o.Per = None,
     label: o.Label = None,
     term: o.Term = None,
+    tests: o.Tests = False,
+    joint_test: o.JointTest = None,
+    of: o.Of = None,
+    against: o.Against = None,
+    risks: o.Risks = None,
+    by: o.By = None,
+    at: o.At = None,
+    imputation: o.Imputation = None,
     loss: o.Loss = o.Losses.logistic,
     event: o.Event = None,
     reference: o.Reference = None,
@@ -67,6 +74,9 @@ def fit(
     weights: o.Weights = None,
     sampling_weights: o.SamplingWeights = None,
     cluster: o.Cluster = None,
+    strata: o.Strata = None,
+    fpc: o.Fpc = None,
+    subset: o.Subset = None,
     cov: o.Cov = None,
     penalty: o.Penalty = None,
     alpha: o.Alpha = None,
@@ -116,6 +126,9 @@ def table(
     weights: o.Weights = None,
     sampling_weights: o.SamplingWeights = None,
     cluster: o.Cluster = None,
+    strata: o.Strata = None,
+    fpc: o.Fpc = None,
+    subset: o.Subset = None,
     cov: o.Cov = None,
     penalty: o.TablePenalty = None,
     format: o.Format = o.Formats.text,
@@ -136,6 +149,38 @@ def table(
     from jaxlogit.cli.running import run_table
 
     run_table(request)
+
+
+@app.command()
+def many(
+    context: typer.Context,
+    file: o.File,
+    formula: o.Formula,
+    groups: o.Groups,
+    level: o.Level = None,
+    loss: o.Loss = o.Losses.logistic,
+    event: o.Event = None,
+    reference: o.Reference = None,
+    trials: o.Trials = None,
+    offset: o.Offset = None,
+    freq_weights: o.FreqWeights = None,
+    format: o.Format = o.Formats.text,
+    decimal: o.Decimal = None,
+    separator: o.Separator = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Fit the model to each group of rows, with intervals and p-values.
+
+    \b
+    Example:
+      jaxlogit many births.csv "low ~ smoke + lwt" race --format csv
+    """
+    request = _start(**locals())
+    from jaxlogit.cli.running import run_many
+
+    run_many(request)
 
 
 @app.command()

@@ -41,8 +41,9 @@ def read_new(request: Request, columns: Iterable[str]) -> pd.DataFrame:
 
 def _is_used(request: Request) -> Callable[[str], bool]:
     """Whether the command may need a column. A doubt about any other need not stop it."""
-    options = (getattr(request, name) or "" for name in (*_PER_ROW, "weights", "strata"))
-    typed = decoded(" ".join([request.formula, *options])).casefold()
+    names = (*_PER_ROW, "weights", "strata", "fpc", "subset", "imputation", "groups")
+    options = (getattr(request, name) or "" for name in names)
+    typed = decoded(" ".join([request.formula, *options, *request.cluster, *request.by])).casefold()
     has_dot = bool(re.search(r"(?<![\w)`])\.(?!\w)", typed))
     return lambda name: (
         has_dot or bool(re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", typed))
@@ -60,10 +61,14 @@ def formula_for(request: Request, data: pd.DataFrame) -> str:
 
 def column(request: Request, option: str, data: pd.DataFrame) -> str | None:
     typed = getattr(request, option)
-    return None if typed is None else _named(typed, option, data)
+    return None if typed is None else named(typed, option, data)
 
 
-def _named(typed: str, option: str, data: pd.DataFrame) -> str:
+def columns(request: Request, option: str, data: pd.DataFrame) -> list[str]:
+    return [named(typed, option, data) for typed in getattr(request, option)]
+
+
+def named(typed: str, option: str, data: pd.DataFrame) -> str:
     name = match_name(decoded(typed), data.columns)
     if name not in data.columns:
         error = unknown_column(name, list(data.columns), "--" + option.replace("_", "-"))
@@ -74,7 +79,7 @@ def _named(typed: str, option: str, data: pd.DataFrame) -> str:
 def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
     """What `fit` and `odds_ratio_table` both take."""
     keywords: dict[str, Any] = {option: column(request, option, data) for option in _PER_ROW}
-    names = [_named(typed, "cluster", data) for typed in request.cluster]
+    names = columns(request, "cluster", data)
     keywords["cluster"] = names[0] if len(names) == 1 else names or None
     if (name := column(request, "weights", data)) is not None:
         values: Any = column_of(data, name).dropna()
@@ -85,6 +90,10 @@ def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
                 "for survey weights, or --freq-weights if they do stand for repeated rows."
             )
         keywords["freq_weights"] = name
+    if request.is_survey:
+        keywords |= {option: column(request, option, data) for option in ("strata", "fpc")}
+    if request.subset is not None:
+        keywords["subset"] = match_case(decoded(request.subset), data.columns)
     event = None if request.event is None else decoded(request.event)
     return keywords | {"event": event, "cov": request.cov}
 

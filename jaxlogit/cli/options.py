@@ -25,7 +25,17 @@ TablePenalties = StrEnum("TablePenalties", "firth")
 Intervals = StrEnum("Intervals", "wald profile percentile basic bca debiased")
 TableIntervals = StrEnum("TableIntervals", "wald profile")
 Covariances = StrEnum(
-    "Covariances", {name: name for name in ("model", "HC0", "HC1", "HC2", "HC3", "CR2", "CR3")}
+    "Covariances",
+    {
+        "model": "model",
+        "HC0": "HC0",
+        "HC1": "HC1",
+        "HC2": "HC2",
+        "HC3": "HC3",
+        "CR2": "CR2",
+        "CR3": "CR3",
+        "survey": "survey",
+    },
 )
 
 File = Annotated[
@@ -60,7 +70,7 @@ Cluster = Annotated[
 ]
 Cov = Annotated[
     Covariances | None,
-    _one_of("Model-based or robust errors. Default with clusters or survey weights: CR2."),
+    _one_of("The errors. Default with clusters or survey weights: CR2; with strata: survey."),
 ]
 
 Penalty = Annotated[Penalties | None, _one_of("firth gives finite estimates for separated data.")]
@@ -113,7 +123,34 @@ Bootstrap = Annotated[
     int | None, Option(metavar="N", min=1, help="Add intervals from N resamples, such as 2000.")
 ]
 Seed = Annotated[int | None, Option(metavar="N", min=0, help="Fixes the resamples. Default: 0.")]
-Strata = Annotated[str | None, _column("Resample within these groups, which keep their sizes.")]
+Strata = Annotated[
+    str | None,
+    _column("A survey's strata. Without weights, clusters or --fpc, only the bootstrap uses them."),
+]
+Fpc = Annotated[str | None, _column("The units in each stratum's population, or the share drawn.")]
+Subset = Annotated[
+    str | None,
+    Option(
+        metavar="CONDITION", help='The rows to fit, as in "age >= 18". Others stay in a survey.'
+    ),
+]
+Imputation = Annotated[str | None, _column("Numbers the stacked copies of imputed data, to pool.")]
+Groups = Annotated[str, Argument(metavar="COLUMN", help="Each of its groups gets a fit.")]
+
+Tests = Annotated[bool, Option("--tests", help="Add a Wald test of each term.")]
+JointTest = Annotated[
+    list[str] | None, Option(metavar="TERM", help="Repeat it to test several terms together.")
+]
+Of = Annotated[str | None, _column("Add its odds ratios, through interactions and splines.")]
+Against = Annotated[str | None, Option(metavar="VALUE", help="The reference value of --of.")]
+Risks = Annotated[
+    list[str] | None, _column("Add risks at its values, with their ratios. May be repeated.")
+]
+By = Annotated[list[str] | None, _column("Subgroups for --of and --risks. May be repeated.")]
+At = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN=VALUES", help="Values for --of, --by or --risks, as in age=20,30."),
+]
 
 Format = Annotated[Formats, _one_of("How the results are written to standard output.")]
 Plot = Annotated[

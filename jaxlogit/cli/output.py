@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.report import Report, number
+from jaxlogit.api.report import Report, as_csv, number
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.request import Request
 from jaxlogit.errors import DataError
@@ -20,6 +20,19 @@ from jaxlogit.evaluation.result import Evaluation
 def render(report: Report, format: str) -> str:
     text = str(report) if format == "text" else getattr(report, f"to_{format}")()
     return text.removesuffix("\n") + "\n"
+
+
+def render_all(report: Report, further: Mapping[str, Report], format: str) -> str:
+    if format != "csv" or not further:
+        return "\n".join(render(each, format) for each in (report, *further.values()))
+    if len(further) == 1:  # A CSV file holds one table.
+        return render(next(iter(further.values())), format)
+    # Risks, ratios and differences each have their estimate first.
+    tables = {
+        key: each.table.rename(columns={each.table.columns[0]: "estimate"})
+        for key, each in further.items()
+    }
+    return as_csv(pd.concat(tables, names=["measure"]).reset_index())
 
 
 def prediction_report(predictions: pd.DataFrame, request: Request) -> Report:
@@ -42,7 +55,7 @@ def fit_document(
     per: Mapping[str, float],
 ) -> dict[str, Any]:
     table, is_softmax = report.table, request.loss == "softmax"
-    default = "profile" if request.penalty == "firth" else "wald"
+    default = "profile" if fit._fitted.model.is_firth else "wald"
     document = {
         "formula": formula,
         "loss": request.loss,
@@ -50,14 +63,16 @@ def fit_document(
         "n_rows": fit.n_rows,
         "n_dropped": fit.n_dropped,
         **{name: _by_term(table, name) for name in ("coef", "se", "p")},
-        **({"df": _by_term(table, "df")} if "df" in table else {}),
+        **(
+            {name: _by_term(table, name) for name in ("df", "missing_information") if name in table}
+        ),
         "per": per,
         "level": request.confidence,
         "interval": None if request.is_shrunk else request.fit_method or default,
         "interval_of": "odds_ratio" if "odds_ratio" in table else "coef",
         **{name: _by_term(table, name) for name in ("odds_ratio", "lower", "upper")},
     }
-    if request.sampling_weights is None:
+    if fit._fitted.estimate.sample.weight_kind != "sampling" and request.imputation is None:
         names = ["loglik", "deviance", "null_deviance"]
         names += [] if request.is_shrunk else ["aic", "bic"]
         document |= {name: getattr(fit, name) for name in names}

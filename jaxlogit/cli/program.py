@@ -13,6 +13,7 @@ from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
 
 _REPEATABLE = {"--per", "--interval", "--method", "--missing", "--label", "--term"}
+_REPEATABLE |= {"--cluster", "--joint-test", "--risks", "--by", "--at"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

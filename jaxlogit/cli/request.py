@@ -44,6 +44,17 @@ class Request:
     bootstrap: int | None = None
     seed: int | None = None
     strata: str | None = None
+    fpc: str | None = None
+    subset: str | None = None
+    imputation: str | None = None
+    groups: str | None = None
+    tests: bool = False
+    joint_test: tuple[str, ...] = ()
+    of: str | None = None
+    against: str | None = None
+    risks: tuple[str, ...] = ()
+    by: tuple[str, ...] = ()
+    at: tuple[str, ...] = ()
     plot: str | None = None
     save: str | None = None
     model: str | None = None
@@ -58,11 +69,17 @@ class Request:
     def __post_init__(self) -> None:
         _check_model(self)
         _check_intervals(self)
+        _check_effects(self)
         _check_outputs(self)
 
     @property
     def is_shrunk(self) -> bool:
         return bool(self.alpha)
+
+    @property
+    def is_survey(self) -> bool:
+        """Whether any strata are those of the design, and not only of the bootstrap."""
+        return bool(self.sampling_weights or self.cluster or self.fpc or self.cov == "survey")
 
     @property
     def confidence(self) -> float:
@@ -137,10 +154,14 @@ def _check_intervals(asked: Request) -> None:
     )
     for name, value in (
         ("--seed", asked.seed),
-        ("--strata", asked.strata),
         (f"--interval {asked.bootstrap_method}", asked.bootstrap_method),
     ):
         _refuse(value is not None and not asked.bootstrap, f"{name} needs --bootstrap N.")
+    _refuse(
+        asked.strata and not (asked.bootstrap or asked.is_survey),
+        "--strata needs --bootstrap N or, for a survey, --sampling-weights, --cluster, --fpc or "
+        "--cov survey.",
+    )
     if asked.is_shrunk:
         _refuse(
             asked.fit_method or (not asked.bootstrap and (asked.level or asked.plot)),
@@ -158,6 +179,7 @@ def _check_intervals(asked: Request) -> None:
     )
     robust = {
         "--cluster": bool(asked.cluster),
+        "--fpc": asked.fpc is not None,
         "--sampling-weights": asked.sampling_weights is not None,
         f"--cov {asked.cov}": asked.cov not in (None, "model"),
     }
@@ -171,6 +193,25 @@ def _check_intervals(asked: Request) -> None:
             f"--penalty firth is not valid with {name}. Leave one out. For separated data, merge "
             "rare categories.",
         )
+
+
+def _check_effects(asked: Request) -> None:
+    _refuse(asked.against is not None and not asked.of, "--against needs --of COLUMN.")
+    _refuse(
+        (asked.by or asked.at) and not (asked.of or asked.risks),
+        "--by and --at need --of or --risks.",
+    )
+    _refuse(any("=" not in text for text in asked.at), "--at takes values, as in --at age=20,30.")
+    _refuse(
+        asked.imputation and (asked.bootstrap or asked.fit_method == "profile" or asked.is_shrunk),
+        "--imputation pools Wald errors. Leave out --bootstrap, --interval profile and --alpha.",
+    )
+    count = sum(map(bool, (asked.tests, asked.joint_test, asked.of, asked.risks)))
+    _refuse(
+        count and asked.format == "csv" and (count > 1 or asked.predict),
+        "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks and "
+        "--predict. Or use --format json.",
+    )
 
 
 def _check_outputs(asked: Request) -> None:

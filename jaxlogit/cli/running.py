@@ -1,21 +1,25 @@
 """What the commands do, with everything that can be refused done before the bootstrap."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fit import fit
+from jaxlogit.api.fit_many import fit_many
 from jaxlogit.api.labels import Labels
+from jaxlogit.api.pool import pool
 from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
-from jaxlogit.cli import inputs, output
+from jaxlogit.cli import effects, inputs, output
 from jaxlogit.cli.drawing import draw, draw_evaluation
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded, write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
 from jaxlogit.data.frames import column_of
+from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
 from jaxlogit.names import listing, match_name, nearest
@@ -25,15 +29,17 @@ def run_fit(request: Request) -> None:
     data = inputs.read_data(request)
     new = None if request.predict is None else inputs.read_new(request, data.columns)
     formula, strata = inputs.formula_for(request, data), inputs.column(request, "strata", data)
-    model = fit(
+    fit_to = functools.partial(
+        fit,
         formula,
-        data,
         loss=request.loss,
         penalty=_penalty(request),
         reference=None if request.reference is None else decoded(request.reference),
         max_steps=request.max_steps,
         **inputs.model_keywords(request, data),
     )
+    numbering = inputs.column(request, "imputation", data)
+    model = fit_to(data) if numbering is None else pool(map(fit_to, _copies(data, numbering)))
     slopes = [name for name in model.coef.index if name != "Intercept"]
     if not slopes and (request.per or request.plot):
         raise DataError("The model has no predictor, so no odds ratio for --per or --plot.")
@@ -47,28 +53,59 @@ def run_fit(request: Request) -> None:
     if request.bootstrap:
         named = Labels(model._fitted.model, wording["labels"])
         named.chosen(list(model._fitted.model.index), wording["terms"])
+        strata = None if request.is_survey else strata
         resamples = model.bootstrap(request.bootstrap, seed=request.seed or 0, strata=strata)
         method = request.bootstrap_method
         report = resamples.summary(method, level, per, fit_method=request.fit_method, **wording)
     else:
         report = model.summary(request.fit_method, level, per, **wording)
 
+    further = effects.tables(request, model if resamples is None else resamples, data)
+
     if request.format == "json":
         document = output.fit_document(request, formula, model, resamples, report, per)
+        document |= {key: output.records(each.table) for key, each in further.items()}
         if predictions is not None:
             document["predictions"] = output.records(predictions)
         text = output.as_json(document)
-    elif predictions is None:
-        text = output.render(report, request.format)
     else:
-        text = output.render(output.prediction_report(predictions, request), request.format)
-        if request.format != "csv":  # A CSV file holds one table.
-            text = f"{output.render(report, request.format)}\n{text}"
+        if predictions is not None:
+            further["predictions"] = output.prediction_report(predictions, request)
+        text = output.render_all(report, further, request.format)
     if request.save is not None:
         model.save(request.save)
     write(text, as_file=request.format != "text")
     if request.plot is not None:
         draw(request, model if resamples is None else resamples, per, wording)
+
+
+def _copies(data: pd.DataFrame, numbering: str) -> list[pd.DataFrame]:
+    labels = column_values(numbering, data, len(data), "--imputation")
+    copies = {label: rows.drop(columns=numbering) for label, rows in data.groupby(labels)}
+    gaps = {label: rows.isna().to_numpy().sum() for label, rows in copies.items()}
+    if gaps.get(0, 0) > min(gaps.values()):  # as mice and Stata stack them
+        warn("Imputation 0 is the incomplete original, and is left out.")
+        del copies[0]
+    return list(copies.values())
+
+
+def run_many(request: Request) -> None:
+    data = inputs.read_data(request)
+    given = {k: v for k, v in inputs.model_keywords(request, data).items() if v is not None}
+    fits = fit_many(
+        inputs.formula_for(request, data),
+        data,
+        by=inputs.column(request, "groups", data),
+        loss=request.loss,
+        reference=None if request.reference is None else decoded(request.reference),
+        **given,
+    )
+    report = effects.of_many(fits, request.confidence)
+    if request.format == "json":
+        text = output.as_json({**fits.counts, "rows": output.records(report.table)})
+    else:
+        text = output.render(report, request.format)
+    write(text, as_file=request.format != "text")
 
 
 def _saved_model_and_rows(request: Request) -> tuple[Fit, pd.DataFrame]:

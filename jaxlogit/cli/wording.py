@@ -5,7 +5,7 @@ import re
 import shlex
 
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_KEYWORDS = "event|reference|trials|offset|cluster|strata|cov|loss|missing"
+_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing"
 _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",
@@ -13,6 +13,8 @@ _PHRASES = {
     r"(?:penalty=)?jl\.L1\(alpha\)": "--penalty l1 --alpha 0.01",
     r"fit\.bootstrap\(\d*\)(?:\.conf_int\(\))?": "--bootstrap 2000",
     r"fit\.conf_int\(\)": "--interval wald",
+    r"as in values=\[20, 30\], or use marginal_effects\(\)": "as in --at COLUMN=20,30",
+    r"\bwald_tests\(\)": "--tests",
     r"method='percentile'": "--interval percentile",
     r"pass intercept=False": "add '- 1' to the formula",
     r"offset=, a column's name or an array": "--offset COLUMN",

@@ -67,7 +67,7 @@ def odds_ratio_curve(
         canvas.legend(ax, entries)
     ax.axhline(1, **canvas.GUIDE)
     of = names.variable(of)
-    what = f"Odds ratio against {of} = {reference:g}, with its {canvas.percent(level)} interval"
-    ax.set(xlabel=canvas.literal(of, 60), ylabel=canvas.literal(what, 45), yscale="log")
+    what = f"Odds ratio against {reference:g}, with its {canvas.percent(level)} interval"
+    ax.set(xlabel=canvas.literal(of, 60), ylabel=canvas.literal(what, 60), yscale="log")
     canvas.log_ticks(ax, float(np.ptp(np.log10(ax.get_ylim()))), "y")
     return ax

@@ -1,0 +1,113 @@
+"""The tables that follow a fit's own on request: tests, odds ratios between values, and risks."""
+
+from typing import Any
+
+import pandas as pd
+
+from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.counterfactuals import FittedRows
+from jaxlogit.api.fit_many import Fits
+from jaxlogit.api.report import Report, number, p_value
+from jaxlogit.api.result import Fit
+from jaxlogit.cli import inputs
+from jaxlogit.cli.request import Request, UsageError
+from jaxlogit.cli.streams import decoded
+from jaxlogit.errors import DataError
+from jaxlogit.names import listing, match_case
+
+
+def tables(request: Request, source: Fit | Bootstrap, data: pd.DataFrame) -> dict[str, Report]:
+    """By their keys in JSON."""
+    fit, found = source if isinstance(source, Fit) else source.fit, {}
+    if request.tests:
+        found["tests"] = _report(fit.wald_tests().rename_axis("term"), "Wald tests")
+    if names := [match_case(decoded(name), data.columns) for name in request.joint_test]:
+        table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
+        found["joint_test"] = _report(table, "Joint Wald test")
+    if not (request.of or request.risks):
+        return found
+
+    rows = FittedRows(fit._with_rows, "--of and --risks")
+    of = inputs.column(request, "of", data)
+    by, exposures = (inputs.columns(request, option, data) for option in ("by", "risks"))
+    at = _values(request, rows, data, [*exposures, *([of, *by] if of else [])])
+    method = request.bootstrap_method if request.bootstrap else request.fit_method
+    interval: dict[str, Any] = {"method": method, "level": request.confidence}
+    title = (
+        f", with {100 * request.confidence:g}% {'bootstrap ' * bool(request.bootstrap)}intervals"
+    )
+    if of is not None:
+        reference = None if request.against is None else _value(rows, of, decoded(request.against))
+        groups = {name: at.get(name) for name in by}
+        table = source.odds_ratios(of=of, by=groups, at=at.get(of), reference=reference, **interval)
+        found["odds_ratios_of"] = _report(table, f"Odds ratios of {of}{title}")
+    if exposures:
+        values = {name: at[name] for name in exposures if name in at}
+        risks = source.risks(exposures, values, by=by or None, **interval)
+        for key, table in zip(
+            ("risks", "risk_ratios", "risk_differences"), vars(risks).values(), strict=True
+        ):
+            found[key] = _report(table, key.replace("_", " ").capitalize() + title)
+    return found
+
+
+def of_many(fits: Fits, level: float) -> Report:
+    """A line for each group and coefficient."""
+    limits = fits.conf_int(level=level)
+    parts = {"coef": fits.coef, "se": fits.se, "lower": limits["lower"], "upper": limits["upper"]}
+    terms, groups = fits.coef.columns.tolist(), fits.coef.index
+    names = [":".join(map(str, term)) if isinstance(term, tuple) else term for term in terms]
+    index = pd.MultiIndex.from_product([groups, names], names=[groups.name, "term"])
+    table = pd.DataFrame(
+        {k: v.to_numpy().ravel() for k, v in (parts | {"p": fits.p_values}).items()}, index
+    )
+    endings = repr(fits).partition("\n")[0]
+    return _report(table, f"{endings}. Coefficients, with {100 * level:g}% intervals")
+
+
+def _values(
+    request: Request, rows: FittedRows, data: pd.DataFrame, used: list[str]
+) -> dict[str, list[Any]]:
+    at: dict[str, list[Any]] = {}
+    for text in request.at:
+        typed, _, written = decoded(text).partition("=")
+        if (name := inputs.named(typed.strip(), "at", data)) not in used:
+            raise UsageError(
+                f"--at names {name!r}, which needs --of, --risks, or --by beside --of."
+            )
+        is_one = not rows.is_continuous(name) and written in map(str, rows.levels_of(name))
+        parts = [written] if is_one else written.split(",")
+        at.setdefault(name, []).extend(_value(rows, name, part.strip()) for part in parts)
+    return at
+
+
+def _value(rows: FittedRows, name: str, written: str) -> Any:
+    levels = {} if rows.is_continuous(name) else {str(k): k for k in rows.levels_of(name)}
+    try:
+        return levels[written] if written in levels else float(written)
+    except ValueError:
+        wanted = f"one of {listing(list(levels))}" if levels else "a number"
+        raise DataError(f"A value of {name!r} must be {wanted}, not {written!r}.") from None
+
+
+def _report(table: pd.DataFrame, heading: str) -> Report:
+    def cell(name: str, value: Any) -> str:
+        if name == "reference":
+            return label(value)
+        if name == "p" or pd.isna(value):
+            return p_value(value)
+        return f"{round(value, 1):g}" if name.endswith("df") else number(value)
+
+    def label(value: Any) -> str:
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    shown = [
+        name
+        for name in table
+        if not name.endswith(("_se", "_error")) and name not in ("se", "n_resamples")
+    ]
+    cells = [(*map(str, table.index.names), *(name.replace("_", " ") for name in shown))]
+    keys = table.index.to_frame().itertuples(index=False)
+    for key, line in zip(keys, table.to_dict("records"), strict=True):
+        cells.append((*map(label, key), *(cell(name, line[name]) for name in shown)))
+    return Report(table, (heading,), tuple(cells), n_labels=table.index.nlevels)

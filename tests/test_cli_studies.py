@@ -1,0 +1,96 @@
+"""Tests, designs, imputations and effects give on the command line what they give in Python."""
+
+import io
+import json
+import shlex
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+import jaxlogit as jl
+from jaxlogit.cli import main
+
+BIRTHS, FORMULA = jl.datasets.birthwt(), "low ~ smoke * race + lwt"
+
+
+@pytest.fixture
+def run(capsys, tmp_path):
+    def run(options, data=BIRTHS, formula=FORMULA, command="fit", status=0):
+        data.to_csv(file := tmp_path / "data.csv", index=False)
+        code, out, err = (
+            main([command, str(file), formula, *shlex.split(options)]),
+            *capsys.readouterr(),
+        )
+        assert code == status, err
+        return json.loads(out) if "json" in options else out or err
+
+    return run
+
+
+def column(records, name):
+    return approx([line[name] for line in records])
+
+
+def test_tests_and_effects(run):
+    found = run(
+        "--tests --joint-test LWT --joint-test race --of lwt --at lwt=100,150 --against 120 "
+        "--risks smoke --by RACE --format json"
+    )
+    fit = jl.fit(FORMULA, BIRTHS)
+    assert fit.wald_tests()["p"].tolist() == column(found["tests"], "p")
+    assert [fit.joint_test(["lwt", "race"])["p"]] == column(found["joint_test"], "p")
+    ratios = fit.odds_ratios(of="lwt", at=[100, 150], reference=120, by="race")
+    assert ratios["upper"].tolist() == column(found["odds_ratios_of"], "upper")
+    assert fit.risks("smoke", by="race").ratios["lower"].tolist() == column(
+        found["risk_ratios"], "lower"
+    )
+
+
+def test_risks_as_one_csv_table_with_bootstrap_limits(run):
+    table = pd.read_csv(
+        io.StringIO(run("--risks race --at race=white,black --bootstrap 50 --format csv"))
+    )
+    expected = jl.fit(FORMULA, BIRTHS).bootstrap(50).risks("race", ["white", "black"])
+    assert table["measure"].tolist() == ["risks", "risks", "risk_ratios", "risk_differences"]
+    assert table["upper"].iloc[-1] == approx(expected.differences["upper"].item())
+
+
+def test_a_survey_matches_r(run):
+    data = jl.datasets.schools().query("sample == 'stratified'")
+    source = (data, "sch.wide ~ ell + meals")
+    options = "--sampling-weights pw --strata stype --cluster dnum"
+    options += " --subset \"MEALS > 30 and stype != 'H'\""
+    found = run(f"{options} --bootstrap 20 --format json", *source)
+    assert [found["se"]["ell"], found["df"]["ell"]] == approx([0.01657428763, 84])
+    assert "weighted %" in run(options, *source, "table")
+
+
+def test_imputations_are_pooled_without_the_original(run):
+    copies = [BIRTHS.assign(lwt=BIRTHS.lwt.mask(BIRTHS.age > 30, v)) for v in (None, 100, 180)]
+    stacked = pd.concat(copies, keys=range(3), names=["imp"]).reset_index("imp")
+    found = run("--imputation imp --tests --format json", stacked)
+    expected = jl.pool(jl.fit(FORMULA, data) for data in copies[1:])
+    assert found["se"] == approx(expected.se.to_dict())
+
+
+def test_a_fit_for_each_group(run):
+    found = run("race --format json", formula="low ~ smoke", command="many")["rows"]
+    expected = jl.fit("low ~ smoke", BIRTHS.query("race == 'white'")).p_values
+    assert expected.tolist() == column(found[-2:], "p")
+
+
+@pytest.mark.parametrize(
+    "options, status, message",
+    [
+        ("--strata race", 2, "needs --bootstrap N or"),
+        ("--by race", 2, "need --of or --risks"),
+        ("--of lwt --at age=3", 2, "--at names 'age'"),
+        ("--tests --risks smoke --format csv", 2, "one table"),
+        ("--imputation ht --bootstrap 9", 2, "pools Wald"),
+        ("--risks lwt", 1, "--at COLUMN=20,30"),
+        ("--of race --against green", 1, "one of 'black'"),
+    ],
+)
+def test_mistakes(run, options, status, message):
+    assert message in run(options, status=status)
