@@ -123,7 +123,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         self.coef_: Any = coef[int(self.fit_intercept) :].T.copy()
         self.intercept_ = coef[0] * unit if self.fit_intercept else np.zeros(coef.shape[1])
         self.n_iter_ = np.array([found.n_steps], np.int32)
-        self._loss_values = probe(self.loss)
+        if not isinstance(self.loss, str):
+            self._loss_values = probe(self.loss)
         self._warn_of(found)
         return self
 
@@ -174,8 +175,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
 
     def _fitted_loss(self) -> Any:
         """The loss is traced for each prediction, and what it closes over may have changed."""
-        if (values := getattr(self, "_loss_values", None)) is not None:
-            probe(self.loss, values)
+        if not isinstance(self.loss, str) and hasattr(self, "_loss_values"):
+            probe(self.loss, self._loss_values)
         return self.loss
 
     def _penalty(self) -> tuple[float, float]:

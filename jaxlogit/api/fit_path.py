@@ -22,7 +22,7 @@ from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
-from jaxlogit.runtime.threads import batches
+from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.storage import Stored
 
 SCORES = ("log_loss", "accuracy", "auc", "brier")
@@ -140,15 +140,17 @@ def fit_path(
     training = weights_of(problem.block)[None]
     if held_out is not None:
         training = np.vstack([training, np.maximum(training - held_out, 0)])
-    coefs = path.follow(problem, [penalty(alpha) for alpha in alphas], training, null)
+    coefs = path.follow(problem, alphas / alphas[-1], training, null)
 
     index = pd.Index(alphas, name="alpha")
     in_use = np.count_nonzero(specified.by_predictor(coefs[:, 0]), axis=1) > 0
     table = pd.DataFrame({"n_nonzero": in_use[:, int(specified.intercept) :].sum(axis=1)}, index)
     alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:
-        columns = [_score(score, problem, coefs[:, 1 + k], w) for k, w in enumerate(held_out)]
-        by_fold = pd.DataFrame(np.column_stack(columns), index)
+        scored = in_threads(
+            lambda k: _score(score, problem, coefs[:, 1 + k], held_out[k]), range(len(held_out))
+        )
+        by_fold = pd.DataFrame(np.column_stack(list(scored)), index)
         table["mean"], table["se"] = mean, se = folds.pooled(by_fold.to_numpy(), held_out.sum(1))
         best, one_se = _choose(alphas, -mean if score in ("accuracy", "auc") else mean, se)
         alpha = best if rule == "best" else one_se

@@ -60,10 +60,10 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
     if isinstance(condition, bool | np.bool_):
         return if_true if condition else if_false
     xp = namespace(condition)
+    if xp is np and condition.all() and all(map(np.ndim, jax.tree.leaves(if_true))):
+        return if_true
 
     def pick(a: Array, b: Array) -> Array:
-        if xp is np and isinstance(a, np.ndarray) and a.ndim > 1 and condition.all():
-            return a
         spare = max(np.ndim(a), np.ndim(b)) - condition.ndim
         return xp.where(condition.reshape(condition.shape + (1,) * spare), a, b)
 

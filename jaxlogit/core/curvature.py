@@ -1,27 +1,26 @@
 """Solving H·d = r, with the Hessian H as a matrix or known only by its products."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.tree_util import register_dataclass
 
 from jaxlogit.core import linear
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
 from jaxlogit.core.matrix import product
 
 
-class Products(NamedTuple):
-    """A Hessian that is never formed."""
+@register_dataclass
+@dataclass(frozen=True)
+class Products:
+    """A Hessian that is never formed: v ↦ through_rows(weights, v) + ridge·v."""
 
-    times: Callable[[np.ndarray], np.ndarray]
+    through_rows: Callable[[Any, np.ndarray], np.ndarray] = field(metadata={"static": True})
+    weights: Any  # each row's curvature
+    ridge: np.ndarray
     rough_diagonal: np.ndarray
-
-
-class Partly(NamedTuple):
-    """A Hessian among only the coefficients that the next step may move."""
-
-    chosen: np.ndarray
-    hessian: np.ndarray | Products
 
 
 class Definite(NamedTuple):
@@ -33,14 +32,12 @@ class Definite(NamedTuple):
 
 
 def diagonal(hessian: Any) -> Array:
-    if isinstance(hessian, Partly):
-        return diagonal(hessian.hessian)
     return hessian.rough_diagonal if isinstance(hessian, Products) else linear.diagonal(hessian)
 
 
 def times(hessian: Any, vector: Array) -> Array:
     if isinstance(hessian, Products):
-        return hessian.times(vector)
+        return hessian.through_rows(hessian.weights, vector) + hessian.ridge * vector
     return product(vector[..., None, :], hessian)[..., 0, :]
 
 
@@ -55,7 +52,9 @@ def restrict(matrix: Array, free: Array) -> Array:
 
 def add_diagonal(hessian: Any, extra: Array) -> Any:
     if isinstance(hessian, Products):
-        return Products(lambda v: hessian.times(v) + extra * v, hessian.rough_diagonal + extra)
+        return replace(
+            hessian, ridge=hessian.ridge + extra, rough_diagonal=diagonal(hessian) + extra
+        )
     if not isinstance(hessian, np.ndarray):
         return hessian + namespace(hessian).diag(extra)
     summed = hessian.copy()
@@ -63,63 +62,81 @@ def add_diagonal(hessian: Any, extra: Array) -> Any:
     return summed
 
 
-def sound_pivots(factor: Array, matrix: Array) -> Array:
+def sound_pivots(factor: Array, matrix: Array, scale: Array = 0) -> Array:
     """Cholesky can give a finite factor of a singular matrix."""
-    rounding = 100 * np.finfo(matrix.dtype).eps
-    return linear.diagonal(factor) ** 2 > rounding * linear.diagonal(matrix)
+    return linear.diagonal(factor) ** 2 > _least_pivots(matrix, scale)
 
 
-def make_definite(hessian: Any, free: Array, scale: Array, damped: Array = None) -> Definite:
-    """Add a multiple of diag(scale²), so that a step goes downhill where curvature is negative.
+def _least_pivots(matrix: Array, scale: Array) -> Array:
+    # Under separation the gradient can underflow to zero just before the curvature does.
+    limits = np.finfo(matrix.dtype)
+    return 100 * limits.eps * linear.diagonal(matrix) + limits.tiny**0.5 * scale**2
 
-    `damped` limits that to some of the coefficients.
-    """
+
+def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
+    """Add a multiple of diag(scale²), so that a step goes downhill where curvature is negative."""
     if isinstance(hessian, Products):
         return Definite(hessian, None, np.float64(0))
-    xp, limits = namespace(hessian), np.finfo(hessian.dtype)
     matrix = restrict(hessian, free)
-    undamped = xp.zeros(matrix.shape[:-2], matrix.dtype)[()]
+    undamped = namespace(matrix).zeros(matrix.shape[:-2], matrix.dtype)[()]
     attempt = Definite(matrix, linear.cholesky(matrix), undamped)
 
-    def failed(attempt: Definite, _: Array, free: Array, scale: Array, *__: Array) -> Array:
-        # Under separation the gradient can underflow to zero just before the curvature does.
-        alive = ~free | (linear.diagonal(attempt.factor) > limits.tiny**0.25 * scale)
-        sound = sound_pivots(attempt.factor, attempt.matrix) & alive
+    def failed(attempt: Definite, _: Array, free: Array, scale: Array) -> Array:
+        sound = sound_pivots(attempt.factor, attempt.matrix, scale * free)
         return ~sound.all(axis=-1) & (attempt.damping < np.inf)
 
-    def retry(attempt: Definite, hessian: Array, free: Array, scale: Array, damped: Array) -> Any:
-        largest = xp.where(free, abs(linear.diagonal(hessian)) / scale**2, 0).max(axis=-1)
-        least = limits.eps**0.5 * largest + limits.tiny**0.5
-        damping = xp.maximum(4 * attempt.damping, least)
-        extra = xp.where(damped, each(damping) * scale**2, 0)
-        matrix = restrict(add_diagonal(hessian, extra), free)
+    def retry(attempt: Definite, hessian: Array, free: Array, scale: Array) -> Definite:
+        damping = more_damping(attempt.damping, hessian, free, scale)
+        matrix = restrict(add_diagonal(hessian, each(damping) * scale**2), free)
         return Definite(matrix, linear.cholesky(matrix), damping)
 
-    vectors = (free, scale, free if damped is None else damped)
-    return repeat(failed, retry, attempt, hessian, *for_each_member(hessian, *vectors))
+    return repeat(failed, retry, attempt, hessian, *for_each_member(hessian, free, scale))
+
+
+def more_damping(damping: Array, hessian: Any, free: Array, scale: Array) -> Array:
+    xp, limits = namespace(scale), np.finfo(scale.dtype)
+    largest = xp.where(free, abs(diagonal(hessian)) / scale**2, 0).max(axis=-1)
+    return xp.maximum(4 * damping, limits.eps**0.5 * largest + limits.tiny**0.5)
 
 
 def for_each_member(hessian: Any, *vectors: Array) -> tuple[Array, ...]:
     """Vectors that a batch shares, repeated so that each member can leave with its own."""
-    if getattr(hessian, "ndim", 2) == 2:
-        return vectors
-    return tuple(np.broadcast_to(vector, hessian.shape[:-1]) for vector in vectors)
+    shape = diagonal(hessian).shape
+    return tuple(v if v.shape == shape else np.broadcast_to(v, shape) for v in vectors)
 
 
-def solve(hessian: Any, rhs: Array, free: Array, factor: Array = None) -> Array:
+def solve(hessian: Any, rhs: Array, free: Array, factor: Array) -> Array:
     """d with H·d = rhs among the free coordinates, and zero in the others."""
     rhs = namespace(rhs).where(free, rhs, 0)
     if isinstance(hessian, Products):
-        return _conjugate_gradients(hessian, rhs, free)
-    if factor is not None:
-        return linear.cho_solve(factor, rhs)
-    if isinstance(free, np.ndarray) and free.shape[-1] > 32:  # a lasso's support is often small
-        used = np.flatnonzero(free.reshape(-1, free.shape[-1]).any(axis=0))
+        return _conjugate_gradients(hessian, rhs, *for_each_member(hessian, free))
+    return linear.cho_solve(factor, rhs)
+
+
+def solve_within(hessian: Any, rhs: Array, support: Array, scale: Array) -> Array:
+    """`solve` with no factor at hand. NaN unless the Hessian is definite on the support."""
+    if isinstance(hessian, Products):
+        return solve(hessian, rhs, support, None)
+    if isinstance(hessian, np.ndarray) and rhs.shape[-1] > 2 * linear.SMALL:
+        return _solve_each(hessian, rhs, support, scale)
+    matrix = restrict(hessian, support)
+    factor = linear.cholesky(matrix)
+    sound = sound_pivots(factor, matrix, scale * support).all(axis=-1, keepdims=True)
+    return namespace(rhs).where(sound, solve(matrix, rhs, support, factor), np.nan)
+
+
+def _solve_each(hessian: np.ndarray, rhs: np.ndarray, support: np.ndarray, scale: Array) -> Array:
+    """LAPACK takes one member at a time, so each may as well have only its own support."""
+    solution, pivots = np.zeros_like(rhs), np.full_like(rhs, np.inf)
+    for i in np.ndindex(rhs.shape[:-1]):
+        matrix, (used,) = hessian[i], support[i].nonzero()
         if len(used):
-            inner = restrict(hessian.take(used, -2).take(used, -1), free[..., used])
-            rhs[..., used] = linear.cho_solve(linear.cholesky(inner), rhs[..., used])
-        return rhs
-    return linear.cho_solve(linear.cholesky(restrict(hessian, free)), rhs)
+            is_whole = len(used) == len(matrix)
+            factor = linear.cholesky(matrix if is_whole else matrix.take(used, 0).take(used, 1))
+            solution[i][used] = linear.cho_solve(factor, rhs[i][used])
+            pivots[i][used] = factor.diagonal()
+    sound = (pivots**2 > _least_pivots(hessian, scale)).all(axis=-1, keepdims=True)
+    return np.where(sound, solution, np.nan)
 
 
 def accuracy(hessian: Any) -> float:
@@ -136,20 +153,31 @@ def secant_update(hessian: Array, step: Array, change: Array) -> Array:
     return choose((seen > 0) & (modelled > 0), hessian + product(vectors, scaled), hessian)
 
 
+class _Descent(NamedTuple):
+    solution: np.ndarray
+    residual: np.ndarray
+    direction: np.ndarray
+    size: Array  # of the residual, squared
+    left: Array  # iterations
+
+
 def _conjugate_gradients(hessian: Products, rhs: np.ndarray, free: np.ndarray) -> np.ndarray:
-    rough = hessian.rough_diagonal
-    solution, residual, direction = np.zeros_like(rhs), rhs, rhs / rough
-    size = residual @ direction
-    enough = accuracy(hessian) ** 2 * size
-    for _ in range(10 * int(free.sum())):
-        if not size > enough:
-            break
-        mapped = hessian.times(direction) * free
-        curvature = direction @ mapped
-        if not curvature > 0:
-            return solution if solution.any() else direction
-        solution += size / curvature * direction
-        residual -= size / curvature * mapped
-        size, previous = residual @ (residual / rough), size
-        direction = residual / rough + size / previous * direction
-    return solution
+    def unfinished(descent: _Descent, enough: Array, *_: Any) -> Array:
+        return (descent.size > enough) & (descent.left > 0)
+
+    def step(descent: _Descent, _: Array, hessian: Products, free: np.ndarray) -> _Descent:
+        solution, residual, direction, size, left = descent
+        mapped = times(hessian, direction) * free
+        curvature = dot(direction, mapped)
+        # Without positive curvature, stop with what there is, or else go straight downhill.
+        length = each(np.where(curvature > 0, size / curvature, left == most))
+        residual = residual - length * mapped
+        scaled = residual / hessian.rough_diagonal
+        smaller = dot(residual, scaled) * (curvature > 0)
+        onward = scaled + each(smaller / size) * direction
+        return _Descent(solution + length * direction, residual, onward, smaller, left - 1)
+
+    scaled, most = rhs / hessian.rough_diagonal, 10 * rhs.shape[-1]
+    size = dot(rhs, scaled)
+    start = _Descent(np.zeros_like(rhs), rhs, scaled, size, np.full(size.shape, most)[()])
+    return repeat(unfinished, step, start, accuracy(hessian) ** 2 * size, hessian, free).solution

@@ -57,6 +57,9 @@ class Dense(NamedTuple):
             grams = [symmetric_gram(columns, w) for w in weights.reshape(count, -1)]
             return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
         columns = columns[..., None, :, :]
+        if self.width > 32 and weights.min() >= 0:
+            scaled = columns * np.sqrt(weights)[..., None, :]
+            return scaled @ scaled.mT
         return (columns * weights[..., None, :]) @ columns.mT
 
 

@@ -1,15 +1,12 @@
-"""The objective of a wide problem, whose whole Hessian would be too large or too slow to form.
-
-Under L1 only the working set needs one. Where that is large too, v ↦ Xᵀ(W·(X·v)) stands for it.
-"""
+"""The objective of a wide problem, whose Hessian is known only as v ↦ Xᵀ(W·(X·v))."""
 
 from collections.abc import Iterable
-from typing import Protocol, cast
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxlogit.core.curvature import Partly, Products, add_diagonal
-from jaxlogit.core.matrix import Matrix, block_gram
+from jaxlogit.core.control import dot, each
+from jaxlogit.core.curvature import Products
 from jaxlogit.core.objective import (
     Objective,
     Quadratic,
@@ -20,72 +17,50 @@ from jaxlogit.core.objective import (
     with_blocks,
 )
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.proximal import Lasso, working_set
-
-MOST_FORMED = 600  # coefficients: a larger matrix takes longer than conjugate gradients do
 
 
-class Narrowable(Matrix, Protocol):
-    def only(self, columns: np.ndarray, /) -> Matrix:
-        """Some columns of X, in order, the first among them."""
-        ...
+class TooManyProducts(Exception):
+    """It would have been quicker to form the Hessian."""
 
 
-def expand_by_products(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
+def expand_by_products(
+    objective: Objective, coef: np.ndarray, order: int, most: float = np.inf
+) -> Quadratic:
     """Wide problems take only penalties that act on each coefficient alone."""
 
     def of_block(rows: Rows) -> tuple:
         losses, residuals, weights = row_derivatives(objective.loss, rows.predictors(coef), rows.y)
-        shares = rows.weights / objective.total
-        return (
-            losses @ shares,
-            rows.summed(residuals * shares),
-            rows._replace(weights=weights * shares),
-        )
+        shares = rows.weights / each(objective.total)
+        gradient = rows.summed(residuals * shares[..., None, :])
+        return dot(losses, shares), gradient, weights * shares[..., None, None, :]
 
-    values, gradients, blocks = zip(*each_block(objective.blocks, of_block), strict=True)
+    values, gradients, weights = zip(*each_block(objective.blocks, of_block), strict=True)
     value, gradient, ridge = sum(values), sum(gradients), np.zeros_like(coef)
     if objective.penalty is not None:
         assert isinstance(objective.penalty, Ridge)
         extra, ridge = objective.penalty.expand(objective, coef, 1), objective.penalty.strength
         value, gradient = value + extra.value, gradient + extra.gradient
 
-    width, K = blocks[0].X.width, len(blocks[0].weights)
-    typical = sum(np.einsum("kkn->k", rows.weights) for rows in blocks)
-    diagonal = np.repeat(typical, width) * objective.scale**2 + ridge
-    if objective.l1 is None:
-        hessian = _products(with_blocks(objective.blocks, blocks), slice(None), ridge, diagonal)
-        return Quadratic(value, gradient, hessian)
-
-    chosen = working_set(Lasso(coef, gradient, objective.l1, objective.free, objective.scale))
-    columns, place = np.unique(chosen % width, return_inverse=True)
-    kept = chosen // width * len(columns) + place  # among the coefficients of those columns
-    narrowed = each_block(
-        with_blocks(objective.blocks, blocks),
-        lambda rows: rows._replace(X=cast(Narrowable, rows.X).only(columns)),
-    )
-    narrow = with_blocks(objective.blocks, list(narrowed))
-    if K * len(columns) > MOST_FORMED:
-        hessian = _products(narrow, kept, ridge[chosen], diagonal[chosen])
-    else:
-        gram = sum_over(narrow, lambda rows: block_gram(rows.X, rows.weights))
-        hessian = add_diagonal(gram if K == 1 else gram[np.ix_(kept, kept)], ridge[chosen])
-    return Quadratic(value, gradient, Partly(chosen, hessian))
+    typical = np.sum([np.einsum("...kkn->...k", part) for part in weights], axis=0)
+    diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
+    through, ridge = _Through(objective.blocks, most), np.broadcast_to(ridge, coef.shape)
+    return Quadratic(value, gradient, Products(through, weights, ridge, diagonal))
 
 
-def _products(
-    blocks: Iterable[Rows], kept: np.ndarray | slice, ridge: np.ndarray, diagonal: np.ndarray
-) -> Products:
-    """The blocks' weights are each row's curvature."""
-    first = next(iter(blocks))
+@dataclass(unsafe_hash=True)
+class _Through:
+    # The members of a batch share X, so it makes no difference whose blocks these are.
+    blocks: Iterable[Rows] = field(compare=False)
+    left: float = field(compare=False)
 
-    def times(vector: np.ndarray) -> np.ndarray:
-        full = np.zeros((len(first.weights), first.X.width))
-        full.ravel()[kept] = vector
-
+    def __call__(self, weights: tuple[np.ndarray, ...], vector: np.ndarray) -> np.ndarray:
         def of_block(rows: Rows) -> np.ndarray:
-            return rows.summed(np.einsum("kmn,mn->kn", rows.weights, rows.X.times(full)))
+            z = rows.predictors(vector)
+            return rows.summed(np.einsum("...kmn,...mn->...kn", rows.weights, z))
 
-        return sum_over(blocks, of_block)[kept] + ridge * vector
-
-    return Products(times, diagonal)
+        self.left -= 1
+        if self.left < 0:
+            raise TooManyProducts
+        pairs = zip(self.blocks, weights, strict=True)
+        weighted = [rows._replace(weights=part, offset=None) for rows, part in pairs]
+        return sum_over(with_blocks(self.blocks, weighted), of_block)

@@ -1,8 +1,8 @@
 """The Newton step under an L1 penalty: the minimum of a quadratic plus Σ l1·|b|.
 
 While every coefficient keeps its sign, the penalty is linear and the minimum is one linear solve.
-So: guess the support, solve on it, drop what reaches zero, admit what wants to leave zero, and
-repeat. Every round lowers the model, and the zeros are exact.
+So: guess the support, solve on it, drop what crosses zero, admit what wants to leave zero, and
+repeat. The model never rises, and the zeros are exact.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +11,6 @@ import numpy as np
 
 from jaxlogit.core import curvature
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
-
-FEW = 384  # up to this many coefficients, a round of the search is cheap
 
 
 class Lasso(NamedTuple):
@@ -29,8 +27,16 @@ class _Search(NamedTuple):
     point: Array
     slope: Array  # of the quadratic, at `point`
     support: Array
+    is_bold: Array  # until pruning the support has once led uphill
     residual: Array  # how far `point` is from the minimum, as the length of its subgradient
     rounds: Array
+
+
+class _Attempt(NamedTuple):
+    step: Array
+    is_true: Array
+    failed: Array
+    damping: Array  # for the next attempt
 
 
 def in_model(coef: Array, l1: Array, free: Array) -> Array:
@@ -46,114 +52,125 @@ def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     )
 
 
-def working_set(lasso: Lasso) -> np.ndarray:
-    """The coefficients in the model, and the zeros that are nearest to entering it.
-
-    A step needs no other columns of X. The next gradient checks those.
-    """
-    coef, gradient, l1, free, scale = lasso
-    inside = in_model(coef, l1, free)
-    near = np.flatnonzero(free & ~inside & (abs(gradient) >= 0.9 * l1))
-    room = max(int(inside.sum()), 64)
-    if len(near) > room:
-        near = near[np.argpartition(((l1 - abs(gradient)) / scale)[near], room)[:room]]
-    inside[near] = inside[0] = True  # the first column may be the intercept that centres the others
-    return np.flatnonzero(inside)
-
-
 def direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
-    """The step, and whether it is the true one: not damped, and not cut short."""
-    if isinstance(hessian, curvature.Partly):
-        step, few = np.zeros_like(lasso.coef), Lasso._make(a[hessian.chosen] for a in lasso)
-        step[hessian.chosen], trusted = direction(few, hessian.hessian)
-        return step, trusted
+    """The step, and whether it is the true one: not damped, and not cut short.
+
+    A minimum needs positive curvature only on its support: outside, the penalty has its kink. So
+    the Hessian is damped only if the search meets a support without it.
+    """
     lasso = Lasso(*curvature.for_each_member(hessian, *lasso))
-    lifted, inside = _lift(hessian, lasso), in_model(lasso.coef, lasso.l1, lasso.free)
-    # A minimum needs positive curvature only within the model: outside, the penalty has its kink.
-    within = curvature.make_definite(lifted, inside, lasso.scale).damping
-    lifted = curvature.add_diagonal(lifted, each(within) * lasso.scale**2)
-    matrix, _, outside = curvature.make_definite(lifted, lasso.free, lasso.scale, ~inside)
-    step, finished = _search(matrix, lasso)
-    enters = ((step != 0) & ~inside).any(axis=-1)
-    return step, finished & (within == 0) & ((outside == 0) | ~enters)
+    xp, zero = namespace(lasso.coef), 0 * dot(lasso.gradient, lasso.coef)
+
+    def again(last: _Attempt, *_: Any) -> Array:
+        return last.failed & (last.damping < np.inf)
+
+    def attempt(last: _Attempt, hessian: Any, lasso: Lasso) -> _Attempt:
+        (coef, gradient, l1, free, scale), damping = lasso, last.damping
+        distance = _distance(curvature.diagonal(hessian), lasso)
+        extra = _lift(hessian, lasso, distance) + each(damping) * scale**2
+        step, finished = _search(curvature.add_diagonal(hessian, extra), lasso, distance)
+        promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
+        failed = ~(promised < np.finfo(coef.dtype).eps)
+        more = curvature.more_damping(damping, hessian, free, scale)
+        return _Attempt(step, finished & ~failed & (damping == 0), failed, more)
+
+    untried = _Attempt(xp.full_like(lasso.coef, np.nan), zero != 0, zero == 0, zero)
+    return repeat(again, attempt, untried, hessian, lasso)[:2]
 
 
-def _lift(hessian: Any, lasso: Lasso) -> Any:
+def _distance(diagonal: Array, lasso: Lasso) -> Array:
+    """Roughly how far the optimum is, from the steps that each coefficient would take alone."""
+    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    steps = abs(scale * steepest(coef, gradient, l1) / diagonal)
+    steps = xp.where(free & ~_is_flat(diagonal, scale), steps, 0)
+    return xp.minimum(steps.max(axis=-1) / (1 + abs(scale * coef).max(axis=-1)), 0.1)
+
+
+def _is_flat(diagonal: Array, scale: Array) -> Array:
+    return abs(diagonal) / scale**2 <= 4 * np.finfo(diagonal.dtype).tiny ** 0.5
+
+
+def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     """More curvature for penalised coefficients, which leaves the optimum where it is.
 
     L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
-    the support can outgrow the rank, and a solve on it would then run off to the nearest zero and
-    drop one coefficient a round. Where rounds are costly, the lift is therefore large far away. It
-    fades with the subgradient, which keeps convergence quadratic.
+    the support can outgrow the rank, and conjugate gradients would then crawl. For them the lift is
+    therefore large far away. It fades with the subgradient, which keeps convergence quadratic.
 
     Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
     Nor do those whose penalty is lost in the rounding of their gradient.
     """
-    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
     diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
-    flat = abs(diagonal) / scale**2 <= 4 * limits.tiny**0.5
-    share = limits.eps ** (2 / 3)
-    if coef.shape[-1] > FEW:
-        pull = steepest(coef, gradient, l1)
-        lone_steps = xp.where(free & ~flat, abs(scale * pull / diagonal), 0)
-        distance = lone_steps.max(axis=-1) / (1 + abs(scale * coef).max(axis=-1))
-        share = each(xp.clip(distance, share, 0.1))
-    extra = xp.where(flat, scale**2, share * diagonal)
+    far = distance / 10 * isinstance(hessian, curvature.Products)
+    share = each(xp.maximum(far, limits.eps ** (2 / 3)))
+    extra = xp.where(_is_flat(diagonal, scale), scale**2, share * diagonal)
     penalised = l1 > 16 * limits.eps * abs(diagonal) / scale
-    return curvature.add_diagonal(hessian, xp.where(penalised, extra, 0))
+    return xp.where(penalised, extra, 0)
 
 
-def _search(hessian: Any, lasso: Lasso) -> tuple[Array, Array]:
-    """The step, and whether the search for it finished."""
-    (coef, gradient, l1, free, _), xp = lasso, namespace(lasso.coef)
-    units = xp.where(free, curvature.diagonal(hessian) ** -0.5, 0)
+def _search(hessian: Any, lasso: Lasso, distance: Array) -> tuple[Array, Array]:
+    """The step, and whether the search for it finished. It is NaN where curvature fails."""
+    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    units = xp.where(free, abs(curvature.diagonal(hessian)) ** -0.5, 0)
     violation = abs(steepest(coef, gradient, l1)) * units
     rounding = 4 * np.finfo(coef.dtype).eps * _length(xp.minimum(l1, abs(gradient)) * units)
-    enough = 2 * curvature.accuracy(hessian) * _length(violation) + rounding
+    # Far from the optimum, the quadratic itself is only so accurate.
+    enough = (
+        xp.maximum(2 * curvature.accuracy(hessian), xp.minimum(30 * distance, 0.3))
+        * _length(violation)
+        + rounding
+    )
 
-    def unfinished(search: _Search, _: Any, l1: Array, units: Array, enough: Array) -> Array:
-        return (search.residual > enough) & (search.rounds < 200)
+    def unfinished(search: _Search, enough: Array, *_: Any) -> Array:
+        return ((search.residual > enough) & (search.rounds < 200)) | (search.rounds == 0)
 
     support = _admit(in_model(coef, l1, free), violation)
     rounds = xp.zeros(coef.shape[:-1], np.int32)[()]
-    start = _Search(coef, gradient, support, _length(violation), rounds)
-    end = repeat(unfinished, _improve, start, hessian, l1, units, enough)
+    start = _Search(coef, gradient, support, rounds == 0, _length(violation), rounds)
+    end = repeat(unfinished, _improve, start, enough, hessian, l1, units, scale)
     return end.point - coef, end.residual <= enough
 
 
-def _improve(search: _Search, hessian: Any, l1: Array, units: Array, _: Array) -> _Search:
-    (point, slope, support, _, rounds), xp = search, namespace(search.point)
+def _improve(
+    search: _Search, _: Array, hessian: Any, l1: Array, units: Array, scale: Array
+) -> _Search:
+    (point, slope, support, is_bold, _, rounds), xp = search, namespace(search.point)
     pull = steepest(point, slope, l1)
-    signs = xp.sign(xp.where(point == 0, -pull, point))
-    direction = -curvature.solve(hessian, pull, support)
-    closing = (l1 > 0) & (signs * direction <= 0) & (direction != 0)
+    signs, leaving = xp.sign(xp.where(point == 0, -pull, point)), xp.where(support, 0, -point)
+    is_pruned = (leaving != 0).any(axis=-1)
+    rest = pull if xp is np and not is_pruned.any() else pull + curvature.times(hessian, leaving)
+    direction = leaving - curvature.solve_within(hessian, rest, support, scale)
+    closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
     reaches_zero = xp.where(closing, -point / direction, np.inf)
+    first = reaches_zero.min(axis=-1)
 
-    def go(length: Any) -> tuple[Array, Array, Array]:
-        move = xp.where(reaches_zero <= length, -point, length * direction)
-        mapped = curvature.times(hessian, move)
-        return dot(move, pull + mapped / 2), point + move, slope + mapped
+    # A bold round drops all that cross zero. Stopping at the first is slow, but always downhill.
+    length = each(xp.where(is_bold, 1, xp.minimum(first, 1)))
+    dropped = reaches_zero <= length
+    move = xp.where(dropped, -point, length * direction)
+    mapped = curvature.times(hessian, move)
+    change, is_minimum = dot(move, pull + mapped / 2), first > 1
+    is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
+    point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
 
-    # Stopping at the first zero is always downhill. Going past it can drop many at once.
-    first = xp.minimum(reaches_zero.min(axis=-1), 1)
-    best = go(each(first))
-    for length in () if xp is np and (first == 1).all() else (0.25, 1.0):
-        other = go(length)
-        best = choose(other[0] < best[0], other, best)
-    gain, point, slope = best
-
-    support = support & ((point != 0) | (reaches_zero > each(first)))
+    support = choose(is_minimum & is_uphill, support | (point != 0), support & ~dropped)
     violation = abs(steepest(point, slope, l1)) * units
     residual, inside = _length(violation), _length(xp.where(support, violation, 0))
-    more_to_gain_outside = (gain < 0) & (residual**2 > 2 * inside**2)
-    support = choose((first == 1) | more_to_gain_outside, _admit(support, violation), support)
-    return _Search(point, slope, support, residual, rounds + 1)
+    # Clipping cost little, and there is more to gain outside the support than within it.
+    is_near = (change < 0.45 * dot(direction, pull)) & ~is_pruned & (residual**2 > 2 * inside**2)
+    support = choose(is_minimum | is_near, _admit(support, violation), support)
+    return _Search(
+        point, slope, support, choose(is_minimum, ~is_uphill, is_bold), residual, rounds + 1
+    )
 
 
 def _admit(support: Array, violation: Array) -> Array:
     """The support at most doubles, so that it seldom outgrows the rank of a wide X."""
     xp, size = namespace(violation), support.shape[-1]
     outside = xp.where(support, 0, violation)
+    if xp is np and np.count_nonzero(outside, axis=-1).max() <= 16:
+        return support | (outside > 0)
     room = xp.minimum(xp.maximum(support.sum(axis=-1, keepdims=True), 16), size)
     least = xp.take_along_axis(xp.sort(outside, axis=-1), size - room, axis=-1)
     return support | ((outside > 0) & (outside >= least))

@@ -44,14 +44,29 @@ class Centred:
     def _first(self) -> int:
         return self.width - self.X.shape[1]
 
+    @property
+    def work(self) -> float:
+        return self.X.size / self.width * (8 if is_sparse(self.X) else 1)
+
     def only(self, columns: np.ndarray) -> Matrix:
+        if columns.ndim > 1:
+            return Dense(self.basis.columns(self.X)[columns])
         basis = Basis(*(part[columns] for part in self.basis[:3]))
-        X = self.X[:, columns[self._first :] - self._first]
-        return Centred(X, basis) if is_sparse(X) else Dense(basis.columns(X))
+        own = columns[self._first :] - self._first
+        if is_sparse(self.X):
+            return Centred(self.X[:, own], basis)
+        return Dense(
+            basis.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
+        )
 
     def times(self, theta: np.ndarray) -> np.ndarray:
         coef, first = self.basis.to_user(theta), self._first
-        z = _product(coef[..., first:], self.X.T)
+        slopes, X = coef[..., first:], self.X
+        if not is_sparse(X) and slopes.size > 4 * X.shape[1] > 1000:
+            used = np.flatnonzero(slopes.reshape(-1, X.shape[1]).any(axis=0))  # by a wide lasso
+            if 4 * len(used) < X.shape[1]:
+                slopes, X = slopes[..., used], X[:, used]
+        z = _product(slopes, X.T)
         return z + coef[..., :1] if first else z
 
     def transposed_times(self, residuals: np.ndarray) -> np.ndarray:

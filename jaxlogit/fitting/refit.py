@@ -132,7 +132,7 @@ def newton_batch(
         own = select(objective, some)
         return run_newton(problem, thetas[some], max_steps, tolerance, hessian, own)
 
-    if problem.by_products or len(thetas) == 1:
+    if len(thetas) == 1:
         return jax.tree.map(lambda *parts: np.stack(parts), *map(run, range(len(thetas))))
     parts = map(run, batches(len(thetas), _newton_bytes(problem)))
     return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
@@ -143,6 +143,8 @@ def _newton_bytes(problem: Problem) -> float:
         problem.model.size,
         min(problem.n_rows, 2**15) * problem.model.family.n_predictors**2,
     )
+    if problem.by_products:
+        return 8.0 * (12 * cells + 24 * size)
     if problem.model.is_firth:
         return 8.0 * (
             3 * problem.n_rows * size * problem.model.family.n_predictors**2 + 3 * size**3

@@ -1,4 +1,4 @@
-"""The one driver: from a problem to a minimum that can be trusted, or a reason that there is none."""
+"""The one driver: from a problem to a minimum that can be trusted, or the reason there is none."""
 
 import contextlib
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.core import curvature, drivers, linear, newton
+from jaxlogit.core import curvature, drivers, linear, newton, working_set
 from jaxlogit.core.control import each
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivatives
@@ -103,6 +103,8 @@ def run_newton(
     with contextlib.nullcontext() if tiny else serial_blas():
         if not problem.by_products:
             return newton.minimize(objective, theta, max_steps, tolerance, hessian)
+        if objective.l1 is not None:
+            return working_set.minimize(objective, theta, max_steps, tolerance)
         end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_by_products)
     return end._replace(here=end.here._replace(hessian=None))
 

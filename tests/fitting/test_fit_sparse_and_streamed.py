@@ -260,3 +260,26 @@ def test_what_needs_dense_rows_says_so(stored):
         jl.fit_path("y ~ x", stored[1])
     with pytest.raises(jl.DataError, match="in memory"):
         jl.fit_many("y ~ x", stored[1], by="arm")
+
+
+@pytest.mark.parametrize(("n", "p"), [(300, 120), (80, 500)])
+def test_a_weak_elastic_net_on_nearly_collinear_columns(n, p):
+    rng = np.random.default_rng(0)
+    hidden = rng.normal(size=(n, 5))
+    X = hidden[:, np.arange(p) % 5] + 0.01 * rng.normal(size=(n, p))
+    y = (rng.logistic(size=n) < hidden[:, 0]).astype(float)
+    coef = jl.fit(X, y, penalty=jl.ElasticNet(1e-5, 0.5)).coef.to_numpy()
+    assert_optimal(X, y, coef, 5e-6, 5e-6)
+
+
+@pytest.mark.parametrize(("n", "p"), [(100, 1200), (5000, 80)])
+def test_the_folds_of_a_large_path_score_as_fits_of_their_own(n, p):
+    rng = np.random.default_rng(1)
+    X, folds = rng.normal(size=(n, p)), np.arange(n) % 3
+    y = (rng.logistic(size=n) < X[:, :3].sum(axis=1)).astype(float)
+    path = jl.fit_path(X, y, alphas=20, cv=folds)
+    for alpha in path.alphas[[5, 13, 18]]:
+        assert_optimal(X, y, path.coef.loc[alpha].to_numpy(), alpha, 0)
+        fit = jl.fit(X[folds != 1], y[folds != 1], penalty=jl.L1(alpha))
+        expected = jl.evaluate(y[folds == 1], fit.predict_proba(X[folds == 1])).log_loss
+        assert path.fold_scores.loc[alpha, 1] == pytest.approx(expected, rel=1e-5)
