@@ -21,6 +21,7 @@ _HOMES = {
     "ElasticNet": "core.penalties",
     "Firth": "core.penalties",
     "Fit": "api.result",
+    "Parameter": "core.parameters",
     "ParquetFiles": "files.parquet",
     "Status": "core.status",
     "bootstrap": "api.statistic",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from jaxlogit.api.table import odds_ratio_table
     from jaxlogit.api.tools import check_derivatives, evaluate
     from jaxlogit.core import losses
+    from jaxlogit.core.parameters import Parameter
     from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
     from jaxlogit.core.status import Status
     from jaxlogit.derivatives import closed_form
@@ -88,6 +90,7 @@ __all__ = [
     "ElasticNet",
     "Firth",
     "Fit",
+    "Parameter",
     "ParquetFiles",
     "SeparationError",
     "Status",

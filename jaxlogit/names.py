@@ -110,3 +110,10 @@ def match_case(formula: str, columns: Iterable[str]) -> str:
         return f"`{column}`" if was_quoted else column
 
     return replace_names(formula, respell)
+
+
+def position(name: Any, names: tuple[str, ...]) -> int:
+    if name not in names:
+        hint = nearest(name, names) or f" They are {listing(names)}."
+        raise DataError(f"The model has no coefficient named {name!r}.{hint}")
+    return names.index(name)

@@ -70,12 +70,16 @@ class Bootstrap(Effects):
         return fitted.labelled(np.ma.filled(kept, np.nan), "selected")
 
     @in_float64
-    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+    def conf_int(
+        self, method: str | None = None, level: float = 0.95, *, terms: Any = None
+    ) -> pd.DataFrame:
         """Intervals for the coefficients: "bca" (the default), "percentile" or "basic".
 
         The default for a penalised fit is "debiased". A Firth fit has none: use its own profile.
         """
-        return self._table(self._coefficient_interval(method, level).limits)
+        limits, bounds = self._coefficient_interval(method, level).limits, self._fitted.model.bounds
+        table = self._table(np.clip(limits, *bounds.T[..., None]))
+        return table if terms is None else table.loc[self._fitted.chosen(terms)]
 
     @in_float64
     def monte_carlo_error(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:

@@ -76,17 +76,23 @@ def attempt(
 
 @in_float64
 def log_probabilities(loss: Any, z: np.ndarray) -> np.ndarray:
-    """Rows × classes. A loss that is not a likelihood has its z read as log-odds."""
+    """Rows × classes. A custom loss gives the mean that it implies, as far as that is a probability."""
     if z.ndim == 2:
         return special.log_softmax(z, axis=1)
     if is_logistic(loss):  # SciPy compiles nothing for a new number of rows
         return special.log_expit(np.column_stack([-z, z]))
-    return family_of(loss).log_chances(z[None]).T.copy()
+    family = family_of(loss)
+    logs = family.log_chances(z[None]).T.copy()
+    if family.scale == "log":
+        risks = np.exp(np.minimum(logs[:, 1], 0))
+        return np.log(np.maximum(np.column_stack([1 - risks, risks]), 1e-300))
+    return logs
 
 
+@in_float64
 def scores(loss: Any, z: np.ndarray) -> np.ndarray:
     """Positive where the event is the likelier outcome: z if that holds for z, else log-odds."""
-    if z.ndim == 2 or is_logistic(loss):
+    if z.ndim == 2 or is_logistic(loss) or not family_of(loss).has_mean:
         return z
     against, in_favour = log_probabilities(loss, np.zeros(1))[0]
     return z if abs(in_favour - against) < 1e-12 else np.diff(log_probabilities(loss, z))[:, 0]

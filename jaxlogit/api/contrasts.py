@@ -21,7 +21,13 @@ def as_estimand(fitted: Fitted, what: Any) -> tuple[Estimand, pd.Index]:
     """The estimand, and a name for each of its values."""
     if callable(what):
         function = _from_callable(fitted, what)
-        index = pd.RangeIndex(len(function.linearised(fitted.estimate.coef)[0]))
+        value, slopes = function.linearised(at := fitted.estimate.coef)
+        index, points = (
+            pd.RangeIndex(len(value)),
+            np.outer([1, -3, 40], at + np.cos(range(len(at)))),
+        )
+        if np.allclose(function.values(points), points @ slopes.T, 1e-12, 1e-12):
+            function = Linear(slopes)
     elif isinstance(what, Mapping | pd.Series) and len(what):
         what = dict(what)
         nested = all(isinstance(value, Mapping | pd.Series) for value in what.values())

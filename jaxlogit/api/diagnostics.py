@@ -52,6 +52,8 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
         fitted.model,
         fitted.estimate.sample.n_rows,
     )
+    if block.group is not None:
+        raise DataError("This likelihood is of groups, so no row has an influence of its own.")
     assert fitted.data is not None
     assert fitted.solved is not None
     weights, index = weights_of(block), row_index(fitted.data)
@@ -76,7 +78,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
         plan = resamples.Plan(group, without, n, "leave one out")
         refits = resamples.run(fitted, plan, variation=1 / group.counts.sum())
         refitted = labelled(refits.linear(fitted.model.reported) + fitted.blank)
-    if model.family.is_likelihood and model.family.has_event and not model.is_shrunk:
+    if model.family.has_expected_information and model.family.has_event and not model.is_shrunk:
         is_sampled = fitted.estimate.sample.weight_kind == "sampling"
         unit = float(weights[weights > 0].mean()) if is_sampled else 1.0
         table = pd.DataFrame(influence.diagnostics(fitted.solved, block, each, unit), index)

@@ -17,6 +17,8 @@ from jaxlogit.api.odds_by_value import Comparisons, comparisons
 from jaxlogit.api.wald_tests import with_bases_joined
 from jaxlogit.data.chunks import with_intercept
 from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
+from jaxlogit.fitting.model import Model
 from jaxlogit.inference import effects
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches
@@ -45,7 +47,9 @@ class Effects(Stored, abc.ABC):
     _fitted: Fitted
 
     @abc.abstractmethod
-    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame: ...
+    def conf_int(
+        self, method: str | None = None, level: float = 0.95, *, terms: Any = None
+    ) -> pd.DataFrame: ...
 
     @abc.abstractmethod
     def _infer(
@@ -80,6 +84,7 @@ class Effects(Stored, abc.ABC):
         by: Any = None,
         at: Any = None,
         reference: Any = None,
+        terms: Any = None,
     ) -> pd.DataFrame:
         """exp(coefficient) with its interval. `per={"lwt": 10}` gives it for ten units of lwt.
 
@@ -90,33 +95,67 @@ class Effects(Stored, abc.ABC):
             above the median against the median.
         by: other columns to give the odds ratio at, or a dict of their values: by default their
             levels or quartiles. Any column that interacts with `of` is among them unasked.
+        terms: only these terms or coefficients.
         """
         fitted = self._fitted
         scales.require_odds(fitted)
         if of is not None:
+            if terms is not None:
+                raise DataError("of= chooses the column already, so leave out terms=.")
             rows = FittedRows(self._with_rows, "odds_ratios(of=)")
             return self._compared(comparisons(rows, of, by, at, reference, per), method, level)
         if any(option is not None for option in (by, at, reference)):
             raise DataError("by, at and reference need the column to compare, as in of='age'.")
-        table = self.conf_int(method, level)
-        table.insert(0, "odds_ratio", fitted.coef)
-        table = scales.exponentiate(fitted, table, per)
-        table[["lower", "upper"]] = np.sort(table[["lower", "upper"]], axis=1)  # for negative units
-        return with_bases_joined(fitted, table)
+        return with_bases_joined(self._fitted, self._ratios(method, level, per, terms))
+
+    def risk_ratios(
+        self,
+        method: str | None = None,
+        level: float = 0.95,
+        per: Mapping[str, float] | None = None,
+        *,
+        terms: Any = None,
+    ) -> pd.DataFrame:
+        """As `odds_ratios`, where z is the log of the mean, as with loss="poisson"."""
+        if not self._fitted.model.family.is_log_linear:
+            raise DataError('These are not log risk ratios. Use risks(), or loss="poisson".')
+        return with_bases_joined(self._fitted, self._ratios(method, level, per, terms))
+
+    def _ratios(self, method: str | None, level: float, per: Any, terms: Any) -> pd.DataFrame:
+        fitted, model = self._fitted, self._fitted.model
+        chosen = fitted.chosen(terms) & model.is_effect
+        if terms is not None and not chosen.any():
+            raise DataError("Only the formula's slopes have ratios. Use conf_int() for the others.")
+        has_bounds = terms is None and np.isfinite(model.bounds).any() and chosen.any()
+        labels = (
+            model.index[chosen] if has_bounds else terms
+        )  # which spares a bounded one's profile
+        limits = np.full((len(chosen), 2), np.nan)
+        limits[fitted.chosen(labels)] = self.conf_int(method, level, terms=labels)
+        table = pd.DataFrame(np.column_stack([fitted.coef, limits]), model.index)
+        table = scales.exponentiate(fitted, table, per).loc[chosen[model.is_effect]]
+        table.iloc[:, 1:] = np.sort(table.iloc[:, 1:], axis=1)  # for negative units
+        return table.set_axis([model.family.ratio, "lower", "upper"], axis=1)
 
     @in_float64
     def _compared(self, found: Comparisons, method: str | None, level: float) -> pd.DataFrame:
         model, (differences, index, reference) = self._fitted.model, found
-        count = len(model.functionals) // model.width
+        rows, outcomes = _on_outcomes(model, differences)
+        count = len(rows) // len(differences)
         is_same = np.tile(~differences.any(axis=1), count)
         is_known = np.tile(self._fitted.estimate.is_estimable(differences), count)
         if not len(asked := np.flatnonzero(is_known & ~is_same)):
             raise DataError("No value differs from the reference in a way that the data can tell.")
-        rows = np.kron(np.eye(count), differences)[asked] @ model.functionals
-        table = self._infer(effects.Linear(rows), method, level)
+        table = self._infer(effects.Linear(rows[asked]), method, level)
         table = table.set_axis(asked).reindex(range(len(is_same)))
         table.loc[is_same, ["estimate", "se", "lower", "upper"]] = 0.0
-        index = _expanded(model.family.coef_index(tuple(map(str, range(len(index))))), index)
+        if outcomes is not None:
+            index = _expanded(
+                pd.MultiIndex.from_product(
+                    [outcomes, range(len(index))], names=[outcomes.name, None]
+                ),
+                index,
+            )
         return scales.from_log_scale(table.set_axis(index), "odds_ratio").assign(
             reference=reference
         )
@@ -161,6 +200,7 @@ class Effects(Stored, abc.ABC):
         by: one or several columns, or an array, whose subgroups are each averaged apart.
         """
         rows, family = FittedRows(self._with_rows, "risks()"), self._fitted.model.family
+        _require_positive_mean(family)
         settings, n_events = rows.exposures(exposure, values), len(family.events)
         changes = settings.to_frame().to_dict("records")
 
@@ -188,7 +228,7 @@ class Effects(Stored, abc.ABC):
         shown = (settings, settings[1:], settings[1:])
         risks, ratios, differences = _by_subgroup(rows, by, of_subgroup)
         return Risks(
-            scales.from_log_odds(risks, "risk"),
+            scales.to_mean(risks, "risk", family),
             scales.from_log_scale(ratios, "risk_ratio"),
             differences.rename(columns={"estimate": "risk_difference"}),
         )
@@ -209,6 +249,7 @@ class Effects(Stored, abc.ABC):
         `by` and `fixed_covariates` are as for `risks`.
         """
         rows = FittedRows(self._with_rows, "marginal_effects()")
+        _require_positive_mean(rows.model.family)
         if columns is None:
             columns = list(filter(rows.is_continuous, rows.names))
         columns = [columns] if isinstance(columns, str) else list(columns)
@@ -229,27 +270,60 @@ class Effects(Stored, abc.ABC):
 
     @in_float64
     def predict_interval(
-        self, new: Any = None, *, offset: Any = None, method: str | None = None, level: float = 0.95
+        self,
+        new: Any = None,
+        *,
+        offset: Any = None,
+        method: str | None = None,
+        level: float = 0.95,
+        population: bool = False,
     ) -> pd.DataFrame:
-        """Predicted probabilities with intervals, which are computed on the log-odds scale."""
+        """Predicted probabilities with intervals, which are computed on the log-odds scale.
+
+        With random effects they are population-averaged, so known groups need `population`.
+        """
+        if prediction.known_groups(self._fitted, new, population) is not None:
+            raise DataError(
+                "These rows are in fitted groups, whose predictions have no interval. Pass "
+                "population=True for population-averaged risks, or see .random_effects."
+            )
         model, n_events = self._fitted.model, len(self._fitted.model.family.events)
         X, offset, index = prediction.new_rows(self._fitted, new, offset)
         offset = np.zeros(X.shape[0]) if offset is None else offset
         is_known = ~np.isnan(X.sum(axis=1) + offset)
         if not len(known := np.flatnonzero(is_known)):
             raise DataError("There is no complete row to give an interval for.")
-        tables = []
+        tables, family = [], model.family
+        # A mean that stops short of 0 or 1 is far from linear in its own log-odds.
+        by_z = family.n_predictors == 1 and family.scale == "odds" and not family.has_odds
+        by_z &= family.mean_range not in (None, (0, 1)) or not family.is_likelihood
         for some in batches(len(known), 8.0 * n_events * self._cells_for_each_value, 2**26):
             rows = with_intercept(X[known[some]], model.intercept), offset[known[some]]
             tables.append(self._infer(effects.PredictedLogOdds(model, *rows), method, level))
+            if by_z:
+                z = self._infer(effects.Predictors(model, *rows), method, level)[["lower", "upper"]]
+                logs = family.log_chances(np.clip(z.to_numpy().T[:, None], -1e6, 1e6))
+                tables[-1][["lower", "upper"]] = np.sort(logs[:, 1] - logs[:, 0], axis=0).T
         places = np.repeat(is_known, n_events)
         table = pd.concat(tables).set_axis(np.flatnonzero(places)).reindex(range(len(places)))
         table = table.set_axis(model.family.by_event(index, first=False))
-        return scales.from_log_odds(table, "probability")
+        return scales.to_mean(table, "probability", family)
 
     @property
     def _cells_for_each_value(self) -> int:
         return 3 * self._fitted.model.size
+
+
+def _require_positive_mean(family: Family) -> None:
+    if family.scale == "identity":
+        raise DataError("This mean can be negative, so it is no risk. Use contrast() on the terms.")
+
+
+def _on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
+    """The change in each log-odds from some changes of the columns, and whose log-odds they are."""
+    predictors, outcomes = model.family.log_odds_of(differences.any(axis=0))
+    rows = model.from_predictors(predictors[:, None, :, None] * differences[:, None, :])
+    return rows.reshape(-1, model.size), outcomes
 
 
 def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> effects.Estimand:

@@ -1,22 +1,26 @@
 """`fit`: from a formula or arrays to a `Fit`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxlogit.api import options
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
+from jaxlogit.api.structure import Likelihood
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
 from jaxlogit.data.suspects import cause_of_separation
-from jaxlogit.errors import ConvergenceError, SeparationError, warn
-from jaxlogit.families.lookup import family_of
+from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
 from jaxlogit.fitting.divergence import diverging
-from jaxlogit.fitting.problem import set_up
+from jaxlogit.fitting.joint import JointProblem, set_up_any
+from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.inference.estimate import Estimate
 from jaxlogit.names import listing
@@ -31,6 +35,13 @@ def fit(
     loss: Any = "logistic",
     penalty: Any = None,
     intercept: bool = True,
+    parameters: Mapping[str, Any] | None = None,
+    within: Any = None,
+    fixed: Mapping[str, float] | None = None,
+    mean: Any = None,
+    levels: Sequence[Any] | None = None,
+    nonparallel: Sequence[str] | None = None,
+    nodes: int | None = None,
     event: Any = None,
     reference: Any = None,
     trials: Any = None,
@@ -52,7 +63,13 @@ def fit(
 ) -> Fit:
     """Fit a model: `fit(formula, table)` or `fit(X, y)`. Per-row values are arrays or column names.
 
-    loss: "logistic", "softmax", "probit", "cloglog", or a JAX function (z, y) -> scalar.
+    loss: "logistic", "softmax", "probit", "cloglog", "poisson", "ordinal", "ordinal_probit",
+        "conditional", or a JAX function (z, y) -> scalar. "(1 | group)" adds random effects.
+    parameters: further keywords of that function, each a formula or a `Parameter`.
+    within: the groups whose rows the loss takes together, such as matched sets.
+    fixed: values at which to hold coefficients. mean: a function of z, if the loss implies none.
+    levels, nonparallel: an ordinal outcome's order; the terms with a slope for each threshold.
+    nodes: of the quadrature for each random effect. By default, as many as it takes.
     penalty: `L2`, `L1`, `ElasticNet`, `Firth`, or a smooth JAX function coef -> scalar.
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
@@ -74,7 +91,7 @@ def fit(
     lwt          0.88   0.78   0.99
     smoke        1.97   1.04   3.72
     """
-    family = family_of(loss)
+    likelihood = Likelihood(loss, mean, parameters, fixed, within, levels, nonparallel, nodes)
     dataset = prepare_survey(
         model,
         data,
@@ -83,7 +100,6 @@ def fit(
         subset,
         cov == "survey",
         intercept=intercept,
-        multiclass=not family.has_event,
         event=event,
         reference=reference,
         trials=trials,
@@ -91,15 +107,16 @@ def fit(
         freq_weights=freq_weights,
         sampling_weights=sampling_weights,
         cluster=cluster,
+        **likelihood.reading,
     )
-    specified = options.specify(dataset, family, penalty)
+    specified = options.specify(dataset, likelihood.family(dataset), penalty)
     kind = options.covariance_kind(cov, specified, dataset)
     method = Solver(solver, batch_size, max_steps, tol, seed)
     options.check_solver(method, specified, dataset)
     if devices is not None:
         options.check_devices(devices, specified, dataset)
     start = options.initial_coef(init, specified, dataset)
-    problem = set_up(specified, single_trials(dataset.blocks))
+    problem = set_up_any(specified, single_trials(dataset.blocks))
     return finish(dataset, solve(problem, method, start, devices=devices), kind)
 
 
@@ -109,14 +126,21 @@ def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:
     if aliased.any():
         names = list(itertools.compress(model.design.names, aliased))
         warn(f"Redundant given the columns before them, and so reported as NaN: {listing(names)}.")
-    return Fit(Fitted(model, Estimate.of(solved, dataset, cov_kind), dataset, solved))
+    problem, figures = solved.problem, {}
+    if isinstance(problem, JointProblem):
+        (units,), at = problem.objective.blocks, (solved.theta, solved.coef, problem.basis.mixing)
+        figures = problem.family.figures(units, *at, dataset)
+    return Fit(Fitted(model, Estimate.of(solved, dataset, cov_kind), dataset, solved, figures))
 
 
 def require_estimate(dataset: Dataset, solved: Solved) -> None:
     model = solved.problem.model
     if solved.cone is not None:
-        moves = model.by_predictor(diverging(model, solved.cone))[~model.family.anchored]
-        terms = list(itertools.compress(model.labels, moves.ravel()))
+        terms = list(
+            itertools.compress(model.labels, model.reported(diverging(model, solved.cone) * 1.0))
+        )
+        if isinstance(solved.cone, Limit):
+            raise _without_limit(model, solved.cone, terms)
         remedy = cause_of_separation(dataset, terms) or (
             "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
         )
@@ -129,3 +153,18 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         raise ConvergenceError(
             f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
         )
+
+
+def _without_limit(model: Model, limit: Limit, terms: list[str]) -> Exception:
+    if terms:
+        return SeparationError(
+            f"The data are separated: the loss keeps falling as {listing(terms, limit=12)} "
+            f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
+            "Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or bounds.",
+            terms,
+        )
+    unseen = (np.abs(limit.flat) > limit.rounding).any(axis=1)
+    return DataError(
+        f"The data cannot tell apart the values of {listing(list(itertools.compress(model.labels, unseen)))}: "
+        "they can change with no change in the loss. Leave one out, or hold it with fixed=."
+    )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxlogit.api import options
+from jaxlogit.api.labels import Labels
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.frames import COPY_BELOW_CELLS
 from jaxlogit.errors import DataError
@@ -56,7 +57,31 @@ class Fitted:
     @property
     def se(self) -> np.ndarray:
         reported = self.model.reported(self.root).T
-        return np.where(np.isnan(self.df), np.nan, np.sqrt(np.vecdot(reported, reported)))
+        return np.where(
+            np.isnan(self.df) | self.is_held, np.nan, np.sqrt(np.vecdot(reported, reported))
+        )
+
+    @functools.cached_property
+    def is_held(self) -> Any:
+        """Which coefficients are fixed, on a bound, or left undefined by one that is."""
+        model, root = self.model, self.estimate.root
+        if model.family.layout is None:
+            return np.False_
+        on_bound = (self.estimate.coef[:, None] == model.bounds).any(axis=1)
+        is_still = root is not None and ~root.any(axis=0) & ~np.isnan(self.blank)
+        return ~np.isnan(model.fixed) | on_bound | is_still
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the loss shows that it is one, or cov="model" says so."""
+        return self.model.family.is_likelihood or self.estimate.cov_kind == "model"
+
+    def chosen(self, terms: Any) -> np.ndarray:
+        """Which reported coefficients belong to some terms, or have those names themselves."""
+        chosen = np.full(len(self.blank), terms is None)
+        if terms is not None:
+            chosen[Labels(self.model).chosen(list(self.model.index), terms)] = True
+        return chosen
 
     @property
     def missing_information(self) -> np.ndarray:

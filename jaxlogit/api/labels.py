@@ -34,8 +34,17 @@ class Labels:
         self.terms = {term: self._named(term, term) for term in design.terms}
         self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
         self._variables: dict[str, str] = {}
-        if isinstance(design, FormulaDesign):
-            self._describe(design)
+        if isinstance(main := getattr(design, "main", design), FormulaDesign):
+            self._describe(main)
+        if (layout := model.family.layout) is not None:
+            for name, j in zip(layout.names, layout.columns, strict=True):
+                own = self.columns[column := design.names[j]]
+                cut = name.removesuffix(f":{column}")  # a threshold, alone or with its own slope
+                text = (
+                    own.label if name == column else name if cut == name else f"{cut}: {own.label}"
+                )
+                term = next((t for t, places in design.terms.items() if j in places), name)
+                self.columns[name] = own._replace(term=term, label=self._named(name, text))
         for name in itertools.chain(*design.variables.values() if given else ()):  # flags' levels
             self.known |= dict.fromkeys([name, *(f"{name}[{v}]" for v in (0, 1, False, True))])
         _require_known(self.given, self.known, "labels")

@@ -9,22 +9,25 @@ from scipy.special import chdtrc, xlogy
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Lazily, weights_of, with_intercept
-from jaxlogit.errors import ConvergenceError, DataError
+from jaxlogit.errors import ConvergenceError, DataError, warn
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import by_row, rank
+from jaxlogit.fitting.joint import set_up_any
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import expand_at, solve
 from jaxlogit.inference import profile
+from jaxlogit.names import listing
 from jaxlogit.runtime.memory import require_memory
 
 
 def require_likelihood(fitted: Fitted, what: str) -> None:
     if fitted.estimate.n_imputations:
         raise DataError(f"A pooled fit has no {what}. Use wald_tests() or joint_test().")
-    if not fitted.model.family.is_likelihood:
+    if not fitted.is_likelihood:
         raise DataError(
             f"There is no {what}: the loss is not a likelihood, since exp(−loss) does not sum to 1 "
-            "over the outcomes. Use Wald or bootstrap intervals."
+            "over the outcomes. Use Wald or bootstrap intervals or, if it is one but for a "
+            "constant, say so with cov='model'."
         )
 
 
@@ -57,9 +60,17 @@ def grouping_terms(fitted: Fitted) -> np.ndarray:
     )
 
 
+def has_null_model(fitted: Fitted) -> bool:
+    model = fitted.model
+    is_simple = model.intercept and not model.has_offset and not model.family.has_event
+    return model.family.layout is None or is_simple
+
+
 def null_loss(fitted: Fitted) -> float:
     """The summed loss with only the intercept and the offset."""
     model, totals = fitted.model, fitted.estimate.outcomes
+    if not has_null_model(fitted):
+        raise DataError("This model has no null deviance. Fit the null model, and use compare().")
     if model.intercept and not model.has_offset:
         return -float(np.sum(xlogy(totals, totals / totals.sum())))
     return fitted.figure("null loss", lambda: _fitted_null_loss(fitted))
@@ -80,16 +91,55 @@ def _fitted_null_loss(fitted: Fitted) -> float:
     return float(solved.end.here.value * problem.total)
 
 
-def profile_intervals(fitted: Fitted, level: float) -> np.ndarray:
+def profiled(fitted: Fitted) -> np.ndarray:
+    """The coefficients whose default interval is the profile."""
+    model, estimate = fitted.model, fitted.estimate
+    is_bounded = np.isfinite(model.bounds).any(axis=1)
+    return model.is_firth | is_bounded & (
+        estimate.cov_kind == "model" and not estimate.n_imputations
+    )
+
+
+def profile_intervals(fitted: Fitted, level: float, chosen: np.ndarray) -> np.ndarray:
     require_plain_likelihood(fitted, "profile interval")
+    model, name = fitted.model, f"profile {float(level)!r}"
+    if name in fitted.figures:
+        return fitted.figures[name][chosen]
 
     def find() -> np.ndarray:
-        limits, present = fitted.coef[:, None] + np.zeros(2), ~np.isnan(fitted.blank)
-        solved = fitted.solution("A profile interval")
-        limits[present] += profile.profile_limits(solved, fitted.model.functionals[present], level)
-        return limits
+        present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
+        limits, solved = np.full((len(chosen), 2), np.nan), fitted.solution("A profile interval")
+        rows = model.functionals[chosen & present]
+        limits[chosen & present] = profile.profile_limits(solved, rows, level)
+        return np.clip(limits + fitted.coef[:, None], *model.bounds.T[..., None])[chosen]
 
-    return fitted.figure(f"profile {float(level)!r}", find).copy()
+    return fitted.figure(
+        name if chosen.all() else f"{name} of {np.flatnonzero(chosen).tolist()}", find
+    ).copy()
+
+
+def is_profiled(fitted: Fitted, rows: np.ndarray, method: str | None) -> bool:
+    """By default, a contrast's interval agrees with that of the coefficients that it reads."""
+    if method is not None or fitted.model.family.layout is None:
+        return method == "profile" or (method is None and fitted.model.is_firth)
+    return bool(_is_single(rows).all() and (rows @ profiled(fitted)).all())
+
+
+def profile_contrasts(fitted: Fitted, rows: np.ndarray, level: float) -> dict[str, np.ndarray]:
+    require_plain_likelihood(fitted, "profile interval")
+    solved, model = fitted.solution("A profile interval, unlike method='wald',"), fitted.model
+    layout, p = model.family.layout, np.full(len(rows), np.nan)
+    is_curved = rows[:, [] if layout is None else layout.curved].any(axis=1)
+    if (is_curved & ~_is_single(rows)).any() or rows[:, ~np.isnan(model.fixed)].any():
+        raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
+    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(solved, rows, level)
+    if (tested := ~is_curved & rows.any(axis=1)).any():
+        p[tested] = chdtrc(1, _ratios(fitted, list(rows[tested, None])))
+    return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
+
+
+def _is_single(rows: np.ndarray) -> np.ndarray:
+    return (np.count_nonzero(rows, axis=1) == 1) & (rows.sum(axis=1) == 1)
 
 
 def coefficient_tests(fitted: Fitted) -> np.ndarray:
@@ -105,7 +155,7 @@ def coefficient_tests(fitted: Fitted) -> np.ndarray:
 
 def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
     """For each term that no interaction contains, the contrasts that are zero without it."""
-    design, family, null_space = fitted.model.design, fitted.model.family, fitted.estimate.null
+    design, null_space = fitted.model.design, fitted.estimate.null
     parts = design.parts
     terms = [term for term in parts if not any(parts[term] < other for other in parts.values())]
     hypotheses = {}
@@ -117,8 +167,9 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
         rows = np.zeros((len(columns), len(design.names)))
         rows[:, columns] = axes.T
         rows = rows[np.linalg.matrix_rank(null) if null.any() else 0 :]
-        hypotheses[term] = np.kron(family.reporting, rows)
-    return hypotheses
+        hypotheses[term] = fitted.model.on_each_predictor(rows)
+    is_plain = fitted.model.family.layout is None
+    return {term: rows for term, rows in hypotheses.items() if len(rows) or is_plain}
 
 
 def term_tests(fitted: Fitted) -> pd.DataFrame:
@@ -131,6 +182,29 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     return pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
 
 
+def parallel_tests(fitted: Fitted) -> pd.DataFrame:
+    model, tests = fitted.model, {}
+    families = {
+        k: model.family.with_free_slopes(v) for k, v in {"": (), **model.design.terms}.items()
+    }
+    require_plain_likelihood(fitted, "likelihood-ratio test")
+    solved = fitted.solution("parallel_tests()")
+    for term, family in families.items():
+        wider = replace(model, family=family)
+        if wider.size > model.size:
+            problem = set_up_any(wider, solved.problem.blocks)
+            start, cells = np.zeros(wider.size), family.layout.cells  # pyright: ignore
+            start[cells] = model.by_predictor(solved.coef) * family.layout.signs[cells]  # pyright: ignore
+            found = solve(problem, init=start)
+            rise = 2 * problem.total * (solved.end.here.value - found.end.here.value)
+            df = int(problem.free.sum()) - fitted.estimate.n_free
+            tests[term] = (np.nan if found.status else max(rise, 0), df)
+    table = pd.DataFrame(list(tests.values()), pd.Index(list(tests)), pd.Index(["chi2", "df"]))
+    if failed := [term for term, (chi2, _) in tests.items() if np.isnan(chi2)]:
+        warn(f"With slopes for each threshold, the data are separated by {listing(failed)}: NaN.")
+    return table.assign(p=chdtrc(table["df"].to_numpy(float), table["chi2"].to_numpy(float)))
+
+
 def compare(first: Fitted, second: Fitted) -> pd.Series:
     small, large = sorted((first, second), key=lambda fitted: fitted.estimate.n_free)
     for fitted in (small, large):
@@ -140,7 +214,8 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."
             )
     a, b = small.rows("Comparing fits"), large.rows("Comparing fits")
-    if not np.array_equal(_observations(a), _observations(b)):
+    is_regrouped = not (a.group is None or b.group is None or np.array_equal(a.group, b.group))
+    if is_regrouped or not np.array_equal(_observations(a), _observations(b)):
         raise DataError(
             f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
             "If values are missing, fit both to the rows that are complete for the larger model."
@@ -148,21 +223,60 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if not _same_loss(small.model.family, large.model.family):
         raise DataError("The fits use different losses, so neither is nested in the other.")
     df = large.estimate.n_free - small.estimate.n_free
-    if df == 0 or not _spans(b, large.model.intercept, a, small.model.intercept):
+    (a, first, few), (b, second, many) = _parts(small, a), _parts(large, b)
+    if df == 0 or not (_spans(b, second, a, first) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
-    return pd.Series({"chi2": chi2, "df": df, "p": chdtrc(df, chi2)})
+    p = chdtrc(df, chi2)
+    # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
+    bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
+    if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
+        p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
+    return pd.Series({"chi2": chi2, "df": df, "p": p})
+
+
+def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]:
+    """The formula's own free columns, with the fixed ones as an offset, and whether they have an
+    intercept. Then each other coefficient's fixed value or NaN, and its column."""
+    model, layout = fitted.model, fitted.model.family.layout
+    if layout is None:
+        return block, model.intercept, {}
+    X, fixed, columns = with_intercept(block.X, model.intercept), model.fixed, layout.columns
+    is_main = model.is_effect | (columns < model.intercept)
+    is_alone = is_main & (np.bincount(columns)[columns] == 1)
+    others = {layout.names[i]: (fixed[i], X[:, columns[i]]) for i in np.flatnonzero(~is_alone)}
+    held = is_alone & ~np.isnan(fixed)
+    offset = X[:, columns[held]] @ fixed[held] + (0 if block.offset is None else block.offset)
+    free = np.unique(columns[is_main & ~held])
+    intercept = model.intercept and 0 not in columns[held]
+    return block._replace(X=X[:, free[free >= model.intercept]], offset=offset), intercept, others
+
+
+def _holds(large: dict[str, tuple], small: dict[str, tuple]) -> bool:
+    """Whether the large model's other coefficients can take every value of the small one's."""
+    same = all(k in large and np.allclose(large[k][1], column) for k, (_, column) in small.items())
+    return same and all(np.isnan(v) or v == small.get(k, (0,))[0] for k, (v, _) in large.items())
 
 
 def _observations(block: Block) -> np.ndarray:
-    trials = np.ones(len(block.y)) if block.trials is None else block.trials
-    return np.stack([block.y, trials, weights_of(block)])
+    trials = block.size if block.trials is None else block.trials
+    return np.stack(
+        [block.y, np.ones(len(block.y)) if trials is None else trials, weights_of(block)]
+    )
 
 
 def _same_loss(a: Family, b: Family) -> bool:
+    if a.layout is not None or b.layout is not None:
+        z = np.linspace(-2, 2, 5)
+        return a.given == b.given and (
+            isinstance(a.given, str)
+            or a.layout is None
+            or b.layout is None
+            or np.allclose(a.probe(z), b.probe(z))
+        )
     probe = np.sin(np.arange(5.0 * a.n_predictors)).reshape(-1, 5) * 2
     return a.n_predictors == b.n_predictors and np.allclose(
         a.log_chances(probe), b.log_chances(probe)

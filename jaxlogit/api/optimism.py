@@ -17,6 +17,8 @@ from jaxlogit.runtime.threads import batches, in_threads
 
 def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.DataFrame:
     model = fitted.model
+    if model.family.outcome.is_number or fitted.rows("The bootstrap").group is not None:
+        raise DataError("validate() is for independent rows with a binary outcome.")
     if not model.family.has_event:
         raise DataError(
             "validate() is for a binary outcome. For softmax, cross-validate with jl.fit_path."

@@ -13,22 +13,30 @@ from jaxlogit.core import penalties
 from jaxlogit.core.arguments import flatten, on_flat
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import Firth, Shrinkage
-from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import is_sparse
 from jaxlogit.errors import DataError
-from jaxlogit.families.custom import traced
 from jaxlogit.families.family import Family
+from jaxlogit.families.traits import traced
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.inference import covariance, leverage
-from jaxlogit.names import listing, nearest
+from jaxlogit.names import listing, position
 from jaxlogit.runtime.memory import require_memory
 
 
 def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     design, family = dataset.design, family.of(dataset.outcome)
     unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
+    if family.layout is not None and (
+        isinstance(penalty, Firth) or getattr(penalty, "l1_ratio", 0)
+    ):
+        raise DataError(
+            "This model takes only smooth penalties: jl.L2(alpha), or a function of the "
+            "coefficients. L1 and Firth's are for binary and softmax models with nothing fixed."
+        )
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
+        alpha[_without_slope(family)] = 0
         if not 0 <= _as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
         unpenalised, note = alpha == 0, _describe(penalty)
@@ -51,7 +59,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     offset = (dataset.has_offset, dataset.offset_column)
     model = Model(family, design, unpenalised, penalty, note, dataset.formula, *offset)
 
-    dense = int(unpenalised.sum() if model.is_wide else model.width) * family.n_predictors
+    dense = int(unpenalised.sum()) * family.n_predictors if model.is_wide else model.size
     remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
     need = 80.0 * dense**2 + 24.0 * dense**3 * model.is_firth
     require_memory(need, f"the Hessian of {dense:,} coefficients", remedy)
@@ -67,6 +75,30 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
 def named_penalty(penalty: Any) -> Any:
     """Firth's is the one that has no setting, so its name is enough."""
     return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
+
+
+def _without_slope(family: Family) -> list[int]:
+    """The columns of further intercepts, single parameters and random effects."""
+    layout = family.layout
+    if layout is None:
+        return []
+    further = [
+        j
+        for j, name in zip(layout.columns, layout.names, strict=True)
+        if name.endswith(":Intercept")
+    ]
+    return [*further, *layout.columns[layout.curved]]
+
+
+def require_nested(block: Block, labels: np.ndarray, role: str) -> None:
+    assert block.group is not None
+    of_group = np.empty(block.group.max() + 1, labels.dtype)
+    of_group[block.group] = labels
+    if np.any(of_group[block.group] != labels):
+        raise DataError(
+            f"{role} splits a group of rows that the likelihood takes together. Give a {role} "
+            "that holds whole groups, or leave it out."
+        )
 
 
 def _describe(penalty: Shrinkage) -> str:
@@ -104,13 +136,6 @@ def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
     return spread
 
 
-def position(name: Any, names: tuple[str, ...]) -> int:
-    if name not in names:
-        hint = nearest(name, names) or f" They are {listing(names)}."
-        raise DataError(f"The model has no coefficient named {name!r}.{hint}")
-    return names.index(name)
-
-
 def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
     for name in ("max_steps", "batch_size"):
         if getattr(solver, name) is not None:
@@ -121,7 +146,13 @@ def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
     if reason := solver.why_not(model.has_l1, model.is_firth):
         raise DataError(reason)
     if not solver.is_newton:
+        require_shared(model, "An optax solver")
         require_dense(dataset, "An optax solver")
+
+
+def require_shared(model: Model, what: str) -> None:
+    if model.family.layout is not None:
+        raise DataError(f"{what} is for binary and softmax models only. Use jl.core for this one.")
 
 
 def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
@@ -129,6 +160,7 @@ def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
     known = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and known and len(set(listed)) == len(listed)):
         raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
+    require_shared(model, "Sharing rows between devices")
     require_dense(dataset, "Sharing rows between devices")
     if model.is_wide:
         raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
@@ -153,7 +185,7 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     needs_sandwich = {
         "cluster": dataset.n_clusters is not None,
         "sampling_weights": dataset.weight_kind == "sampling",
-        "a loss that is not a likelihood": not model.family.is_likelihood,
+        "a loss that is not a likelihood": not model.family.is_likelihood and cov != "model",
     }
     cause = next((name for name, applies in needs_sandwich.items() if applies), None)
     is_few = needs_sandwich["cluster"] or needs_sandwich["sampling_weights"] or dataset.has_trials
@@ -166,7 +198,7 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
             "rare categories if the data are separated."
         )
     if kind in ("HC2", "HC3") and (
-        not model.family.has_event or dataset.n_clusters or not model.family.is_likelihood
+        not (model.family.has_event and model.family.has_expected_information) or dataset.n_clusters
     ):
         raise DataError(
             f"{kind} needs each row's leverage, so a binary likelihood and no cluster. "
@@ -179,7 +211,8 @@ def initial_coef(init: Any, model: Model, dataset: Dataset) -> np.ndarray | None
     """From the shape of `Fit.coef`. NaN, as for a redundant column, starts at zero."""
     if init is None:
         return None
-    names = dataset.design.names
+    layout = model.family.layout
+    names = dataset.design.names if layout is None else layout.names
     if isinstance(init, Mapping | pd.Series | pd.DataFrame) and not isinstance(
         getattr(init, "index", None), pd.RangeIndex
     ):
@@ -198,7 +231,7 @@ def initial_coef(init: Any, model: Model, dataset: Dataset) -> np.ndarray | None
             f"init must be finite and shaped like the coefficients, with a value for each of "
             f"{listing(names)}. It has shape {coef.shape}."
         )
-    return flatten(np.nan_to_num(coef))
+    return flatten(np.nan_to_num(coef)) if layout is None else coef
 
 
 def require_in_memory(dataset: Dataset, what: str) -> None:
@@ -242,9 +275,17 @@ def custom_penalty(penalty: Any, family: Family, width: int) -> tuple[CustomPena
     shape = family.coef_shape(width)
     function = on_flat(traced(penalty, "penalty", "(coef)", np.zeros(shape)), shape)
     pattern = np.random.default_rng(0).normal(size=np.prod(shape))
-    values, slopes, _ = penalties.derivatives(function, np.outer([0.1, -1, 30], pattern))
+    points = np.outer([0.1, -1, 30], pattern)
+    if family.layout is not None:  # inside any bounds
+        (low, high), curved = family.layout.bounds.T, family.layout.curved
+        gap = np.minimum(high - low, 1) / 4
+        points[:, curved] = np.clip(points[:, curved], low + gap, high - gap)
+    values, slopes, _ = penalties.derivatives(function, points)
     if not (np.isfinite(slopes).all() and np.isfinite(values).all()):
         raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")
+    if family.layout is not None:
+        pulled = np.bincount(family.layout.columns, slopes.any(axis=0), width)
+        return CustomPenalty(penalty, function), pulled == 0
     slopes = slopes.reshape(3, -1, width)
     unpenalised, shifted = ~slopes.any(axis=(0, 1)), np.abs(slopes.sum(axis=1))
     ignored = np.all(shifted <= 1e-13 * np.abs(slopes).sum(axis=1), axis=0)

@@ -12,6 +12,7 @@ from jaxlogit.api.result import Fit
 from jaxlogit.data.chunks import spaced_rows
 from jaxlogit.errors import DataError
 from jaxlogit.inference import imputations, wald
+from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.inference.effects import Estimand
 from jaxlogit.inference.imputations import BarnardRubin
 from jaxlogit.inference.satterthwaite import Satterthwaite
@@ -64,7 +65,9 @@ def pool(fits: Iterable[Fit]) -> Pooled:
     coefs = np.array([each.coef for each in estimates])
     within = np.linalg.qr(np.vstack([each.root for each in members]), "r") / np.sqrt(len(fits))
     between = imputations.between_root(coefs)
-    sources = tuple(s for e in estimates if isinstance(s := e.satterthwaite, Satterthwaite))
+    sources = tuple(
+        s for e in estimates if isinstance(s := e.satterthwaite, Satterthwaite | BetweenGroups)
+    )
     count = first.sample.n_rows if first.sample.weight_kind == "sampling" else first.total
     estimate = replace(
         first,

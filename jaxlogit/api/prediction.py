@@ -9,8 +9,11 @@ from jaxlogit.api.fitted import Fitted
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, with_intercept
+from jaxlogit.data.levels import Levels
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
+from jaxlogit.families.mixed import Mixed
+from jaxlogit.files.written import as_codes
 from jaxlogit.fitting.model import Model
 
 
@@ -47,6 +50,65 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
                 "fitted row. The data say nothing about them: redundant columns count as zero."
             )
     return X, offset, pd.RangeIndex(n) if frame is None else frame.index
+
+
+def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
+    """Each row's position among the groups with random effects, or −1. None if no row has one."""
+    family = fitted.model.family
+    if not isinstance(family, Mixed):
+        if population:
+            raise DataError("population= is for a model with random effects.")
+        return None
+    if population:
+        return None
+    if "random effects" not in fitted.figures:
+        raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
+    name, labels = family.structure.within, fitted.figures["random effects"][0]
+    rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
+    rows = frames.as_pandas(frames.as_rows(rows, predictors(fitted.model)))
+    if name not in rows.columns:
+        return None
+    levels, (codes, seen) = (
+        Levels(name, labels),
+        pd.factorize(as_codes(frames.column_of(rows, name))),
+    )
+    positions = (levels.position(label) for label in seen.tolist())
+    found = np.array([*(-1 if k is None else k for k in positions), -1])[codes]
+    return found if found.max(initial=-1) >= 0 else None
+
+
+def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | None) -> np.ndarray:
+    """What the link gives. A known group has its own effects, and any other the population's."""
+    model, coef, family = fitted.model, fitted.estimate.coef, fitted.model.family
+    if groups is None:
+        return family.log_chances(model.predictors(X, coef, offset))
+    assert isinstance(family, Mixed)
+    logs = family.given_effects(coef, X, offset, fitted.figures["random effects"][1][groups])
+    if (new := groups < 0).any():
+        logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
+    return logs
+
+
+def random_effects(fitted: Fitted) -> pd.DataFrame:
+    (labels, modes, errors), family = _of_mixed(fitted, "random effects"), fitted.model.family
+    assert isinstance(family, Mixed)
+    within, first = family.structure.within, family.structure.n_main
+    names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
+    names = names[: modes.shape[1]]
+    columns = pd.Index([*names, *(f"se({name})" for name in names)])
+    return pd.DataFrame(
+        np.hstack([modes, errors]), pd.Index(labels, name=within), columns
+    ).sort_index()
+
+
+def intraclass_correlation(fitted: Fitted) -> float:
+    return _of_mixed(fitted, "icc")
+
+
+def _of_mixed(fitted: Fitted, figure: str) -> Any:
+    if figure not in fitted.figures:
+        raise DataError("This needs one fit with a random term, as in 'y ~ x + (1 | group)'.")
+    return fitted.figures[figure]
 
 
 def row_index(data: Dataset) -> pd.Index:

@@ -1,6 +1,8 @@
 """From the options of a bootstrap to its resamples and their refits."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from jaxlogit.data.chunks import weights_of
 from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
+from jaxlogit.families.joint import Joint
 from jaxlogit.fitting.refit import Refits, Weighting, refit
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference import schemes
@@ -70,19 +73,34 @@ def drawn(
 
     strata = None if strata is None else labels(strata, "strata")
     cluster = block.cluster if cluster is None else pd.factorize(labels(cluster, "cluster"))[0]
+    if block.group is not None and kind != "parametric":
+        cluster = block.group if cluster is None else cluster
+        options.require_nested(block, cluster, "cluster")
     recipe = Recipe(kind, seed, cluster)
     scheme = scheme_name(kind, strata, cluster)
     if kind != "parametric":
         group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
         draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
         return Plan(group, draw(group, seed), n_resamples, scheme, recipe)
-    if scheme != kind or dataset.weight_kind == "sampling" or not fitted.model.family.is_likelihood:
+    if scheme != kind or dataset.weight_kind == "sampling" or not model.family.is_likelihood:
         raise DataError(
             "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
             "ignore clusters, strata and sampling_weights. Use kind='cases'."
         )
-    z = model.predictors(block.X, fitted.estimate.coef, block.offset)
-    group, weighting = schemes.parametric(block, np.exp(model.family.log_chances(z)).T, seed)
+    if model.family.outcome.is_number or model.family.mean is not None:
+        raise DataError(
+            "Outcomes are drawn only for events and classes, with no mean=. Use kind='cases'."
+        )
+    coef, simulate = fitted.estimate.coef, None
+    if block.group is not None and isinstance(model.family, Joint):
+        simulate = functools.partial(model.family.simulate, coef=coef, block=block)
+        simulate(np.random.default_rng(0))  # refuses now, if it cannot
+    chances = np.exp(model.family.log_chances(model.predictors(block.X, coef, block.offset))).T
+    if np.isnan(chances).any():
+        raise DataError(
+            "The nonparallel curves cross, so some chances are negative. Use kind='cases'."
+        )
+    group, weighting = schemes.parametric(block, chances, seed, simulate)
     return Plan(group, weighting, n_resamples, scheme, recipe)
 
 
@@ -96,6 +114,8 @@ def require_only_indices(n_resamples: Any, seed: int, kind: str, strata: Any, cl
 
 
 def given(block: Block, indices: Any) -> Plan:
+    if block.group is not None:
+        raise DataError("indices would split the groups of this likelihood. Draw them with seed=.")
     indices = _checked_indices(indices, len(block.y))
     group, weighting = schemes.by_index(block, indices)
     return Plan(group, weighting, len(indices), "given indices", Recipe("given", indices=indices))
@@ -105,7 +125,7 @@ def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
     """The weight that each fitted row has in each resample."""
     block, seed = fitted.rows("This effect"), recipe.seed
     if recipe.kind == "parametric":  # it draws only outcomes, so the covariates are drawn apart
-        group = schemes.population(block, True, None, None)
+        group = schemes.population(block, True, None, block.group)
     if recipe.indices is not None:
         weighting = schemes.by_index(block, recipe.indices)[1]
     else:
@@ -137,6 +157,7 @@ def run(
         options.require_count(batch_size, "batch_size")
         batch_size = min(batch_size, n_refits)
     if devices is not None:
+        options.require_shared(fitted.model, "Sharing resamples between devices")
         fitted.rows("Sharing resamples between devices", dense=True)
         if not len(devices):
             raise DataError("devices needs at least one device.")
@@ -154,7 +175,10 @@ def on_population(fitted: Fitted, group: Population) -> Solved:
     assert fitted.solved is not None
     problem = fitted.solved.problem
     same = group.rows is problem.block
-    return fitted.solved._replace(problem=problem if same else problem.on(group.rows))
+    problem = problem if same else problem.on(group.rows)
+    if group.unit is None and group.rows.group is not None:
+        problem = replace(problem, simulates=True)
+    return fitted.solved._replace(problem=problem)
 
 
 def count_endings(status: np.ndarray) -> dict[str, int]:

@@ -17,7 +17,7 @@ from jaxlogit.api.report import Report
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
-from jaxlogit.inference.effects import Estimand
+from jaxlogit.inference.effects import Estimand, Linear
 from jaxlogit.inference.row_means import with_sampled_rows
 from jaxlogit.runtime.precision import in_float64
 
@@ -55,7 +55,9 @@ class Fit(Effects):
         fitted = self._fitted
         if fitted.model.is_firth:
             return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
-        return fitted.labelled(wald.p_values(fitted.coef, fitted.se, fitted.df), "p")
+        p = wald.p_values(fitted.coef, fitted.se, fitted.df)
+        at_zero = (fitted.model.bounds[:, 0] < 0) & (fitted.model.bounds[:, 1] > 0)
+        return fitted.labelled(np.where(at_zero, p, np.nan), "p")  # compare() tests a bound
 
     @property
     def n_rows(self) -> int:
@@ -101,21 +103,40 @@ class Fit(Effects):
         return self._criterion("BIC", np.log(self._grouping[2]))
 
     @in_float64
-    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """Intervals for the coefficients: "wald", or "profile", which is the default for Firth."""
-        fitted = self._fitted
-        method = ("profile" if fitted.model.is_firth else "wald") if method is None else method
-        if method not in ("wald", "profile"):
+    def conf_int(
+        self, method: str | None = None, level: float = 0.95, *, terms: Any = None
+    ) -> pd.DataFrame:
+        """Intervals for the coefficients, or for some `terms`: "wald" or "profile".
+
+        The default is the profile for a Firth fit and for a bounded parameter, and otherwise Wald.
+        """
+        fitted, bounds = self._fitted, self._fitted.model.bounds
+        if method not in (None, "wald", "profile"):
             raise DataError(
                 f"method must be 'wald' or 'profile', not {method!r}. "
                 "Percentile, basic and BCa intervals come from fit.bootstrap()."
             )
         options.require_level(level)
-        if method == "profile":
-            limits = likelihood.profile_intervals(fitted, level)
-        else:
-            limits = wald.limits(fitted.coef, fitted.se, fitted.df, level)
-        return pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
+        chosen, limits = fitted.chosen(terms), bounds * np.nan
+        profiled = chosen & (likelihood.profiled(fitted) if method is None else method == "profile")
+        if (chosen & ~profiled).any():
+            limits = np.clip(
+                wald.limits(fitted.coef, fitted.se, fitted.df, level), *bounds.T[..., None]
+            )
+        if profiled.any():
+            limits[profiled] = likelihood.profile_intervals(fitted, level, profiled)
+        table = pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
+        return table if terms is None else table.loc[chosen]
+
+    @property
+    def random_effects(self) -> pd.DataFrame:
+        """For each group, the mode of its effects given its rows, and their errors."""
+        return prediction.random_effects(self._fitted)
+
+    @property
+    def icc(self) -> float:
+        """The intraclass correlation: the random effects' share of the latent variance."""
+        return prediction.intraclass_correlation(self._fitted)
 
     def summary(
         self,
@@ -133,15 +154,22 @@ class Fit(Effects):
         return summarise(self, method, level, per, labels=labels, terms=terms)
 
     @in_float64
-    def predict_proba(self, new: Any = None, *, offset: Any = None) -> Any:
+    def predict_proba(
+        self, new: Any = None, *, offset: Any = None, population: bool = False
+    ) -> Any:
         """The probability of the event for each new row, by default the fitted ones.
 
-        For softmax, a table with a column for each class. An incomplete row gives NaN.
+        For softmax or ordered levels, a table with a column for each. For a count or another
+        number, its mean. An incomplete row gives NaN.
+
+        With random effects, a fitted group has its own. A new group gets the mean over the
+        population, and with `population` every row does.
         """
-        model, coef = self._fitted.model, self._fitted.estimate.coef
+        fitted, family = self._fitted, self._fitted.model.family
         X, offset, index = prediction.new_rows(self._fitted, new, offset)
-        chances = np.exp(model.family.log_chances(model.predictors(X, coef, offset)))
-        return model.family.probabilities(chances, index)
+        groups = prediction.known_groups(fitted, new, population)
+        logs = prediction.predicted_logs(fitted, X, offset, groups)
+        return family.probabilities(family.means(logs), index)
 
     def predict(self, new: Any = None, threshold: float = 0.5, *, offset: Any = None) -> np.ndarray:
         """The event's label where its probability is at least `threshold`, and else the other.
@@ -149,6 +177,10 @@ class Fit(Effects):
         For softmax, the most probable class. An incomplete row gives None.
         """
         family = self._fitted.model.family
+        if family.outcome.is_number:
+            raise DataError(
+                "This outcome is a number, with no labels. predict_proba gives its mean."
+            )
         # Infinity is the threshold that `jl.evaluate` gives for "never predict the event".
         valid = np.asarray(threshold).dtype.kind in "iuf" and (
             0 <= threshold <= 1 or threshold == np.inf
@@ -214,6 +246,11 @@ class Fit(Effects):
         return wald_tests.joint_test(self._fitted, what)
 
     @in_float64
+    def parallel_tests(self) -> pd.DataFrame:
+        """For each term of an ordinal model, the likelihood-ratio test that one slope serves."""
+        return likelihood.parallel_tests(self._fitted)
+
+    @in_float64
     def compare(self, other: "Fit") -> pd.Series:
         """The likelihood-ratio test between this fit and a nested one, on the same rows."""
         if not isinstance(other, Fit):
@@ -247,17 +284,21 @@ class Fit(Effects):
     def _infer(
         self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
     ) -> pd.DataFrame:
-        if method not in (None, "wald"):
+        fitted, estimate = self._fitted, self._fitted.estimate
+        rows = estimand.functionals if isinstance(estimand, Linear) else None
+        if method not in (None, "wald") and (method != "profile" or rows is None):
             raise DataError(
-                f"A fit gives 'wald' intervals here, not {method!r}. Others need fit.bootstrap()."
+                f"A fit gives 'wald' intervals here, not {method!r}. A linear contrast has a "
+                "'profile' too, and the others need fit.bootstrap()."
             )
         options.require_level(level)
-        fitted, estimate = self._fitted, self._fitted.estimate
         value, slopes = estimand.linearised(estimate.coef)
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
         if rows_vary:
             se, df = with_sampled_rows(se, df, estimand, estimate.coef, fitted.dataset("This mean"))
         table = wald.figures(value, np.where(np.isnan(df), np.nan, se), df, level)
+        if rows is not None and likelihood.is_profiled(fitted, rows, method):
+            return pd.DataFrame(table | likelihood.profile_contrasts(fitted, rows, level))
         return pd.DataFrame(table if estimate.satterthwaite is None else table | {"df": df})
 
     @property

@@ -10,6 +10,7 @@ from scipy.special import expit
 from jaxlogit.api import options
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
 
 
 def is_number(value: Any) -> bool:
@@ -38,14 +39,15 @@ def exponentiate(
         ratios = pd.DataFrame(
             np.exp(logs.to_numpy().T * fitted.model.by_reported(units)).T, logs.index, logs.columns
         )
-    return ratios.loc[fitted.model.by_reported(np.arange(len(names)) >= fitted.model.intercept)]
+    return ratios.loc[fitted.model.is_effect]
 
 
 def require_odds(fitted: Fitted) -> None:
     if not fitted.model.family.has_odds:
+        others = "risk_ratios()" if fitted.model.family.is_log_linear else "conf_int()"
         raise DataError(
             f"The coefficients of the {fitted.model.family.name} loss are not log-odds, so there are "
-            "no odds ratios. Use conf_int() or risks()."
+            f"no odds ratios. Use {others} or risks()."
         )
 
 
@@ -53,6 +55,18 @@ def from_log_scale(table: pd.DataFrame, name: str) -> pd.DataFrame:
     with np.errstate(over="ignore"):
         table = _transformed(table, np.exp, np.exp)
     return table.rename(columns={"estimate": name, "se": "log_se"})
+
+
+def to_mean(table: pd.DataFrame, name: str, family: Family) -> pd.DataFrame:
+    """From the family's own scale, and within the range of its mean."""
+    if family.scale != "odds":
+        table = table.drop(columns="p", errors="ignore")
+        is_log, name = family.scale == "log", "mean" if family.outcome.is_number else name
+        return from_log_scale(table, name) if is_log else table.rename(columns={"estimate": name})
+    table = from_log_odds(table, name)
+    if family.mean_range is not None:
+        table[["lower", "upper"]] = table[["lower", "upper"]].clip(*family.mean_range)
+    return table
 
 
 def from_log_odds(table: pd.DataFrame, name: str) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.labels import Labels
+from jaxlogit.api.likelihood_tests import has_null_model, profiled
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.scales import exponentiate
 from jaxlogit.api.wald_tests import tests_of
@@ -34,24 +35,24 @@ def summarise(
     terms: str | Sequence[str] | None = None,
 ) -> Report:
     fitted, named = fit._fitted, Labels(fit._fitted.model, labels)
-    has_odds, has_errors = fitted.model.family.has_odds, fitted.estimate.root is not None
-    if per and not has_odds:
+    ratio, has_errors = fitted.model.family.ratio, fitted.estimate.root is not None
+    if per and not ratio:
         raise DataError("per scales odds ratios, which this loss does not have.")
     table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
     if has_errors:
         table["se"] = fitted.se
         if fitted.estimate.satterthwaite is not None:
-            table["df"] = fitted.df
+            table["df"] = fitted.df + 0 * fitted.se
         table["p"] = np.ravel(fit.p_values.to_numpy().T)
     if fitted.estimate.n_imputations:
         table["missing_information"] = fitted.missing_information
-    if has_odds:
-        table["odds_ratio"] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
-        table.loc[[named.is_basis(key) for key in table.index], "odds_ratio"] = np.nan
+    if ratio:
+        table[ratio] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
+        table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
 
     sources: list[tuple[str, Any, str]] = []
     if has_errors or method is not None:
-        sources.append(("", fit, method or ("profile" if fitted.model.is_firth else "wald")))
+        sources.append(("", fit, method))
     remarks = []
     if resamples is not None:
         if fitted.model.has_l1:
@@ -66,7 +67,9 @@ def summarise(
     shown = {name: name.replace("_", " ") for name in table}
     columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
     for prefix, source, name in sources:
-        limits = source.odds_ratios(name, level, per) if has_odds else source.conf_int(name, level)
+        limits = source._ratios(name, level, per, None) if ratio else source.conf_int(name, level)
+        asked, name = name, name or ("profile" if fitted.model.is_firth else "wald")
+        remarks = _parameter_notes(source, asked, name, level) + remarks
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits[["lower", "upper"]].reindex(
             table.index
         )
@@ -98,7 +101,7 @@ def _cells(table: pd.DataFrame, name: str) -> list[str]:
         return [p_value(p) for p in values]
     if name in ("df", "selected", "missing_information"):
         return ["" if np.isnan(v) else format(v, ".1f" if name == "df" else ".0%") for v in values]
-    digits = 3 if name == "odds_ratio" else 4
+    digits = 3 if name.endswith("_ratio") else 4
     return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
 
 
@@ -123,6 +126,39 @@ def describe_errors(fitted: Fitted) -> str:
     return f"{kind}" if source is None else f"{kind}, with {source.description}"
 
 
+def _describe_loss(fitted: Fitted) -> str:
+    family = fitted.model.family
+    kind = (
+        "a likelihood"
+        if family.is_likelihood
+        else "taken for a likelihood"
+        if fitted.is_likelihood
+        else "not a likelihood"
+    )
+    source = (
+        "mean=" if family.mean else "its probabilities" if family.is_likelihood else "its slopes"
+    )
+    return f"The loss is {kind}" + (
+        f", and predictions come from {source}" if family.has_mean else "; predictions need mean="
+    )
+
+
+def _parameter_notes(source: Any, method: str | None, name: str, level: float) -> list[str]:
+    """Intervals that the table lacks, since it is of ratios, or that have another method."""
+    fitted, model = source._fitted, source._fitted.model
+    if model.family.layout is None:
+        return []
+    is_profile = profiled(fitted) & (method is None)
+    is_other = ~model.is_effect & (model.family.layout.columns >= model.intercept)
+    shown = (is_other & bool(model.family.ratio) | is_profile) & np.isnan(model.fixed)
+    labels = np.array(model.labels, object)[shown].tolist()
+    limits = source.conf_int(method, level, terms=labels).to_numpy() if labels else []
+    return [
+        f"{label}: {100 * level:g}% {'profile' if own else _METHODS.get(name, name)} interval {interval(*pair)}"
+        for label, own, pair in zip(labels, is_profile[shown], limits, strict=True)
+    ]
+
+
 def _heading(fitted: Fitted) -> list[str]:
     name = fitted.model.family.name
     title = (
@@ -132,6 +168,8 @@ def _heading(fitted: Fitted) -> list[str]:
     )
     lines = [title + (f": {fitted.model.formula}" if fitted.model.formula else "")]
     lines += [describe_outcome(fitted), describe_rows(fitted)]
+    if not isinstance(fitted.model.family.given, str):
+        lines.append(_describe_loss(fitted))
     if count := fitted.estimate.n_imputations:
         lines.append(f"Pooled over {count:,} imputations, by Rubin's rules")
     if fitted.model.penalty_note is not None:
@@ -148,10 +186,18 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         notes.append(
             f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
         )
-    has_likelihood = fitted.model.family.is_likelihood and not fitted.estimate.n_imputations
+    if fitted.figures and not fitted.estimate.n_imputations:
+        notes += fitted.model.family.notes(fitted.coef, fitted.figures)
+    labels, is_fixed = np.array(fitted.model.labels), ~np.isnan(fitted.model.fixed[:n_coefficients])
+    for text, marks in (
+        ("Fixed", is_fixed),
+        ("On a bound, and so with no error", fitted.is_held & ~is_fixed),
+    ):
+        notes += [f"{text}: {listing(labels[marks].tolist(), str)}"] * bool(marks.any())
+    has_likelihood = fitted.is_likelihood and not fitted.estimate.n_imputations
     if has_likelihood and fitted.estimate.sample.weight_kind != "sampling":
         figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
-        figures += f" (null {fit.null_deviance:.2f})"
+        figures += f" (null {fit.null_deviance:.2f})" if has_null_model(fitted) else ""
         notes.append(
             figures + ("" if fitted.model.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
         )

@@ -104,6 +104,8 @@ def odds_ratio_table(
         raise SeparationError(message, error.terms) from None
     fitted, per = whole._fitted, checked_units(per)
     named, design = Labels(fitted.model, labels), fitted.model.design
+    if fitted.model.family.layout is not None:
+        raise DataError("The table takes no random term. Pass cluster=, or use fit.odds_ratios().")
     if not design.intercept or not design.terms:
         raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
     order = [list(design.terms)[j] for j in named.chosen(list(design.terms), terms)]

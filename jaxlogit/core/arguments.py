@@ -16,7 +16,7 @@ from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, Rows
 from jaxlogit.core.tracing import as_pytree
-from jaxlogit.runtime.forks import refuse_forked_jax
+from jaxlogit.runtime.tiles import run_whole
 
 BINARY = (losses.logistic, losses.probit, losses.cloglog)
 
@@ -25,7 +25,6 @@ def build(
     coef: Any, X: Any, y: Any, loss: Any, weights: Any, offset: Any, penalty: Any
 ) -> tuple[Objective, Array, tuple[int, ...]]:
     """The objective, the flat coefficients (zeros if None) and the caller's shape for them."""
-    refuse_forked_jax()
     X, coef = jnp.asarray(X), None if coef is None else jnp.asarray(coef)
     dtypes = [X.dtype] if coef is None else [X.dtype, coef.dtype]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
@@ -39,12 +38,14 @@ def build(
     coef = jnp.zeros(shape, dtype) if coef is None else coef.astype(dtype)
     if coef.shape != shape:
         raise ValueError(f"The coefficients must have shape {shape}, not {coef.shape}.")
-    weights = _repeated(1 if weights is None else weights, y.shape[:1], dtype, "weights")
-    weights = _nan_unless(weights >= 0, weights)
-    offset = None if offset is None else _repeated(offset, y.shape, dtype, "offset")
+    weights = repeated(1 if weights is None else weights, y.shape[:1], dtype, "weights")
+    weights = nan_unless(weights >= 0, weights)
+    offset = None if offset is None else repeated(offset, y.shape, dtype, "offset")
 
     row = jax.ShapeDtypeStruct(y.shape[1:], dtype)
     traced = Partial(loss) if loss in losses.BY_NAME.values() else as_pytree(loss, "loss", row, row)
+    if y.ndim == 1 and loss not in losses.BY_NAME.values():
+        y = _unless_misread(traced, y)
     smooth, l1, unpenalised = _penalty(penalty, X, weights, coef)
     free = jnp.ones(shape, bool)
     if loss is losses.softmax:
@@ -100,24 +101,48 @@ def _outcomes(given: Any, loss: losses.Loss, coef: Array | None, dtype: Any) -> 
             raise ValueError(f"y has shape {y.shape}. Flatten it, or pass loss='softmax'.")
         if n_classes is not None:
             raise ValueError("A matrix of coefficients needs loss='softmax'.")
-        return _nan_unless((y >= 0) & (y <= 1), y)
+        return nan_unless((y >= 0) & (y <= 1), y)
     if y.ndim == 1 and loss is losses.softmax and n_classes is None:
         if isinstance(given, jax.core.Tracer):
             raise ValueError("The number of classes is unknown here: pass y one-hot, or pass init.")
         n_classes = int(np.nanmax(np.asarray(given))) + 1
     if y.ndim == 1 and n_classes is not None:
+        if loss is not losses.softmax:
+            raise ValueError(
+                "With a matrix of coefficients the loss gets a vector z, so y must be rows × "
+                "predictors too: one-hot, for classes. For one y, pass the others as parameters=."
+            )
         y = (y[:, None] == jnp.arange(n_classes, dtype=dtype)[None, :]).astype(dtype)
     elif loss is not losses.softmax or y.ndim == 0:
         return y
-    return _nan_unless((y >= 0) & (jnp.abs(jnp.sum(y, axis=1, keepdims=True) - 1) < 1e-4), y)
+    return nan_unless((y >= 0) & (jnp.abs(jnp.sum(y, axis=1, keepdims=True) - 1) < 1e-4), y)
 
 
-def _nan_unless(valid: Array, values: Array) -> Array:
+def _unless_misread(loss: Partial, y: Array) -> Array:
+    """A proportion stands for that share of ones only if the loss's slope is linear in y."""
+    z, outcomes = jnp.array([-0.7, 0.4], y.dtype), jnp.array([0, 1, 0.3], y.dtype)
+    slopes = run_whole(_slopes, jax.lax.stop_gradient(loss), z, outcomes)
+    is_bent = jnp.any(jnp.abs(slopes[2] - 0.7 * slopes[0] - 0.3 * slopes[1]) > 1e-4)
+    is_binary = jnp.all(jnp.isfinite(slopes)) & jnp.all((y >= 0) & (y <= 1))
+    misread = is_bent & is_binary & jnp.any((y > 0) & (y < 1))
+    if not isinstance(misread, jax.core.Tracer) and misread:
+        raise ValueError(
+            "y holds proportions, but the loss is not linear in y. Give a row of 1 and a row of 0, "
+            "weighted by their counts, or pass trials= to a loss that takes them."
+        )
+    return nan_unless(~misread, y)
+
+
+def _slopes(loss: Partial, z: Array, outcomes: Array) -> Array:
+    return jax.vmap(jax.vmap(jax.grad(loss), (0, None)), (None, 0))(z, outcomes)
+
+
+def nan_unless(valid: Array, values: Array) -> Array:
     """Compiled code cannot raise, so an impossible value must spoil the result."""
     return values * jnp.where(valid, 1, jnp.nan).astype(values.dtype)
 
 
-def _repeated(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+def repeated(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
     """Repeat `values` along the trailing axes of `shape`."""
     values = jnp.asarray(values).astype(dtype)
     if values.shape != shape[: values.ndim]:
@@ -141,11 +166,11 @@ def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, 
         shifted = X - X[:1]  # makes a constant column exactly zero, and so leaves it free
         variance = jnp.sum(share * (shifted - jnp.sum(share * shifted, 0, keepdims=True)) ** 2, 0)
         spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
-        spread = _repeated(spread, coef.shape, coef.dtype, "X")
-    alpha = _repeated(penalty.alpha, coef.shape, coef.dtype, "alpha")
+        spread = repeated(spread, coef.shape, coef.dtype, "X")
+    alpha = repeated(penalty.alpha, coef.shape, coef.dtype, "alpha")
     penalty = jax.tree.map(lambda a: jnp.asarray(a).astype(coef.dtype), penalty)
     both = penalties.strengths(penalty, alpha, spread)
-    l1, l2 = (_nan_unless(strength >= 0, strength) for strength in both)
+    l1, l2 = (nan_unless(strength >= 0, strength) for strength in both)
     smooth = None if isinstance(penalty, penalties.L1) else penalties.Ridge(flatten(l2))
     return smooth, None if isinstance(penalty, penalties.L2) else flatten(l1), (l1 == 0) & (l2 == 0)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jaxlogit.core import first_order, newton
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.implicit import as_solution
-from jaxlogit.core.objective import Objective, expand, l1_value, row_derivatives
+from jaxlogit.core.objective import Objective, Rows, expand, l1_value, row_derivatives
 from jaxlogit.core.status import RUNNING, Status
 from jaxlogit.core.whitening import for_each_predictor, whiten
 
@@ -82,7 +82,7 @@ def solve(objective: Objective, start: Array, solver: Solver, is_custom: bool) -
     axes = None
     # A learning rate and a penalty both refer to the caller's coordinates.
     invariant = objective.l1 is None and isinstance(objective.penalty, Jeffreys | None)
-    if solver.is_newton and invariant:
+    if solver.is_newton and invariant and isinstance(next(iter(objective.blocks)), Rows):
         objective, start, axes = whiten(objective, start)
     frozen, start = jax.lax.stop_gradient((objective, start))
     end = minimize(frozen, start, solver, _n_rows(objective))
@@ -147,7 +147,7 @@ def value(objective: Objective, coef: Array) -> Array:
 
 
 def _n_rows(objective: Objective) -> int:
-    return sum(len(rows.weights) for rows in objective.blocks)
+    return sum(len(rows.weights) for rows in objective.blocks if isinstance(rows, Rows))
 
 
 def _batches(objective: Objective, solver: Solver, n_rows: Any) -> first_order.Minibatches | None:

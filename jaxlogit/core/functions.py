@@ -1,5 +1,6 @@
 """The objective, its derivatives and its minimum, as pure functions of arrays."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from jaxlogit.core.arguments import build, loss_function, unflatten
 from jaxlogit.core.drivers import Solution, Solver, Trace
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Objective, expand
+from jaxlogit.core.objective import Objective, Rows, expand
+from jaxlogit.core.whole import Model
+from jaxlogit.runtime.forks import refuse_forked_jax
 from jaxlogit.runtime.tiles import run_whole
 
 
@@ -25,17 +28,26 @@ def objective(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    within: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
 ) -> Array:
     """Σ wᵢ·loss(xᵢ·b + offsetᵢ, yᵢ) / Σ wᵢ + penalty(b).
 
     X is used as given, so a column of ones is penalised like any other unless its alpha is zero.
     For binomial counts, pass the proportion of successes as y and the trials as weights.
 
+    parameters: by keyword of the loss, a matrix like X or a `Parameter`. Their coefficients
+        follow those of X, as those of X follow the thresholds of loss="ordinal".
+    within: each row's group, whose rows the loss takes together.
+    trials: passed to the loss by that name.
+
     >>> X, y = jnp.array([[1.0, -2.0], [1.0, 3.0]]), jnp.array([0.0, 1.0])
     >>> round(float(objective(jnp.zeros(2), X, y)), 4)  # ln 2
     0.6931
     """
-    return run_whole(drivers.value, *build(coef, X, y, loss, weights, offset, penalty)[:2])
+    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    return run_whole(drivers.value, *_built(model, coef)[:2])
 
 
 def gradient(
@@ -47,10 +59,14 @@ def gradient(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    within: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
 ) -> Array:
     """The gradient that the solvers use. An L1 penalty adds alpha·sign(b)."""
-    built, at, shape = build(coef, X, y, loss, weights, offset, penalty)
-    return unflatten(run_whole(_gradient, built, at), shape)
+    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, at, shaped = _built(model, coef)
+    return shaped(run_whole(_gradient, built, at))
 
 
 def hessian(
@@ -62,11 +78,16 @@ def hessian(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    within: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
 ) -> Array:
     """The Hessian that the solvers use, shaped as `jax.hessian` shapes it."""
-    built, at, shape = build(coef, X, y, loss, weights, offset, penalty)
-    order = unflatten(np.arange(at.size), shape).ravel()
-    return run_whole(expand, built, at).hessian[order][:, order].reshape(shape * 2)
+    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, at, shaped = _built(model, coef)
+    order = shaped(np.arange(at.size))
+    matrix = run_whole(expand, built, at).hessian
+    return matrix[order.ravel()][:, order.ravel()].reshape(order.shape * 2)
 
 
 def solve(
@@ -77,6 +98,9 @@ def solve(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    within: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
     solver: Any = "newton",
     init: ArrayLike | None = None,
     max_steps: int | None = None,
@@ -93,11 +117,12 @@ def solve(
     >>> round(float(solve(X, y).coef[0]), 4)  # ln 3
     1.0986
     """
-    built, start, shape = build(init, X, y, loss, weights, offset, penalty)
+    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, start, shaped = _built(model, init, solving=True)
     method = _checked(Solver(solver, batch_size, max_steps, tol, seed), built)
-    is_custom = loss_function(loss) not in losses.BY_NAME.values()
+    is_custom = model.is_plain and loss_function(loss) not in losses.BY_NAME.values()
     found = run_whole(drivers.solve, built, start, method, is_custom=is_custom)
-    return found._replace(coef=unflatten(found.coef, shape))
+    return found._replace(coef=shaped(found.coef))
 
 
 def trace(
@@ -109,16 +134,29 @@ def trace(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    within: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
     solver: Any = "newton",
     init: ArrayLike | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Trace:
     """Take exactly `steps` steps, and record the coefficients and the objective after each."""
-    built, start, shape = build(init, X, y, loss, weights, offset, penalty)
+    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, start, shaped = _built(model, init, solving=True)
     method = _checked(Solver(solver, batch_size, seed=seed), built)
     found = run_whole(drivers.trace, built, start, method, steps=steps)
-    return found._replace(coef=unflatten(found.coef, shape))
+    return found._replace(coef=shaped(found.coef))
+
+
+def _built(model: Model, coef: Any, solving: bool = False) -> tuple[Objective, Array, Callable]:
+    """The objective, the flat coefficients, and the way back to the caller's."""
+    refuse_forked_jax()
+    if not model.is_plain:
+        return model.build(coef, solving)
+    built, flat, shape = build(coef, *model[:6])
+    return built, flat, lambda flat: unflatten(flat, shape)
 
 
 def _gradient(built: Objective, coef: Array) -> Array:
@@ -127,6 +165,8 @@ def _gradient(built: Objective, coef: Array) -> Array:
 
 
 def _checked(solver: Solver, built: Objective) -> Solver:
+    if solver.batch_size is not None and not isinstance(next(iter(built.blocks)), Rows):
+        raise ValueError("batch_size needs a loss of one row, with no parameters or trials.")
     if reason := solver.why_not(built.l1 is not None, isinstance(built.penalty, Jeffreys)):
         raise ValueError(reason)
     return solver

@@ -16,7 +16,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import erfc
 
-__all__ = ["cloglog", "focal", "label_smoothing", "logistic", "probit", "softmax", "squared_error"]
+__all__ = [
+    "between",
+    "cloglog",
+    "conditional",
+    "focal",
+    "label_smoothing",
+    "logistic",
+    "poisson",
+    "probit",
+    "softmax",
+    "squared_error",
+]
 
 Scalar = Array
 Loss = Callable[[Array, Array], Array]
@@ -66,6 +77,45 @@ def cloglog(z: Scalar, y: Scalar) -> Scalar:
     return -y * jnp.where(rare, series, direct) + (1 - y) * hazard
 
 
+def poisson(z: Scalar, y: Scalar) -> Scalar:
+    """The mean of y is exp(z). For an outcome of 0 or 1, the coefficients are log risk ratios."""
+    return jnp.exp(z) - y * z
+
+
+def between(binary: Loss, above: Scalar, below: Scalar) -> Scalar:
+    """−log(F(above) − F(below)), for a `binary` loss whose F is symmetric: one ordinal level.
+
+    The difference is taken in the nearer tail, where it loses no digits.
+    """
+    mirrored = above + below > 0
+    outer = binary(jnp.where(mirrored, -below, above), jnp.ones_like(above))
+    inner = binary(jnp.where(mirrored, -above, below), jnp.ones_like(above))
+    return outer - jnp.log(-jnp.expm1(outer - inner))
+
+
+def conditional(z: Array, y: Array) -> Scalar:
+    """−log P(y | Σy) for the rows of one matched set, which is free of the set's own intercept.
+
+    P(Σy) is a coefficient of the polynomial Π(1 − p + p·t), and so a mean over roots of unity.
+    An intercept that makes Σy about what is expected keeps that mean from cancelling, and then
+    4.5·√rows roots are exact to rounding, by Hoeffding's inequality.
+    """
+    z = z + _matching_intercept(jax.lax.stop_gradient(z), jax.lax.stop_gradient(y))
+    count = min(z.size + 1, math.ceil(4.5 * z.size**0.5) + 1) | 1
+    angles = 2 * math.pi / count * jnp.arange(1, count // 2 + 1, dtype=z.dtype)
+    p = jax.nn.sigmoid(z)[:, None]
+    real, imaginary = 1 + p * (jnp.cos(angles) - 1)[None], p * jnp.sin(angles)[None]
+    while len(real) > 1:  # a product by halves. XLA's complex numbers are several times slower
+        if len(real) % 2:
+            real = jnp.pad(real, ((0, 1), (0, 0)), constant_values=1)
+            imaginary = jnp.pad(imaginary, ((0, 1), (0, 0)))
+        (a, c), (b, d) = jnp.split(real, 2), jnp.split(imaginary, 2)
+        real, imaginary = a * c - b * d, a * d + b * c
+    turn = jnp.sum(y) * angles
+    chance = (1 + 2 * jnp.sum(real[0] * jnp.cos(turn) + imaginary[0] * jnp.sin(turn))) / count
+    return jnp.sum(jax.vmap(logistic)(z, y)) + jnp.log(chance)
+
+
 def focal(gamma: float = 2.0) -> Loss:
     """Cross-entropy × (probability of the wrong outcome)^gamma. Lin et al. (2017)."""
     return jax.tree_util.Partial(_focal, gamma)
@@ -92,6 +142,27 @@ def log1p(u: Scalar) -> Scalar:
 
 
 log1p.defjvps(lambda change, _, u: change / (1 + u))
+
+
+def _matching_intercept(z: Array, y: Array) -> Scalar:
+    """By bisection, until the expected number of events is within a half of Σy."""
+
+    def excess(ends: tuple[Scalar, Scalar]) -> Scalar:
+        return jnp.sum(jax.nn.sigmoid(z + (ends[0] + ends[1]) / 2) - y)
+
+    def halve(ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        middle, over = (ends[0] + ends[1]) / 2, excess(ends) > 0
+        return jnp.where(over, ends[0], middle), jnp.where(over, middle, ends[1])
+
+    def wide(ends: tuple[Scalar, Scalar]) -> Array:
+        room = ends[1] - ends[0] > 1e-3 + 1e-6 * jnp.abs(ends[0])
+        return room & (jnp.abs(excess(ends)) > 0.5)
+
+    top, spare = jnp.max(z), math.log(4 * z.size)
+    ends = jax.lax.while_loop(
+        wide, halve, (-top - spare, spare - jnp.min(jnp.where(y > 0, z, top)))
+    )
+    return (ends[0] + ends[1]) / 2
 
 
 def _focal(gamma: float, z: Scalar, y: Scalar) -> Scalar:
@@ -138,4 +209,5 @@ BY_NAME: dict[str, Loss] = {
     "softmax": softmax,
     "probit": probit,
     "cloglog": cloglog,
+    "poisson": poisson,
 }

@@ -48,6 +48,16 @@ class Rows(NamedTuple):
         sums = self.X.transposed_times(residuals)
         return sums.reshape(*sums.shape[:-2], -1)
 
+    def expand(self, loss: Loss, coef: Array, total: Array, order: int) -> Quadratic:
+        """These rows' part of the mean loss. `Linked` and `Integrated` units answer this too."""
+        losses, residuals, weights = row_derivatives(loss, self.predictors(coef), self.y, order)
+        shares = self.weights / each(total)
+        return Quadratic(
+            dot(losses, shares),
+            self.summed(residuals * shares[..., None, :]) if order >= 1 else None,
+            block_gram(self.X, weights * shares[..., None, None, :]) if order >= 2 else None,
+        )
+
     def select(self, members: Array) -> "Rows":
         X = self.X
         X = Dense(select_if_batched(X.columns, members, 2)) if isinstance(X, Dense) else X
@@ -111,19 +121,8 @@ def sum_over(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> T:
 
 def expand(objective: Objective, coef: Array, order: int = 2) -> Quadratic:
     """The smooth part's value and first `order` derivatives, in one pass over the rows."""
-
-    def of_block(rows: Rows) -> Quadratic:
-        losses, residuals, weights = row_derivatives(
-            objective.loss, rows.predictors(coef), rows.y, order
-        )
-        shares = rows.weights / each(objective.total)
-        return Quadratic(
-            dot(losses, shares),
-            rows.summed(residuals * shares[..., None, :]) if order >= 1 else None,
-            block_gram(rows.X, weights * shares[..., None, None, :]) if order >= 2 else None,
-        )
-
-    mean = sum_over(objective.blocks, of_block)
+    loss, total = objective.loss, objective.total
+    mean = sum_over(objective.blocks, lambda rows: rows.expand(loss, coef, total, order))
     if objective.penalty is None:
         return mean
     return _add(mean, objective.penalty.expand(objective, coef, order))

@@ -18,6 +18,8 @@ class Block(NamedTuple):
     offset: np.ndarray | None = None
     cluster: np.ndarray | None = None  # integer codes from zero
     stratum: np.ndarray | None = None  # positions in a survey's `Strata`
+    group: np.ndarray | None = None  # codes of the rows that the loss takes together
+    size: np.ndarray | None = None  # trials that the loss takes itself, and so are never split
 
 
 class Strata(NamedTuple):
@@ -83,6 +85,7 @@ class Outcome:
     labels: tuple[Any, ...]  # (non-event, event), or the classes with the reference first
     multiclass: bool = False
     reference_place: int = 0  # where the reference class stands in the classes' own order
+    is_number: bool = False  # a count or a measurement, and so not one of the `labels`
 
 
 class Sample(NamedTuple):
@@ -114,6 +117,8 @@ class Dataset:
     kept: np.ndarray | None = None  # which of the caller's rows were used, if any was dropped
     strata: Strata | None = None
     n_outside: int = 0  # the subset
+    within: str | None = None  # what the groups of `Block.group` are called
+    groups: tuple[Any, ...] = ()  # their labels, if they have random effects
 
     @property
     def n_strata(self) -> int | None:

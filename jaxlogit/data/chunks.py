@@ -44,7 +44,7 @@ def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterato
         size = max(4096, 1 << (CHUNK_CELLS // (p + n_predictors**2)).bit_length() >> 1)
         if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
             size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_CELLS))
-        if n <= size:
+        if n <= size or block.group is not None:
             yield block
         else:
             yield from (take(block, slice(start, start + size)) for start in range(0, n, size))

@@ -133,11 +133,13 @@ class Tally:
         self.counts: dict[Any, int] = {}
         self.first_rows: dict[Any, Any] = {}
         self.declared: dict[Any, None] = {}  # a categorical's own levels, in its order
+        self.is_ordered = False
 
     def add(self, values: pd.Series) -> None:
         if len(self.counts) > MAX_LEVELS:
             return  # it will be refused, and counting on could exhaust memory
         if isinstance(values.dtype, pd.CategoricalDtype):
+            self.is_ordered = bool(values.cat.ordered)
             self.declared.update(dict.fromkeys(map(plain, values.cat.categories.tolist())))
         codes, labels = _distinct(values, self.name)
         # Codes come in order of appearance, so their running maximum steps at each first row.

@@ -1,11 +1,12 @@
 """Which outcome is the event, or which class is the reference."""
 
+from collections.abc import Collection, Set
 from dataclasses import replace
 from typing import Any
 
 from jaxlogit.data.levels import Levels, Tally, plain, truth_of
 from jaxlogit.data.suspects import mistyped_label
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import DOUBTFUL_MARKS
 from jaxlogit.names import listing, nearest
 
@@ -30,6 +31,32 @@ def outcome_levels(tally: Tally, multiclass: bool, event: Any, reference: Any) -
     return replace(levels, labels=(labels[first], *labels[:first], *labels[first + 1 :]))
 
 
+def ordered_levels(levels: Levels, tally: Tally, given: Any) -> Levels:
+    """In the order that was given, that an ordered Categorical has, or that numbers have."""
+    name, labels = levels.name, levels.labels
+    if given is None:
+        if tally.declared and tally.is_ordered:
+            given = list(tally.declared)
+        elif all(isinstance(label, int | float) for label in labels):
+            given = sorted(labels)
+        else:
+            raise DataError(
+                f"The order of the outcome {name!r} is not known. List {listing(labels)} from "
+                "lowest to highest in levels=, or make the column an ordered Categorical."
+            )
+    if isinstance(given, str) or not isinstance(given, Collection) or isinstance(given, Set):
+        raise DataError(f"levels must list the outcome's values from lowest up, not {given!r}.")
+    found = [(level, _find(plain(level), levels)) for level in given]
+    order = [position for _, position in found if position is not None]
+    if len(set(order)) < len(order):
+        raise DataError(f"levels names a value of {name!r} twice: {listing(list(given))}.")
+    if left := [label for k, label in enumerate(labels) if k not in set(order)]:
+        raise DataError(f"levels leaves out {listing(left)}, which the outcome {name!r} has.")
+    if empty := [level for level, position in found if position is None]:
+        warn(f"No row of {name!r} has the level {listing(empty)}, so it is left out.")
+    return replace(levels, labels=tuple(labels[k] for k in order))
+
+
 def _usual_event(levels: Levels) -> int:
     labels = levels.labels
     truths = [truth_of(label) for label in labels]
@@ -42,8 +69,7 @@ def _usual_event(levels: Levels) -> int:
     )
 
 
-def _position(chosen: Any, levels: Levels, role: str) -> int:
-    chosen = plain(chosen)
+def _find(chosen: Any, levels: Levels) -> int | None:
     if getattr(chosen, "__hash__", None) is not None:
         for candidate in _readings(chosen):
             if (position := levels.position(candidate)) is not None:
@@ -51,6 +77,12 @@ def _position(chosen: Any, levels: Levels, role: str) -> int:
         printed = [str(label) for label in levels.labels]
         if str(chosen) in printed:
             return printed.index(str(chosen))
+    return None
+
+
+def _position(chosen: Any, levels: Levels, role: str) -> int:
+    if (position := _find(chosen := plain(chosen), levels)) is not None:
+        return position
     raise DataError(
         f"{role}={chosen!r} is not a value of the outcome {levels.name!r}, whose values are "
         f"{listing(levels.labels)}.{nearest(chosen, levels.labels)}"
@@ -78,7 +110,8 @@ def _more_than_two(tally: Tally, levels: Levels) -> DataError:
     if marks := [label for label in counts if str(label).lower() in DOUBTFUL_MARKS]:
         hint = f" If {marks[0]!r} stands for a gap, read the file with missing={marks[0]!r}."
     remedy = mistyped_label(levels.name, counts) or (
-        f'Correct any that are mistyped, or use loss="softmax" for several classes.{hint}'
+        f'Correct any that are mistyped, or use loss="softmax" for several classes, and '
+        f'loss="ordinal" for ordered ones.{hint}'
     )
     return DataError(
         f"The outcome {levels.name!r} has {len(counts):,} different values, not two: {shown}. "

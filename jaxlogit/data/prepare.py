@@ -1,7 +1,7 @@
 """From what the caller passes to a checked `Dataset`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.formulas.design import learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
+from jaxlogit.data.further import Further, with_further
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.data.snapshots import snapshot, snapshot_beside
@@ -39,12 +40,14 @@ def prepare(
     freq_weights: Any = None,
     sampling_weights: Any = None,
     cluster: Any = None,
+    within: Any = None,
     also_required: Sequence[str] = (),
+    needs: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Check a formula and its table, or X and y, and turn them into numbers.
 
     Per-row values are arrays or column names. `also_required` names further columns that must not
-    be missing and are not predictors.
+    be missing and are not predictors. `needs` holds the loss's own fields of a `Request`.
 
     >>> table = {"ill": ["no", "yes", "yes"], "dose": [1, 2, 4], "sex": ["f", "m", "f"]}
     >>> dataset = prepare("ill ~ dose + sex", table)
@@ -54,7 +57,10 @@ def prepare(
     table = data if isinstance(model, str) else model
     if names_columns(cluster, table):
         also_required, cluster = [*also_required, *cluster], crossed(cluster, table, "cluster")
+    if names_columns(within, table):
+        also_required, within = [*also_required, *within], crossed(within, table, "within")
     per_row = {
+        "within": within,
         "trials": trials,
         "offset": offset,
         "freq_weights": freq_weights,
@@ -62,12 +68,14 @@ def prepare(
         "cluster": cluster,
     }
     given = {role: value for role, value in per_row.items() if value is not None}
-    request = Request(given, multiclass, event, reference)
+    request = Request(given, multiclass, event, reference, **needs or {})
     intercept = bool(intercept)
     also_required = [also_required] if isinstance(also_required, str) else also_required
     if isinstance(model, str):
-        dataset = _from_formula(model, data, intercept, request, also_required)
-    elif isinstance(data, ParquetFiles) or isinstance(model, ParquetFiles):
+        return _from_formula(model, data, intercept, request, also_required)
+    if formulas := [name for name, formula in request.further if formula is not None]:
+        raise DataError(f"{formulas[0]} has a formula, so give the model as a formula too.")
+    if isinstance(data, ParquetFiles) or isinstance(model, ParquetFiles):
         raise DataError("Parquet files need a formula first, as in fit('y ~ .', files).")
     elif isinstance(model, pd.Series):
         frame = model.to_frame("x0" if model.name is None else model.name)
@@ -79,14 +87,15 @@ def prepare(
         dataset = _from_array(arrays.as_matrix(model), data, intercept, request)
     if not intercept and not dataset.design.names:
         raise _nothing_to_fit()
-    return dataset
+    return with_further(dataset, tuple(Further((name,)) for name, _ in request.further))
 
 
 def _from_array(X: Any, y: Any, intercept: bool, request: Request) -> Dataset:
     n_rows, width = X.shape
     require_rows(n_rows)
     design = arrays.ArrayDesign(width, intercept)
-    plain = not request.per_row and not request.multiclass and request.event is None
+    plain = not (request.per_row or request.multiclass or request.takes_trials)
+    plain = plain and request.event is None
     if plain and _has_zeros_and_ones(y, n_rows):
         # The commonest call skips pandas, which would take longer than a small fit.
         outcome = _FALSE_TRUE if y.dtype.kind == "b" else _ZERO_ONE
@@ -172,6 +181,7 @@ def _from_formula(
         raise
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
     read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
+    read += [name for each in blocks.further if each.design for name in each.design.columns]  # pyright: ignore
     if not blocks.design.names:
         raise _nothing_to_fit()
     dataset = _dataset(
@@ -190,14 +200,15 @@ def _from_formula(
             f"for missing values in {rows.gaps}."
         )
         warn(message)
-    return dataset
+    return with_further(dataset, blocks.further)
 
 
 def _dataset(
     design: Design, response: Response, blocks: Iterable[Block], n_rows: int, **source: Any
 ) -> Dataset:
     request = response.request
-    offset = request.per_row.get("offset")
+    offset, within = request.per_row.get("offset"), request.per_row.get("within")
+    is_random = response.groups is not None and request.may_be_random
     return Dataset(
         design,
         response.outcome,
@@ -205,7 +216,9 @@ def _dataset(
         n_rows,
         weight_kind=request.weight_kind,
         n_clusters=None if response.clusters is None else len(response.clusters),
-        has_trials="trials" in request.per_row,
+        has_trials="trials" in request.per_row and not request.takes_trials,
+        within=within if isinstance(within, str | None) else "within",
+        groups=tuple(response.groups.tolist()) if is_random else (),  # pyright: ignore
         has_offset=offset is not None,
         offset_column=offset if isinstance(offset, str) else None,
         **source,

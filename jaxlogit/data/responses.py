@@ -11,7 +11,7 @@ from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.frames import as_numbers, require_present
 from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
 from jaxlogit.data.levels import Levels, Tally
-from jaxlogit.data.outcome import outcome_levels
+from jaxlogit.data.outcome import ordered_levels, outcome_levels
 from jaxlogit.errors import DataError
 from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.files.written import as_codes
@@ -28,20 +28,29 @@ class Request:
     multiclass: bool = False
     event: Any = None
     reference: Any = None
+    is_ordered: bool = False
+    levels: Any = None  # in that order
+    may_be_number: bool = False  # the outcome, if it has more than two values
+    takes_trials: bool = False  # the loss does, so that they are not split
+    further: tuple[tuple[str, str | None], ...] = ()  # each parameter, with any formula
+    may_be_random: bool = False
 
     def __post_init__(self) -> None:
         given = self.per_row
         if "freq_weights" in given and "sampling_weights" in given:
             raise DataError("Give freq_weights or sampling_weights, not both.")
         if self.multiclass:
+            loss = 'loss="ordinal"' if self.is_ordered else 'loss="softmax"'
+            if self.is_ordered and (self.event is not None or self.reference is not None):
+                raise DataError(f"{loss} has no event or reference. Give the order in levels=.")
             if self.event is not None:
-                raise DataError('loss="softmax" has no event. Choose its reference= instead.')
+                raise DataError(f"{loss} has no event. Choose its reference= instead.")
             if "trials" in given:
                 raise DataError(
-                    'loss="softmax" takes no trials. Give one row for each class, '
+                    f"{loss} takes no trials. Give one row for each class, "
                     "with its count in freq_weights."
                 )
-            if "offset" in given:
+            if "offset" in given and not self.is_ordered:
                 raise DataError('loss="softmax" takes no offset: each class would need its own.')
         elif self.reference is not None:
             raise DataError('reference= needs loss="softmax". For two outcomes, choose the event=.')
@@ -112,19 +121,30 @@ class Response:
     levels: Levels | None  # None beside trials
     clusters: pd.Index | None
     n_observations: float  # rows, counting trials and frequency weights
+    groups: pd.Index | None = None
 
     def block(self, X: Any, values: Values) -> Block:
         request = self.request
-        if self.levels is None:
+        if self.outcome.is_number and "trials" not in values:
+            y, trials = as_numbers(values["y"], self.outcome.name).astype(np.float64), None
+        elif self.levels is None:
             y, trials = request.counts(values, self.outcome.name)
         else:
             y, trials = self.levels.codes(request.labels(values)).astype(np.float64), None
-        cluster = None
-        if self.clusters is not None:
-            codes, labels = _cluster_labels(values["cluster"]).factorize()
-            cluster = self.clusters.get_indexer(np.asarray(labels))[codes]
+        cluster, group = (
+            None if known is None else _codes(values[role], known)
+            for role, known in (("cluster", self.clusters), ("within", self.groups))
+        )
         offset = request.numbers(values, "offset")
-        return Block(X, y, trials, request.weights(values), offset, cluster)
+        block = Block(X, y, trials, request.weights(values), offset, cluster, group=group)
+        if not request.takes_trials:
+            return block
+        return block._replace(trials=None, size=np.ones(len(y)) if trials is None else trials)
+
+
+def _codes(values: pd.Series, known: pd.Index) -> np.ndarray:
+    codes, labels = _cluster_labels(values).factorize()
+    return known.get_indexer(np.asarray(labels))[codes]
 
 
 def learn_response(
@@ -134,7 +154,8 @@ def learn_response(
     tally, weighted = Tally(name), Tally(name)
     clusters = _Clusters(request.describe("cluster"))
     n_rows, n_repeated, successes, failures = 0, 0.0, 0.0, 0.0
-    has_weight = False
+    groups = _Clusters(request.describe("within"), least=1)
+    has_weight = is_number = False
     for values in chunks:
         y, weights = request.labels(values), request.weights(values)
         counted = np.ones(len(y), bool) if weights is None else weights > 0
@@ -145,12 +166,16 @@ def learn_response(
             successes += float(events @ counted)
             failures += float((trials - events) @ counted)
             repeats = trials if repeats is None else trials * repeats
+        elif is_number or (not n_rows and request.may_be_number and _is_number(y, request)):
+            is_number = True
         else:
             tally.add(y)
             if weights is not None:
                 weighted.add(y.loc[counted])
         if "cluster" in values:
             clusters.add(values["cluster"], counted)
+        if "within" in values:
+            groups.add(values["within"], counted)
         request.numbers(values, "offset")
         n_rows += len(y)
         n_repeated += 0.0 if repeats is None else repeats.sum()
@@ -161,27 +186,41 @@ def learn_response(
     if "trials" in request.per_row:
         levels = None
         _require_both_outcomes(name, successes, failures)
+    elif is_number:
+        levels = None
+        if request.takes_trials:
+            raise DataError(f"The loss takes trials, so say how many {name!r} is out of: trials=.")
     else:
         if request.multiclass or UNSAVED_FORMULA in tally.counts:
             tally.refuse_non_labels()
         if not labels_as_given:
             tally.refuse_near_duplicates()
         levels = outcome_levels(tally, request.multiclass, request.event, request.reference)
-        refuse_identifier(name, len(levels.labels), n_observations, "An outcome must be a class.")
+        if request.is_ordered:
+            levels = ordered_levels(levels, tally, request.levels)
+        most = np.inf if request.is_ordered else n_observations  # a rank may be all but unique
+        refuse_identifier(name, len(levels.labels), most, "An outcome must be a class.")
         if request.weight_kind:
             _require_weight_in_each_class(levels, weighted)
     outcome = Outcome(name, (0, 1) if levels is None else levels.labels, request.multiclass)
-    if request.multiclass:
+    if is_number or (levels is None and request.takes_trials):
+        outcome = replace(outcome, is_number=True)
+    if request.multiclass and not request.is_ordered:
         outcome = replace(outcome, reference_place=tally.levels().labels.index(outcome.labels[0]))
     index = clusters.index() if "cluster" in request.per_row else None
-    return Response(request, outcome, levels, index, n_observations)
+    within = groups.index() if "within" in request.per_row else None
+    return Response(request, outcome, levels, index, n_observations, within)
+
+
+def _is_number(y: pd.Series, request: Request) -> bool:
+    return request.event is None and y.dtype.kind in "iuf" and y.nunique() > 2
 
 
 class _Clusters:
     """Cluster labels in order of appearance. Unlike levels, there may be millions."""
 
-    def __init__(self, what: str) -> None:
-        self.what = what
+    def __init__(self, what: str, least: int = 2) -> None:
+        self.what, self.least = what, least
         self.parts: list[np.ndarray] = []
         self.with_weight: set[Any] = set()
         self.undeclared_text = False
@@ -201,7 +240,7 @@ class _Clusters:
             self.parts = [pd.unique(np.concatenate(self.parts))]
 
     def index(self) -> pd.Index:
-        if len(self.with_weight) < 2:
+        if len(self.with_weight) < self.least:
             raise DataError(
                 f"{self.what} puts every row that counts in one cluster. "
                 "Clustered errors need at least two clusters, and many to be reliable."

@@ -22,7 +22,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.files.parquet import ParquetFiles
 from jaxlogit.names import listing
 
-_PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster")
+_PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster", "within")
 
 
 def prepare_survey(

@@ -44,6 +44,31 @@ def bacteria() -> pd.DataFrame:
     return _load("bacteria")
 
 
+def wine() -> pd.DataFrame:
+    """Bitterness, rated from 1 to 5 by nine judges. Randall (1989); R's ordinal."""
+    return _load("wine")
+
+
+def infert() -> pd.DataFrame:
+    """Infertility, matched by `stratum`. Trichopoulos et al. (1976); R's datasets."""
+    return _load("infert")
+
+
+def toenail() -> pd.DataFrame:
+    """Infection at up to seven visits of each patient (`ID`). De Backer et al. (1998); R's mice."""
+    return _load("toenail")
+
+
+def cbpp() -> pd.DataFrame:
+    """Pleuropneumonia in herds: `incidence` out of `size`. Lesnoff et al. (2004); R's lme4."""
+    return _load("cbpp")
+
+
+def litters() -> pd.DataFrame:
+    """Rat fetuses: `dead` out of `size`. Shepard, Mackler and Finch (1980); R's VGAM."""
+    return _load("litters")
+
+
 def pima_train() -> pd.DataFrame:
     """Diabetes. US National Institute of Diabetes and Digestive and Kidney Diseases; R's MASS."""
     return _load("pima_train")

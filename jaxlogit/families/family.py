@@ -4,14 +4,36 @@ import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from jax.tree_util import Partial
 
+from jaxlogit.core.objective import row_derivatives
 from jaxlogit.data.blocks import Block, Outcome
+from jaxlogit.data.chunks import weights_of
+from jaxlogit.errors import DataError
 from jaxlogit.runtime.tiles import by_row
+
+
+class Layout(NamedTuple):
+    """Where each coefficient acts, unless there is simply one for each predictor and column."""
+
+    names: tuple[str, ...]
+    cells: np.ndarray  # predictors × columns: the coefficient there, or −1
+    signs: np.ndarray  # with which each acts
+    segments: Sequence[list[int]]  # runs of columns. Each may be mixed with those before it
+    curved: np.ndarray = np.zeros(0, int)  # the coefficients that are not linear in the solver's
+    bounds: np.ndarray = np.zeros((0, 2))  # of those
+    later: np.ndarray | None = None  # the coefficients that wait for the others to be fitted
+
+    @property
+    def columns(self) -> np.ndarray:
+        """That of each coefficient."""
+        columns, used = np.empty(len(self.names), int), self.cells >= 0
+        columns[self.cells[used]] = np.nonzero(used)[1]
+        return columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +48,57 @@ class Family(abc.ABC):
     has_odds: bool = False  # z is the log-odds, so observed and expected curvature agree
     is_monotone: bool = True  # more confidence in the right outcome never costs, so b can diverge
     outcome: Outcome = Outcome("y", (0, 1))  # noqa: RUF009 (it is frozen)
+    is_convex: bool = True
+    is_log_linear: bool = False  # z is the log of the mean
+    scale: str = "odds"  # "log" or "identity" if the link gives that of the mean, beside a zero
+    mean_range: tuple[float, float] | None = None  # if a loss keeps the mean from 0 or 1
+    has_mean: bool = True  # or else the link refuses
+    mean: Any = None  # the user's function for it, if there is one
 
+    layout: ClassVar[Layout | None] = None
     has_event: ClassVar[bool]  # one of two outcomes is the event, and has one predictor
 
     def of(self, outcome: Outcome) -> Self:
         return self if outcome == self.outcome else replace(self, outcome=outcome)
+
+    @property
+    def ratio(self) -> str | None:
+        """What exp(coefficient) is."""
+        if self.is_log_linear:
+            return "mean_ratio" if self.outcome.is_number else "risk_ratio"
+        return "odds_ratio" if self.has_odds else None
+
+    @property
+    def has_expected_information(self) -> bool:
+        """Whether errors come from that, as in R's glm, or from the observed, as in clm."""
+        return self.is_likelihood and self.layout is None
+
+    @property
+    def takes_offset(self) -> np.ndarray:
+        """For each predictor."""
+        return np.arange(self.n_predictors) == 0
+
+    def totals(self, block: Block) -> np.ndarray:
+        """The total weight of each outcome."""
+        return np.bincount(block.y.astype(np.intp), weights_of(block), self.n_outcomes)
+
+    def log_odds_of(self, columns: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
+        """The log-odds that some columns move, as rows over the predictors, and any labels."""
+        return np.eye(1, self.n_predictors), None
+
+    def with_free_slopes(self, columns: Sequence[int]) -> "Family":
+        raise DataError('Only loss="ordinal" assumes parallel slopes, so there is nothing to test.')
+
+    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
+        """Lines for the summary."""
+        return []
+
+    def probe(self, z: np.ndarray) -> np.ndarray:
+        """The loss at some points, as outcomes × points, by which a user's is known again."""
+        K = self.n_outcomes
+        at = np.stack([np.tile(np.roll(z, k), K) for k in range(self.n_predictors)])
+        y = self.encode(np.repeat(np.arange(K, dtype=float), len(z)))
+        return row_derivatives(self.loss, at, y).value.reshape(K, -1)
 
     @property
     def n_outcomes(self) -> int:
@@ -67,6 +135,10 @@ class Family(abc.ABC):
     def log_chances(self, z: np.ndarray) -> np.ndarray:
         """From predictors × rows to outcomes × rows."""
         return by_row(_apply, self.link, z)[0]
+
+    def means(self, logs: np.ndarray) -> np.ndarray:
+        """From what the link gives."""
+        return logs if self.scale == "identity" else np.exp(logs)
 
     @abc.abstractmethod
     def _anchored(self) -> np.ndarray: ...

@@ -1,5 +1,7 @@
 """From the `loss` option to its family."""
 
+import functools
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -7,37 +9,83 @@ from jax.tree_util import Partial
 
 from jaxlogit.core import losses
 from jaxlogit.core.likelihood import log_probabilities
+from jaxlogit.core.whole import ORDINAL
+from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary
+from jaxlogit.families.conditional import Conditional, no_link
 from jaxlogit.families.custom import custom_family
 from jaxlogit.families.family import Family
+from jaxlogit.families.general import general_family
+from jaxlogit.families.joint import Structure
+from jaxlogit.families.mixed import Mixed, population_link
+from jaxlogit.families.ordinal import Ordinal, cumulative_link
 from jaxlogit.families.softmax import Softmax
 from jaxlogit.names import nearest
 
-
-def _built_in(kind: type[Family], name: str, has_odds: bool) -> Family:
-    loss = Partial(losses.BY_NAME[name])
-    loss = losses.on_vectors(loss, ()) if kind.has_event else loss
-    return kind(name, name, loss, Partial(log_probabilities, loss), has_odds=has_odds)
+BINARY = ("logistic", "probit", "cloglog")
+NAMES = (*losses.BY_NAME, *ORDINAL, "conditional")
 
 
-_BY_NAME = {
-    "logistic": _built_in(Binary, "logistic", has_odds=True),
-    "softmax": _built_in(Softmax, "softmax", has_odds=True),
-    "probit": _built_in(Binary, "probit", has_odds=False),
-    "cloglog": _built_in(Binary, "cloglog", has_odds=False),
-}
-
-
-def family_of(loss: Any) -> Family:
-    if isinstance(loss, str) and loss in _BY_NAME:
-        return _BY_NAME[loss]
-    for name, function in losses.BY_NAME.items():
-        if loss is function:
-            return replace(_BY_NAME[name], given=loss)
+def name_of(loss: Any) -> str | None:
+    """The name of a built-in loss, however it was given, or None for a user's function."""
+    if isinstance(loss, str) and loss in NAMES:
+        return loss
     if not callable(loss):
         raise DataError(
-            f"loss must be a function (z, y) -> scalar or one of {', '.join(_BY_NAME)}, "
-            f"not {loss!r}.{nearest(loss, _BY_NAME)}"
+            f"loss must be a function (z, y) -> scalar or one of {', '.join(NAMES)}, "
+            f"not {loss!r}.{nearest(loss, NAMES)}"
         )
-    return custom_family(loss)
+    known = {**losses.BY_NAME, "conditional": losses.conditional}
+    return next((name for name, function in known.items() if loss is function), None)
+
+
+def takes_trials(loss: Any) -> bool:
+    try:
+        return callable(loss) and "trials" in inspect.signature(loss).parameters
+    except ValueError:  # some compiled functions have no signature
+        return False
+
+
+def family_of(loss: Any, mean: Any = None) -> Family:
+    """For a model whose predictors share one X."""
+    name = name_of(loss)
+    if name is None and not takes_trials(loss):
+        return custom_family(loss, mean)
+    if name not in losses.BY_NAME:
+        what = "A loss that takes trials" if name is None else f"loss={name!r}"
+        raise DataError(f"{what} works only in jl.fit.")
+    return _built_in(name) if loss == name else replace(_built_in(name), given=loss)
+
+
+def structured_family(
+    loss: Any, mean: Any, outcome: Outcome, structure: Structure | None
+) -> Family:
+    name = name_of(loss)
+    if structure is None:
+        return family_of(loss, mean).of(outcome)
+    shared = {"outcome": outcome, "structure": structure, "is_monotone": False, "is_convex": False}
+    if name in ORDINAL:
+        binary = _built_in(ORDINAL[name].__name__)
+        link, title = Partial(cumulative_link, binary.loss), name.replace("_", " ")
+        return Ordinal(loss, title, binary.loss, link, has_odds=binary.has_odds, **shared)
+    if name == "conditional":
+        binary, title = _built_in("logistic"), "conditional logistic"
+        return Conditional(
+            loss, title, binary.loss, Partial(no_link), has_odds=True, has_mean=False, **shared
+        )
+    if structure.effects:
+        binary = _built_in(name)
+        link = population_link(binary.loss)
+        return Mixed(loss, binary.name, binary.loss, link, has_odds=binary.has_odds, **shared)
+    return general_family(loss, losses.BY_NAME.get(name or "", loss), mean, outcome, structure)
+
+
+@functools.cache
+def _built_in(name: str) -> Family:
+    if name == "poisson":
+        return replace(custom_family(losses.poisson), given=name)
+    kind, loss = Binary if name in BINARY else Softmax, Partial(losses.BY_NAME[name])
+    loss = losses.on_vectors(loss, ()) if kind.has_event else loss
+    has_odds = name in ("logistic", "softmax")
+    return kind(name, name, loss, Partial(log_probabilities, loss), has_odds=has_odds)

@@ -28,6 +28,9 @@ class Softmax(Family):
     def events(self) -> list[int]:
         return self.order
 
+    def log_odds_of(self, columns: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
+        return self.reporting, pd.Index(list(self.outcome.labels[1:]), name="class")
+
     def coef_index(self, names: tuple[str, ...]) -> pd.Index:
         levels = [list(self.outcome.labels[1:]), list(names)]
         return pd.MultiIndex.from_product(levels, names=["class", "term"])

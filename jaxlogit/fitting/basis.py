@@ -34,6 +34,10 @@ class Basis(NamedTuple):
             stack[..., 0] -= np.vecdot(stack, self.center[..., None, :])
         return stack.reshape(theta.shape)
 
+    def tangent(self, theta: np.ndarray) -> "Basis":
+        """For small changes of θ. This basis is linear."""
+        return self
+
     def from_user(self, coef: np.ndarray) -> np.ndarray:
         stack = coef.reshape(-1, len(self.scale))
         stack = (stack + np.outer(stack @ self.center, self.is_intercept)) * self.scale

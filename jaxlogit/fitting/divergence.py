@@ -1,7 +1,6 @@
 """What a separated or rank-deficient fit tends to, coefficient by coefficient."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,60 +8,17 @@ import numpy as np
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.fitting import rank
+from jaxlogit.fitting.limits import Limit
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, is_unbounded, project
+from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, is_unbounded
 from jaxlogit.fitting.solve import Solved, solve
 
 
-@dataclass(frozen=True)
-class Limit:
-    """The fit as `finite + t·direction`, for t → ∞. Every vector is over the flat coefficients."""
-
-    finite: np.ndarray
-    direction: np.ndarray  # it gives each separated row a margin of at least 1
-    flat: np.ndarray  # columns: directions that no row depends on
-    rounding: np.ndarray  # a bound on the rounding error of each entry of `flat`
-    to_user: np.ndarray  # from the coordinates of the cone of separating directions
-    null: np.ndarray  # columns: the span of that cone
-    tolerance: float  # margins below it are ties
-    edges: np.ndarray  # the separated rows, within that span
-    heading: np.ndarray  # `direction`, likewise
-
-    def drift(self, functionals: np.ndarray) -> np.ndarray:
-        """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
-        drift, inside = np.zeros(len(functionals)), functionals @ self.to_user
-        for i in np.flatnonzero(is_unbounded(inside, self.null, self.tolerance)):
-            along = inside[i] @ self.null
-            along /= np.linalg.norm(along)
-            rises, falls = (self._can_increase(sign * along) for sign in (1, -1))
-            drift[i] = np.nan if rises == falls else np.inf if rises else -np.inf
-        unseen = np.abs(functionals @ self.flat) > np.abs(functionals) @ self.rounding
-        return np.where(unseen.any(axis=1), np.nan, drift)
-
-    def _can_increase(self, along: np.ndarray) -> bool:
-        if len(along) == 1:
-            return bool(along[0] * self.edges[:, 0].sum() > 0)
-        return bool(np.linalg.norm(project(along, self.edges, self.tolerance)[0]) > 1e-7)
-
-    def other_directions(self) -> Iterator[np.ndarray]:
-        """Directions near the sides of the cone, which the likelihood favours just as much."""
-        if len(self.heading) < 2:
-            return
-        margins, axes = self.edges @ self.heading, np.eye(len(self.heading))
-        for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.heading):
-            # Go 99% of the way to the nearest side, and scale up to keep every margin.
-            closing = np.max(-(self.edges @ axis) / margins, initial=0.01)
-            yield self.to_user @ self.null @ (100 * self.heading + 99 * axis / closing)
-
-    @property
-    def far(self) -> np.ndarray:
-        """A point at which the separated rows' probabilities are 0 and 1 to rounding."""
-        return self.finite + 100 * self.direction
-
-
-def diverging(model: Model, cone: Cone) -> np.ndarray:
+def diverging(model: Model, cone: Cone | Limit) -> np.ndarray:
     """Which coefficients have no finite estimate."""
+    if isinstance(cone, Limit):
+        return cone.direction != 0
     moves = np.zeros(model.size, bool)
     moves[_places(model, cone).ravel()] = is_unbounded(cone.to_user(), cone.null, cone.tolerance)
     return moves
@@ -81,9 +37,18 @@ class Settled(NamedTuple):
     solved: Solved | None = None  # the fit that gave `finite`
     cone: Cone | None = None
 
+    @classmethod
+    def at(cls, limit: Limit) -> "Settled":
+        return cls(limit.status, limit.finite, limit)
 
-def settle(model: Model, block: Block, leave_out: np.ndarray | None = None) -> Settled:
-    """The one rescue: the exact test, and then the fit of whatever these rows leave finite."""
+
+def settle(
+    model: Model, block: Block, leave_out: np.ndarray | None = None, found: Limit | None = None
+) -> Settled:
+    """The one rescue: the exact test, and then the fit of whatever these rows leave finite.
+
+    `found` is where Newton's method is known to end if the rows are not separated.
+    """
     nothing, K = np.full(model.size, np.nan), model.family.n_outcomes
     if not len(block.y):
         return Settled(Status.RANK_DEFICIENT, nothing)
@@ -91,7 +56,11 @@ def settle(model: Model, block: Block, leave_out: np.ndarray | None = None) -> S
     columns = model.unpenalised if leave_out is None else model.unpenalised & ~leave_out
     cone = find_cone((block,), model.intercept, columns, K, model.can_separate)
     if not cone.directions and cone.span.kept.all():
+        if found is not None:
+            return Settled.at(found)
         solved = solve(problem, known_finite=True)
+        if isinstance(solved.cone, Limit):
+            return Settled.at(solved.cone)
         if solved.status:
             return Settled(solved.status, nothing)
         return Settled(solved.status, solved.coef, None, solved)

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxlogit.core.penalties import Firth, Shrinkage
 from jaxlogit.data.blocks import Design
 from jaxlogit.families.family import Family
+from jaxlogit.families.joint import Joint
 
 MOST_FORMED = 1500  # penalised coefficients: beyond this the Hessian is never formed
 
@@ -22,7 +23,8 @@ class CustomPenalty(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Its coefficients are one flat vector: the design's columns, for each predictor in turn."""
+    """Its coefficients are one flat vector: the design's columns for each predictor in turn,
+    unless the family has a layout of its own."""
 
     family: Family
     design: Design
@@ -43,7 +45,17 @@ class Model:
 
     @property
     def size(self) -> int:
-        return self.family.n_predictors * self.width
+        layout = self.family.layout
+        return self.family.n_predictors * self.width if layout is None else len(layout.names)
+
+    @property
+    def fixed(self) -> np.ndarray:
+        """The value at which each coefficient is held, or NaN."""
+        return self.family.fixed if isinstance(self.family, Joint) else np.full(self.size, np.nan)
+
+    @property
+    def is_convex(self) -> bool:
+        return self.family.is_convex and not self.is_firth
 
     @property
     def is_firth(self) -> bool:
@@ -63,7 +75,11 @@ class Model:
 
     @property
     def is_wide(self) -> bool:
-        return isinstance(self.penalty, Shrinkage) and self.size > MOST_FORMED
+        return (
+            isinstance(self.penalty, Shrinkage)
+            and self.size > MOST_FORMED
+            and not self.family.layout
+        )
 
     @property
     def is_ridge(self) -> bool:
@@ -73,17 +89,62 @@ class Model:
     @functools.cached_property
     def anchored(self) -> np.ndarray:
         """The coefficients that stay at zero, since no penalty settles a shift of all predictors."""
+        if self.family.layout is not None:
+            return np.zeros(self.size, bool)
         return (self.family.anchored[:, None] & (self.unpenalised | self.is_ridge)).ravel()
 
     def by_predictor(self, coef: np.ndarray) -> np.ndarray:
         """The last axis as predictors × columns."""
-        return coef.reshape(*coef.shape[:-1], self.family.n_predictors, self.width)
+        if (layout := self.family.layout) is None:
+            return coef.reshape(*coef.shape[:-1], self.family.n_predictors, self.width)
+        return np.where(layout.cells < 0, 0, (coef * layout.signs)[..., layout.cells])
+
+    def from_predictors(self, slopes: np.ndarray) -> np.ndarray:
+        """The transpose: from derivatives by predictor and column to those by coefficient."""
+        flat = slopes.reshape(*slopes.shape[:-2], -1)
+        if (layout := self.family.layout) is None:
+            return flat
+        cells = layout.cells.ravel()
+        order = np.argsort(cells, kind="stable")
+        starts = np.searchsorted(cells[order], np.arange(self.size))
+        return np.add.reduceat(flat[..., order], starts, axis=-1) * layout.signs
 
     def by_coefficient(self, by_column: np.ndarray) -> np.ndarray:
+        if self.family.layout is not None:
+            return by_column[..., self.family.layout.columns]
         return np.concatenate([by_column] * self.family.n_predictors, axis=-1)
 
     def by_reported(self, by_column: np.ndarray) -> np.ndarray:
+        if self.family.layout is not None:
+            return self.by_coefficient(by_column)
         return np.concatenate([by_column] * len(self.family.reporting), axis=-1)
+
+    def on_each_predictor(self, rows: np.ndarray) -> np.ndarray:
+        """Linear functions of the columns' coefficients, for every predictor that has them free."""
+        if (layout := self.family.layout) is None:
+            return np.kron(self.family.reporting, rows)
+        used, found = rows.any(axis=0), []
+        for cells in np.unique(layout.cells[:, used], axis=0):
+            if np.all(cells >= 0):
+                found.append(np.zeros((len(rows), self.size)))
+                found[-1][:, cells] = rows[:, used] * np.isnan(self.fixed[cells])
+        found = np.vstack([np.zeros((0, self.size)), *found])
+        return found[found.any(axis=1)]
+
+    @property
+    def is_effect(self) -> np.ndarray:
+        """Which reported coefficients are slopes of the formula's own terms."""
+        main = getattr(self.design, "main", self.design)
+        columns = np.arange(self.width)
+        return self.by_reported((columns >= self.intercept) & (columns < len(main.names)))
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """Of each reported coefficient."""
+        bounds, layout = np.tile([-np.inf, np.inf], (len(self.is_effect), 1)), self.family.layout
+        if layout is not None:
+            bounds[layout.curved] = layout.bounds
+        return bounds
 
     def reported(self, coef: Any) -> Any:
         """The last axis as users see it. It works on JAX arrays too."""
@@ -108,7 +169,9 @@ class Model:
 
     def predictors(self, X: Any, coef: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
         """z as predictors × rows, for an X with no intercept column, and any batch of `coef`."""
-        flat, first = coef.reshape(-1, self.width), int(self.intercept)
+        flat, first = self.by_predictor(coef).reshape(-1, self.width), int(self.intercept)
         z = (X @ flat[:, first:].T).T + (flat[:, :1] if first else 0)
-        z = z.reshape(*coef.shape[:-1], self.family.n_predictors, X.shape[0])
-        return z if offset is None else z + offset
+        return self.with_offset(z.reshape(*coef.shape[:-1], -1, X.shape[0]), offset)
+
+    def with_offset(self, z: np.ndarray, offset: Any) -> np.ndarray:
+        return z if offset is None else z + self.family.takes_offset[:, None] * offset

@@ -37,6 +37,8 @@ class Problem:
     n_rows: int
     spread: np.ndarray | None = None  # each column's standard deviation, if the penalty asks
 
+    shares_columns = True  # whether every predictor has the same X, which the fast routes need
+
     @property
     def total(self) -> np.float64:
         return self.outcomes.sum()
@@ -94,7 +96,7 @@ class Problem:
 
     def on(self, block: Block) -> "Problem":
         """The same coordinates and penalty, on other rows."""
-        outcomes = outcome_totals(block, len(self.outcomes))
+        outcomes = self.model.family.totals(block)
         return replace(self, blocks=(block,), outcomes=outcomes, n_rows=len(block.y))
 
     def with_penalty(self, penalty: penalties.Shrinkage) -> "Problem":
@@ -109,6 +111,14 @@ class Problem:
         theta = self.basis.from_user(np.where(model.by_coefficient(self.aliased), 0, coef))
         shift = model.by_predictor(theta * model.anchored).sum(axis=-2)
         return (theta - model.by_coefficient(shift)) * self.free
+
+    def loosened(self, theta: np.ndarray) -> np.ndarray:
+        """A start near θ that is clear of any bound."""
+        return theta
+
+    def finer(self) -> "Problem | None":
+        """The same with a more exact quadrature, if it has one that can be refined."""
+        return None
 
     def _with_rows(self, blocks: Any) -> Objective:
         model = self.model
@@ -132,7 +142,7 @@ class Problem:
 def set_up(model: Model, blocks: Blocks, leave_out: np.ndarray | None = None) -> Problem:
     outcomes, n_rows = np.zeros(model.family.n_outcomes), 0
     for block in blocks:
-        outcomes += outcome_totals(block, len(outcomes))
+        outcomes += model.family.totals(block)
         n_rows += len(block.y)
     standardize = getattr(model.penalty, "standardize", False)
     spread = standard_deviations(blocks, model.intercept) if standardize else None
@@ -169,7 +179,3 @@ def penalties_in(
         smooth = penalties.MixedRidge(matrix.reshape(*matrix.shape[:-4], model.size, model.size))
     l1 = model.by_coefficient(l1 / basis.scale) if model.has_l1 else None
     return smooth if penalty.l1_ratio < 1 else None, l1
-
-
-def outcome_totals(block: Block, n_outcomes: int) -> np.ndarray:
-    return np.bincount(block.y.astype(np.intp), block.weights, n_outcomes).astype(float)

@@ -77,6 +77,16 @@ def span(blocks: Blocks, intercept: bool, columns: np.ndarray) -> Span:
     )
 
 
+def null_space(blocks: Blocks, intercept: bool, columns: np.ndarray) -> np.ndarray:
+    """For each redundant one of these columns, a combination that is zero in every row."""
+    found = span(blocks, intercept, columns)
+    exact = np.where(np.abs(found.null) > 1e-9 * np.abs(found.null).max(axis=0), found.null, 0)
+    to_user, null = found.leveller.to_user(), np.zeros((len(columns), exact.shape[1]))
+    combined = to_user @ exact
+    null[columns] = combined * (np.abs(combined) > 1e-9 * np.abs(to_user) @ np.abs(exact))
+    return null
+
+
 def triangle(pieces: Iterable[np.ndarray], width: int) -> np.ndarray:
     """R of the QR decomposition of all the pieces stacked, holding one at a time."""
     R = np.zeros((width, width))

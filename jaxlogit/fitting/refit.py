@@ -7,17 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.core import newton
+from jaxlogit.core import curvature, newton
 from jaxlogit.core.control import select
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import take, weights_of
-from jaxlogit.fitting.divergence import Limit, Settled, settle
+from jaxlogit.fitting.divergence import Settled, settle
+from jaxlogit.fitting.joint import JointProblem
+from jaxlogit.fitting.limits import Limit, find_limit
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.quasi_newton import QuasiNewton
 from jaxlogit.fitting.reweighting import tile_shape
 from jaxlogit.fitting.separation import CLEAR
-from jaxlogit.fitting.solve import FIRST_STEPS, Solved, expand_at, is_proven, run_newton
+from jaxlogit.fitting.solve import (
+    FIRST_STEPS,
+    PATIENCE,
+    Solved,
+    expand_at,
+    is_proven,
+    run_newton,
+    unless_singular,
+)
 from jaxlogit.runtime.devices import accelerator
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.progress import progress
@@ -74,10 +84,16 @@ def refit(
 
     `variances` says how much each row's weight varies, and so what a standard error is.
     """
-    problem, theta, n = start.problem, start.theta, start.problem.n_rows
+    problem, n = start.problem, start.problem.n_rows
+    theta = problem.loosened(start.theta)
     require_memory(40.0 * n_refits * (len(theta) + 1), f"{n_refits:,} refits", "Ask for fewer.")
     devices = devices or accelerator(n * n_refits)
     refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
+
+    # The last step squares the error, to far less than 1e-4 of a standard error.
+    tolerance = (
+        None if problem.shares_columns else 1e-3 * (variances.sum() / problem.total**2) ** 0.25
+    )
 
     def run(members: range) -> tuple[range, np.ndarray, np.ndarray]:
         weights = weighting(members)
@@ -88,7 +104,7 @@ def refit(
         weights = weights[left].astype(float)
         if len(left):
             steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 2
-            end = newton_refits(problem, weights, theta, steps)
+            end = newton_refits(problem, weights, theta, steps, tolerance)
             thetas[left], unproven = end.coef, ~is_proven(problem.model, problem.free, end)
             left, weights = left[unproven], weights[unproven]
         refits.finite[members.start : members.stop] = problem.basis.to_user(thetas)
@@ -109,12 +125,15 @@ def refit(
 
 
 def newton_refits(
-    problem: Problem, weights: np.ndarray, theta: np.ndarray, max_steps: int
+    problem: Problem, weights: np.ndarray, theta: np.ndarray, max_steps: int, tolerance: Any = None
 ) -> newton.State:
     """Newton's method for each row of weights, from one start or from its own."""
     thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
     with np.errstate(all="ignore"):
-        return newton_batch(problem, problem.under(weights), thetas, max_steps)
+        objective = problem.under(weights)
+        if objective.held is not None:
+            thetas -= curvature.times(objective.held, thetas)
+        return newton_batch(problem, objective, thetas, max_steps, tolerance)
 
 
 def newton_batch(
@@ -139,6 +158,8 @@ def newton_batch(
 
 
 def _newton_bytes(problem: Problem) -> float:
+    if isinstance(problem, JointProblem):
+        return 8.0 * (8 * problem.cells + 3 * problem.n_rows + 8 * problem.model.size**2)
     size, cells = (
         problem.model.size,
         min(problem.n_rows, 2**15) * problem.model.family.n_predictors**2,
@@ -155,7 +176,8 @@ def _newton_bytes(problem: Problem) -> float:
 def _is_smooth(problem: Problem) -> bool:
     """Whether one fixed, smooth penalty serves every refit, as quasi-Newton steps need."""
     model = problem.model
-    return not (model.has_l1 or model.is_firth or model.is_wide) and problem.spread is None
+    is_fixed = problem.shares_columns and problem.spread is None
+    return is_fixed and not (model.has_l1 or model.is_firth or model.is_wide)
 
 
 def _batch_length(problem: Problem, n_refits: int) -> int:
@@ -208,6 +230,13 @@ class Rescue:
 
     def settle(self, weights: np.ndarray) -> Iterator[tuple[int, Settled]]:
         problem, left, tried = self.problem, list(range(len(weights))), 0
+        family, limits = problem.model.family, {}
+        if left and not ((family.is_convex and family.is_monotone) or problem.by_products):
+            ends = dict(enumerate(self._run_on(weights)))
+            limits = {i: end.limit for i, end in ends.items()}
+            if not problem.shares_columns:  # then there is no exact test to try
+                yield from ends.items()
+                return
         while left:
             if tried < len(self.patterns):
                 found = dict(self._along(self.patterns[tried], weights[left]))
@@ -216,9 +245,25 @@ class Rescue:
                 continue
             member = left.pop()
             rows = take(problem.block._replace(weights=weights[member]), weights[member] > 0)
-            settled = settle(problem.model, rows, problem.aliased)
+            settled = settle(problem.model, rows, problem.aliased, limits.get(member))
             self._remember(settled)
             yield member, settled
+
+    def _run_on(self, weights: np.ndarray) -> Iterator[Settled]:
+        """Follow Newton's method until it arrives, or the loss has levelled off."""
+        problem = self.problem
+        ends, objective = (
+            newton_refits(problem, weights, self.theta, PATIENCE),
+            problem.under(weights),
+        )
+        for i in range(len(weights)):
+            end, own = select(ends, i), select(objective, i)
+            start = self.theta if own.held is None else self.theta - own.held @ self.theta
+            if limit := find_limit(problem, own, start, end):
+                yield Settled.at(limit)
+                continue
+            status = Status(int(unless_singular(end, problem.free)))
+            yield Settled(status, problem.basis.to_user(end.coef) + (np.nan if status else 0))
 
     def _remember(self, settled: Settled) -> None:
         (_, _, limit, solved, cone), problem = settled, self.problem

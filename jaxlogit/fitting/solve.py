@@ -15,8 +15,11 @@ from jaxlogit.core.products import expand_by_products
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, weights_of
+from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.conditioning import rotate
+from jaxlogit.fitting.joint import JointProblem
+from jaxlogit.fitting.limits import Limit, find_limit
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import Cone, find_cone
@@ -25,6 +28,8 @@ from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import run_whole
 
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
+PATIENCE = 100  # steps, by which a loss that levels off has done so
+QUADRATURE_ERROR = 1e-3  # in standard errors
 WELL_CONDITIONED = 1e-8
 CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
 _NEWTON = Solver()
@@ -33,7 +38,7 @@ _NEWTON = Solver()
 class Solved(NamedTuple):
     problem: Problem
     end: newton.State  # over θ. A problem that goes by products leaves no Hessian
-    cone: Cone | None = None  # the evidence, if the data are separated
+    cone: Cone | Limit | None = None  # the evidence, if there is no finite estimate
 
     @property
     def theta(self) -> np.ndarray:
@@ -45,7 +50,14 @@ class Solved(NamedTuple):
         return self.problem.basis.to_user(self.end.coef)
 
     @property
+    def tangent(self) -> Any:
+        """The basis for small changes of θ."""
+        return self.problem.basis.tangent(self.theta)
+
+    @property
     def status(self) -> Status:
+        if isinstance(self.cone, Limit):
+            return self.cone.status
         return Status.SEPARATED if self.cone else Status(int(self.end.status))
 
 
@@ -61,6 +73,8 @@ def solve(
         problem.model,
         newton.MAX_STEPS if solver.max_steps is None else solver.max_steps,
     )
+    if isinstance(problem, JointProblem):
+        return _solve_joint(problem, init, budget, solver.tol)
     theta = _first_guess(problem) if init is None else problem.start_at(init)
     if problem.is_dense and not problem.by_products:
         devices = devices or accelerator(problem.n_rows * model.width)
@@ -82,11 +96,67 @@ def solve(
             return Solved(problem, end, cone)
     if not solver.is_newton:
         return Solved(problem, end)
+    if not ((model.family.is_convex and model.family.is_monotone) or problem.by_products):
+        further = run_newton(problem, end.point, max(min(budget, PATIENCE) - int(end.n_steps), 0))
+        if limit := find_limit(problem, problem.objective, theta, further):
+            return Solved(problem, further, limit)
     problem, end, _ = _reconditioned(Solved(problem, end), budget, solver.tol)
     if solver.tol is not None:  # The last step was not negligible, so `here` is out of date.
         here = expand_at(problem.objective, end.coef, 1 if problem.by_products else 2)
         end = end._replace(point=end.coef, here=here, step=0 * end.step)
     return Solved(problem, end)
+
+
+def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) -> Solved:
+    """With a quadrature, refine it until the estimate moves by next to nothing."""
+    start = problem.first_guess() if init is None else problem.start_at(init)
+    theta, later, steps = start, problem.family.layout.later, 0
+    if init is None and later is not None and later.any():
+        early = problem.objective._replace(free=problem.free & ~later)
+        end = run_newton(problem, theta, 15, 1e-2, objective=early)
+        theta = end.coef if end.status == Status.CONVERGED else theta
+    is_refined, before = problem.finer() is not None, None
+    rough = min(0.3 / problem.total**0.5, 3e-3)  # the last step squares it
+    while True:
+        limit = min(budget - steps, FIRST_STEPS if is_refined else budget)
+        end = run_newton(problem, theta, limit, rough if is_refined else tolerance)
+        steps += int(end.n_steps)
+        solved = Solved(problem, end._replace(n_steps=steps))
+        if not is_proven(problem.model, problem.free, end):
+            if found := find_limit(problem, problem.objective, start, end):
+                return solved._replace(cone=found)
+            solved = solved._replace(
+                end=solved.end._replace(status=unless_singular(end, problem.free))
+            )
+        if not is_refined:
+            return solved
+        if before is not None and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
+            return solved
+        if (finer := problem.finer()) is None:
+            if solved.status:
+                return solved
+            raise ConvergenceError(
+                f"The estimate still moves with {problem.basis.nodes} nodes for each random effect, "
+                "whose variances must be very large. Leave out a slope, or accept a rule with nodes=."
+            )
+        before = None if solved.status else solved
+        problem, theta = finer, problem.loosened(end.point) if solved.status else end.coef
+
+
+def _moved(before: Solved, after: Solved) -> float:
+    """The most that any function of θ has moved, in its standard errors."""
+    change = after.theta - before.theta
+    return float(np.sqrt(after.problem.total * abs(change @ after.end.here.hessian @ change)))
+
+
+def unless_singular(end: newton.State, free: np.ndarray) -> Any:
+    """The status, but a minimum along a curved valley is no estimate."""
+    if end.status != Status.CONVERGED:
+        return end.status
+    hessian = curvature.restrict(end.here.hessian, free)
+    sizes = np.sqrt(linear.diagonal(hessian))
+    is_sound = np.linalg.eigvalsh(hessian / np.outer(sizes, sizes))[0] > 1e-9
+    return np.int32(Status.CONVERGED if is_sound else Status.SINGULAR)
 
 
 def run_newton(
@@ -133,7 +203,8 @@ def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
         largest = abs(hessian).sum(axis=-1).max(axis=-1)  # at least the largest eigenvalue
         factor = linear.cholesky(curvature.add_diagonal(hessian, -WELL_CONDITIONED * each(largest)))
     # Columns have a size near 1, unless a far outlier escaped the sample that scaled them.
-    return converged & (linear.diagonal(factor) > 0).all(axis=-1) & (largest < 1e6)
+    is_sized = (largest > 1e-12) & (largest < 1e6)
+    return converged & (linear.diagonal(factor) > 0).all(axis=-1) & is_sized
 
 
 def _reconditioned(solved: Solved, budget: int, tolerance: float | None) -> Solved:

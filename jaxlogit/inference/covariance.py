@@ -35,12 +35,12 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
     """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
     free, theta = objective.free, end.coef
-    if family.is_likelihood and (objective.penalty is not None or not family.has_odds):
+    if family.has_expected_information and (objective.penalty is not None or not family.has_odds):
         information = expected_information(objective, theta)
     else:
         information = end.here.hessian * each(each(objective.total))
     # The solve vouches only for the observed curvature, and the expected one can be far flatter.
-    if family.is_likelihood and not family.has_odds and theta.ndim == 1:
+    if family.has_expected_information and not family.has_odds and theta.ndim == 1:
         inner = information[np.ix_(free, free)]
         if np.linalg.cond(inner) > 1 / WELL_CONDITIONED:
             root = np.zeros((len(inner), len(free)))
@@ -80,11 +80,11 @@ def sandwich_root(
                 raise DataError(f"A row has leverage 1, so {kind} is undefined. Use cov='HC1'.")
             scores = scores / (1 - units.leverage) ** (0.5 if kind == "HC2" else 1)
         n += copies.sum()
-        if block.cluster is None:
+        if units.cluster is None:
             meat = meat + (scores * copies[..., None, :]) @ scores.mT
         else:
-            sums += sum_by(block.cluster, (copies * scores).T, len(sums))
-            present += np.bincount(block.cluster, copies, len(sums))
+            sums += sum_by(units.cluster, (copies * scores).T, len(sums))
+            present += np.bincount(units.cluster, copies, len(sums))
 
     if sample is not None and n <= k:
         raise DataError(f"Robust errors need more than {k} rows, one for each coefficient.")
@@ -117,7 +117,7 @@ def corrected(
         return _each(lambda part: units_of(family, basis, solved.theta, axes, *part), rows)
 
     k, power, back = len(bread), leverage.POWERS[kind], bread
-    if not family.is_likelihood:
+    if not family.has_expected_information:
         # Units that curve downwards have no leverage, so the others' information is whitened anew.
         total = sum(chunk.information() for chunk in along(bread))
         lower = np.linalg.cholesky(total)
@@ -129,7 +129,7 @@ def corrected(
         small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_CELLS
         units = list(units) if small else units
         found = leverage.adjust_clusters(units, n_clusters, k, power, strata)
-    back = basis.to_user(back)
+    back = solved.tangent.to_user(back)
     root, plain_root = (_root(meat.matrix()) @ back for meat in (found.meat, found.plain_meat))
     satterthwaite = Satterthwaite.of(back, found.spectra, found.variance, power)
     if strata is not None:

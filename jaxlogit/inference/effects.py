@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.fitting.divergence import Limit
+from jaxlogit.fitting.limits import Limit
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.runtime.threads import batches, in_threads
@@ -70,20 +70,33 @@ class PredictedLogOdds(NamedTuple):
     def values(self, coefs: np.ndarray) -> np.ndarray:
         def of_batch(some: slice) -> np.ndarray:
             logs = self.model.family.log_chances(
-                _predictors(self.model, self.X, coefs[some]) + self.offset
+                _predictors(self.model, self.X, coefs[some], self.offset)
             )
             return _log_odds(logs, self.model.family.events)[0].mT.reshape(len(logs), -1)
 
         return _in_batches(of_batch, coefs, len(self.X))
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        family, z = self.model.family, _predictors(self.model, self.X, coef) + self.offset
+        family, z = self.model.family, _predictors(self.model, self.X, coef, self.offset)
         logs, slopes = by_row(_with_jacobian, family.link, z)
         values, shares = _log_odds(logs, family.events)
         slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
-        return values.T.ravel(), (slopes[..., None] * self.X[:, None, None]).reshape(
-            values.size, -1
-        )
+        jacobian = self.model.from_predictors(slopes[..., None] * self.X[:, None, None])
+        return values.T.ravel(), jacobian.reshape(values.size, -1)
+
+
+class Predictors(NamedTuple):
+    """Each row's z, where there is only one."""
+
+    model: Model
+    X: np.ndarray
+    offset: Any
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        return _predictors(self.model, self.X, coefs, self.offset)[..., 0, :]
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.values(coef), self.model.from_predictors(self.X[:, None])
 
 
 class StandardisedRisks(NamedTuple):
@@ -98,14 +111,14 @@ class StandardisedRisks(NamedTuple):
     def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
         def of_batch(some: slice) -> np.ndarray:
             shares = _shares(self, resampled, range(len(coefs))[some])[:, None]
-            zs = (_predictors(self.model, X, coefs[some]) + self.offset for X in self.scenarios)
+            zs = (_predictors(self.model, X, coefs[some], self.offset) for X in self.scenarios)
             means = [_log_mean(self.model.family.log_chances(z), shares)[0] for z in zs]
             return self._compared(np.stack(means, axis=-1))[0]
 
         return _in_batches(of_batch, coefs, len(self.shares if self.among is None else self.among))
 
     def row_effects(self, coef: np.ndarray) -> np.ndarray:
-        zs = (_predictors(self.model, X, coef) + self.offset for X in self.scenarios)
+        zs = (_predictors(self.model, X, coef, self.offset) for X in self.scenarios)
         logs = np.stack([self.model.family.log_chances(z) for z in zs], axis=1)
         means, parts = _log_mean(logs, self.shares)
         return self._compared(means, parts - self.shares)[1]
@@ -113,12 +126,13 @@ class StandardisedRisks(NamedTuple):
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, jacobians = [], []
         for X in self.scenarios:
-            z = _predictors(self.model, X, coef) + self.offset
+            z = _predictors(self.model, X, coef, self.offset)
             logs, slopes = by_row(_with_jacobian, self.model.family.link, z)
             mean, parts = _log_mean(logs, self.shares)
             slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
             means.append(mean)
-            jacobians.append((slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), -1))
+            by_column = (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
+            jacobians.append(self.model.from_predictors(by_column))
         return self._compared(np.stack(means, axis=-1), np.stack(jacobians, axis=1))
 
     def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
@@ -157,13 +171,13 @@ class MeanSlopes(NamedTuple):
         return (slopes - (slopes @ self.shares)[:, None]) * self.shares
 
     def _by_row(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
-        z, family = _predictors(self.model, self.X, coefs) + self.offset, self.model.family
+        z, family = _predictors(self.model, self.X, coefs, self.offset), self.model.family
         slopes = by_row(_slopes, family.link, z)[0][:, family.events]
         for rates in self.rates:
             yield np.einsum("bekn,bkn->ben", slopes, _predictors(self.model, rates, coefs))
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        z, family = _predictors(self.model, self.X, coef) + self.offset, self.model.family
+        z, family = _predictors(self.model, self.X, coef, self.offset), self.model.family
         parts = by_row(_slopes_and_curvatures, family.link, z)
         slopes, curvatures = (part[family.events] * self.shares for part in parts)
         values, jacobians = [], []
@@ -172,7 +186,9 @@ class MeanSlopes(NamedTuple):
             values.append(np.einsum("ekn,kn->e", slopes, move))
             by_z = np.einsum("ekmn,kn->emn", curvatures, move).reshape(-1, len(self.X))
             jacobians.append(by_z @ self.X + slopes.reshape(by_z.shape) @ rates)
-        return np.concatenate(values), np.reshape(jacobians, (-1, len(coef)))
+        return np.concatenate(values), self.model.from_predictors(
+            np.reshape(jacobians, (-1, len(z), self.model.width))
+        )
 
 
 RowMean = StandardisedRisks | MeanSlopes
@@ -244,8 +260,9 @@ def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:
     return np.where(agree & ~np.isnan(drift), ends[0], np.nan)
 
 
-def _predictors(model: Model, X: Any, coefs: np.ndarray) -> np.ndarray:
-    return (coefs.reshape(-1, model.width) @ X.T).reshape(*coefs.shape[:-1], -1, X.shape[0])
+def _predictors(model: Model, X: Any, coefs: np.ndarray, offset: Any = None) -> np.ndarray:
+    z = model.by_predictor(coefs).reshape(-1, model.width) @ X.T
+    return model.with_offset(z.reshape(*coefs.shape[:-1], -1, X.shape[0]), offset)
 
 
 def _in_batches(function: Any, coefs: np.ndarray, n_rows: int) -> np.ndarray:

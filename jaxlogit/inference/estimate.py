@@ -7,9 +7,11 @@ import numpy as np
 from jaxlogit.data.blocks import Dataset, Sample
 from jaxlogit.data.chunks import chunks
 from jaxlogit.fitting import rank
+from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference import covariance, leverage
+from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.inference.imputations import BarnardRubin
 from jaxlogit.inference.satterthwaite import Satterthwaite
 
@@ -26,7 +28,7 @@ class Estimate:
     n_steps: int
     outcomes: np.ndarray  # the total weight of each
     sample: Sample
-    satterthwaite: Satterthwaite | BarnardRubin | None = None  # None: intervals use the normal
+    satterthwaite: Satterthwaite | BetweenGroups | BarnardRubin | None = None  # None: the normal
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
@@ -43,7 +45,9 @@ class Estimate:
             if cov_kind != "model":
                 arguments = (chunks(data.blocks), end.coef, root, cov_kind, data.sample)
                 root = covariance.sandwich_root(family, basis, *arguments)
-            root = basis.to_user(root)
+            root = solved.tangent.to_user(root)
+            if cov_kind == "model" and data.groups:
+                satterthwaite = BetweenGroups.of(solved, root)
         if problem.model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
         counts = (int(problem.free.sum()), float(mean_loss), int(end.n_steps), problem.outcomes)
@@ -73,11 +77,8 @@ class Estimate:
 
 def _null(problem: Problem) -> np.ndarray:
     model = problem.model
+    if isinstance(problem, JointProblem):
+        return problem.basis.null
     if not problem.aliased.any():
         return np.zeros((model.width, 0))
-    span = rank.span(problem.blocks, model.intercept, model.unpenalised)
-    exact = np.where(np.abs(span.null) > 1e-9 * np.abs(span.null).max(axis=0), span.null, 0)
-    to_user, null = span.leveller.to_user(), np.zeros((model.width, exact.shape[1]))
-    combined = to_user @ exact
-    null[model.unpenalised] = combined * (np.abs(combined) > 1e-9 * np.abs(to_user) @ np.abs(exact))
-    return null
+    return rank.null_space(problem.blocks, model.intercept, model.unpenalised)

@@ -7,11 +7,13 @@ import numpy as np
 
 from jaxlogit.core import firth, linear, penalties
 from jaxlogit.core.curvature import restrict
-from jaxlogit.core.objective import expand, row_derivatives
+from jaxlogit.core.objective import Objective, expand, row_derivatives
 from jaxlogit.core.proximal import in_model
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.families.joint import group_numbers
 from jaxlogit.fitting import by_row
+from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import model_root
 from jaxlogit.runtime.memory import require_memory
@@ -34,8 +36,11 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
     follows_weights = model.is_firth or problem.spread is not None
     need = 8.0 * len(theta) * (len(theta) * 4 + problem.n_rows * 3 * follows_weights)
     require_memory(need, "the influence of every row", "Use the percentile bootstrap.")
-    blocks = list(objective.blocks)
-    residuals = [row_derivatives(objective.loss, b.predictors(theta), b.y).gradient for b in blocks]
+    along = (
+        _along_units(problem, theta)
+        if isinstance(problem, JointProblem)
+        else _along_rows(objective, theta)
+    )
     # The total weight times the derivative of the penalty's gradient, as coefficients × rows.
     pushes = firth.weight_slopes(objective, theta) if model.is_firth else None
     if problem.spread is not None:
@@ -44,17 +49,38 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
     moving = problem.free if objective.l1 is None else in_model(theta, objective.l1, problem.free)
     inverse = linear.inverse(restrict(expand(objective, theta).hessian, moving)) * moving
-    responses = problem.basis.to_user(inverse).T / -problem.total
+    responses = solved.tangent.to_user(inverse).T / -problem.total
 
     def of(functionals: np.ndarray) -> np.ndarray:
-        directions, pairs = functionals @ responses, zip(blocks, residuals, strict=True)
-        moves = ((rows._replace(offset=None).predictors(directions), r) for rows, r in pairs)
-        rates = np.hstack([np.einsum("fkn,kn->fn", *pair) for pair in moves])
+        rates = along(directions := functionals @ responses)
         if model.is_shrunk:  # the penalty is weighed against the mean loss, and not the sum
             rates -= (rates @ weights / problem.total)[:, None]
         return (rates if pushes is None else rates + directions @ pushes).T
 
     return of
+
+
+def _along_rows(objective: Objective, theta: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Each row's gradient along some directions."""
+    blocks = list(objective.blocks)
+    residuals = [row_derivatives(objective.loss, b.predictors(theta), b.y).gradient for b in blocks]
+
+    def along(directions: np.ndarray) -> np.ndarray:
+        moves = (rows._replace(offset=None).predictors(directions) for rows in blocks)
+        return np.hstack([np.einsum("fkn,kn->fn", *p) for p in zip(moves, residuals, strict=True)])
+
+    return along
+
+
+def _along_units(problem: JointProblem, theta: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A group's gradient is shared between its rows, whose weights only ever move together."""
+    (units,), block = problem.objective.blocks, problem.block
+    scores = units.by_unit(theta, np.eye(len(theta)), 1)[0]  # pyright: ignore
+    if block.group is not None:
+        group, weights = group_numbers(block), weights_of(block)
+        scores = (scores / np.bincount(group + 1, weights)[1:])[:, group]
+        scores *= not problem.simulates
+    return lambda directions: directions @ scores
 
 
 def _through_spread(solved: Solved, shares: np.ndarray) -> np.ndarray:
@@ -66,6 +92,11 @@ def _through_spread(solved: Solved, shares: np.ndarray) -> np.ndarray:
     squares = (X - shares @ X) ** 2
     log_rates = (squares - shares @ squares) / (2 * problem.spread**2)
     l1, l2 = penalties.strengths(model.penalty, model.penalty.alpha, problem.spread)
+    if model.family.layout is not None:
+        pulls = (model.by_coefficient(2 * l2) * solved.coef)[:, None] * model.by_coefficient(
+            log_rates
+        ).T
+        return solved.tangent.matrix().T @ pulls
     coef = model.by_predictor(solved.coef)
     if model.is_ridge:  # which is measured about the mean of any anchored predictors
         coef = coef - coef.mean(axis=0) * model.family.anchored.any()

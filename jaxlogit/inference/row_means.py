@@ -23,10 +23,10 @@ def with_sampled_rows(
     )
     copies = copies_of(block, data.weight_kind == "sampling")
     copies, stratum = copies if block.trials is None else copies * block.trials, block.stratum
-    if block.cluster is not None:
-        shares, copies = np.bincount(block.cluster, shares), np.ones(block.cluster.max() + 1)
-        effects = sum_by(block.cluster, effects, len(shares))
-        stratum = None if stratum is None else strata.of_clusters(block.cluster, stratum)
+    if (cluster := block.group if block.cluster is None else block.cluster) is not None:
+        shares, copies = np.bincount(cluster, shares), np.ones(cluster.max() + 1)
+        effects = sum_by(cluster, effects, len(shares))
+        stratum = None if stratum is None else strata.of_clusters(cluster, stratum)
     each = np.where(copies > 0, copies, 1)
     if data.strata is not None and stratum is not None:
         rows = strata.deviations(effects / each[:, None], copies, stratum, data.strata)

@@ -106,7 +106,11 @@ def merge_identical(group: Population) -> Population:
     if is_sparse(X):
         return group
     each = None if group.rows.weights is None else group.copy_weights
-    beside = [v for v in (group.rows.y, each, group.rows.offset, group.strata) if v is not None]
+    beside = [
+        v
+        for v in (group.rows.y, each, group.rows.offset, group.rows.size, group.strata)
+        if v is not None
+    ]
     mixers = np.random.default_rng(0).uniform(1, 2, X.shape[1] + len(beside))
     sizes = np.abs(X[:1000]).max(axis=0)
     mixers[: X.shape[1]] /= np.where(sizes > 0, sizes, 1)
@@ -200,10 +204,13 @@ def bayesian(group: Population, seed: int) -> Weighting:
     return _from_generators(group, seed, dirichlet)
 
 
-def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population, Weighting]:
+def parametric(
+    block: Block, chances: np.ndarray, seed: int, simulate: Callable | None = None
+) -> tuple[Population, Weighting]:
     """New outcomes from the fitted `chances` (rows × outcomes), for the same predictors.
 
     Each row is laid out once for every outcome, so a new outcome is again only a new weight.
+    `simulate(generator)` gives each resample its own chances, as random effects do.
     """
     trials = whole_numbers(weights_of(block) * (1 if block.trials is None else block.trials))
     (n, K), chances = chances.shape, chances / chances.sum(axis=1, keepdims=True)
@@ -211,10 +218,12 @@ def parametric(block: Block, chances: np.ndarray, seed: int) -> tuple[Population
     rows = take(block, source)._replace(
         y=np.tile(np.arange(K) * 1.0, n), trials=None, weights=expected
     )
+
+    def draw(generator: np.random.Generator) -> np.ndarray:
+        return generator.multinomial(trials, simulate(generator) if simulate else chances).ravel()
+
     group = Population(rows, expected, None, source)
-    return group, _from_generators(
-        group, seed, lambda generator: generator.multinomial(trials, chances).ravel()
-    )
+    return group, _from_generators(group, seed, draw)
 
 
 def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.chunks import split_trials, sum_by, weights_of
 from jaxlogit.families.family import Family
+from jaxlogit.families.joint import one_row_each
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.by_row import row_terms
+from jaxlogit.fitting.joint import JointBasis
 
 
 class Units(NamedTuple):
@@ -44,6 +46,8 @@ def units_of(
     copies: np.ndarray,
 ) -> Units:
     """Along the rows of `axes`. Each row's weight is shared between its `copies`."""
+    if isinstance(basis, JointBasis):
+        return _joint_units(basis, theta, axes, block, copies)
     columns, K = basis.columns(block.X), family.n_predictors
     z = theta.reshape(*theta.shape[:-1], K, -1) @ columns
     terms = row_terms(family, z if block.offset is None else z + block.offset[..., None, :], block)
@@ -53,6 +57,23 @@ def units_of(
     roots = _cholesky(terms.information * each[..., None, :])
     factors = np.einsum("...rpn,...pkn->...rkn", roots, moves)
     return Units(scores, factors, copies, block.cluster, block.stratum, each[..., 0, :])
+
+
+def _joint_units(
+    basis: JointBasis, theta: np.ndarray, axes: np.ndarray, block: Block, copies: np.ndarray
+) -> Units:
+    rows, source, _ = split_trials(block)
+    scores, factors = basis.units(rows).by_unit(theta, axes, 2)
+    if block.group is not None:
+        cluster = None if rows.cluster is None else rows.cluster[one_row_each(rows)]
+        return Units(scores, factors, np.ones(scores.shape[1]), cluster, None)
+    each = weights_of(rows) / np.where(copies > 0, copies, 1)[source]
+    scores, factors = scores * each, factors * np.sqrt(each)
+    if (
+        block.trials is not None
+    ):  # only the plain sandwich leaves them unsplit, and it needs no more
+        scores, factors = sum_by(source, scores.T, len(copies)).T, factors[..., :0]
+    return Units(scores, factors, copies, block.cluster, block.stratum)
 
 
 def copies_of(block: Block, is_sampled: bool) -> np.ndarray:

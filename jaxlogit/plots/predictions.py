@@ -53,7 +53,7 @@ def probability_curve(
     has_band = result is not fit or fit._fitted.estimate.cov_kind is not None or method is not None
     if has_band:
         table = result.predict_interval(rows, offset=offset, method=method, level=level)
-        values = table[["probability", "lower", "upper"]].to_numpy().reshape(len(x), -1, 3)
+        values = table[[table.columns[0], "lower", "upper"]].to_numpy().reshape(len(x), -1, 3)
     else:
         values = np.asarray(fit.predict_proba(rows, offset=offset)).reshape(len(x), -1, 1)
 

@@ -58,6 +58,8 @@ def by_row(function: Callable[..., tuple], fixed: Any, *arrays: Any) -> tuple:
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
     length = LONG if cells > 5 * SHORT and sum(widths) <= 6 else SHORT
+    if sum(widths) > 64:  # a group of rows, or very many classes
+        length = max(2**15 >> sum(widths).bit_length(), 8)
     packed, start = np.zeros((sum(widths), max(-(-cells // length), 1) * length)), 0
     inputs = packed[:, :cells].reshape(len(packed), *batch, n).swapaxes(0, -2)
     for array, width in zip(arrays, widths, strict=True):

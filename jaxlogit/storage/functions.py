@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.api.options import custom_penalty
-from jaxlogit.core.objective import row_derivatives
 from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
-from jaxlogit.families.lookup import family_of
+from jaxlogit.families.lookup import family_of, structured_family
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage.values import newer
@@ -24,23 +23,26 @@ _TOLERANCE = np.where(np.abs(_Z) < 6, 1e-8, 1e-2)
 
 
 def loss_values(family: Family) -> np.ndarray:
-    """As outcomes × points."""
-    K = family.n_outcomes
-    z = np.stack([np.tile(np.roll(_Z, k), K) for k in range(family.n_predictors)])
-    y = family.encode(np.repeat(np.arange(K, dtype=float), len(_Z)))
-    return row_derivatives(family.loss, z, y).value.reshape(K, -1)
+    """As outcomes × points, and then any values of the user's mean."""
+    values = np.atleast_2d(family.probe(_Z))
+    if family.mean is None:
+        return values
+    return np.vstack([values, family.log_chances(0.3 + np.eye(family.n_predictors, 1) * _Z)])
 
 
 def family_parts(family: Family) -> tuple:
     held = {field.name: getattr(family, field.name) for field in fields(family)}
-    traits = {k: v for k, v in held.items() if not (callable(v) or k in ("given", "outcome"))}
+    derived = ("given", "outcome", "mean", "function", "by_size", "loss", "link")
+    traits = {k: v for k, v in held.items() if k not in derived}
     values = None if isinstance(family.given, str) else loss_values(family)
-    return family.given, family.outcome, traits, values
+    return family.given, family.outcome, traits, values, family.mean
 
 
-def traced_family(loss: Any, outcome: Outcome, traits: dict, values: Any) -> Family:
+def traced_family(
+    loss: Any, outcome: Outcome, traits: dict, values: Any, mean: Any = None
+) -> Family:
     try:
-        family = family_of(loss).of(outcome)
+        family = structured_family(loss, mean, outcome, traits.get("structure"))
     except DataError:
         if isinstance(loss, str):
             raise newer(f"loss {loss!r}") from None

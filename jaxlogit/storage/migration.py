@@ -149,7 +149,7 @@ def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **k
 
 
 def _refits(old: Any, model: Any) -> Any:
-    from jaxlogit.fitting.divergence import Limit
+    from jaxlogit.fitting.limits import Limit
     from jaxlogit.fitting.refit import Refits
 
     order, by_coefficient = _order(model), ("finite", "direction", "flat", "rounding", "to_user")

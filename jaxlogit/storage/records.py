@@ -22,18 +22,23 @@ from jaxlogit.api.result import Fit
 from jaxlogit.api.statistic import Resampled
 from jaxlogit.core import losses, newton, penalties
 from jaxlogit.core.objective import Quadratic
+from jaxlogit.core.parameters import Parameter
 from jaxlogit.data import blocks, chunks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
+from jaxlogit.data.further import Further, JointDesign
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.families.family import Family
+from jaxlogit.families.joint import Structure
 from jaxlogit.files import parquet
 from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.divergence import Limit
+from jaxlogit.fitting.joint import JointBasis, JointProblem
+from jaxlogit.fitting.limits import Limit
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.inference.estimate import Estimate
 from jaxlogit.inference.imputations import BarnardRubin
 from jaxlogit.inference.leverage import Spectra
@@ -70,6 +75,7 @@ FUNCTIONS: dict[str, Callable] = {
     "spelling among truths": levels._spelling_among_truths,
     "spelling among others": levels._spelling_among_others,
     "single trials": chunks._single_trials,
+    "conditional": losses.conditional,
     "squared_error": losses.squared_error,
     **losses.BY_NAME,
 }
@@ -79,6 +85,11 @@ _FUNCTION_TAGS = {id(function): tag for tag, function in FUNCTIONS.items()}
 WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "model": record(Model, functions.with_probed_penalty, functions.traced_model),
     "family": form(Family, functions.family_parts, functions.traced_family),
+    "structure": record(Structure),
+    "parameter": record(Parameter),
+    "joint design": record(JointDesign),
+    "further": record(Further),
+    "between groups": record(BetweenGroups),
     "outcome": record(blocks.Outcome),
     "l1": record(penalties.L1),
     "l2": record(penalties.L2),
@@ -111,6 +122,8 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "solved": record(Solved),
     "problem": record(Problem),
     "basis": record(Basis),
+    "joint problem": record(JointProblem),
+    "joint basis": record(JointBasis),
     "newton state": record(newton.State),
     "quadratic": record(Quadratic),
     "bootstrap": record(Bootstrap),

@@ -27,13 +27,13 @@ _PARTS = ("model", "estimate", "figures")
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     fit.summary()  # leaves in `figures` whatever it needs from the rows
     fitted = fit._fitted
-    model, loss = fitted.model, fitted.model.family.given
+    model, family = fitted.model, fitted.model.family
     if isinstance(model.penalty, CustomPenalty):  # only a refit would need the function
         model = replace(model, penalty=CustomPenalty(None, None))
 
     def foreign(value: Any) -> Any:
-        if value is loss:
-            return {"type": "custom loss"}
+        if value is family.given or value is family.mean:
+            return {"type": "custom loss" if value is family.given else "custom mean"}
         raise DataError(
             f"JSON cannot hold {value!r}, which is a {type(value).__name__}. Convert such labels "
             "to text or numbers before fitting, or keep the fit with pickle."
@@ -48,24 +48,25 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     _write("{\n" + ",\n".join(lines) + "\n}\n", path)
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None) -> Fit:
+def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) -> Fit:
     """The model that `Fit.save` wrote. It has no rows, and no code from the file is run.
 
-    loss: the function that the model was fitted with, if that was a custom one.
+    loss, mean: any functions of your own that the model was fitted with.
     """
     document, asked = _read(path), []
 
-    def custom_loss() -> Any:
-        if not callable(loss):
+    def custom(role: str, function: Any) -> Any:
+        if not callable(function):
             raise DataError(
-                f"{path} was fitted with a custom loss, which a file cannot hold. "
-                "Pass the function in Python: jl.load(path, loss=function)."
+                f"{path} was fitted with a custom {role}, which a file cannot hold. "
+                f"Pass the function in Python: jl.load(path, {role}=function)."
             )
-        asked.append(True)
-        return loss
+        asked.append(role)
+        return function
 
     forms = _forms(f"Do not trust {path}: Fit.save does not write that.")
-    forms["custom loss"] = form(object, lambda _: (), custom_loss)
+    forms["custom loss"] = form(object, lambda _: (), lambda: custom("loss", loss))
+    forms["custom mean"] = form(object, lambda _: (), lambda: custom("mean", mean))
     try:
         model, estimate, figures = records.rebuild([document[name] for name in _PARTS], forms)
         fit = Fit(Fitted(model, estimate, figures=figures))
@@ -78,7 +79,13 @@ def load(path: str | os.PathLike[str], *, loss: Any = None) -> Fit:
         raise _damaged(path, repr(error)) from error
     except (TypeError, ValueError) as error:
         raise _damaged(path, str(error)) from error
-    if loss is not None and not asked and loss not in (model.family.given, model.family.name):
+    if mean is not None and "mean" not in asked:
+        raise DataError(f"{path} was fitted with no mean of your own. Leave out mean=.")
+    if (
+        loss is not None
+        and "loss" not in asked
+        and loss not in (model.family.given, model.family.name)
+    ):
         raise DataError(f"{path} has the built-in {model.family.name} loss. Leave out loss=.")
     return fit
 

@@ -38,7 +38,11 @@ def only_what_is_read(fitted: Fitted) -> Fitted:
     data, model = fitted.data, fitted.model
     if data is None or data.frame is None:
         return fitted
-    read = _columns_read(model) | {data.outcome.name, model.offset_column}
+    read = _columns_read(model) | {
+        data.outcome.name,
+        model.offset_column,
+        data.groups and data.within,
+    }
     frame = data.frame.loc[:, data.frame.columns.isin(read)]
     # An index often identifies people, so rows go by their positions in the caller's table.
     index = pd.RangeIndex(len(frame)) if data.kept is None else np.flatnonzero(data.kept)

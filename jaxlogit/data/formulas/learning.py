@@ -13,8 +13,9 @@ from jaxlogit.data.complete_rows import CompleteRows, Table
 from jaxlogit.data.formulas.design import FormulaDesign, learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.factors import evaluate, learn_expression
-from jaxlogit.data.formulas.parsing import parse
+from jaxlogit.data.formulas.parsing import Parsed, parse
 from jaxlogit.data.frames import column_of, kind_of, require_columns
+from jaxlogit.data.further import Further
 from jaxlogit.data.levels import refuse_text_among
 from jaxlogit.data.responses import Request, Response, Values, learn_response
 from jaxlogit.errors import DataError
@@ -48,6 +49,7 @@ class FormulaBlocks:
     design: FormulaDesign
     response: Response
     per_row: _PerRow
+    further: tuple[Further, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows.chunk_sizes)
@@ -61,7 +63,9 @@ def _refuse_dropped_text(
     rows: CompleteRows, outcome: Expression, request: Request, given: Values
 ) -> None:
     """Where numbers are needed but came as text, the cause may lie in an incomplete row."""
-    sources = {role: value for role, value in request.per_row.items() if role != "cluster"}
+    sources = {
+        role: value for role, value in request.per_row.items() if role not in ("cluster", "within")
+    }
     if "trials" in sources and outcome.is_column:
         sources["the outcome"] = outcome.name
     for role, source in sources.items():
@@ -99,11 +103,21 @@ def learn_formula(
     require_columns(also_required, table.columns, "this fit")
     reserved = [*named.values(), *also_required]
     parsed = parse(formula, table.columns, {*reserved, *table.row_names})
-    if parsed.random is not None:
-        raise DataError(
-            "A formula cannot have random effects. For rows in groups, pass cluster=, or add the "
-            "group as a term."
-        )
+    others = {
+        name: _right_side(text, name, formula, table, reserved)
+        for name, text in request.further
+        if text is not None
+    }
+    if (random := parsed.random) is not None:
+        if not request.may_be_random:
+            raise DataError(
+                "Random effects work only in jl.fit, with the logistic, probit or cloglog loss. "
+                "Pass cluster=, or add the group as a term."
+            )
+        others[""] = _right_side(random.slopes, "the random term", formula, table, reserved)
+        require_columns([random.group], table.columns, "the random term")
+        request = replace(request, per_row={**request.per_row, "within": random.group})
+        named["within"], reserved = random.group, [*reserved, random.group]
     if twice := parsed.per_row.keys() & request.per_row.keys():
         role = min(twice)
         raise DataError(f"The formula gives the {role} already, so leave out {role}=.")
@@ -111,6 +125,7 @@ def learn_formula(
     named |= {role: source for role, source in sources.items() if isinstance(source, str)}
     request = replace(request, per_row={**request.per_row, **sources})
     used = [parsed.outcome, *itertools.chain(*parsed.terms), *parsed.per_row.values()]
+    used += [factor for other in others.values() for term in other.terms for factor in term]
     columns = [*(name for each in used for name in each.columns), *reserved]
     needs = (*(need for each in used for need in each.required), *zip(reserved))
     rows = CompleteRows(table, list(dict.fromkeys(columns)), needs)
@@ -135,4 +150,23 @@ def learn_formula(
     design = learn_design(parsed.terms, intercept, rows, response.n_observations)
     if "offset" in computed:
         design = replace(design, offset=computed["offset"])
-    return FormulaBlocks(rows, design, response, per_row)
+    n = response.n_observations
+    designs = {
+        k: learn_design(other.terms, other.intercept, rows, n) for k, other in others.items()
+    }
+    further = tuple(
+        Further.predictor(name, designs[name]) if name in designs else Further((name,))
+        for name, _ in request.further
+    )
+    further += Further.random(designs[""], random.group) if random else ()
+    return FormulaBlocks(rows, design, response, per_row, further)
+
+
+def _right_side(
+    text: str, name: str, formula: str, table: Table, reserved: Sequence[str]
+) -> Parsed:
+    outcome, terms = formula.rpartition("~")[0], text.strip().removeprefix("~")
+    parsed = parse(f"{outcome} ~ {terms}", table.columns, {*reserved, *table.row_names})
+    if parsed.random or "offset" in parsed.per_row:
+        raise DataError(f"The formula of {name} can have no offset and no random term.")
+    return parsed

@@ -1,0 +1,132 @@
+"""Units whose linear predictors each have their own columns, or span a group of rows.
+
+As in `Rows`, autodiff is applied to one unit's loss, and the chain rule is a matrix product.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.core.control import Array, each, select_if_batched
+from jaxlogit.core.losses import Loss
+from jaxlogit.core.objective import Quadratic, row_derivatives
+from jaxlogit.runtime.threads import in_threads
+from jaxlogit.runtime.tiles import by_row
+
+_WHOLE_UP_TO = 8  # predictors. A wider unit's Hessian is found only along the coefficients
+
+
+class Run(NamedTuple):
+    """Units of one shape, which read the same coefficients. They are the last axis."""
+
+    loss: Loss
+    places: np.ndarray  # of those coefficients
+    moves: np.ndarray  # ∂z/∂coefficient, as predictors × coefficients × units
+    y: np.ndarray
+    offset: np.ndarray
+    units: np.ndarray  # their positions among all the units
+
+    def cut(self) -> list["Run"]:
+        """In pieces that stay in the cache."""
+        size = max(2**18 // self.moves[..., 0].size, 64) if len(self.units) else 1
+        pieces = (slice(start, start + size) for start in range(0, len(self.units), size))
+        return [Run(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces]
+
+    def derivatives(self, coef: np.ndarray, order: int) -> Quadratic:
+        """Of each unit in z. A wide unit's Hessian comes multiplied by `moves`."""
+        z = np.moveaxis(coef[..., self.places] @ self.moves, 0, -2) + self.offset
+        K, P, n = self.moves.shape
+        if K <= _WHOLE_UP_TO:
+            return row_derivatives(self.loss, z, self.y, max(order, 2))
+        count = P if order == 2 else 1
+        directions = self.moves[:, :count].reshape(K, -1)
+        found = by_row(_along, self.loss, np.tile(z, count), np.tile(self.y, count), directions)
+        return Quadratic(
+            found[0][..., :n], found[1][..., :n], found[2].reshape(*z.shape[:-1], -1, n)
+        )
+
+    def expand(self, coef: np.ndarray, shares: np.ndarray, order: int) -> Quadratic:
+        shares = shares[..., self.units]
+        parts = self.derivatives(coef, order)[: order + 1]
+        shaped = (shares, shares[..., None, :], shares[..., None, None, :])
+        parts = [part * share for part, share in zip(parts, shaped, strict=False)]
+        value = parts[0].sum(axis=-1)
+        if not np.isfinite(sum(part.sum() for part in parts)):  # a unit of no weight may be so
+            parts = [np.where(w > 0, part, 0) for part, w in zip(parts, shaped, strict=False)]
+            value = parts[0].sum(axis=-1)
+        if order == 0:
+            return Quadratic(value)
+        gradient = (np.moveaxis(parts[1], -2, 0) @ self.moves.mT if shares.ndim + coef.ndim > 2
+                    else np.vecdot(parts[1][:, None], self.moves)).sum(axis=0)  # fmt: skip
+        return Quadratic(value, gradient, self._hessian(parts[2]) if order == 2 else None)
+
+    def _hessian(self, weights: np.ndarray) -> np.ndarray:
+        K, P, n = self.moves.shape
+        if K > _WHOLE_UP_TO:
+            return (self.moves @ weights.mT).sum(axis=-3)
+        if weights.ndim == 3 or len(weights) < P or P * P * n > 2**22:
+            return (self.moves @ np.einsum("...kln,lpn->...kpn", weights, self.moves).mT).sum(-3)
+        half = np.zeros((len(weights), P * P))  # for a large batch, multiply out the pairs once
+        for k, m in zip(*np.triu_indices(K), strict=True):
+            pairs = (self.moves[k, :, None] * self.moves[m]).reshape(P * P, n)
+            half += weights[:, k, m] @ pairs.T / (1 + (k == m))
+        half = half.reshape(-1, P, P)
+        return half + half.mT
+
+
+class Linked(NamedTuple):
+    runs: tuple[Run, ...]
+    weights: np.ndarray  # of each unit
+
+    @property
+    def cells(self) -> int:
+        """About how many numbers an evaluation holds at once, for each member of a batch."""
+        sizes = (run.moves.shape for run in self.runs)
+        return max((n * K * (K if K <= _WHOLE_UP_TO else P) for K, P, n in sizes), default=1)
+
+    def select(self, members: Array) -> "Linked":
+        return self._replace(weights=select_if_batched(self.weights, members, 1))
+
+    def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
+        shares = self.weights / each(total)
+        shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
+        sums = [np.zeros(shape) for shape in shapes[: order + 1]]
+        each_run = in_threads if self.weights.shape[-1] > 2000 * len(self.runs) else map
+        found = each_run(lambda run: run.expand(coef, shares, order), self.runs)
+        for run, parts in zip(self.runs, found, strict=True):
+            for k, whole in enumerate(sums):
+                whole[(..., *np.ix_(*[run.places] * k))] += parts[k]
+        return Quadratic(sums[0][()], *sums[1:])
+
+    def by_unit(self, coef: np.ndarray, axes: np.ndarray, order: int) -> tuple[Any, Any]:
+        """Along the rows of `axes`: each unit's gradient, and factors of its Hessian."""
+        n, k = len(self.weights), len(axes)
+        rank = max(min(run.moves.shape[:2]) for run in self.runs) * (order == 2)
+        scores, factors = np.zeros((k, n)), np.zeros((rank, k, n))
+        for run in self.runs:
+            _, residuals, weights = run.derivatives(coef, order)
+            own = axes[:, run.places]
+            scores[:, run.units] = own @ np.einsum("kn,kpn->pn", residuals, run.moves)
+            if order < 2:
+                continue
+            K, P, _ = run.moves.shape
+            if min(_WHOLE_UP_TO, P) >= K:
+                roots = np.einsum("rkn,kpn->rpn", curvature_roots(weights), run.moves)
+            else:
+                if K <= _WHOLE_UP_TO:
+                    weights = np.einsum("kln,lpn->kpn", weights, run.moves)
+                roots = curvature_roots(np.einsum("kpn,kqn->pqn", run.moves, weights))[-K:]
+            factors[: len(roots), :, run.units] = own @ roots
+        return scores, factors
+
+
+def curvature_roots(matrices: np.ndarray) -> np.ndarray:
+    """R with RᵀR each unit's matrix, less any negative curvature. The largest rows come last."""
+    sizes, axes = np.linalg.eigh(np.nan_to_num(np.moveaxis(matrices, -1, 0)))
+    return (axes * np.sqrt(np.maximum(sizes, 0))[:, None, :]).T
+
+
+def _along(loss: Loss, z: Array, y: Array, direction: Array) -> tuple:
+    here, change = jax.jvp(lambda z: jax.value_and_grad(loss)(z, y), (z,), (direction,))
+    return *here, change[1]

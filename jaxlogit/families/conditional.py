@@ -1,0 +1,84 @@
+"""Matched sets: the exact likelihood of which rows had the events, given how many did."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxlogit.core import losses
+from jaxlogit.core.linked import Linked
+from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.chunks import single_trials, weights_of
+from jaxlogit.errors import DataError
+from jaxlogit.families.binary import Binary
+from jaxlogit.families.family import Layout
+from jaxlogit.families.joint import Joint, Sets, offset_of
+from jaxlogit.names import listing
+
+_ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
+_ONE_EVENT, _SEVERAL = Partial(losses.softmax), Partial(losses.conditional)
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional(Joint, Binary):
+    def _layout(self) -> Layout:
+        first, columns = int(self.structure.intercept), self.structure.columns
+        if len(columns) == first:
+            raise DataError("A conditional model has no intercept, so it needs a predictor.")
+        cells, slopes = np.arange(len(columns))[None] - first, list(range(first, len(columns)))
+        return Layout(columns[first:], cells, np.ones(len(slopes)), (slopes,))
+
+    def informative(self, block: Block) -> Block:
+        """Only differences within a set count, and only if the set has both outcomes."""
+        assert block.group is not None
+        weights, group = weights_of(block), block.group
+        both = (np.bincount(group, weights * block.y) > 0) & (
+            np.bincount(group, weights * (1 - block.y)) > 0
+        )
+        if not both.any():
+            raise DataError(
+                f"No set of {self.structure.within} has both outcomes, so none carries "
+                "information. Check that within= names the matched sets."
+            )
+        one, counted = np.zeros(len(both), int), np.flatnonzero(weights)
+        one[group[counted]] = counted
+        return block._replace(X=block.X - block.X[one[group]], weights=weights * both[group])
+
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
+        sets, offset, runs = Sets.of(block), offset_of(block), []
+        events = np.add.reduceat(block.y[sets.rows], sets.starts)
+        useful = (events > 0) & (events < sets.sizes)
+        lengths = np.maximum(2 ** np.ceil(np.log2(sets.sizes)).astype(int), 2) * useful
+        # Each length is compiled, which takes longer than some padding does.
+        if lengths.max() ** 1.5 * useful.sum() < 1e5:
+            lengths = max(lengths.max(), 8) * useful
+        loss = _ONE_EVENT if np.all(events[useful] == 1) else _SEVERAL
+        for units, rows, real in sets.by_length(lengths):
+            shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
+            differences = columns[:, rows] - columns[:, rows[:1]]
+            runs += self.run(loss, [0], differences, block.y[rows] * real, shifts, units).cut()
+        return Linked(tuple(runs), np.ones(len(lengths)))
+
+    def figures(self, units: Linked, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
+        rows = self.informative(next(iter(single_trials(data.blocks))))
+        constant = ~rows.X[weights_of(rows) > 0].any(axis=0)
+        return {
+            "sets": (len(units.weights), sum(len(run.units) for run in units.runs)),
+            "never vary": tuple(np.array(self.layout.names)[constant].tolist()),
+        }
+
+    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
+        (count, useful), constant = figures["sets"], figures["never vary"]
+        notes = [
+            f"Sets of {self.structure.within}: {count:,}, of which {count - useful:,} have one "
+            "outcome only and carry no information"
+        ]
+        return notes + [f"Never vary within a set: {listing(constant, str)}"] * bool(constant)
+
+
+def no_link(z: Any) -> Any:
+    raise DataError(
+        "A conditional model has no predictions or risks, since it does not estimate each set's "
+        "intercept. Use odds_ratios() or contrast(), or fit (1 | set) as a random effect."
+    )

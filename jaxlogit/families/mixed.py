@@ -1,0 +1,158 @@
+"""Normal random effects for one grouping factor, by adaptive quadrature.
+
+The design has a column for each effect, whose coefficient is that effect's standard deviation,
+and a column of ones for each correlation. The solver's coordinates are a Cholesky factor of their
+covariance, which may be any numbers: a variance of zero is an ordinary minimum there.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxlogit.core.integrated import Integrated
+from jaxlogit.core.likelihood import log_probabilities
+from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.errors import DataError, SeparationError
+from jaxlogit.families.binary import Binary
+from jaxlogit.families.family import Layout
+from jaxlogit.families.joint import Joint, group_numbers, offset_of, plain_layout
+
+MOST_EFFECTS = 3
+_NODES = {  # for each effect, by their number
+    1: (5, 9, 15, 25, 41, 65, 101, 161, 251),
+    2: (3, 5, 8, 12, 18, 27, 41, 61, 91, 135),
+    3: (3, 5, 7, 10, 14, 20, 28),
+}
+_LATENT_VARIANCE = {"logistic": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed(Joint, Binary):
+    """`loss` is the binary one."""
+
+    def _layout(self) -> Layout:
+        p, q, size = self.structure.n_main, self.structure.effects, len(self.structure.columns)
+        bounds = np.array([(0, np.inf)] * q + [(-1, 1)] * (size - p - q))
+        segments, widths = (list(range(p)), list(range(p, p + q))), [p] + [1] * (size - p)
+        curved = np.arange(p, size)
+        return plain_layout(self.structure, widths, segments=segments, curved=curved, bounds=bounds)
+
+    def start(self, totals: np.ndarray) -> np.ndarray:
+        coef = super().start(totals)
+        coef[0] = self.structure.intercept * np.log(totals[1] / totals[0])
+        coef[self.layout.curved] = np.nan  # as large as the solver's own columns
+        return coef
+
+    def informative(self, block: Block) -> Block:
+        group, weights, name = block.group, weights_of(block), self.structure.within
+        assert group is not None
+        events, others = (np.bincount(group, weights * y) for y in (block.y, 1 - block.y))
+        if np.count_nonzero(events + others) < 2 or np.max(events + others) <= 1:
+            raise DataError(
+                f"Random effects need several groups, some with several rows, and {name} does "
+                "not give that. Leave out the random term."
+            )
+        held = dict(self.structure.fixed).keys() & self.layout.names[self.structure.n_main :]
+        if not (np.any(events * others) or held):
+            term = self.layout.names[self.structure.n_main]
+            raise SeparationError(
+                f"No group of {name} has both outcomes, so there is no finite estimate for "
+                f"{term!r}. Fit one row for each group, with no random term.",
+                [term],
+            )
+        return block
+
+    def node_counts(self) -> Sequence[int]:
+        nodes = self.structure.nodes
+        return _NODES[self.structure.effects] if nodes is None else [nodes]
+
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Integrated:
+        p, q, is_exact = self.structure.n_main, self.structure.effects, not self.structure.nodes
+        parts = (columns[:p], columns[p : p + q], block.y, offset_of(block))
+        group, weights = group_numbers(block), weights_of(block)
+        return Integrated.of(parts, group, weights, self.loss, nodes, is_exact)
+
+    def natural(self, axes: np.ndarray) -> Partial:
+        return Partial(_deviations_and_correlations, self._own(axes))
+
+    def free(self, natural: np.ndarray, axes: np.ndarray, margin: float) -> np.ndarray:
+        q, inverse = self.structure.effects, np.linalg.inv(self._own(axes))
+        covariance = inverse @ self.covariance(natural) @ inverse.T
+        sizes, turns = np.linalg.eigh(np.where(np.isnan(covariance), np.eye(q), covariance))
+        root = turns * np.sqrt(np.maximum(sizes, margin**2))[..., None, :]
+        return np.linalg.qr(root.mT, "r").mT[..., *np.tril_indices(q)]
+
+    def covariance(self, natural: np.ndarray) -> np.ndarray:
+        """Of the random effects, from the last of the coefficients."""
+        q, own = self.structure.effects, natural[..., -len(self.layout.curved) :]
+        correlations, (a, b) = np.ones((*own.shape[:-1], q, q)), np.tril_indices(q, -1)
+        correlations[..., a, b] = correlations[..., b, a] = own[..., q:]
+        return own[..., :q, None] * correlations * own[..., None, :q]
+
+    def _own(self, axes: np.ndarray) -> np.ndarray:
+        return axes[np.ix_(*[self.layout.segments[1]] * 2)]
+
+    def simulate(self, rng: np.random.Generator, coef: np.ndarray, block: Block) -> np.ndarray:
+        """Rows × outcomes: their chances under newly drawn effects."""
+        assert block.group is not None
+        means, count = np.zeros(self.structure.effects), block.group.max() + 1
+        effects = rng.multivariate_normal(means, self.covariance(coef), count, "ignore")
+        return np.exp(self.given_effects(coef, block.X, block.offset, effects[block.group])).T
+
+    def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: Any) -> Any:
+        """Log-chances as outcomes × rows, were each row's effects known."""
+        p, X = self.structure.n_main, with_intercept(X, self.structure.intercept)
+        z = X[:, :p] @ coef[:p] + np.vecdot(X[:, self.layout.segments[1]], effects)
+        binary = replace(self, link=self.link.args[0])
+        return binary.log_chances((z if offset is None else z + offset)[None])
+
+    def figures(self, units: Integrated, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
+        (modes, roots), own, (block,) = units.effects(theta), self._own(axes), data.blocks
+        assert block.group is not None
+        weights = weights_of(block) * (1 if block.trials is None else block.trials)
+        labels = tuple(itertools.compress(data.groups, np.bincount(block.group, weights)))
+        effects = (labels, modes @ own.T, np.linalg.norm(own @ roots, axis=-1))
+        # On the latent scale. With slopes, it is from the mean variance of the rows' effects.
+        Z = with_intercept(block.X, self.structure.intercept)[:, self.layout.segments[1]]
+        variance = np.average(np.vecdot(Z @ self.covariance(coef), Z), weights=weights)
+        icc = float(variance / (variance + _LATENT_VARIANCE[self.name]))
+        return {"nodes": units.nodes, "random effects": effects, "icc": icc}
+
+    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
+        nodes, count = figures["nodes"], len(figures["random effects"][0])
+        rule = "Laplace's approximation" if nodes == 1 else f"adaptive quadrature, {nodes} nodes"
+        return [
+            f"Groups of {self.structure.within}: {count:,}; intraclass correlation "
+            f"{figures['icc']:.3f}; {rule}",
+            "Coefficients compare rows of one group. risks() averages over the population.",
+        ]
+
+
+def population_link(binary: Partial) -> Partial:
+    return Partial(_averaged, Partial(log_probabilities, binary))
+
+
+def _averaged(link: Partial, z: jax.Array) -> jax.Array:
+    """z holds the fixed part, each effect's column times its deviation, and the correlations."""
+    q = {2: 1, 4: 2, 7: 3}[z.size]
+    deviations, (a, b) = z[1 : 1 + q], np.tril_indices(q, -1)
+    variance = jnp.sum(deviations**2) + 2 * jnp.sum(z[1 + q :] * deviations[a] * deviations[b])
+    # The trapezoid rule keeps seven digits up to a deviation of 10, where Hermite's would not.
+    u = jnp.linspace(-8, 8, 129)
+    logs = jax.vmap(link)((z[0] + jnp.sqrt(jnp.maximum(variance, 1e-12)) * u)[:, None])
+    return jax.nn.logsumexp(logs + jax.nn.log_softmax(-(u**2) / 2)[:, None], axis=0)
+
+
+def _deviations_and_correlations(axes: jax.Array, free: jax.Array) -> jax.Array:
+    q = len(axes)
+    root, (a, b) = axes @ jnp.zeros((q, q)).at[np.tril_indices(q)].set(free), np.tril_indices(q, -1)
+    deviations = jnp.sqrt(jnp.sum(root**2, axis=1) + 1e-100)
+    units = root / deviations[:, None]
+    return jnp.concatenate([deviations, jnp.sum(units[a] * units[b], axis=1)])

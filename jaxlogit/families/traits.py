@@ -1,0 +1,155 @@
+"""What kind of loss a user's function is, found by trying it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxlogit.core.likelihood import log_probabilities
+from jaxlogit.core.objective import row_derivatives
+from jaxlogit.core.tracing import as_pytree
+from jaxlogit.errors import DataError
+from jaxlogit.runtime.tiles import by_row
+
+GRID = np.concatenate([np.arange(-40, -4), np.arange(-4, 4, 0.125), np.arange(4, 41)]) + 0.0123
+NEAR = np.abs(GRID) < 3  # where even a plainly written loss does not overflow
+ROUNDING = 1e-4  # a guard such as log(p + 1e-6) still leaves a likelihood
+
+
+def traced(function: Callable, role: str, signature: str, *examples: Any) -> Partial:
+    try:
+        return as_pytree(function, role, *examples)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0] if str(error) else type(error).__name__
+        raise DataError(
+            f"JAX cannot trace the {role} as a function {signature} -> scalar: {cause} "
+            "Write it with jax.numpy, and with jnp.where in place of `if`."
+        ) from error
+
+
+def on_grid(loss: Partial, others: np.ndarray, outcomes: Any, order: int) -> list[np.ndarray]:
+    """The loss and `order` derivatives in z, each as grid × outcomes. Other predictors stay put."""
+    y = np.tile(np.atleast_2d(np.asarray(outcomes, float)), len(GRID))
+    z = np.repeat(points(others), y.shape[1] // len(GRID), axis=1)
+    parts = row_derivatives(loss, z, y, order) if order else (values(loss, z, y),)
+    return [part[(0,) * k].reshape(len(GRID), -1) for k, part in enumerate(parts[: order + 1])]
+
+
+def values(loss: Partial, z: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """With no derivatives, which can take seconds to compile."""
+    return by_row(_apply, loss, z, y)[0]
+
+
+def points(others: np.ndarray) -> np.ndarray:
+    return np.vstack([GRID, np.outer(others, np.ones(len(GRID)))])
+
+
+def require_smooth(parts: list[np.ndarray], outcomes: Any) -> None:
+    for what, part in zip(
+        ("", *["derivative of the "] * 2), (p[NEAR] for p in parts), strict=False
+    ):
+        if not np.isfinite(part).all():
+            i, j = np.argwhere(~np.isfinite(part))[0]
+            raise DataError(
+                f"The {what}loss is NaN or infinite at z = {GRID[NEAR][i]:.3g}, y = "
+                f"{outcomes[j]:g}. It must be finite for each outcome and any z, which is the "
+                "linear predictor and not a probability."
+            )
+    if not np.ptp(parts[0][NEAR], axis=0).any():
+        raise DataError("The loss has no slope in z, so there is nothing to minimise.")
+
+
+def sums_to_one(losses: np.ndarray) -> bool:
+    """Over the outcomes, which are the last axis."""
+    with np.errstate(over="ignore"):
+        return bool(np.allclose(np.exp(-losses).sum(axis=-1), 1, rtol=0, atol=ROUNDING))
+
+
+def is_linear_in_y(loss: Partial, others: np.ndarray, outcomes: Any) -> bool:
+    """Whether the slope is. Then a fit estimates the mean, however y is spread about it."""
+    slopes = on_grid(loss, others, [0, 1, *outcomes], 1)[1][NEAR]
+    line = slopes[:, :1] + np.outer(slopes[:, 1] - slopes[:, 0], outcomes)
+    with np.errstate(invalid="ignore"):
+        return bool(np.all(abs(slopes[:, 2:] - line) <= 1e-8 * (abs(line) + abs(slopes[:, :1]))))
+
+
+def likelihood_link(loss: Partial) -> Partial:
+    return Partial(_normalised, loss)
+
+
+def link_traits(mean: Partial | None, others: np.ndarray, is_share: bool) -> dict[str, Any]:
+    """A family's link, and the scale of its intervals, from `mean(z)` = (1 − mean, mean).
+
+    `is_share` says that the outcome lies between 0 and 1.
+    """
+    if mean is None:
+        return _NO_MEAN.copy()
+    means = by_row(_apply, mean, points(others))[0][1]
+    if not np.isfinite(means[NEAR]).all() or len(np.unique(means[NEAR].round(12))) <= 3:
+        return _NO_MEAN.copy()
+    low, high = np.nanmin(means), np.nanmax(means)
+    scale = "log" if low >= 0 and high > 1 + ROUNDING else "odds"
+    scale = "identity" if low < -ROUNDING and not is_share else scale
+    # Far out both slopes may round to zero, so the mean is held at its last sound value.
+    end, lost = GRID[-1] if scale == "odds" else 1e300, GRID[~np.isfinite(means)]
+    limits = np.array([max(lost[lost < 0] + 1, default=-end), min(lost[lost > 0] - 1, default=end)])
+    return {"link": Partial(_ON_SCALE[scale], mean, limits), "scale": scale}
+
+
+def odds_traits(link: Partial, scale: str, others: np.ndarray) -> dict[str, Any]:
+    """Whether z is the mean's log-odds or its log, and how far the mean can go."""
+    try:
+        logs = by_row(_apply, link, points(others))[0]
+    except DataError:
+        return {}
+    with np.errstate(invalid="ignore"):
+        is_z = np.allclose((logs[1] - logs[0])[NEAR], GRID[NEAR], rtol=0, atol=ROUNDING)
+    traits = {"has_odds": is_z and scale == "odds", "is_log_linear": is_z and scale == "log"}
+    means = np.exp(logs[1, [0, 1, -2, -1]])
+    if scale == "odds" and not len(others) and np.allclose(means[::2], means[1::2], 0, 1e-12):
+        traits["mean_range"] = (float(means.min().round(12)), float(means.max().round(12)))
+    return traits
+
+
+def implied_mean(loss: Partial, z: jax.Array) -> jax.Array:
+    """The mean at which the expected slope is zero (Reid and Williamson, 2010), after 1 − it."""
+    at_zero, at_one = (jax.grad(loss)(z, jnp.full(1, y))[0] for y in (0.0, 1.0))
+    return jnp.stack([-at_one, at_zero]) / (at_zero - at_one)
+
+
+def given_mean(mean: Partial, z: jax.Array) -> jax.Array:
+    return jnp.stack([1 - mean(z), mean(z)])
+
+
+def _normalised(loss: Partial, z: jax.Array) -> jax.Array:
+    logs = log_probabilities(lambda first, y: loss(z.at[:1].set(first), y), z[:1])
+    return logs - jnp.logaddexp(logs[0], logs[1])
+
+
+def _within(mean: Partial, limits: jax.Array, z: jax.Array) -> jax.Array:
+    return mean(z.at[0].set(jnp.clip(z[0], limits[0], limits[1])))
+
+
+# On each scale, the second value less the first is the quantity whose interval is symmetric.
+_ON_SCALE = {
+    "odds": lambda *given: jnp.log(jnp.clip(_within(*given), 1e-300, 1)),
+    "log": lambda *given: jnp.log(_within(*given).at[0].set(1)),
+    "identity": lambda *given: _within(*given).at[0].set(0),
+}
+
+
+def _no_mean(z: jax.Array) -> jax.Array:
+    raise DataError(
+        "This loss does not imply the outcome's mean, so there is nothing to predict. Fit with "
+        "mean=, a function of z and the parameters, such as mean=jax.nn.sigmoid."
+    )
+
+
+_NO_MEAN = {"link": Partial(_no_mean), "has_mean": False}
+
+
+def _apply(function: Partial, *vectors: jax.Array) -> tuple:
+    return (function(*vectors),)

@@ -1,0 +1,284 @@
+"""Each family, crossed with each feature. A cell is right by an invariance, or is refused."""
+
+import functools
+import pickle
+
+import jax.numpy as jnp
+import likelihoods
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from pytest import approx
+from scipy.special import expit
+from scipy.stats import chi2
+
+import jaxlogit as jl
+
+
+def simulated(n_groups=60, size=8):
+    rng, n = np.random.default_rng(5), n_groups * size
+    group = np.repeat(np.arange(n_groups), size)
+    x, w, arm = 2 * rng.normal(size=n), rng.normal(size=n), rng.choice(["a", "b"], n)
+    z = 0.3 + 1.2 * x + 0.5 * w + 0.6 * (arm == "b")
+    shared = z + rng.normal(size=n_groups)[group]
+    return pd.DataFrame(
+        {
+            "x": x,
+            "w": w,
+            "arm": arm,
+            "group": group,
+            "y": (rng.random(n) < 0.08 + 0.84 * expit(1.5 * z)) * 1,
+            "grouped": (rng.random(n) < expit(shared / 1.2)) * 1,
+            "grade": np.digitize(z + rng.logistic(size=n), [-1.5, 0.5, 2]),
+            "count": rng.poisson(np.exp(z / 4)),
+            "k": rng.binomial(6, rng.beta(4 * expit(z / 2), 4 * expit(-z / 2))),
+            "n": 6,
+            "copies": rng.integers(0, 3, n),
+        }
+    )
+
+
+DATA = simulated()
+LAPSE = {"lapse": jl.Parameter(0.05, (0, 0.5))}
+FAMILIES = {
+    "ordinal": ("grade ~ {}", {"loss": "ordinal"}),
+    "nonparallel": ("grade ~ {}", {"loss": "ordinal", "nonparallel": ["arm"]}),
+    "conditional": ("grouped ~ {}", {"loss": "conditional", "within": "group"}),
+    "mixed": ("grouped ~ {} + (1 | group)", {}),
+    "lapse": ("y ~ {}", {"loss": likelihoods.lapsing, "parameters": LAPSE}),
+    "scale": (
+        "y ~ {}",
+        {"loss": likelihoods.scaled, "parameters": {"log_scale": "0 + arm:copies"}},
+    ),
+    "beta": (
+        "k ~ {}",
+        {"loss": likelihoods.beta_binomial, "trials": "n", "parameters": {"log_precision": "1"}},
+    ),
+    "counts": ("count ~ {}", {"loss": "poisson", "cov": "model"}),
+}
+GROUPED = {"conditional", "mixed"}
+NO_ODDS = {"lapse", "scale", "counts"}
+
+
+def fit_of(family, data=DATA, terms="x + w + arm", **options):
+    formula, own = FAMILIES[family]
+    own = {k: v for k, v in (own | options).items() if v is not None}
+    return jl.fit(formula.format(terms), data, **own)
+
+
+usual = functools.cache(fit_of)
+
+
+def agree(found, expected, fit=None):
+    """To rounding or, for quadrature, to a few thousandths of a standard error."""
+    loose = fit is not None and fit.coef.index[-1].startswith("sd(")
+    return np.asarray(found, float) == approx(
+        np.asarray(expected, float), rel=1e-6, abs=5e-4 if loose else 1e-6, nan_ok=True
+    )
+
+
+def same(one, other):
+    return agree(one.coef, other.coef, one) and agree(one.se, other.se, one)
+
+
+def summary(family):
+    fit = usual(family)
+    assert agree(fit.summary().table["coef"], fit.coef)
+    assert all(name in str(fit) for name in ("x", "Log-likelihood"))
+    assert fit.aic == approx(2 * len(fit.coef) - 2 * fit.loglik)
+
+
+def units_and_origin(family):
+    fit, moved = usual(family), fit_of(family, DATA.assign(x=DATA.x * 1e3 + 1e7))
+    assert agree([moved.coef["x"] * 1e3, moved.se["x"] * 1e3], [fit.coef["x"], fit.se["x"]], fit)
+    assert moved.loglik == approx(fit.loglik)
+
+
+def row_order(family):
+    assert same(usual(family), fit_of(family, DATA.sample(frac=1, random_state=0)))
+
+
+def odds_ratios(family):
+    fit = usual(family)
+    table = fit.odds_ratios(terms=["x"], per={"x": 2})
+    assert agree(np.log(table.loc["x"]) / 2, [fit.coef["x"], *fit.conf_int().loc["x"]])
+    assert agree(fit.odds_ratios(of="x")["odds_ratio"], [np.exp(fit.coef["x"])])
+    assert not any(
+        name.startswith(("sd(", "log_")) or name == "0|1" for name in fit.odds_ratios().index
+    )
+
+
+def profile_and_fixed(family):
+    fit = usual(family)
+    for limit in fit.conf_int("profile", terms=["w"]).loc["w"]:
+        held = fit_of(family, fixed={"w": limit})
+        assert held.coef["w"] == limit and np.isnan(held.se["w"])
+        assert fit.compare(held)["chi2"] == approx(chi2.ppf(0.95, 1), abs=1e-3)
+
+
+def likelihood_ratio(family):
+    fit, smaller = usual(family), fit_of(family, terms="x + arm")
+    expected = 2 * (fit.loglik - smaller.loglik)
+    assert fit.lr_tests().loc["w", "chi2"] == approx(expected, abs=1e-3)
+    assert fit.compare(smaller)[["chi2", "df"]].tolist() == approx([expected, 1])
+    assert fit.wald_tests().loc["w", "statistic"] == approx((fit.coef["w"] / fit.se["w"]) ** 2)
+
+
+def robust_errors(family):
+    """Two copies of each cluster's data say no more than one."""
+    twice = pd.concat(
+        [DATA.assign(site=DATA.group), DATA.assign(site=DATA.group, group=-1 - DATA.group)]
+    )
+    for cov in ("HC0", "CR2"):
+        once = fit_of(family, cluster="group", cov=cov)
+        assert same(once, fit_of(family, twice, cluster="site", cov=cov))
+    assert 0.6 < once.se["w"] / usual(family).se["w"] < 1.6
+
+
+def frequency_weights(family):
+    repeated = DATA.loc[DATA.index.repeat(DATA.copies)]
+    assert same(fit_of(family, freq_weights="copies"), fit_of(family, repeated))
+
+
+def sampling_weights(family):
+    small, large = (
+        fit_of(family, sampling_weights=unit * (DATA.copies + 1), cov=None) for unit in (1, 50)
+    )
+    assert same(small, large)
+    assert agree(small.coef, fit_of(family, freq_weights=DATA.copies + 1).coef)
+
+
+def offsets(family):
+    fit, moved = usual(family), fit_of(family, offset=0.4 * DATA.x)
+    assert agree(moved.coef + 0.4 * (moved.coef.index == "x"), fit.coef, fit)
+
+
+def smooth_penalties(family):
+    place = usual(family).coef.index.get_loc("x")
+    ridge = fit_of(family, penalty=jl.L2({"x": 0.1}), cov=None)
+    own = fit_of(family, penalty=lambda coef: 0.05 * jnp.sum(coef[place] ** 2), cov=None)
+    assert agree(ridge.coef, own.coef, ridge)
+    assert ridge.coef["x"] < usual(family).coef["x"]
+
+
+def redundant_columns(family):
+    with pytest.warns(jl.DataWarning, match="Redundant"):
+        wider = fit_of(family, terms="x + w + arm + I(x + w)")
+    assert agree(wider.se.drop("I(x + w)"), usual(family).se, wider)
+
+
+def separation(family):
+    outcome = FAMILIES[family][0].split()[0]
+    rare = (DATA[outcome] == 0) & (DATA.index % 7 == 0)
+    with pytest.raises(jl.SeparationError) as caught:
+        fit_of(family, DATA.assign(rare=rare * 1), "x + w + arm + rare")
+    assert list(caught.value.terms) == ["rare"]
+
+
+def predictions(family):
+    fit, new = usual(family), DATA.head(5).drop(columns="group")
+    p, table = np.ravel(fit.predict_proba(new)), fit.predict_interval(new)
+    assert agree(table.iloc[:, 0], p)
+    assert np.all((table["lower"] < p) & (p < table["upper"]))
+
+
+def risks(family):
+    fit, rows = usual(family), DATA.drop(columns="group")
+    means = [np.mean(np.asarray(fit.predict_proba(rows.assign(arm=arm))), axis=0) for arm in "ab"]
+    assert agree(fit.risks("arm").risks.iloc[:, 0], np.transpose(means).ravel())
+    up, down = (np.asarray(fit.predict_proba(rows.assign(x=rows.x + h))) for h in (1e-5, -1e-5))
+    assert agree(fit.marginal_effects("x")["effect"], np.ravel((up - down).mean(axis=0) / 2e-5))
+
+
+def bootstrap(family):
+    fit = usual(family)
+    drawn = fit.bootstrap(60, cluster="group", seed=1)
+    assert drawn.counts["failed"] == 0
+    assert 0.6 < drawn.coef["w"].std() / fit.se["w"] < 1.6
+    assert (
+        drawn.conf_int(terms="w").loc["w", "lower"]
+        < fit.coef["w"]
+        < drawn.conf_int().loc["w", "upper"]
+    )
+    assert "Bootstrap" in str(drawn)
+
+
+def simulation(family):
+    fit = usual(family)
+    drawn = fit.bootstrap(60, kind="parametric")
+    assert 0.6 < drawn.coef["w"].std() / fit.se["w"] < 1.6
+    assert abs(drawn.coef.median() - fit.coef).div(fit.se).max() < 0.8
+    assert np.isfinite(drawn.conf_int().loc["w"]).all()
+
+
+def saving(family, tmp_path):
+    fit, loss = usual(family), FAMILIES[family][1].get("loss")
+    fit.save(tmp_path / "model.json")
+    loaded = jl.load(tmp_path / "model.json", loss=loss)
+    thawed = pickle.loads(pickle.dumps(fit))
+    assert str(loaded) == str(thawed) == str(fit)
+    assert thawed.lr_tests().equals(fit.lr_tests())
+    if family != "conditional":
+        assert agree(loaded.predict_proba(DATA), fit.predict_proba())
+
+
+def plots(family):
+    fit, (left, right) = usual(family), Figure().subplots(1, 2)
+    if family not in NO_ODDS:
+        jl.plots.forest(fit, ax=left)
+        assert len(left.get_yticklabels()) >= 3
+    if family != "conditional":
+        jl.plots.probability_curve(fit, "x", ax=right)
+        assert right.lines
+
+
+def lasso(family):
+    fit_of(family, penalty=jl.L1(0.01), cov=None)
+
+
+def firth(family):
+    fit_of(family, penalty=jl.Firth())
+
+
+def first_order_solver(family):
+    fit_of(family, solver=optax.adam(0.1))
+
+
+EVERY = set(FAMILIES)
+REFUSED = {
+    summary: set(),
+    units_and_origin: set(),
+    row_order: set(),
+    odds_ratios: NO_ODDS,
+    profile_and_fixed: set(),
+    likelihood_ratio: set(),
+    robust_errors: set(),
+    frequency_weights: set(),
+    sampling_weights: GROUPED,
+    offsets: set(),
+    smooth_penalties: set(),
+    redundant_columns: set(),
+    separation: set(),
+    predictions: {"conditional"},
+    risks: {"conditional"},
+    bootstrap: set(),
+    simulation: {"conditional", "beta", "counts"},
+    saving: set(),
+    plots: set(),
+    lasso: EVERY,
+    firth: EVERY,
+    first_order_solver: EVERY,
+}
+
+
+@pytest.mark.parametrize("feature", REFUSED)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cell(family, feature, tmp_path):
+    arguments = (family, tmp_path) if feature is saving else (family,)
+    if family in REFUSED[feature]:
+        with pytest.raises(jl.DataError, match=r"[Uu]se|Leave out|takes only"):
+            feature(*arguments)
+    else:
+        feature(*arguments)
