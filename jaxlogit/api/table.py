@@ -304,7 +304,7 @@ def _notes(
     if len(tests):
         notes.append("Joint test: Wald's, that all of a term's coefficients are zero.")
     if left_out:
-        notes.append(f"Also adjusted for: {', '.join(left_out.values())}")
+        notes.append(f"Also adjusted for, with no odds ratio here: {', '.join(left_out.values())}")
     if table["adjusted_odds_ratio"].isna().to_numpy().any():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
     if np.any(

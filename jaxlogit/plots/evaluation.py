@@ -39,6 +39,9 @@ def calibration(
     table = evaluation.calibration(*binning) if curve is None else curve
     x, y, lower, upper = table[["predicted", "observed", "lower", "upper"]].to_numpy().T
     observed = f"Observed share, with its {canvas.percent(evaluation.level)} interval"
+    # Rare outcomes would fill only a corner of the unit square.
+    top = max(1.2 * max(x.max(), y.max()), ax.get_xlim()[1] / 1.02 if ax and ax.lines else 0)
+    top = 1 if curve is None or top > 0.5 else top
     ax = _unit_square(ax, f"Predicted probability of {canvas.literal(evaluation.event)}", observed)
     ax.plot([0, 1], [0, 1], **canvas.GUIDE)
     if curve is None:
@@ -47,26 +50,28 @@ def calibration(
     else:
         (line,) = ax.plot(x, y)
         ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
-        _distribution(ax, evaluation, line.get_color())
+        _distribution(ax, evaluation, line.get_color(), top)
     if label is not None:
         canvas.legend(ax, [(line, canvas.literal(label))], loc="upper left")
     return ax
 
 
-def _distribution(ax: Axes, evaluation: Evaluation, color: Any) -> None:
+def _distribution(ax: Axes, evaluation: Evaluation, color: Any, top: float) -> None:
     """Histograms of the predictions under the square: events upwards, and the others down."""
     p, *outcomes = evaluation._tally
-    edges, base = np.linspace(0, 1, 51), -0.1
-    others, events = (np.histogram(p, edges, weights=each)[0] for each in outcomes[::-1])
-    height = 0.08 / max(others.max(), events.max())
+    edges, base = np.linspace(0, top, 51), 0.082  # heights are shares of the axes
+    events, others = (np.histogram(p, edges, weights=each)[0] for each in outcomes)
+    height = 0.07 / max(others.max(), events.max())
     if not ax.patches:
-        ax.axhline(base, color="0.55", linewidth=0.5)
-        for text, side in (("events", "bottom"), ("non-events", "top")):
-            place = base + (0.03 if side == "bottom" else -0.03)
-            ax.text(1, place, text, ha="right", va=side, fontsize="x-small", color="0.3")
-    top, bottom = base + height * events, base - height * others
-    ax.stairs(top, edges, baseline=bottom, fill=True, color=color, alpha=0.45)
-    ax.set(yticks=np.linspace(0, 1, 6), ylim=(-0.2, 1.02))
+        ax.hlines(base, 0, 1, "0.4", linewidth=0.5, transform=ax.transAxes)
+        style: dict[str, Any] = {"ha": "right", "fontsize": "x-small", "color": "0.3"}
+        ax.text(0.98, base + 0.025, "events", va="bottom", transform=ax.transAxes, **style)
+        ax.text(0.98, base - 0.025, "non-events", va="top", transform=ax.transAxes, **style)
+    for counts in (events, -others):
+        style = {"fill": True, "color": color, "alpha": 0.45, "transform": ax.get_xaxis_transform()}
+        ax.stairs(base + height * counts, edges, baseline=base, **style)
+    ax.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.2 * top, 1.02 * top))
+    ax.set_yticks([tick for tick in ax.get_xticks() if 0 <= tick <= top])
 
 
 def decision_curve(
@@ -78,6 +83,8 @@ def decision_curve(
 ) -> Axes:
     """Net benefit by threshold. A model helps where it beats treating all and treating none."""
     canvas.require(evaluation, Evaluation, "jl.evaluate")
+    if thresholds is None:  # Above the highest prediction, the model treats none.
+        thresholds = np.linspace(0, min(0.99, evaluation._tally.probability[-1]), 100)
     t, benefit, everyone, _ = evaluation.decision_curve(thresholds).to_numpy().T
     ax, entries = canvas.axes(ax, (5, 4.3)), []
     if not ax.lines:

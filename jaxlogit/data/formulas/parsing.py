@@ -16,7 +16,7 @@ from jaxlogit.data.formulas.expressions import Expression, needs_of
 from jaxlogit.data.formulas.terms import Expansion, power_error, tokens_of
 from jaxlogit.data.formulas.transforms import NAMES, RECODINGS
 from jaxlogit.errors import DataError
-from jaxlogit.names import DOTTED, nearest, quoted, replace_names, unknown_column
+from jaxlogit.names import DOTTED, quoted, replace_names, unknown_column
 
 _ALIAS = re.compile(r"_column\d+_")
 _RECODED = re.compile(rf"(?:(?:{'|'.join(RECODINGS)})\()+({_ALIAS.pattern})[,)]")
@@ -178,7 +178,10 @@ def _checked(token: str, names: Names) -> str:
                     f'within="{names.get(next(iter(_ALIAS.findall(token)), ""), "set")}".'
                 )
             case ast.Name(id=name) if name not in _ALONE:
-                hint = nearest(name, [f"np.{name}"] if hasattr(np, name) else NAMES)
+                # A name that is merely close, as log is to lag, would fit another model.
+                same = {each.lower(): each for each in NAMES} | {"rcs": "ns", "ln": "log"}
+                meant = f"np.{name}" if hasattr(np, name) else same.get(name.lower())
+                hint = f" Did you mean {meant!r}?" if meant else ""
                 raise DataError(
                     f"Formulas have no function {name!r}.{hint} They can call NumPy as np "
                     "and the documented transforms; compute anything else as a column first."
