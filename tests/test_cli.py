@@ -73,6 +73,31 @@ def test_json_is_strict_with_infinite_limits_and_the_seed_counts(result):
     assert first["bootstrap"]["lower"] != second["bootstrap"]["lower"]
 
 
+def test_labels_terms_and_a_spline_s_joint_test(run, result):
+    formula, options = (
+        "low ~ race + smoke + ns(lwt, df=3)",
+        "--label RACE=Race --term race --term lwt",
+    )
+    for command in ("fit", "table"):
+        _, out, _ = run(f"{options} --label 'ns(lwt, df=3)=Weight'", BIRTHS, formula, command)
+        assert re.search(r"\nRace.*\nWeight", out, re.S) and "\nsmoke" not in out
+        assert "joint test" in out.lower()
+    expected = jl.fit(formula, jl.datasets.birthwt()).wald_tests()["p"].iloc[-1]
+    assert result("", BIRTHS, formula)["joint_tests"][0]["p"] == pytest.approx(expected)
+    assert "--label has 'rase'" in run("--label rase=Race")[2]
+
+
+def test_a_saved_model_is_evaluated(run):
+    assert run("--save model.json", DATA / "pima_train.csv", "type ~ .")[0] == 0
+    test = str(DATA / "pima_test.csv")
+    status, out, _ = run("--format json --plot curves.svg", "model.json", test, "evaluate")
+    found = json.loads(out)
+    for name in ("auc", "brier", "calibration_slope"):
+        assert found[name]["estimate"] == pytest.approx(R["pima"]["on_pima_test"][name])
+    assert status == 0 and len(found["calibration_curve"]) == 200 and Path("curves.svg").exists()
+    assert "Observed over expected" in run("", "model.json", test, "evaluate")[1]
+
+
 def test_options_reach_the_model(result):
     birthwt, bacteria, esoph = R["birthwt"], R["bacteria"], R["esoph"]
     clustered = result(

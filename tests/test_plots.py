@@ -2,6 +2,7 @@
 
 import io
 import sys
+from xml.etree import ElementTree
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -190,6 +191,43 @@ def test_calibration_shows_each_bin_with_its_interval(evaluation, ax):
     plots.calibration(evaluation, bins=3, strategy="count", ax=ax)
     assert_allclose(ax.lines[-1].get_xydata(), table[["predicted", "observed"]])
     assert_allclose(ends(ax.collections[0], 1), table[["lower", "upper"]])
+
+
+@pytest.mark.parametrize("shift", [0, -4])
+def test_calibration_is_a_smooth_curve_over_the_predictions(ax, shift):
+    rng = np.random.default_rng(0)
+    p = 1 / (1 + np.exp(-rng.normal(shift, 0.5, 3000)))
+    result = jl.evaluate(y := rng.random(3000) < p, p)
+    plots.calibration(result, ax=ax)
+    assert_allclose(ax.lines[-1].get_xydata(), result.calibration_curve().iloc[:, :2])
+    events, others = (
+        abs(data.values - data.baseline).sum() for data in (s.get_data() for s in ax.patches)
+    )
+    assert events / (events + others) == pytest.approx(y.mean())
+    assert p.max() < ax.get_xlim()[1] < 2 * p.max()
+
+
+def test_decision_curves_share_the_two_defaults(evaluation, ax):
+    for label in "ab":
+        plots.decision_curve(evaluation, thresholds=[0.25, 0.5], label=label, ax=ax)
+    assert legend_of(ax) == ["Treat all", "Treat none", "a", "b"]
+    assert_allclose(ax.lines[-1].get_ydata(), [(4 - 2 / 3) / 8, (3 - 1) / 8])
+
+
+def test_overlaid_curves_are_told_apart(fit, ax):
+    for smoke in (0, 1):
+        plots.probability_curve(fit, "lwt", at={"smoke": smoke}, labels={"smoke[0]": "no"}, ax=ax)
+    assert legend_of(ax) == ["smoke = no", "smoke = 1"]
+    assert ax.get_title() == "Held at age = 23, race = white"
+
+
+def test_a_control_character_leaves_an_svg_valid():
+    rows = BIRTHS.replace({"race": {"white": "wh\x01ite"}}).rename(columns={"age": "a\x1bge"})
+    fit, axes = jl.fit("low ~ race + `a\x1bge`", rows), Figure().subplots(3)
+    plots.forest(fit, ax=axes[0])
+    plots.probability_curve(fit, "a\x1bge", label="\x00", ax=axes[1])
+    plots.odds_ratio_curve(fit, "a\x1bge", by="race", ax=axes[2])
+    assert r"wh\x01ite" in "".join(ElementTree.fromstring(rendered(axes[0])).itertext())
 
 
 def test_roc_curves_share_a_legend(evaluation, ax):
