@@ -197,19 +197,18 @@ class Bootstrap(Effects):
         self, estimand: effects.Estimand, method: str | None, level: float, rows_vary: bool = False
     ) -> pd.DataFrame:
         fitted, method = self._fitted, self._method(method, level)
-        value, slopes = estimand.linearised(fitted.estimate.coef)
         if method == "debiased":
             assert not isinstance(self._debiased, str)
             return self._debiased._infer(estimand, "wald", level, rows_vary)
+        value, slopes, by_row = effects.linearised(estimand, fitted.estimate.coef, rows_vary)
         require_memory(
             24.0 * value.size * self.n_resamples, "these intervals", "Ask for fewer at a time."
         )
         shares = direct = None
-        if rows_vary and self._recipe is not None:
+        if by_row is not None and self._recipe is not None:
             shares = resamples.row_shares(fitted, self._group, self._recipe)
             if method == "bca" and self._recipe.kind != "parametric":
-                direct = effects.row_effects(estimand, fitted.estimate.coef)
-                direct = resamples.effects_on_population(fitted, self._group, direct)
+                direct = resamples.effects_on_population(fitted, self._group, by_row)
         draws = effects.resampled_values(estimand, self._refits, shares)
         unbounded, known = np.isinf(draws).any(axis=0), np.ma.masked_invalid(draws)
         se = np.where(unbounded, np.inf, np.ma.filled(known.std(axis=0, ddof=1), np.nan))

@@ -34,7 +34,9 @@ class FittedRows:
         self.model, self.estimate, self.frame = fitted.model, fitted.estimate, fitted.data.frame
         self.names = predictors(fitted.model)
         self.weights = weights_of(block) * (1 if block.trials is None else block.trials)
-        self.kept = fitted.data.kept
+        self.kept, design = fitted.data.kept, fitted.model.design
+        self._levels, self._variables = design.levels, design.variables
+        self._places = {name: j for j, name in enumerate(design.names) if name in self._variables}
         self.among: np.ndarray | None = None  # marks these rows, if they are a subgroup
 
     @property
@@ -53,13 +55,17 @@ class FittedRows:
         return pd.Series(self.block.X[:, self.names.index(name)])
 
     def is_continuous(self, name: str) -> bool:
+        if name in self._places and name in self.names and name not in self._levels:
+            x = self.block.X[:, self._places[name] - self.model.intercept]  # quicker than pandas
+            others = x[x != x[0]]
+            return bool(len(others) and (others != others[0]).any())
         column = self.column(name)
-        is_category = name in self.model.design.levels or frames.kind_of(column) == "label"
+        is_category = name in self._levels or frames.kind_of(column) == "label"
         return not is_category and len(column.unique()) > 2
 
     def levels_of(self, name: str) -> list[Any]:
         """Of a column that is not continuous, with the reference first."""
-        known = self.model.design.levels.get(name)
+        known = self._levels.get(name)
         return list(self.column(name).drop_duplicates().sort_values() if known is None else known)
 
     def quantiles(self, name: str, shares: Sequence[float]) -> list[float]:
@@ -163,13 +169,10 @@ class FittedRows:
     def rates(self, name: str) -> np.ndarray:
         """∂X/∂column, by central differences: a formula's transforms are not JAX functions."""
         design, aliased = self.model.design, self.estimate.aliased
-        uses = {
-            term: list(design.terms[term])
-            for term, read in design.variables.items()
-            if name in read
-        }
-        if list(uses) == [name] and name not in offset_columns(self.model) and not aliased.any():
-            return np.tile(np.eye(1, len(aliased), uses[name][0]), (len(self.weights), 1))
+        terms = [term for term, read in self._variables.items() if name in read]
+        if terms == [name] and name not in offset_columns(self.model) and not aliased.any():
+            return np.eye(1, len(aliased), self._places[name])  # the same in every row
+        uses = {term: list(design.terms[term]) for term in terms}
         values = frames.as_numbers(self.column(name), name)
         step = np.full(len(values), 1e-5 * values.std())
         if values.min() >= 0 or values.max() <= 0:  # a logarithm or a root bends fast near zero

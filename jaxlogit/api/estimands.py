@@ -250,20 +250,21 @@ class Effects(Stored, abc.ABC):
         """
         rows = FittedRows(self._with_rows, "marginal_effects()")
         _require_positive_mean(rows.model.family)
-        if columns is None:
-            columns = list(filter(rows.is_continuous, rows.names))
-        columns = [columns] if isinstance(columns, str) else list(columns)
-        if not columns or not all(map(rows.is_continuous, columns)):
+        asked = (
+            [columns] if isinstance(columns, str) else rows.names if columns is None else columns
+        )
+        chosen = list(filter(rows.is_continuous, asked))
+        if not chosen or (columns is not None and len(chosen) < len(asked)):
             raise DataError(
                 "Marginal effects need continuous columns. For categories, use risks()."
             )
-        index = rows.model.family.by_event(pd.Index(columns), first=False)
+        index = rows.model.family.by_event(scales.labels(*chosen), first=False)
         index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
 
         def of_subgroup(label: Any) -> list[pd.DataFrame]:
-            build = functools.partial(_slopes, by, label, columns)
+            build = functools.partial(_slopes, by, label, chosen)
             table = self._infer_mean(build, method, level, not fixed_covariates)
-            table.index, table.columns = index, pd.Index(["effect", *table.columns[1:]])
+            table.index, table.columns = index, scales.labels("effect", *table.columns.tolist()[1:])
             return [table]
 
         return _by_subgroup(rows, by, of_subgroup)[0]
@@ -321,7 +322,7 @@ def _require_positive_mean(family: Family) -> None:
 
 def _on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
     """The change in each log-odds from some changes of the columns, and whose log-odds they are."""
-    predictors, outcomes = model.family.log_odds_of(differences.any(axis=0))
+    predictors, outcomes = model.family.log_odds_of(np.asarray(differences.any(axis=0)))
     rows = model.from_predictors(predictors[:, None, :, None] * differences[:, None, :])
     return rows.reshape(-1, model.size), outcomes
 
@@ -335,11 +336,9 @@ def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> effects
 def _slopes(by: Any, label: Any, columns: Sequence[str], fitted: Fitted) -> effects.Estimand:
     everyone = FittedRows(fitted, "marginal_effects()")
     rows = everyone.within(by, label)
-    X, some = (
-        with_intercept(rows.block.X, rows.model.intercept),
-        slice(None) if by is None else rows.among,
-    )
-    rates = [_compact(everyone.rates(name)[some]) for name in columns]
+    X, rates = with_intercept(rows.block.X, rows.model.intercept), []
+    for own in map(everyone.rates, columns):
+        rates.append(_compact(own if by is None or len(own) == 1 else own[rows.among]))
     return effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares, rows.among)
 
 

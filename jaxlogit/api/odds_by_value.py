@@ -35,6 +35,11 @@ def comparisons(
     given = (
         dict(by) if isinstance(by, Mapping) else dict.fromkeys([] if by is None else _listed(by))
     )
+    for name in given.keys() - set(rows.names):
+        raise DataError(
+            f"The model has no predictor {name!r}, so the odds ratio cannot depend on it. "
+            f"Add the interaction {of} * {name} to the formula."
+        )
     if of in given:
         raise DataError(f"{of!r} cannot be both of= and by=. Give its values with at=.")
     # The odds ratio depends on whatever shares a term with the column, so no table may hide that.

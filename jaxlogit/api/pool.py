@@ -93,6 +93,12 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
 
     if options(one) != options(other):
         return "their outcomes, losses, penalties, weights or errors differ. Fit all in one way."
+    sizes = [each.estimate.sample.n_rows + each.estimate.sample.n_outside for each in (one, other)]
+    if sizes[0] != sizes[1]:
+        return (
+            f"they have {sizes[0]:,} and {sizes[1]:,} complete rows. Fit only the imputed copies, "
+            "and choose rows with subset=."
+        )
     if one.data is None or one.data.frame is None or a.formula is None:
         return None
     block = one.rows("Pooling")

@@ -14,10 +14,11 @@ from jaxlogit.api import optimism as validation
 from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.estimands import Effects
 from jaxlogit.api.report import Report
+from jaxlogit.api.scales import labels
 from jaxlogit.api.summary import summarise
 from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
-from jaxlogit.inference.effects import Estimand, Linear
+from jaxlogit.inference.effects import Estimand, Linear, linearised, row_shares
 from jaxlogit.inference.row_means import with_sampled_rows
 from jaxlogit.runtime.precision import in_float64
 
@@ -292,14 +293,18 @@ class Fit(Effects):
                 "'profile' too, and the others need fit.bootstrap()."
             )
         options.require_level(level)
-        value, slopes = estimand.linearised(estimate.coef)
+        value, slopes, by_row = linearised(estimand, estimate.coef, rows_vary)
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
-        if rows_vary:
-            se, df = with_sampled_rows(se, df, estimand, estimate.coef, fitted.dataset("This mean"))
+        if by_row is not None:
+            se, df = with_sampled_rows(
+                se, df, by_row, row_shares(estimand), fitted.dataset("This mean")
+            )
         table = wald.figures(value, np.where(np.isnan(df), np.nan, se), df, level)
         if rows is not None and likelihood.is_profiled(fitted, rows, method):
-            return pd.DataFrame(table | likelihood.profile_contrasts(fitted, rows, level))
-        return pd.DataFrame(table if estimate.satterthwaite is None else table | {"df": df})
+            table |= likelihood.profile_contrasts(fitted, rows, level)
+        elif estimate.satterthwaite is not None:
+            table["df"] = df
+        return pd.DataFrame(np.column_stack([*table.values()]), columns=labels(*table), copy=False)
 
     @property
     def _grouping(self) -> list[float]:

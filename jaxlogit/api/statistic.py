@@ -108,8 +108,8 @@ def bootstrap(
         raise DataError(
             "The function comes first: jl.bootstrap(statistic, data). A fit has its own."
         )
-    if not (frames.is_frame(data) or np.ndim(data)):
-        raise DataError("data must be a table, or an array with a row for each observation.")
+    if isinstance(data, tuple) or not (frames.is_frame(data) or np.ndim(data)):
+        raise DataError("data must be one table, or one array with a row for each observation.")
     data = frames.as_pandas(data) if frames.is_frame(data) else data
     data = data if isinstance(data, pd.DataFrame | pd.Series) else np.asarray(data)
     plan = _plan(data, n_resamples, seed, indices, kind, strata, cluster)

@@ -15,6 +15,7 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Strata
 from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.formulas.parsing import parse
 from jaxlogit.data.matrices import as_matrix
 from jaxlogit.data.per_row import as_series, column_values
 from jaxlogit.data.prepare import prepare
@@ -41,7 +42,11 @@ def prepare_survey(
         options["also_required"].append(subset)
     stratum = found = None
     if is_survey:
-        stratum, options["cluster"], found = _design(rows, strata, fpc, options)
+        counted = {}
+        if is_formula and rows.frame is not None:  # cbind() gives the trials
+            trials = parse(model, rows.frame.columns.tolist()).per_row.get("trials")
+            counted = {} if trials is None else {"trials": trials.numbers(rows.frame)}
+        stratum, options["cluster"], found = _design(rows, strata, fpc, options | counted)
         if fpc is not None and options.get("sampling_weights") is None:
             options["sampling_weights"] = 1 / np.append(found.fractions, np.nan)[stratum]
 

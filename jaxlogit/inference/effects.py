@@ -15,7 +15,7 @@ from jaxlogit.fitting.limits import Limit
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.runtime.threads import batches, in_threads
-from jaxlogit.runtime.tiles import by_row, compiled, pad
+from jaxlogit.runtime.tiles import SHORT, by_row, compiled, pad
 
 
 class Estimand(Protocol):
@@ -117,11 +117,11 @@ class StandardisedRisks(NamedTuple):
 
         return _in_batches(of_batch, coefs, len(self.shares if self.among is None else self.among))
 
-    def row_effects(self, coef: np.ndarray) -> np.ndarray:
+    def with_row_effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         zs = (_predictors(self.model, X, coef, self.offset) for X in self.scenarios)
         logs = np.stack([self.model.family.log_chances(z) for z in zs], axis=1)
         means, parts = _log_mean(logs, self.shares)
-        return self._compared(means, parts - self.shares)[1]
+        return *self.linearised(coef), self._compared(means, parts - self.shares)[1]
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, jacobians = [], []
@@ -154,7 +154,7 @@ class MeanSlopes(NamedTuple):
 
     model: Model
     X: np.ndarray
-    rates: Sequence[Any]  # each shaped as X, dense or sparse
+    rates: Sequence[Any]  # each shaped as X, dense or sparse, or one row that serves for all
     offset: Any
     shares: np.ndarray
     among: np.ndarray | None = None  # which of the fitted rows these are, if not all
@@ -166,38 +166,52 @@ class MeanSlopes(NamedTuple):
 
         return _in_batches(of_batch, coefs, len(self.X if self.among is None else self.among))
 
-    def row_effects(self, coef: np.ndarray) -> np.ndarray:
-        slopes = np.hstack(list(self._by_row(coef[None])))[0]
-        return (slopes - (slopes @ self.shares)[:, None]) * self.shares
-
     def _by_row(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
         z, family = _predictors(self.model, self.X, coefs, self.offset), self.model.family
         slopes = by_row(_slopes, family.link, z)[0][:, family.events]
         for rates in self.rates:
-            yield np.einsum("bekn,bkn->ben", slopes, _predictors(self.model, rates, coefs))
+            yield np.sum(slopes * _predictors(self.model, rates, coefs)[:, None], axis=2)
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        z, family = _predictors(self.model, self.X, coef, self.offset), self.model.family
-        parts = by_row(_slopes_and_curvatures, family.link, z)
-        slopes, curvatures = (part[family.events] * self.shares for part in parts)
-        values, jacobians = [], []
-        for rates in self.rates:
-            move = _predictors(self.model, rates, coef)
-            values.append(np.einsum("ekn,kn->e", slopes, move))
-            by_z = np.einsum("ekmn,kn->emn", curvatures, move).reshape(-1, len(self.X))
-            jacobians.append(by_z @ self.X + slopes.reshape(by_z.shape) @ rates)
-        return np.concatenate(values), self.model.from_predictors(
-            np.reshape(jacobians, (-1, len(z), self.model.width))
-        )
+        return self.with_row_effects(coef)[:2]
+
+    def with_row_effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        model, n = self.model, len(self.X)
+        z, events = _predictors(model, self.X, coef, self.offset), model.family.events
+        moves, K = np.empty((len(self.rates), *z.shape)), len(z)
+        for j, rates in enumerate(self.rates):
+            moves[j] = _predictors(model, rates, coef)
+        effects = np.empty((len(moves), len(events), n))
+        jacobians = np.zeros((len(moves), len(events) * K, model.width))
+        # A row's curvatures number the cube of the classes.
+        step = SHORT * max(2**22 // (SHORT * len(events) * K * (K + len(moves))), 1)
+        for some in (slice(start, start + step) for start in range(0, n, step)):
+            parts = by_row(_slopes_and_curvatures, model.family.link, z[:, some])
+            slopes, curvatures = (part[events] for part in parts)
+            effects[..., some] = np.einsum("ekn,rkn->ren", slopes, moves[..., some])
+            by_z = np.einsum("ekmn,rkn->remn", curvatures, moves[..., some] * self.shares[some])
+            jacobians += by_z.reshape(len(moves), len(events) * K, -1) @ self.X[some]
+            slopes = slopes.reshape(len(events) * K, -1) * self.shares[some]
+            total = slopes.sum(axis=1, keepdims=True)
+            for jacobian, rates in zip(jacobians, self.rates, strict=True):
+                jacobian += total @ rates if rates.shape[0] == 1 else slopes @ rates[some]
+        values = (effects := effects.reshape(-1, n)) @ self.shares
+        jacobian = model.from_predictors(jacobians.reshape(-1, K, model.width))
+        return values, jacobian, (effects - values[:, None]) * self.shares
 
 
 RowMean = StandardisedRisks | MeanSlopes
 
 
-def row_effects(estimand: Estimand, coef: np.ndarray) -> np.ndarray:
-    """How a mean over the rows moves with the log of each one's weight, as rows × values."""
+def linearised(
+    estimand: Estimand, coef: np.ndarray, rows_vary: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """With `rows_vary`, also how a mean moves with the log of each row's weight: rows × values."""
+    if not rows_vary:
+        return *estimand.linearised(coef), None
     assert isinstance(estimand, RowMean)
-    return _on_all_rows(estimand, estimand.row_effects(coef).T)
+    values, jacobian, effects = estimand.with_row_effects(coef)
+    return values, jacobian, _on_all_rows(estimand, effects.T)
 
 
 def row_shares(estimand: Estimand) -> np.ndarray:

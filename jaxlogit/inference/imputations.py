@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.inference.satterthwaite import Satterthwaite
 
 
@@ -13,7 +14,7 @@ class BarnardRubin(NamedTuple):
     within: np.ndarray
     between: np.ndarray  # a row for each imputation
     residual_df: float  # had no value been missing
-    sources: tuple[Satterthwaite, ...]  # of the df that replace those, if the fits have their own
+    sources: tuple[Satterthwaite | BetweenGroups, ...]  # of the fits' own df, if they have any
 
     @property
     def description(self) -> str:
@@ -49,16 +50,16 @@ def between_root(values: np.ndarray) -> np.ndarray:
 
 
 def pooled_df(missing_share: np.ndarray, m: float, complete: np.ndarray) -> np.ndarray:
-    observed = complete * (complete + 1) / (complete + 3) * (1 - missing_share)
+    observed = complete * (1 - 2 / (complete + 3)) * (1 - missing_share)
     return 1 / (missing_share**2 / (m - 1) + 1 / observed)
 
 
 def _joint_df(q: int, m: int, r: float, complete: float) -> float:
     """Reiter's (2007), where those exist. `r` is the mean relative increase in variance."""
-    t, adjusted = q * (m - 1), complete * (complete + 1) / (complete + 3)
+    t, adjusted = q * (m - 1), complete * (1 - 2 / (complete + 3))
     a = r * t / max(t - 2, 1)
     c1, c2 = adjusted - 2 * (1 + a), adjusted - 4 * (1 + a)
-    if q == 1 or t <= 4 or not c2 > 0:
+    if q == 1 or t <= 4 or not 0 < c2 < np.inf:
         return float(pooled_df(np.array(r / (1 + r)), 1 + t * (1 + 1 / q) / 2, np.array(complete)))
     terms = c1 / ((1 + a) ** 2 * c2) + 8 * c1 / ((1 + a) * c2**2) + 4 / ((1 + a) * c2)
     terms += 4 / (c1 * c2) + 16 * c1 / c2**3 + 8 / c2**2

@@ -5,22 +5,17 @@ import numpy as np
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import sum_by
 from jaxlogit.inference import strata
-from jaxlogit.inference.effects import Estimand, row_effects, row_shares
 from jaxlogit.inference.units import copies_of
 
 
 def with_sampled_rows(
-    se: np.ndarray, df: np.ndarray, estimand: Estimand, coef: np.ndarray, data: Dataset
+    se: np.ndarray, df: np.ndarray, effects: np.ndarray, shares: np.ndarray, data: Dataset
 ) -> tuple[np.ndarray, np.ndarray]:
     """The error and its degrees of freedom, from the coefficients' part and each row's effect.
 
     Scores have mean zero whatever the covariates, so the variances add (Graubard and Korn, 1999).
     """
-    block, effects, shares = (
-        next(iter(data.blocks)),
-        row_effects(estimand, coef),
-        row_shares(estimand),
-    )
+    block = next(iter(data.blocks))
     copies = copies_of(block, data.weight_kind == "sampling")
     copies, stratum = copies if block.trials is None else copies * block.trials, block.stratum
     if (cluster := block.group if block.cluster is None else block.cluster) is not None:

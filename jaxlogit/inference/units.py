@@ -73,7 +73,7 @@ def _joint_units(
         block.trials is not None
     ):  # only the plain sandwich leaves them unsplit, and it needs no more
         scores, factors = sum_by(source, scores.T, len(copies)).T, factors[..., :0]
-    return Units(scores, factors, copies, block.cluster, block.stratum)
+    return Units(scores, factors, copies, block.cluster, block.stratum, each)
 
 
 def copies_of(block: Block, is_sampled: bool) -> np.ndarray:

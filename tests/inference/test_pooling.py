@@ -91,3 +91,8 @@ def test_it_is_stored_and_has_no_likelihood(pooled, tmp_path):
 def test_unlike_fits_are_refused(copies, formulas, options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.pool([jl.fit(f, data, **options) for f, data in zip(formulas, copies, strict=False)])
+
+
+def test_copies_of_other_lengths_are_refused(copies):
+    with pytest.raises(jl.DataError, match="189 and 188 complete rows"):
+        jl.pool(jl.fit(FORMULA, data) for data in (copies[0], copies[1][1:]))

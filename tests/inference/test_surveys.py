@@ -85,6 +85,7 @@ def test_trials_are_units():
     one = jl.fit("y ~ poor", rows, **STRATA, fpc="fpc")
     other = jl.fit("y ~ poor", cells, trials="n", **STRATA, fpc="fpc")
     assert np.c_[other.se, other.df] == approx(np.c_[one.se, one.df])
+    assert jl.fit("cbind(y, n - y) ~ poor", cells, **STRATA, fpc="fpc").se.equals(other.se)
     assert other.risks("poor").risks.to_numpy() == approx(one.risks("poor").risks.to_numpy())
 
 
