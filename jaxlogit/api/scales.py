@@ -57,8 +57,8 @@ def require_odds(fitted: Fitted) -> None:
     if not fitted.model.family.has_odds:
         others = "risk_ratios()" if fitted.model.family.is_log_linear else "conf_int()"
         raise DataError(
-            f"The coefficients of the {fitted.model.family.name} loss are not log-odds, so there are "
-            f"no odds ratios. Use {others} or risks()."
+            f"The coefficients of the {fitted.model.family.name} loss are not log-odds, so there "
+            f"are no odds ratios. Use {others} or risks()."
         )
 
 
