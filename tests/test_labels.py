@@ -80,6 +80,8 @@ def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
     ("formula", "options"),
     [
         ("race ~ smoke + bs(lwt, df=3)", {"loss": "softmax"}),
+        ("ftv ~ smoke + ns(lwt, df=2)", {"loss": "ordinal"}),
+        ("low ~ smoke + ns(lwt, df=2) + (1 | race)", {}),
         ("low ~ smoke * poly(lwt, 2)", {"cluster": "age"}),
         ("low ~ smoke + cr(lwt, df=3)", {"penalty": jl.L2(0.01)}),
     ],

@@ -130,3 +130,20 @@ def test_an_odds_ratio_near_one_gets_more_digits():
 def test_refusals(formula, keywords, message):
     with pytest.raises(jl.DataError, match=message):
         jl.odds_ratio_table(formula, BIRTHS, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("case ~ {}", {"loss": "conditional", "within": "stratum"}),
+        ("spontaneous ~ {}", {"loss": "ordinal", "method": "profile"}),
+        ("case ~ {} + (1 | spontaneous)", {}),
+    ],
+)
+def test_matched_ordinal_and_mixed_models_are_so_in_both_columns(formula, options):
+    data = jl.datasets.infert().assign(noise=lambda d: np.cos(d.index))
+    report = jl.odds_ratio_table(formula.format("noise + C(induced)"), data, **options)
+    method = options.pop("method", "wald")
+    for model, terms in (("crude", "C(induced)"), ("adjusted", "noise + C(induced)")):
+        expected = jl.fit(formula.format(terms), data, **options).odds_ratios(method).iloc[-1]
+        np.testing.assert_allclose(figures(report, ("C(induced)", "2"), model), expected, 1e-5)

@@ -15,7 +15,7 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
-from jaxlogit.data.suspects import cause_of_separation
+from jaxlogit.data.suspects import cause_of_separation, separating_values
 from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.joint import JointProblem, set_up_any
@@ -27,6 +27,7 @@ from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 
+@options.explaining_habits
 @in_float64
 def fit(
     model: Any,
@@ -70,7 +71,7 @@ def fit(
     fixed: values at which to hold coefficients. mean: a function of z, if the loss implies none.
     levels, nonparallel: an ordinal outcome's order; the terms with a slope for each threshold.
     nodes: of the quadrature for each random effect. By default, as many as it takes.
-    penalty: `L2`, `L1`, `ElasticNet`, `Firth`, or a smooth JAX function coef -> scalar.
+    penalty: `L2`, `L1`, `ElasticNet`, `Firth` (or "firth"), or a smooth JAX function coef -> scalar.
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
@@ -140,8 +141,8 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
             itertools.compress(model.labels, model.reported(diverging(model, solved.cone) * 1.0))
         )
         if isinstance(solved.cone, Limit):
-            raise _without_limit(model, solved.cone, terms)
-        remedy = cause_of_separation(dataset, terms) or (
+            raise _without_limit(model, solved.cone, terms, separating_values(dataset, terms))
+        remedy = cause_of_separation(dataset, terms) or separating_values(dataset, terms) + (
             "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
         )
         raise SeparationError(
@@ -155,12 +156,12 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         )
 
 
-def _without_limit(model: Model, limit: Limit, terms: list[str]) -> Exception:
+def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> Exception:
     if terms:
         return SeparationError(
             f"The data are separated: the loss keeps falling as {listing(terms, limit=12)} "
             f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
-            "Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or bounds.",
+            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or bounds.",
             terms,
         )
     unseen = (np.abs(limit.flat) > limit.rounding).any(axis=1)

@@ -90,6 +90,7 @@ class Fits(Stored):
         return f"{len(self.coef):,} fits: {endings}\n\n{self.coef!r}"
 
 
+@options.explaining_habits
 @in_float64
 def fit_many(
     model: Any,

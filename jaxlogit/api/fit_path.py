@@ -50,6 +50,7 @@ class Path(Stored):
         return f"A path of {len(self.coef)} alphas. Chose {self.alpha:.4g}, {how}.\n\n{self.fit!r}"
 
 
+@options.explaining_habits
 @in_float64
 def fit_path(
     model: Any,

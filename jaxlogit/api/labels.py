@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.factors import CategoryFactor, Factor
+from jaxlogit.data.further import JointDesign, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.names import listing, nearest
@@ -34,8 +35,11 @@ class Labels:
         self.terms = {term: self._named(term, term) for term in design.terms}
         self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
         self._variables: dict[str, str] = {}
-        if isinstance(main := getattr(design, "main", design), FormulaDesign):
-            self._describe(main)
+        further = design.further if isinstance(design, JointDesign) else ()
+        predictors = [(each.design, f"{each.prefix}:") for each in further if each.prefix]
+        for part, prefix in [(main_design(design), ""), *predictors]:
+            if isinstance(part, FormulaDesign):
+                self._describe(part, prefix)
         if (layout := model.family.layout) is not None:
             for name, j in zip(layout.names, layout.columns, strict=True):
                 own = self.columns[column := design.names[j]]
@@ -95,15 +99,16 @@ class Labels:
         self.known[name] = None
         return str(self.given.get(name, default))
 
-    def _describe(self, design: FormulaDesign) -> None:
-        self._variables = {factor.expression.name: _variable(factor) for factor in design.factors}
+    def _describe(self, design: FormulaDesign, prefix: str) -> None:
+        self._variables |= {factor.expression.name: _variable(factor) for factor in design.factors}
         titles = {factor.expression.name: self._title(factor) for factor in design.factors}
         term_of = {j: term for term, positions in design.terms.items() for j in positions}
         for j, parts in enumerate(design.multiplied(), design.intercept):
-            name, term, factors = design.names[j], term_of[j], [part[0] for part in parts]
+            name, term = prefix + design.names[j], prefix + term_of[j]
+            factors, start = [part[0] for part in parts], prefix + " " * bool(prefix)
             own = [titles[factor.expression.name] for factor in factors]
-            if j == design.terms[term][-1]:  # The last column has all of the term's factors.
-                self.terms[term] = self._named(term, " × ".join(own))
+            if j == design.terms[term_of[j]][-1]:  # The last column has all of the term's factors.
+                self.terms[term] = self._named(term, start + " × ".join(own))
             pattern = "{}: {}" if len(parts) == 1 else "{} ({})"
             texts = [
                 pattern.format(title, self._part(*part)) if part[1] else title
@@ -111,7 +116,9 @@ class Labels:
             ]
             is_basis = any(_BASIS.search(factor.expression.code) for factor in factors)
             is_basis = is_basis and not all(isinstance(f, CategoryFactor) for f in factors)
-            self.columns[name] = Column(term, self._named(name, " × ".join(texts)), is_basis)
+            self.columns[name] = Column(
+                term, self._named(name, start + " × ".join(texts)), is_basis
+            )
 
     def _title(self, factor: Factor) -> str:
         expression, variable = factor.expression, _variable(factor)

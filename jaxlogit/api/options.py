@@ -1,9 +1,10 @@
 """Checking the options of a fit against each other and against the data."""
 
+import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +23,31 @@ from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.inference import covariance, leverage
 from jaxlogit.names import listing, position
 from jaxlogit.runtime.memory import require_memory
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_WEIGHTS = (
+    "Say which kind they are: freq_weights= for counts of repeated rows, or sampling_weights= for "
+    "survey or inverse-probability weights. For R's weights beside a proportion, use trials=."
+)
+_HABITS = {
+    "weights": _WEIGHTS,
+    "sample_weight": _WEIGHTS,
+    "family": 'The model is logistic unless loss= says otherwise, as in loss="probit".',
+}
+
+
+def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
+    """Other libraries' keywords get their counterparts here, in place of a bare TypeError."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs.keys() & _HABITS.keys():
+            raise DataError(f"There is no {name}= option. {_HABITS[name]}")
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:

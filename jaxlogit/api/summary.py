@@ -68,6 +68,7 @@ def summarise(
     columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
     for prefix, source, name in sources:
         limits = source._ratios(name, level, per, None) if ratio else source.conf_int(name, level)
+        limits = limits.loc[[not (ratio and named.is_basis(key)) for key in limits.index]]
         asked, name = name, name or ("profile" if fitted.model.is_firth else "wald")
         remarks = _parameter_notes(source, asked, name, level) + remarks
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits[["lower", "upper"]].reindex(
@@ -188,7 +189,8 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         )
     if fitted.figures and not fitted.estimate.n_imputations:
         notes += fitted.model.family.notes(fitted.coef, fitted.figures)
-    labels, is_fixed = np.array(fitted.model.labels), ~np.isnan(fitted.model.fixed[:n_coefficients])
+    labels = np.array(fitted.model.labels)
+    is_fixed = ~np.isnan(fitted.model.fixed[: len(labels)])
     for text, marks in (
         ("Fixed", is_fixed),
         ("On a bound, and so with no error", fitted.is_held & ~is_fixed),

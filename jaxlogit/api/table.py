@@ -15,13 +15,15 @@ from jaxlogit.api.labels import Labels
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.api.scales import checked_units
+from jaxlogit.api.structure import Likelihood
 from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
 from jaxlogit.api.wald_tests import tests_of
 from jaxlogit.core.penalties import Firth
 from jaxlogit.data.chunks import single_trials
+from jaxlogit.data.further import JointDesign, main_design
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError, SeparationError
-from jaxlogit.fitting.problem import set_up
+from jaxlogit.fitting.joint import set_up_any
 from jaxlogit.fitting.solve import solve
 from jaxlogit.names import listing, nearest
 from jaxlogit.runtime.precision import in_float64
@@ -36,6 +38,7 @@ class _Line(NamedTuple):
     column: int | None  # among its term's columns; None for the reference level
 
 
+@options.explaining_habits
 def odds_ratio_table(
     formula: str,
     data: Any,
@@ -46,6 +49,9 @@ def odds_ratio_table(
     method: str | None = None,
     level: float = 0.95,
     penalty: Firth | str | None = None,
+    loss: str = "logistic",
+    within: Any = None,
+    levels: Any = None,
     event: Any = None,
     trials: Any = None,
     offset: Any = None,
@@ -63,6 +69,7 @@ def odds_ratio_table(
     labels: other names for columns, terms and levels, as in {"race": "Race", "smoke[1]": "yes"}.
     terms: the terms or columns to show, in order. The others are still adjusted for.
     method: "wald", or "profile", which is the default with `penalty=Firth()`.
+    loss: "logistic", "conditional" or "ordinal". Random effects stay in the crude models.
     The other keywords are those of `fit`, and apply to every model.
 
     A variable in an interaction, a spline or a polynomial has no single odds ratio. It is adjusted
@@ -82,12 +89,16 @@ def odds_ratio_table(
         raise DataError("The table takes no penalty but jl.Firth(): others have no valid errors.")
     method = ("wald" if penalty is None else "profile") if method is None else method
     options.require_choice(method, "method", ("wald", "profile"))
+    options.require_choice(loss, "loss", ("logistic", "conditional", "ordinal"))
     options.require_level(level)
     try:
         whole = fit(
             formula,
             data,
             penalty=penalty,
+            loss=loss,
+            within=within,
+            levels=levels,
             event=event,
             trials=trials,
             offset=offset,
@@ -103,10 +114,8 @@ def odds_ratio_table(
         message = str(error).replace(" or penalty=jl.L2(alpha)", "")
         raise SeparationError(message, error.terms) from None
     fitted, per = whole._fitted, checked_units(per)
-    named, design = Labels(fitted.model, labels), fitted.model.design
-    if fitted.model.family.layout is not None:
-        raise DataError("The table takes no random term. Pass cluster=, or use fit.odds_ratios().")
-    if not design.intercept or not design.terms:
+    named, design = Labels(fitted.model, labels), main_design(fitted.model.design)
+    if not design.terms or not (design.intercept or loss == "conditional"):
         raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
     order = [list(design.terms)[j] for j in named.chosen(list(design.terms), terms)]
     shown = _lines_by_term(fitted, order, per, named)
@@ -147,7 +156,7 @@ def _lines_by_term(
 
 def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
     """Wald's tests of those of `terms` that no interaction contains."""
-    design = fitted.model.design
+    design = main_design(fitted.model.design)
     parts = design.parts
     tests = tests_of(fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())])
 
@@ -159,7 +168,7 @@ def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
         ):
             return np.nan
         alone = _crude_fit(fitted, list(design.terms[term]))
-        return alone.joint_test(list(alone.coef.index[1:]))["p"]
+        return alone.joint_test([design.names[j] for j in design.terms[term]])["p"]
 
     return pd.DataFrame(
         {"df": tests["df"], "crude_p": list(map(crude, tests.index)), "adjusted_p": tests["p"]}
@@ -167,18 +176,19 @@ def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
 
 
 def _columns(fitted: Fitted) -> pd.Index:
-    share = ["weighted_percent"] * (fitted.estimate.sample.weight_kind == "sampling")
+    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
+    share = ["weighted_percent"] * (is_sampled and fitted.model.family.n_outcomes == 2)
     figures = [f"{model}_{name}" for model in _MODELS for name in _FIGURES]
     return pd.Index(["term", "level", "reference", "per", "events", "total", *share, *figures])
 
 
 def _lines(fitted: Fitted, X: np.ndarray, term: str, has_unit: bool) -> list[_Line]:
-    design: Any = fitted.model.design
+    design: Any = main_design(fitted.model.design)
     others = {name for other, names in design.variables.items() if other != term for name in names}
     if len(design.parts[term]) > 1 or others.intersection(design.variables[term]):
         return []  # The term cannot change while all the others stay as they are.
     frame: Any = fitted.dataset("The table").frame
-    columns = X[:, np.array(design.terms[term]) - 1]
+    columns = X[:, np.array(design.terms[term]) - design.intercept]
     factor = next(each for each in design.factors if each.expression.name == term)
     if hasattr(factor, "levels"):
         labels, codes = factor.levels.labels, factor.values(frame)
@@ -208,10 +218,12 @@ def _records(
     )
     is_sampled = fitted.estimate.sample.weight_kind == "sampling"
     events, totals = counts.T * (weights > 0 if is_sampled else weights)
-    adjusted = _log_figures(whole, method, level)
+    events = events if fitted.model.family.n_outcomes == 2 else events * np.nan
     for term, lines in shown.items():
         positions, unit = list(fitted.model.design.terms[term]), per.get(term, 1)
-        crude = _log_figures(_crude_fit(fitted, positions), method, level)[1:]
+        names = [fitted.model.design.names[j] for j in positions]
+        crude = _log_figures(_crude_fit(fitted, positions), names, method, level)
+        adjusted = _log_figures(whole, names, method, level)
         for line in lines:
             record = {
                 "term": term,
@@ -224,7 +236,7 @@ def _records(
             if is_sampled:
                 cases, everyone = weights[line.rows] @ counts[line.rows]
                 record["weighted_percent"] = 100 * cases / everyone if everyone else np.nan
-            for model, logs in zip(_MODELS, (crude, adjusted[positions]), strict=True):
+            for model, logs in zip(_MODELS, (crude, adjusted), strict=True):
                 figures = [1.0, np.nan, np.nan, np.nan]
                 if line.column is not None:
                     with np.errstate(over="ignore"):
@@ -238,24 +250,34 @@ def _records(
 def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
     """From the whole model's own columns, so that rows, levels and the design stay the same."""
     block, whole = fitted.rows("The table"), fitted.model
-    design = ArrayDesign(len(positions), True, tuple(whole.design.names[j] for j in positions))
-    blocks = (block._replace(X=block.X[:, np.array(positions) - 1]),)
+    names, first = tuple(whole.design.names[j] for j in positions), int(whole.intercept)
+    design: Any = ArrayDesign(len(positions), whole.intercept, names)
+    if isinstance(whole.design, JointDesign):
+        design = JointDesign(design, whole.design.further)
+        positions = [*positions, *range(len(whole.design.main.names), whole.width)]
+    blocks = (block._replace(X=block.X[:, np.array(positions) - first]),)
     data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
-    model = options.specify(data, whole.family, whole.penalty)
-    return finish(data, solve(set_up(model, single_trials(blocks))), fitted.estimate.cov_kind)
+    within = data.within if whole.family.given == "conditional" else None
+    family = Likelihood(whole.family.given, within=within).family(data)
+    problem = set_up_any(options.specify(data, family, whole.penalty), single_trials(blocks))
+    return finish(data, solve(problem), fitted.estimate.cov_kind)
 
 
-def _log_figures(model: Fit, method: str, level: float) -> np.ndarray:
-    figures = np.column_stack([model.coef, model.conf_int(method, level), model.p_values])
+def _log_figures(fit: Fit, names: list[str], method: str, level: float) -> np.ndarray:
+    fitted, limits = fit._fitted, fit.conf_int(method, level, terms=names)
+    places = fitted.model.index.get_indexer(pd.Index(names))
+    figures = np.column_stack([fitted.coef[places], limits.loc[names], fit.p_values.loc[names]])
     # The column that is kept in place of a redundant one has absorbed that one's effect.
-    figures[~model._fitted.estimate.is_estimable(np.eye(len(figures)))] = np.nan
+    columns = np.array([np.equal(fitted.model.design.names, name) for name in names], float)
+    figures[~fitted.estimate.is_estimable(columns)] = np.nan
     return figures
 
 
 def _cells(
     table: pd.DataFrame, tests: pd.DataFrame, order: list[str], named: Labels, level: float
 ) -> tuple[tuple[str, ...], ...]:
-    header = ["term", "level", "events/total", *["weighted %"] * ("weighted_percent" in table)]
+    counts = ["total"] if table["events"].isna().to_numpy().any() else ["events", "total"]
+    header = ["term", "level", "/".join(counts), *["weighted %"] * ("weighted_percent" in table)]
     blank = [""] * (len(header) - 1)
     for model in _MODELS:
         header += [f"{model} OR [{100 * level:g}% CI]", "p"]
@@ -268,7 +290,7 @@ def _cells(
         cells = [
             "" if rows[term] else named.of(term),
             named.level(term, line["level"]) if is_level else f"per {line['per']:g}",
-            "/".join(f"{line[k]:,.1f}".removesuffix(".0") for k in ("events", "total")),
+            "/".join(f"{line[k]:,.1f}".removesuffix(".0") for k in counts),
             *(f"{line[k]:.1f}" for k in line.keys() & {"weighted_percent"}),
         ]
         for model in _MODELS:
@@ -295,6 +317,10 @@ def _notes(
     else:
         how += " and p-values." if method == "wald" else "; Wald p-values."
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
+    if fitted.model.family.layout is not None:
+        name, within = fitted.model.family.name, fitted.dataset("The table").within
+        name = "mixed" if isinstance(fitted.model.design, JointDesign) else name
+        notes.append(f"Every model is {name}{f', with groups by {within}' if within else ''}.")
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
     if sample.weight_kind == "sampling":

@@ -98,6 +98,11 @@ class JointDesign:
             start += len(names)
 
 
+def main_design(design: Design) -> Design:
+    """That of the formula's own terms."""
+    return design.main if isinstance(design, JointDesign) else design
+
+
 def with_further(dataset: Dataset, further: tuple[Further, ...]) -> Dataset:
     if not further:
         return dataset

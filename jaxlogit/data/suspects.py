@@ -12,6 +12,7 @@ from jaxlogit.data.chunks import is_sparse, weights_of
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.factors import CategoryFactor
 from jaxlogit.data.frames import column_of, kind_of
+from jaxlogit.data.further import main_design
 from jaxlogit.data.levels import plain
 from jaxlogit.errors import DataError
 from jaxlogit.files.numerals import is_number
@@ -93,14 +94,14 @@ def cause_of_separation(dataset: Dataset, terms: list[str]) -> str:
 
 def separating_values(dataset: Dataset, terms: list[str]) -> str:
     """The levels, cells or cut-offs that alone explain these diverging terms, as a sentence."""
-    design, outcome = dataset.design, dataset.outcome
-    if not isinstance(dataset.blocks, tuple) or getattr(outcome, "is_number", False):
+    design, outcome = main_design(dataset.design), dataset.outcome
+    if not isinstance(dataset.blocks, tuple) or outcome.is_number:
         return ""
     block = dataset.blocks[0]
     if outcome.multiclass:
         counts = block.y[:, None] == np.arange(len(outcome.labels))
     else:
-        trials = 1 if block.trials is None else block.trials
+        trials = next((each for each in (block.trials, block.size) if each is not None), 1)
         counts = np.column_stack([trials - block.y, block.y])
     counts = counts * (weights_of(block) > 0)[:, None]
     used = counts.any(axis=1)
@@ -123,7 +124,7 @@ def separating_values(dataset: Dataset, terms: list[str]) -> str:
 
 def _values_of(dataset: Dataset, term: str) -> pd.DataFrame | None:
     """A column for each factor of the term, unless one of them is a basis."""
-    design, columns = dataset.design, {}
+    design, columns = main_design(dataset.design), {}
     if not isinstance(design, FormulaDesign):
         X = next(iter(dataset.blocks)).X[:, [design.terms[term][0] - design.intercept]]
         return pd.DataFrame({term: (X.toarray() if is_sparse(X) else np.asarray(X))[:, 0]})
@@ -158,7 +159,7 @@ def _pure_cells(
             causes += [] if seen.all() else [f"{cell} has {events} in {size}"]
         elif np.count_nonzero(seen) == 1:
             causes.append(f"{cell} has only {labels[seen.argmax()]!r} in {size}")
-        elif not seen.all() and not set(terms) <= set(dataset.design.names):  # slopes by class
+        elif not seen.all() and not {*terms} & {*dataset.design.names}:  # slopes by class
             causes.append(f"{cell} has no {labels[seen.argmin()]!r} in {size}")
     return causes
 

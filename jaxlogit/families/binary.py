@@ -48,8 +48,9 @@ class Binary(Family):
     def describe(self, totals: np.ndarray, has_trials: bool, by_weight: bool) -> str:
         name, labels = self.outcome.name, self.outcome.labels
         event = f"successes in {name}" if has_trials else f"{name} = {labels[1]}"
-        weighted = " by weight" if by_weight else ""
-        return f"Event: {event} ({totals[1]:,.10g} of {totals.sum():,.10g}{weighted})"
+        if by_weight:
+            return f"Event: {event} ({totals[1] / totals.sum():.1%} by weight)"
+        return f"Event: {event} ({totals[1]:,.10g} of {totals.sum():,.10g})"
 
 
 @functools.lru_cache(8)

@@ -1,5 +1,6 @@
 """From the `loss` option to its family."""
 
+import difflib
 import functools
 import inspect
 from dataclasses import replace
@@ -21,10 +22,15 @@ from jaxlogit.families.joint import Structure
 from jaxlogit.families.mixed import Mixed, population_link
 from jaxlogit.families.ordinal import Ordinal, cumulative_link
 from jaxlogit.families.softmax import Softmax
-from jaxlogit.names import nearest
 
 BINARY = ("logistic", "probit", "cloglog")
 NAMES = (*losses.BY_NAME, *ORDINAL, "conditional")
+_SYNONYMS = {
+    **dict.fromkeys(["logit", "binomial", "log_loss", "cross_entropy"], "logistic"),
+    **dict.fromkeys(["multinomial", "multinom"], "softmax"),
+    **dict.fromkeys(["ordinal_logit", "polr", "clm"], "ordinal"),
+    "clogit": "conditional",
+}
 
 
 def name_of(loss: Any) -> str | None:
@@ -34,10 +40,20 @@ def name_of(loss: Any) -> str | None:
     if not callable(loss):
         raise DataError(
             f"loss must be a function (z, y) -> scalar or one of {', '.join(NAMES)}, "
-            f"not {loss!r}.{nearest(loss, NAMES)}"
+            f"not {loss!r}.{_suggestion(str(loss))}"
         )
     known = {**losses.BY_NAME, "conditional": losses.conditional}
     return next((name for name, function in known.items() if loss is function), None)
+
+
+def _suggestion(name: str) -> str:
+    """Only a synonym or a slip of the keys: a name that is merely similar is another model."""
+    if name.lower() == "log":
+        return " A log link gives risk ratios: for those, use risks() after a logistic fit."
+    known = {each: each for each in NAMES} | _SYNONYMS
+    spellings = [each for each in known if each[0] == name[:1].lower()]  # loglog is not cloglog
+    close = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.83)
+    return f" Did you mean {known[close[0]]!r}?" if close else ""
 
 
 def takes_trials(loss: Any) -> bool:

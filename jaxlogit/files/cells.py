@@ -118,15 +118,18 @@ def _plain(
         found = map(readings, cells[:30].drop_null().to_pylist())
         if decimal or all(len(each) != 1 for each in found):
             return None, ""
-    if is_padded and not (mark or signs):
-        return None, ""
     cells = pc.replace_substring(cells, ",", ".") if mark == "," else cells
     try:
         if len(cells) > 1000:  # Arrow is slow to fail on a long column, as of dates.
             pc.call_function("cast", [cells[:100]], _TO_FLOAT)
-        return pc.call_function("cast", [cells], _TO_FLOAT if mark or signs else _TO_INT), mark
+        numbers = pc.call_function("cast", [cells], _TO_FLOAT if mark or signs else _TO_INT)
     except pa.ArrowInvalid:
         return None, ""
+    if is_padded and not (mark or signs):  # identifiers, which must not merge
+        floats = pc.cast(numbers, pa.float64(), safe=False)
+        if len(floats.unique()) < len(cells.unique()) or pc.max(pc.abs(floats)).as_py() >= 2**53:
+            return None, ""
+    return numbers, mark
 
 
 def _examine(cells: Any, data: bytes, stored: np.ndarray | None, gaps: Gaps | None) -> Any:

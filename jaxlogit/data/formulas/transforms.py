@@ -74,7 +74,7 @@ def cut(
 
 
 _BUILT_IN = (abs, bool, float, int, len, list, max, min, range, round, str, sum)
-_BARE = "log log10 log2 log1p exp exp2 expm1 sqrt sin cos tan tanh floor sign trunc mean median"
+_BARE = "log10 log2 log1p exp exp2 expm1 sqrt sin cos tan tanh floor sign trunc mean median"
 _OWN: dict[str, Any] = {
     **{f.__name__: f for f in (*_BUILT_IN, lower, factor, relevel, cut)},
     **{f.__name__: f for f in (splines.bs, splines.ns, splines.poly)},
@@ -85,6 +85,7 @@ _OWN: dict[str, Any] = {
     **{"np": np, "TRUE": True, "FALSE": False, "Inf": np.inf, "C": Category, "as_factor": factor},
     **{"ceiling": np.ceil, "pmin": np.minimum, "pmax": np.maximum, "ifelse": np.where},
     "is_na": pd.isna,
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
     "I": lambda x: x,
     "c": lambda *values: [each for v in values for each in (v if np.ndim(v) else [v])],
     "exp10": lambda x: np.power(10.0, x),  # formulaic's has base and power swapped
