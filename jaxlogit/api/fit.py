@@ -11,6 +11,7 @@ from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
 from jaxlogit.api.structure import Likelihood
 from jaxlogit.core.drivers import Solver
+from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
@@ -93,6 +94,7 @@ def fit(
     smoke        1.97   1.04   3.72
     """
     likelihood = Likelihood(loss, mean, parameters, fixed, within, levels, nonparallel, nodes)
+    is_newton = isinstance(solver, str) and devices is None
     dataset = prepare_survey(
         model,
         data,
@@ -108,7 +110,7 @@ def fit(
         freq_weights=freq_weights,
         sampling_weights=sampling_weights,
         cluster=cluster,
-        **likelihood.reading,
+        **likelihood.reading(is_newton and isinstance(penalty, Shrinkage | None)),
     )
     specified = options.specify(dataset, likelihood.family(dataset), penalty)
     kind = options.covariance_kind(cov, specified, dataset)
@@ -164,8 +166,8 @@ def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> 
             f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or bounds.",
             terms,
         )
-    unseen = (np.abs(limit.flat) > limit.rounding).any(axis=1)
+    names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]
     return DataError(
-        f"The data cannot tell apart the values of {listing(list(itertools.compress(model.labels, unseen)))}: "
+        f"The data cannot tell apart the values of {listing(names)}: "
         "they can change with no change in the loss. Leave one out, or hold it with fixed=."
     )

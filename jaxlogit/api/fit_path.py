@@ -112,6 +112,7 @@ def fit_path(
         freq_weights=freq_weights,
         sampling_weights=sampling_weights,
         cluster=cluster,
+        needs={"may_be_sparse": True},
         also_required=[value for value in (groups, cv) if isinstance(value, str)],
     )
     options.require_in_memory(dataset, "fit_path")

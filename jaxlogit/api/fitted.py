@@ -11,6 +11,7 @@ from jaxlogit.api import options
 from jaxlogit.api.labels import Labels
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.frames import COPY_BELOW_CELLS
+from jaxlogit.data.matrices import require_room
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, expand_at
@@ -119,9 +120,15 @@ class Fitted:
 
     def rows(self, what: str, dense: bool = False) -> Block:
         """All of them, in memory."""
+        by_choice = getattr(self.model.design, "is_sparse", False)  # ours, and not the caller's
         if self.data is not None:
-            (options.require_dense if dense else options.require_in_memory)(self.data, what)
-        return next(iter(self.dataset(what).blocks))
+            check = options.require_dense if dense and not by_choice else options.require_in_memory
+            check(self.data, what)
+        block = next(iter(self.dataset(what).blocks))
+        if dense and by_choice:
+            require_room(*block.X.shape)
+            return block._replace(X=block.X.toarray())
+        return block
 
     def _require_unchanged(self) -> None:
         """A large X is the caller's own memory. Parquet files check themselves as they are read."""

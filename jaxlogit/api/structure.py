@@ -75,10 +75,10 @@ class Likelihood:
         except ValueError:
             pass  # it has no signature, and tracing will tell
 
-    @property
-    def reading(self) -> dict[str, Any]:
-        """The keywords of `prepare`."""
+    def reading(self, sparse: bool) -> dict[str, Any]:
+        """The keywords of `prepare`. `sparse` says whether the other options allow a sparse X."""
         name = lookup.name_of(self.loss)
+        is_plain = name in (*lookup.BINARY, "softmax") and not self.fixed
         is_ordinal = name in lookup.ORDINAL
         further = {k: v if isinstance(v, str) else None for k, v in (self.parameters or {}).items()}
         return {
@@ -91,6 +91,7 @@ class Likelihood:
                 "takes_trials": lookup.takes_trials(self.loss),
                 "further": tuple(further.items()),
                 "may_be_random": name in lookup.BINARY,
+                "may_be_sparse": sparse and is_plain,
             },
         }
 

@@ -1,4 +1,4 @@
-"""Solving H·d = r, with the Hessian H as a matrix or known only by its products."""
+"""Solving H·d = r, with the Hessian H as a matrix, `Bordered`, or known only by its products."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxlogit.core import linear
+from jaxlogit.core.bordered import Bordered
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
 from jaxlogit.core.matrix import product
 
@@ -45,6 +46,8 @@ def restrict(matrix: Array, free: Array) -> Array:
     """The identity in place of the rows and columns that are not free."""
     if isinstance(free, np.ndarray) and free.all():
         return matrix
+    if isinstance(matrix, Bordered):
+        return matrix.restricted(free)
     xp = namespace(matrix)
     identity = xp.eye(free.shape[-1], dtype=matrix.dtype)
     return xp.where(free[..., None] & free[..., None, :], matrix, identity)
@@ -55,11 +58,26 @@ def add_diagonal(hessian: Any, extra: Array) -> Any:
         return replace(
             hessian, ridge=hessian.ridge + extra, rough_diagonal=diagonal(hessian) + extra
         )
+    if isinstance(hessian, Bordered):
+        return hessian.plus(extra)
     if not isinstance(hessian, np.ndarray):
         return hessian + namespace(hessian).diag(extra)
     summed = hessian.copy()
     np.einsum("...ii->...i", summed)[...] += extra
     return summed
+
+
+def cholesky(matrix: Any) -> Any:
+    return matrix.cholesky() if isinstance(matrix, Bordered) else linear.cholesky(matrix)
+
+
+def exceeds(matrix: Any, least: Array) -> Array:
+    """Whether every eigenvalue does: just then, the shifted matrix has a Cholesky factor."""
+    if not diagonal(matrix).shape[-1]:
+        return np.ones(np.shape(least), bool)
+    with np.errstate(all="ignore"):
+        factor = cholesky(add_diagonal(matrix, -each(least) + 0 * diagonal(matrix)))
+    return (diagonal(factor) > 0).all(axis=-1)
 
 
 def sound_pivots(factor: Array, matrix: Array, scale: Array = 0) -> Array:
@@ -78,8 +96,9 @@ def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     if isinstance(hessian, Products):
         return Definite(hessian, None, np.float64(0))
     matrix = restrict(hessian, free)
-    undamped = namespace(matrix).zeros(matrix.shape[:-2], matrix.dtype)[()]
-    attempt = Definite(matrix, linear.cholesky(matrix), undamped)
+    pivots = diagonal(matrix)
+    undamped = namespace(pivots).zeros(pivots.shape[:-1], pivots.dtype)[()]
+    attempt = Definite(matrix, cholesky(matrix), undamped)
 
     def failed(attempt: Definite, _: Array, free: Array, scale: Array) -> Array:
         sound = sound_pivots(attempt.factor, attempt.matrix, scale * free)
@@ -88,7 +107,7 @@ def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     def retry(attempt: Definite, hessian: Array, free: Array, scale: Array) -> Definite:
         damping = more_damping(attempt.damping, hessian, free, scale)
         matrix = restrict(add_diagonal(hessian, each(damping) * scale**2), free)
-        return Definite(matrix, linear.cholesky(matrix), damping)
+        return Definite(matrix, cholesky(matrix), damping)
 
     return repeat(failed, retry, attempt, hessian, *for_each_member(hessian, free, scale))
 
@@ -110,7 +129,7 @@ def solve(hessian: Any, rhs: Array, free: Array, factor: Array) -> Array:
     rhs = namespace(rhs).where(free, rhs, 0)
     if isinstance(hessian, Products):
         return _conjugate_gradients(hessian, rhs, *for_each_member(hessian, free))
-    return linear.cho_solve(factor, rhs)
+    return factor.cho_solve(rhs) if isinstance(factor, Bordered) else linear.cho_solve(factor, rhs)
 
 
 def solve_within(hessian: Any, rhs: Array, support: Array, scale: Array) -> Array:

@@ -1,7 +1,8 @@
-"""The objective of a wide problem, whose Hessian is known only as v ↦ Xᵀ(W·(X·v))."""
+"""The objective of a wide problem, whose Hessian is never a dense matrix."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,7 +27,23 @@ class TooManyProducts(Exception):
 def expand_by_products(
     objective: Objective, coef: np.ndarray, order: int, most: float = np.inf
 ) -> Quadratic:
-    """Wide problems take only penalties that act on each coefficient alone."""
+    """With the Hessian as v ↦ Xᵀ(W·(X·v)), which may be called `most` times."""
+    value, gradient, weights, ridge = _expand(objective, coef)
+    typical = np.sum([np.einsum("...kkn->...k", part) for part in weights], axis=0)
+    diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
+    hessian = Products(_Through(objective.blocks, most), weights, ridge, diagonal)
+    return Quadratic(value, gradient, hessian)
+
+
+def expand_by_levels(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
+    """With a `Bordered` Hessian, for one predictor and one block of rows that can give one."""
+    (value, gradient, (weights,), ridge), (rows,) = _expand(objective, coef), objective.blocks
+    hessian = cast(Any, rows.X).bordered(weights[..., 0, 0, :])
+    return Quadratic(value, gradient, hessian.plus(ridge))
+
+
+def _expand(objective: Objective, coef: np.ndarray) -> tuple:
+    """The value, the gradient, each block's curvature by row, and the penalty's by coefficient."""
 
     def of_block(rows: Rows) -> tuple:
         losses, residuals, weights = row_derivatives(objective.loss, rows.predictors(coef), rows.y)
@@ -38,13 +55,10 @@ def expand_by_products(
     value, gradient, ridge = sum(values), sum(gradients), np.zeros_like(coef)
     if objective.penalty is not None:
         assert isinstance(objective.penalty, Ridge)
-        extra, ridge = objective.penalty.expand(objective, coef, 1), objective.penalty.strength
+        extra = objective.penalty.expand(objective, coef, 1)
         value, gradient = value + extra.value, gradient + extra.gradient
-
-    typical = np.sum([np.einsum("...kkn->...k", part) for part in weights], axis=0)
-    diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
-    through, ridge = _Through(objective.blocks, most), np.broadcast_to(ridge, coef.shape)
-    return Quadratic(value, gradient, Products(through, weights, ridge, diagonal))
+        ridge += objective.penalty.strength
+    return value, gradient, weights, ridge
 
 
 @dataclass(unsafe_hash=True)

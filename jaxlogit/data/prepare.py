@@ -140,7 +140,9 @@ def _from_frame(
     else:
         terms = [[Expression.of_column(name)] for name in columns]
         rows = CompleteRows(MemoryTable(predictors))
-        design = learn_design(terms, intercept, rows, response.n_observations, from_formula=False)
+        design = learn_design(
+            terms, intercept, rows, response.n_observations, False, request.may_be_sparse
+        )
     block = response.block(design.matrix(predictors), values)
     is_X = isinstance(design, arrays.ArrayDesign)
     frame = snapshot_beside(frame, block.X, columns) if is_X else snapshot(frame, frame.columns)

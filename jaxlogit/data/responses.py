@@ -34,6 +34,7 @@ class Request:
     takes_trials: bool = False  # the loss does, so that they are not split
     further: tuple[tuple[str, str | None], ...] = ()  # each parameter, with any formula
     may_be_random: bool = False
+    may_be_sparse: bool = False  # the design, if it has a factor of many levels
 
     def __post_init__(self) -> None:
         given = self.per_row

@@ -1,5 +1,6 @@
 """Rows that stay where they are, large, sparse or streamed, and are centred as they pass by."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -87,6 +88,13 @@ class Centred:
         units = np.outer(self.basis.scale, self.basis.scale)
         return grams.reshape(*weights.shape[:-1], *shape) / units
 
+    def against(self, other: Any, w: np.ndarray) -> np.ndarray:
+        """XᵀW·other, where both are sparse."""
+        basis = self.basis
+        sums = np.outer(basis.is_intercept - basis.center, w @ other)
+        sums[self._first :] += (self.X.T @ other.multiply(w[:, None]).tocsr()).toarray()
+        return sums / basis.scale[:, None]
+
     def _centred(self, order: Any) -> np.ndarray:
         columns, first = np.empty((self.width, self.X.shape[0]), order=order), self._first
         columns[:first] = 1
@@ -103,8 +111,10 @@ class Centred:
         return raw - shift - shift.T
 
 
-def _product(stack: np.ndarray, X: Any) -> np.ndarray:
-    if not is_sparse(X):
-        return product(stack, X)
-    flat = stack.reshape(np.prod(stack.shape[:-1], dtype=int), X.shape[0])
+def sparse_product(stack: np.ndarray, X: Any) -> np.ndarray:
+    flat = stack.reshape(math.prod(stack.shape[:-1]), X.shape[0])
     return (X.T @ flat.T).T.reshape(*stack.shape[:-1], X.shape[1])
+
+
+def _product(stack: np.ndarray, X: Any) -> np.ndarray:
+    return sparse_product(stack, X) if is_sparse(X) else product(stack, X)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.core import penalties
+from jaxlogit.core import curvature, penalties
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import (
     Blocks,
@@ -20,6 +20,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.centred import Centred
+from jaxlogit.fitting.factored import Factored, find_levels
 from jaxlogit.fitting.model import Model
 
 HEALTHY = 1e-6  # the least eigenvalue of the columns' correlations that needs no rotation
@@ -37,6 +38,16 @@ def find_basis(
     mixable, ridge = _mixable(model, spread)
     aliased = np.zeros(p, bool)
 
+    if split := find_levels(model, blocks, center):
+        (block,) = blocks
+        used = (weights_of(block) > 0) / np.count_nonzero(weights_of(block))
+        with np.errstate(all="ignore"):
+            scale = _moments(blocks, is_intercept, center, is_intercept > 0)[0]
+            basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
+            gram = Factored.of(block.X, basis, split).bordered(used).plus(ridge / basis.scale**2)
+        if curvature.exceeds(gram, HEALTHY):
+            return basis, aliased, np.ones(p)
+
     # More rows cannot lower the rank, so a healthy sample settles it for all of them.
     for rows in ((rank.sample_rows(blocks, 2000 + 4 * int(mixable.sum())),), blocks):
         with np.errstate(over="ignore", invalid="ignore"):
@@ -45,13 +56,13 @@ def find_basis(
             raise DataError("A column has values beyond 1e150, whose squares overflow. Rescale it.")
         basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
         gram += np.diag((ridge / basis.scale**2)[mixable])
-        if _is_healthy(gram) and (rows is blocks or scale.all()):
+        if curvature.exceeds(gram, HEALTHY) and (rows is blocks or scale.all()):
             return basis, aliased, np.ones(p)
 
     if model.unpenalised.any():
         aliased[model.unpenalised] = ~rank.span(blocks, model.intercept, model.unpenalised).kept
     kept = ~aliased[mixable]
-    if _is_healthy(gram[np.ix_(kept, kept)]):
+    if curvature.exceeds(gram[np.ix_(kept, kept)], HEALTHY):
         return basis, aliased, np.ones(p)
     basis, scale = rotate(
         model, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0
@@ -135,15 +146,6 @@ def _sparse_squares(X: Any, center: np.ndarray) -> np.ndarray:
     stored, where = X.data, X.indices
     zeros = X.shape[0] - np.bincount(where, minlength=len(center))
     return np.bincount(where, (stored - center[where]) ** 2, len(center)) + zeros * center**2
-
-
-def _is_healthy(gram: np.ndarray) -> bool:
-    # A Cholesky factor of the shifted matrix exists just when every eigenvalue exceeds the shift.
-    try:
-        np.linalg.cholesky(gram - HEALTHY * np.eye(len(gram)))
-    except np.linalg.LinAlgError:
-        return False
-    return True
 
 
 def standard_deviations(

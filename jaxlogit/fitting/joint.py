@@ -107,6 +107,7 @@ class JointProblem(Problem):
     simulates: bool = False  # whether other weights change a group's rows, or repeat the group
 
     shares_columns = False
+    levels = None  # pyright: ignore[reportAssignmentType]
 
     @property
     def family(self) -> Joint:

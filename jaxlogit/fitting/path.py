@@ -12,7 +12,7 @@ from jaxlogit.data.chunks import chosen_columns, take
 from jaxlogit.errors import ConvergenceError, SeparationError
 from jaxlogit.fitting.conditioning import standard_deviations
 from jaxlogit.fitting.problem import Problem, penalties_in, set_up
-from jaxlogit.fitting.refit import Rescue, _newton_bytes
+from jaxlogit.fitting.refit import Rescue, newton_bytes
 from jaxlogit.fitting.solve import FIRST_STEPS, Solved, expand_at, is_proven, run_newton, solve
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.resources import n_workers
@@ -120,7 +120,7 @@ class _Path:
             return some[~is_proven(problem.model, problem.free, end)]
 
         # A large path is solved more exactly than its folds, and so in batches of its own.
-        size, thetas = _newton_bytes(problem), np.empty_like(guesses)
+        size, thetas = newton_bytes(problem), np.empty_like(guesses)
         budget = np.clip(size * (len(stages) + 1) / n_workers(), 2**23, 2**26)
         is_apart = (folds == 0) & (self.is_large and np.ptp(stages) > 0)
         groups = np.flatnonzero(~is_apart), np.flatnonzero(is_apart)

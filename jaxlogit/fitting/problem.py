@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlogit.core import penalties
+from jaxlogit.core.bordered import Split
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.objective import Objective, Rows, SmoothPenalty, with_blocks
@@ -17,6 +18,7 @@ from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.centred import Centred, ThreadedChunks
 from jaxlogit.fitting.conditioning import find_basis, standard_deviations
+from jaxlogit.fitting.factored import Factored, find_levels
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.runtime.devices import shard
 from jaxlogit.runtime.tiles import pad, padded_size
@@ -61,7 +63,16 @@ class Problem:
         return model.is_wide or (model.has_l1 and model.size > WORKING_SET_FROM and in_memory)
 
     @functools.cached_property
+    def levels(self) -> Split | None:
+        """The columns of a large factor, whose block of the Hessian is diagonal."""
+        is_apart = self.basis.rotation is None
+        return find_levels(self.model, self.blocks, self.basis.center) if is_apart else None
+
+    @functools.cached_property
     def objective(self) -> Objective:
+        if self.levels:
+            X = Factored.of(self.block.X, self.basis, self.levels)
+            return self._with_rows((rows_of(self.model, X, self.block),))
         small = self.n_rows * self.model.width <= COPIED_CELLS and not self.by_products
         if self.is_dense and (small or self.model.is_firth):
             return self.whole()

@@ -153,17 +153,19 @@ def newton_batch(
 
     if len(thetas) == 1:
         return jax.tree.map(lambda *parts: np.stack(parts), *map(run, range(len(thetas))))
-    parts = map(run, batches(len(thetas), _newton_bytes(problem)))
+    parts = map(run, batches(len(thetas), newton_bytes(problem)))
     return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
 
 
-def _newton_bytes(problem: Problem) -> float:
+def newton_bytes(problem: Problem) -> float:
     if isinstance(problem, JointProblem):
         return 8.0 * (8 * problem.cells + 3 * problem.n_rows + 8 * problem.model.size**2)
     size, cells = (
         problem.model.size,
         min(problem.n_rows, 2**15) * problem.model.family.n_predictors**2,
     )
+    if problem.levels:
+        return 8.0 * (12 * cells + (problem.n_rows + 8 * size) * len(problem.levels.others))
     if problem.by_products:
         return 8.0 * (12 * cells + 24 * size)
     if problem.model.is_firth:
@@ -183,7 +185,7 @@ def _is_smooth(problem: Problem) -> bool:
 def _batch_length(problem: Problem, n_refits: int) -> int:
     share, size = -(-n_refits // n_workers()), problem.model.size
     if not (_is_smooth(problem) and problem.is_dense):
-        return min(share, max(int(2**25 // _newton_bytes(problem)), 1))
+        return min(share, max(int(2**25 // newton_bytes(problem)), 1))
     tile = tile_shape(problem.n_rows, problem.model.family.n_predictors)[0]
     fits = int(2**25 // (4 * problem.n_rows + 40 * size**2 + 20_000))
     if fits < tile:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.core import curvature, drivers, linear, newton, working_set
-from jaxlogit.core.control import each
+from jaxlogit.core.bordered import Bordered
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivatives
-from jaxlogit.core.products import expand_by_products
+from jaxlogit.core.products import expand_by_levels, expand_by_products
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, weights_of
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.conditioning import rotate
+from jaxlogit.fitting.factored import pure_levels
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.limits import Limit, find_limit
 from jaxlogit.fitting.model import Model
@@ -90,6 +91,8 @@ def solve(
         return Solved(problem, end)
 
     if model.can_separate and not known_finite:
+        if limit := _along_pure_levels(problem, end):
+            return Solved(problem, end, limit)
         columns = model.unpenalised & ~problem.aliased
         cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
         if cone.directions:
@@ -105,6 +108,17 @@ def solve(
         here = expand_at(problem.objective, end.coef, 1 if problem.by_products else 2)
         end = end._replace(point=end.coef, here=here, step=0 * end.step)
     return Solved(problem, end)
+
+
+def _along_pure_levels(problem: Problem, end: newton.State) -> Limit | None:
+    """A level with one outcome proves separation, where the exact test would take minutes."""
+    if not problem.levels or problem.model.penalty is not None:
+        return None
+    direction = pure_levels(problem.block, problem.levels, problem.model.intercept)
+    if not direction.any():
+        return None
+    none, finite = np.zeros((len(direction), 0)), problem.basis.to_user(end.coef)
+    return Limit(finite, direction, none, none, none, none[:0], 0, none[:0], np.zeros(0))
 
 
 def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) -> Solved:
@@ -172,7 +186,9 @@ def run_newton(
     tiny = problem.n_rows * theta.size * theta.shape[-1] < 2e5  # BLAS starts no threads for it
     with contextlib.nullcontext() if tiny else serial_blas():
         if not problem.by_products:
-            return newton.minimize(objective, theta, max_steps, tolerance, hessian)
+            by_levels = problem.levels and hessian is None and objective.held is None
+            evaluate = expand_by_levels if by_levels else expand
+            return newton.minimize(objective, theta, max_steps, tolerance, hessian, evaluate)
         if objective.l1 is not None:
             return working_set.minimize(objective, theta, max_steps, tolerance)
         end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_by_products)
@@ -194,17 +210,17 @@ def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
     if hessian is None:
         return converged & (model.unpenalised.sum() <= model.intercept)
     loose = free & model.by_coefficient(model.unpenalised)  # a penalty holds the others in place
-    if not loose.all():
-        places = np.flatnonzero(loose)
-        if not len(places):
-            return converged
-        hessian = hessian[..., places[:, None], places]
+    if not loose.any():
+        return converged
     with np.errstate(all="ignore"):
-        largest = abs(hessian).sum(axis=-1).max(axis=-1)  # at least the largest eigenvalue
-        factor = linear.cholesky(curvature.add_diagonal(hessian, -WELL_CONDITIONED * each(largest)))
+        if isinstance(hessian, Bordered):
+            hessian, largest = hessian.restricted(loose), hessian.restricted(loose, 0).norm()
+        else:
+            hessian = hessian if loose.all() else hessian[..., loose, :][..., loose]
+            largest = abs(hessian).sum(axis=-1).max(axis=-1)  # at least the largest eigenvalue
     # Columns have a size near 1, unless a far outlier escaped the sample that scaled them.
     is_sized = (largest > 1e-12) & (largest < 1e6)
-    return converged & (linear.diagonal(factor) > 0).all(axis=-1) & is_sized
+    return converged & curvature.exceeds(hessian, WELL_CONDITIONED * largest) & is_sized
 
 
 def _reconditioned(solved: Solved, budget: int, tolerance: float | None) -> Solved:
@@ -276,6 +292,7 @@ def _head_start(problem: Problem, theta: np.ndarray, solver: Solver) -> np.ndarr
         n * theta.size**2 < 2e7
         or 2 * size > n
         or problem.by_products
+        or problem.levels
         or solver.max_steps is not None
     ):
         return theta

@@ -6,13 +6,14 @@ collinear columns.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from jaxlogit.core import linear, newton
+from jaxlogit.core.bordered import Bordered
 from jaxlogit.core.control import each
-from jaxlogit.core.curvature import restrict
+from jaxlogit.core.curvature import exceeds, restrict
 from jaxlogit.core.likelihood import expected_information, row_information
 from jaxlogit.core.objective import Objective
 from jaxlogit.data.blocks import Block, Sample, Strata
@@ -21,6 +22,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.solve import WELL_CONDITIONED, Solved
 from jaxlogit.inference import leverage
 from jaxlogit.inference.satterthwaite import Satterthwaite
@@ -35,6 +37,15 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
     """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
     free, theta = objective.free, end.coef
+    if isinstance(end.here.hessian, Bordered):
+        (rows,) = objective.blocks
+        W = rows.weights * row_information(objective.loss, rows.predictors(theta))[0, 0]
+        if family.has_expected_information:
+            matrix = cast(Factored, rows.X).bordered(W).restricted(free)
+            if exceeds(matrix, WELL_CONDITIONED * matrix.norm()):
+                root = matrix.cholesky().inverse_factor()
+                return root if free.all() else root[free]
+        end = end._replace(here=end.here._replace(hessian=np.asarray(end.here.hessian)))
     if family.has_expected_information and (objective.penalty is not None or not family.has_odds):
         information = expected_information(objective, theta)
     else:

@@ -1,6 +1,7 @@
 """Quick refusals of work that could not finish or could not mean anything."""
 
 from jaxlogit.errors import DataError
+from jaxlogit.runtime.resources import total_memory
 
 MAX_LEVELS = 100_000  # the Hessian of such a factor alone would take 80 GB
 _FEW_LEVELS = 20
@@ -9,12 +10,10 @@ _ALWAYS_FITS = 2**26
 
 
 def require_memory(n_bytes: float, what: str, remedy: str) -> None:
-    """Refuse `what`, the subject of a sentence, if it exceeds the machine's memory."""
+    """Refuse `what`, the subject of a sentence, if it exceeds the memory at hand."""
     if n_bytes < _ALWAYS_FITS:
         return
-    import psutil
-
-    total = psutil.virtual_memory().total
+    total = total_memory()
     if n_bytes > total:
         raise DataError(
             f"{what[:1].upper()}{what[1:]} would need {n_bytes / 1e9:,.1f} GB, "

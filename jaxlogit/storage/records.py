@@ -21,6 +21,7 @@ from jaxlogit.api.resamples import Recipe
 from jaxlogit.api.result import Fit
 from jaxlogit.api.statistic import Resampled
 from jaxlogit.core import losses, newton, penalties
+from jaxlogit.core.bordered import Bordered, Split
 from jaxlogit.core.objective import Quadratic
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.data import blocks, chunks, levels, responses
@@ -125,6 +126,8 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "joint problem": record(JointProblem),
     "joint basis": record(JointBasis),
     "newton state": record(newton.State),
+    "bordered": record(Bordered),
+    "split": form(Split, lambda split: (split.is_level,), lambda is_level: Split(is_level)),
     "quadratic": record(Quadratic),
     "bootstrap": record(Bootstrap),
     "population": record(Population),

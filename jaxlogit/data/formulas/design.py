@@ -1,5 +1,6 @@
 """The design of a formula: which columns its terms have, and their values for any rows."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from jaxlogit.names import require_distinct
 Product = tuple[tuple[int, bool], ...]
 
 _NAME_CELLS = 20  # a coefficient's name takes as much memory as this many rows
+_SPARSE_COLUMNS, _SPARSE_CELLS = 100, 1 << 20  # a smaller design is as quick when dense
 _MOST_CROSSED = 14  # categories in one term: 15 would give at least 32,768 cells
 
 
@@ -36,6 +38,7 @@ class FormulaDesign:
     products: tuple[Product, ...]
     from_formula: bool = True  # or from a frame X, which may have no missing values
     offset: Expression | None = None  # of offset(...), unless that is just a column
+    is_sparse: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -60,7 +63,7 @@ class FormulaDesign:
         for choices in _columns(self.products, self.factors):
             yield [(self.factors[i], self.factors[i].suffixes(c)[k], c) for i, k, c in choices]
 
-    def matrix(self, new: Any) -> np.ndarray:
+    def matrix(self, new: Any) -> Any:
         columns = self.columns
         new = frames.as_rows(new, columns)
         if not self.from_formula and not frames.is_frame(new):
@@ -73,6 +76,12 @@ class FormulaDesign:
         complete = is_complete(frame, needs if self.from_formula else ())
         if len(frame) and complete.all():
             return self.build(frame)
+        if self.is_sparse and complete.any():
+            from scipy import sparse
+
+            X = self.build(frame.loc[complete, columns])
+            rows: Any = sparse.vstack([X, sparse.eye_array(1, X.shape[1]) * np.nan], format="csr")
+            return rows[np.where(complete, np.cumsum(complete) - 1, -1)]
         X = empty_matrix(len(frame), len(self.names) - self.intercept)
         X[:] = np.nan
         if complete.any():
@@ -94,10 +103,12 @@ class FormulaDesign:
                 frame[name] = as_levels(frames.column_of(frame, name), labels)
         return frame
 
-    def build(self, frame: pd.DataFrame) -> np.ndarray:
+    def build(self, frame: pd.DataFrame) -> Any:
         """X for complete rows, a column at a time, so that nothing as large as X is held twice."""
-        X = empty_matrix(len(frame), len(self.names) - self.intercept)
         values = [factor.values(frame) for factor in self.factors]
+        if self.is_sparse and np.isfinite((X := self._sparse(values)).data).all():
+            return X
+        X = empty_matrix(len(frame), len(self.names) - self.intercept)
         for j, choices in enumerate(_columns(self.products, self.factors)):
             first, *others = (self.factors[i].column(values[i], k, cut) for i, k, cut in choices)
             X[:, j] = first
@@ -110,6 +121,22 @@ class FormulaDesign:
                     raise frames.not_finite(name, np.inf, frames.first_row(frame, ~finite))
         return X
 
+    def _sparse(self, values: list[Any]) -> Any:
+        from scipy import sparse
+
+        def crossed(first: Any, second: Any) -> Any:
+            first = first.tocoo()
+            pairs, (n, width) = second[first.row].tocoo(), first.shape
+            places = first.row[pairs.row], first.col[pairs.row] + width * pairs.col
+            with np.errstate(over="ignore"):
+                cells = first.data[pairs.row] * pairs.data
+            return sparse.csr_array((cells, places), (n, width * second.shape[1]))
+
+        terms = (
+            [self.factors[i].sparse(values[i], cut) for i, cut in each] for each in self.products
+        )
+        return sparse.hstack([functools.reduce(crossed, term) for term in terms if term], "csr")
+
 
 def learn_design(
     terms: Sequence[Sequence[Expression]],
@@ -117,6 +144,7 @@ def learn_design(
     rows: CompleteRows,
     n_observations: float,
     from_formula: bool = True,
+    sparse: bool = False,
 ) -> FormulaDesign:
     expressions = {factor.name: factor for term in terms for factor in term}
     position = {name: i for i, name in enumerate(expressions)}
@@ -124,7 +152,12 @@ def learn_design(
     layout = _layout([[position[each.name] for each in term] for term in terms], factors, intercept)
     products = tuple(itertools.chain(*layout))
     width = sum(math.prod(len(factors[i].suffixes(cut)) for i, cut in each) for each in products)
-    require_room(max(rows.chunk_sizes) + _NAME_CELLS, width)
+    n_rows = max(rows.chunk_sizes)
+    if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_CELLS:
+        filled = sum(math.prod(factors[i].filled(cut) for i, cut in each) for each in products)
+        sparse = 5 * filled < width
+        n_rows = math.ceil(4 * n_rows * filled / width) if sparse else n_rows
+    require_room(n_rows + _NAME_CELLS, width)
 
     names = ["Intercept"] if intercept else []
     positions, variables, parts = {}, {}, {}
@@ -139,7 +172,16 @@ def learn_design(
         parts[label] = frozenset(factor.name for factor in term)
     require_distinct(names[intercept:], intercept)
     return FormulaDesign(
-        tuple(names), intercept, positions, variables, parts, tuple(factors), products, from_formula
+        tuple(names),
+        intercept,
+        positions,
+        variables,
+        parts,
+        tuple(factors),
+        products,
+        from_formula,
+        None,
+        sparse,
     )
 
 

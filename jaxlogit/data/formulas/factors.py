@@ -122,6 +122,15 @@ class NumericFactor:
     def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
         return values[j + reduced]
 
+    def filled(self, reduced: bool) -> float:
+        """How many of a row's columns are not zero."""
+        return len(self.fields) - reduced
+
+    def sparse(self, values: Any, reduced: bool) -> Any:
+        from scipy.sparse import csr_array
+
+        return csr_array(np.column_stack(values[reduced:]), dtype=np.float64)
+
 
 class Coding(NamedTuple):
     suffixes: tuple[str, ...]
@@ -156,6 +165,18 @@ class CategoryFactor:
         by_level = np.zeros(len(self.levels.labels))
         by_level[matrix.indices[entries]] = matrix.data[entries]
         return by_level[values]
+
+    def filled(self, reduced: bool) -> float:
+        matrix = self.codings[reduced].matrix
+        return 1 if matrix is None else matrix.nnz / matrix.shape[0]
+
+    def sparse(self, values: Any, reduced: bool) -> Any:
+        from scipy.sparse import eye_array
+
+        _, matrix, indicates = self.codings[reduced]
+        if matrix is None:
+            matrix = eye_array(len(self.levels.labels)).tocsc()[:, list(indicates)]
+        return matrix.tocsr().astype(np.float64)[values]
 
 
 Factor = NumericFactor | CategoryFactor

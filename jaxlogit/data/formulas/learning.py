@@ -147,7 +147,8 @@ def learn_formula(
     chunks = map(per_row.values, rows.chunks(per_row.columns))
     response = learn_response(chunks, outcome.name, request, sample.category is not None)
     intercept = intercept and parsed.intercept
-    design = learn_design(parsed.terms, intercept, rows, response.n_observations)
+    sparse = request.may_be_sparse and not others and len(rows.chunk_sizes) == 1
+    design = learn_design(parsed.terms, intercept, rows, response.n_observations, sparse=sparse)
     if "offset" in computed:
         design = replace(design, offset=computed["offset"])
     n = response.n_observations

@@ -1,0 +1,93 @@
+"""A sparse X whose columns are mostly the levels of one factor."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.core.bordered import Bordered, Split
+from jaxlogit.core.matrix import Dense, Matrix
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import Blocks, is_sparse, weights_of
+from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.centred import Centred, sparse_product
+from jaxlogit.fitting.model import Model
+
+_FEW_LEVELS = 100
+_COPIED_CELLS = 1 << 24
+
+
+def find_levels(model: Model, blocks: Blocks, center: np.ndarray) -> Split | None:
+    """The longest run of columns of which no row has two, if that is most of them."""
+    if not isinstance(blocks, tuple) or not is_sparse(X := blocks[0].X):
+        return None
+    if model.size != model.width or model.is_wide or not (model.penalty is None or model.is_ridge):
+        return None
+    width, first = X.shape[1], len(center) - X.shape[1]
+    X = X if X.has_sorted_indices else X.sorted_indices()
+    follows = np.ones(X.nnz + 1, bool)  # whether an entry has one before it in its row
+    follows[X.indptr] = False
+    starts = np.zeros(width, X.indices.dtype)
+    np.maximum.at(starts, X.indices[follows[:-1]], X.indices[follows[1:]] + 1)
+    starts = np.maximum.accumulate(starts)
+    last = np.argmax(np.arange(width) - starts) if width else 0
+    is_level = np.zeros(len(center), bool)
+    is_level[first + starts[last : last + 1].sum() : first + last + 1] = True
+    is_level &= center == 0  # centring would fill a column
+    is_level[0] = False  # so that there is always another
+    return Split(is_level) if is_level.sum() >= max(_FEW_LEVELS, len(center) / 2) else None
+
+
+def pure_levels(block: Block, split: Split, intercept: bool) -> np.ndarray:
+    """The direction in which the levels that have only one outcome diverge."""
+    used = weights_of(block) > 0
+    X, signs = block.X[used][:, split.levels - intercept], 2 * block.y[used] - 1
+    margins, size = X.data * signs.repeat(np.diff(X.indptr)), len(split.levels)
+    rising, falling = (np.bincount(X.indices, side * margins > 0, size) > 0 for side in (1, -1))
+    own, others = 2.0 * rising - 2.0 * falling, np.zeros(len(split.others))
+    reference = np.unique(signs[np.diff(X.indptr) == 0])
+    if intercept and len(reference) == 1 and np.all(X.data == 1):
+        others[0], own = reference[0], own - reference[0]
+    return split.join(own, others)
+
+
+class Factored(NamedTuple):
+    """X·T, where T only centres and scales."""
+
+    split: Split
+    levels: Any  # CSR
+    others: Matrix
+
+    @classmethod
+    def of(cls, X: Any, basis: Basis, split: Split) -> "Factored":
+        first = len(basis.scale) - X.shape[1]
+        levels, rest = X[:, split.levels - first], X[:, split.others[first:] - first]
+        levels.data /= basis.scale[split.levels][levels.indices]
+        own = Basis(*(part[split.others] for part in basis[:3]))
+        is_small = X.shape[0] * len(split.others) <= _COPIED_CELLS or own.needs_a_copy
+        return cls(split, levels, Dense(own.columns(rest)) if is_small else Centred(rest, own))
+
+    @property
+    def width(self) -> int:
+        return self.levels.shape[1] + self.others.width
+
+    def times(self, coef: np.ndarray) -> np.ndarray:
+        own, other = self.split.part(coef)
+        return sparse_product(own, self.levels.T) + self.others.times(other)
+
+    def transposed_times(self, residuals: np.ndarray) -> np.ndarray:
+        own = sparse_product(residuals, self.levels)
+        return self.split.join(own, self.others.transposed_times(residuals))
+
+    def gram(self, weights: np.ndarray) -> np.ndarray:
+        return np.asarray(self.bordered(weights))
+
+    def bordered(self, weights: np.ndarray) -> Bordered:
+        levels, others = self.levels, self.others
+        if isinstance(others, Dense):
+            border = sparse_product(others.columns * weights[..., None, :], levels)
+        else:
+            assert isinstance(others, Centred)
+            parts = [others.against(levels, w) for w in weights.reshape(-1, weights.shape[-1])]
+            border = np.reshape(parts, (*weights.shape[:-1], others.width, -1))
+        corner = others.gram(weights[..., None, :])[..., 0, :, :]
+        return Bordered(self.split, sparse_product(weights, levels.power(2)), border, corner)
