@@ -84,6 +84,7 @@ def test_labels_terms_and_a_spline_s_joint_test(run, result):
         assert "joint test" in out.lower()
     expected = jl.fit(formula, jl.datasets.birthwt()).wald_tests()["p"].iloc[-1]
     assert result("", BIRTHS, formula)["joint_tests"][0]["p"] == pytest.approx(expected)
+    assert "\nrace  " in run("--tests", BIRTHS, "low ~ C(race, contr.sum)")[1]
     assert "--label has 'rase'" in run("--label rase=Race")[2]
 
 

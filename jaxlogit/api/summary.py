@@ -11,7 +11,7 @@ from jaxlogit.api.labels import Labels
 from jaxlogit.api.likelihood_tests import has_null_model, profiled
 from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.scales import exponentiate
-from jaxlogit.api.wald_tests import tests_of
+from jaxlogit.api.wald_tests import joint_tests_of
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing
 
@@ -82,7 +82,7 @@ def summarise(
     texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
     cells = tuple(zip(["term", *texts], *columns, strict=True))
     present = {named.term_of(key) for key in table.index}
-    tests = tests_of(fitted, [term for term in named.bases if term in present])
+    tests = joint_tests_of(fitted, [term for term in named.bases if term in present])
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
     notes += _notes(fit, len(table)) + remarks
     table = table if table.index.nlevels > 1 else table.rename_axis("term")

@@ -17,7 +17,7 @@ from jaxlogit.api.result import Fit
 from jaxlogit.api.scales import checked_units
 from jaxlogit.api.structure import Likelihood
 from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
-from jaxlogit.api.wald_tests import tests_of
+from jaxlogit.api.wald_tests import joint_tests_of
 from jaxlogit.core.penalties import Firth
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.further import JointDesign, main_design
@@ -158,7 +158,9 @@ def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
     """Wald's tests of those of `terms` that no interaction contains."""
     design = main_design(fitted.model.design)
     parts = design.parts
-    tests = tests_of(fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())])
+    tests = joint_tests_of(
+        fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())]
+    )
 
     def crude(term: str) -> Any:
         # x**2 without x, or an interaction without its main effects, is another model altogether.

@@ -20,7 +20,7 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
 
 
 @in_float64
-def tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
     """As `term_tests`, for these terms. A penalised fit has none."""
     terms = terms if fitted.estimate.root is not None else []
     tests = [joint_test(fitted, term) for term in terms]
@@ -36,7 +36,7 @@ def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
     terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
     ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
     ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
+    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
     return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
 
 

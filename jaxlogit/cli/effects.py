@@ -1,5 +1,6 @@
 """The tables that follow a fit's own on request: tests, odds ratios between values, and risks."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pandas as pd
 from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fit_many import Fits
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.report import Report, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.cli import inputs
@@ -20,7 +22,9 @@ def tables(request: Request, source: Fit | Bootstrap, data: pd.DataFrame) -> dic
     """By their keys in JSON."""
     fit, found = source if isinstance(source, Fit) else source.fit, {}
     if request.tests:
-        found["tests"] = _report(fit.wald_tests().rename_axis("term"), "Wald tests")
+        table = fit.wald_tests().rename_axis("term")
+        named = Labels(fit._fitted.model, inputs.wording(request, data)["labels"])
+        found["tests"] = replace(_report(table.rename(index=named.of), "Wald tests"), table=table)
     if names := [match_case(decoded(name), data.columns) for name in request.joint_test]:
         table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
