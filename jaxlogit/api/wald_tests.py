@@ -23,8 +23,13 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
 def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
     """As `term_tests`, for these terms. A penalised fit has none."""
     terms = terms if fitted.estimate.root is not None else []
-    tests = [joint_test(fitted, term) for term in terms]
-    return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted))
+    tests = [  # kept, since a saved model may have too little to find their df again
+        fitted.figure(
+            f"joint test of {term}", lambda term=term: joint_test(fitted, term).to_numpy()
+        )
+        for term in terms
+    ]
+    return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
 
 
 def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:

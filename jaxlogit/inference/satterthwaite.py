@@ -31,6 +31,7 @@ class Satterthwaite(NamedTuple):
     power: float
     design_df: float | None = None  # of a survey: its units less its strata
     n_units: float = 0
+    by_coefficient: np.ndarray | None = None  # the df of each, in place of the spectra
 
     @classmethod
     def of(
@@ -46,13 +47,25 @@ class Satterthwaite(NamedTuple):
         kept = (_fold(spectra, power), None) if k <= MOST_FOLDED else (None, spectra)
         return cls(whitening, axes[spectra.is_whole], trace, *kept, power)
 
+    def without_rows(self) -> "Satterthwaite":
+        """Rows can be recovered from spectra. So a file keeps only each coefficient's df, and a
+        contrast then takes the least of those that it involves."""
+        if self.spectra is None:
+            return self
+        with np.errstate(all="ignore"):
+            df = self._matched(self.whitening.T / np.linalg.norm(self.whitening, axis=0)[:, None])
+        return self._replace(spectra=None, by_coefficient=np.where(np.isnan(df), np.inf, df))
+
     @property
     def description(self) -> str:
         return "Bell and McCaffrey's df" if self.power else f"{self.design_df:,.10g} df"
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """For each row. NaN if a single cluster determines part of it: that part has no error."""
-        return self._of_whitened(contrasts @ self.whitening.T)
+        least = None
+        if self.by_coefficient is not None:
+            least = np.where(contrasts != 0, self.by_coefficient, np.inf).min(axis=1)
+        return self._of_whitened(contrasts @ self.whitening.T, least)
 
     def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
         """For a joint test: the covariance root, a scale for its F, and the denominator's df.
@@ -71,6 +84,8 @@ class Satterthwaite(NamedTuple):
         span, q = np.linalg.qr(self.whitening @ contrasts.T)[0], len(contrasts)
         if np.sum((self.determined @ span) ** 2) > _NEGLIGIBLE:
             return np.nan
+        if self.by_coefficient is not None:
+            return float(self.df(contrasts).min())
         span = np.linalg.solve(np.linalg.cholesky(span.T @ self.trace @ span), span.T)
         if q * q > _MOST_DIRECTIONS:
             drawn = np.random.default_rng(0).normal(size=(_MOST_DIRECTIONS, len(self.trace)))
@@ -80,11 +95,12 @@ class Satterthwaite(NamedTuple):
         df = self._of_whitened(np.vstack([span, first + second, first - second]))
         return float(q * (q + 2) / np.sum(np.repeat([4 - q, 2], [q, q * q - q]) / df))
 
-    def _of_whitened(self, d: np.ndarray) -> np.ndarray:
+    def _of_whitened(self, d: np.ndarray, df: np.ndarray | None = None) -> np.ndarray:
         with np.errstate(all="ignore"):
             size = np.linalg.norm(d, axis=1, keepdims=True)
             d = d / size
-            df = self._matched(d) if self.power else np.full(len(d), self.design_df)
+            if df is None:
+                df = self._matched(d) if self.power else np.full(len(d), self.design_df)
         if self.power and self.design_df is not None:  # each stratum's mean takes its share
             df = np.clip(df * self.design_df / (self.n_units - 1), 1, self.design_df)
         is_determined = np.sum((d @ self.determined.T) ** 2, axis=1) > _NEGLIGIBLE

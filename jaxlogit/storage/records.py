@@ -107,12 +107,13 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "levels": record(levels.Levels),
     "estimate": record(Estimate),
     "sample": record(blocks.Sample),
-    "satterthwaite": record(Satterthwaite),
+    "satterthwaite": record(Satterthwaite, Satterthwaite.without_rows),
     "barnard rubin": record(BarnardRubin),
     "spectra": record(Spectra),
 }
 
 FORMS: dict[str, Form] = WITHOUT_ROWS | {
+    "satterthwaite": record(Satterthwaite),
     "fit": record(Fit),
     "pooled": record(Pooled),
     "resampled": record(Resampled),

@@ -162,3 +162,17 @@ def test_cooks_distance_ignores_the_unit_of_the_weights(births):
     plain = jl.fit("low ~ age", births).influence().table
     weighted = jl.fit("low ~ age", births, sampling_weights=np.full(189, 250.0)).influence().table
     assert weighted.to_numpy() == approx(plain.to_numpy())
+
+
+def test_a_saved_wide_model_keeps_its_df_but_nothing_of_each_row(tmp_path):
+    def saved(n):
+        X, y = simulate(n, 24)
+        data = pd.DataFrame(X).add_prefix("x").assign(y=y, w=np.resize([1.0, 3], n))
+        fit = jl.fit("y ~ . - x0 + bs(x0, df=3)", data, sampling_weights="w")
+        fit.save(path := tmp_path / f"{n}.json")
+        return fit, jl.load(path), path.stat().st_size
+
+    (fit, loaded, size), (*_, larger) = saved(300), saved(900)
+    assert str(loaded) == str(fit)
+    assert loaded.contrast({"x1": 1, "x2": 1})["df"].item() == approx(fit.df[["x1", "x2"]].min())
+    assert larger < 1.05 * size
