@@ -91,7 +91,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         _check_arguments(self)
         C, l1_ratio = self._penalty()
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
-        check_classification_targets(y)
+        if y.dtype.kind not in "biu" or np.ptp(y.astype(int)) > 9:  # the check outlasts a small fit
+            check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         weights = _row_weights(sample_weight, self.class_weight, classes, codes)
 
@@ -255,9 +256,10 @@ def _check_arguments(model: LogisticRegression) -> None:
 def _row_weights(
     sample_weight: Any, class_weight: Any, classes: np.ndarray, codes: np.ndarray
 ) -> np.ndarray:
-    weights = 1.0 if sample_weight is None else sample_weight
-    weights = np.full(len(codes), weights) if isinstance(weights, Real | float) else weights
-    weights = check_array(weights, ensure_2d=False, input_name="sample_weight").astype(np.float64)
+    weights = np.ones(len(codes))
+    if sample_weight is not None:
+        given = weights * sample_weight if isinstance(sample_weight, Real) else sample_weight
+        weights = check_array(given, ensure_2d=False, input_name="sample_weight").astype(np.float64)
     if weights.shape != codes.shape:
         raise DataError(f"sample_weight must have shape {codes.shape}, not {weights.shape}.")
     if weights.min() < 0 or not weights.any():

@@ -279,3 +279,18 @@ def test_check_estimator():
     results = check_estimator(LogisticRegression(), on_fail=None, on_skip=None)
     failures = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert not failures
+
+
+@pytest.mark.parametrize("kind", ["wide", "sparse", "classes", "collinear"])
+def test_a_large_ridge_fit_is_exact_without_its_hessian(kind):
+    rng = np.random.default_rng(0)
+    n, p, n_classes = (3000, 30, 4) if kind == "classes" else (1200, 150, 2)
+    X = rng.normal(size=(n, p)) * (rng.random((n, p)) < (0.1 if kind == "sparse" else 1))
+    if kind == "collinear":
+        X = np.cumsum(np.cumsum(X, axis=1), axis=1) / 100
+    y = np.argmax(X[:, :n_classes] + rng.gumbel(size=(n, n_classes)), axis=1)
+    weights = rng.integers(0, 3, n)
+    found = LogisticRegression().fit(sparse.csr_array(X) if kind == "sparse" else X, y, weights)
+    exact = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y, weights)
+    np.testing.assert_allclose(found.coef_, exact.coef_, atol=1e-6)
+    np.testing.assert_allclose(found.intercept_, exact.intercept_, atol=1e-6)

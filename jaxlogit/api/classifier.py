@@ -15,6 +15,7 @@ from jaxlogit.data.blocks import Block, Dataset, Outcome
 from jaxlogit.data.matrices import ArrayDesign, as_matrix
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import family_of
+from jaxlogit.fitting import hessian_free
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
@@ -62,7 +63,9 @@ def attempt(
     model = options.specify(dataset, family, penalty)
     options.check_solver(Solver(method), model, dataset)
     solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
-    solved = solve(set_up(model, dataset.blocks), solver, start)
+    is_default = solver.is_newton and tol is None and (max_steps is None or max_steps >= 100)
+    solved = hessian_free.solve(model, block, start) if is_default else None
+    solved = solved or solve(set_up(model, dataset.blocks), solver, start)
 
     coef = model.by_predictor(solved.coef).T.copy()
     if multiclass:

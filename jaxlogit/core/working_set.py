@@ -109,7 +109,8 @@ def _solved(narrow: Objective, coef: np.ndarray, places: np.ndarray, *options: A
 def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray) -> tuple:
     """As many columns for each member, and whether all that want to enter are among them.
 
-    The model grows by half at most, so that it seldom outgrows the rank of a wide X.
+    The model at most doubles, so that it seldom outgrows the rank of a wide X. A batch starts near
+    its solutions, and needs less room.
     """
     l1, free, width = objective.l1, objective.free, _width(objective)
 
@@ -122,7 +123,7 @@ def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray) ->
     pull = by_column(pull if free.all() else np.where(free, pull, 0))
     pull[..., 0] = np.inf  # it may be the intercept, which centres the others
     inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1, _NEAR))
-    count = np.minimum(near, inside + np.maximum(inside // 2, 64)).max()
+    count = np.minimum(near, inside + np.maximum(inside // coef.ndim, 64)).max()
     return np.sort(np.argpartition(pull, width - count)[..., width - count :]), wanting <= count
 
 

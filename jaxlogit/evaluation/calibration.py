@@ -15,6 +15,7 @@ from jaxlogit.evaluation.recalibration import recalibrate
 from jaxlogit.evaluation.tally import Tally
 
 MAX_BINS = 1_000_000
+_BINS = 4000
 _KNOTS = {  # Harrell's quantiles, by their number. Two knots make a straight line.
     2: (0, 1),
     3: (0.1, 0.5, 0.9),
@@ -55,7 +56,8 @@ def line(tally: Tally) -> tuple[Figure, Figure]:
         return unknown, Figure(np.inf, separated)
     if of_events[-1] <= of_others[0]:
         return unknown, Figure(-np.inf, separated)
-    mean, sd = Repeated(z, tally.cases).mean(), Repeated(z, tally.cases).std()
+    shares = tally.cases / tally.cases.sum()
+    sd = np.sqrt(shares @ (z - (mean := shares @ z)) ** 2)
     X = np.stack([np.ones_like(z), (z - mean) / sd])
     values, errors = _fitted(X, None, tally, np.array([[1, -mean / sd], [0, 1 / sd]]))
     intercept, slope = map(_figure, ("intercept", "slope"), values, errors)
@@ -116,11 +118,18 @@ def _fitted(
     X: np.ndarray, offset: np.ndarray | None, tally: Tally, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `wanted` combinations (rows) of the coefficients, and their errors. NaN on failure."""
-    end = recalibrate(X, tally.events / tally.cases, tally.cases, offset)
+    cases, start, tolerance = tally.cases, None, None
+    if len(cases) > 10 * _BINS:  # neighbours are so alike that their means leave a step or two
+        edges = np.arange(0, len(cases), len(cases) // _BINS)
+        totals = np.add.reduceat(cases, edges)
+        means = [None if v is None else np.add.reduceat(v * cases, edges, -1) / totals for v in (X, offset)]
+        rough = recalibrate(means[0], np.add.reduceat(tally.events, edges) / totals, totals, means[1])
+        start, tolerance = (None, None) if rough.status else (rough.coef, 1e-5)
+    end = recalibrate(X, tally.events / cases, cases, offset, start, tolerance=tolerance)
     if end.status != Status.CONVERGED:
         return np.full(len(wanted), np.nan), np.full(len(wanted), np.nan)
-    z = end.coef @ X + (0 if offset is None else offset)
-    information = (X * (tally.cases * expit(z) * expit(-z))) @ X.T
+    odds = np.exp(-np.abs(end.coef @ X + (0 if offset is None else offset)))
+    information = (X * (cases * odds / (1 + odds) ** 2)) @ X.T
     variances = np.vecdot(wanted, np.linalg.solve(information, wanted.T).T)
     return wanted @ end.coef, np.sqrt(variances)
 

@@ -8,6 +8,12 @@ from jaxlogit.evaluation.tally import Tally
 METHODS = {"logit": "DeLong, logit scale", "delong": "DeLong"}
 
 
+def area(tally: Tally) -> float:
+    """The AUC. With whole weights, nothing is rounded before the one division."""
+    _, events, others = tally
+    return float(events @ (np.cumsum(others) - others / 2) / (events.sum() * others.sum()))
+
+
 def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[float, float]:
     """NaN unless each outcome has more than one case.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation import calibration, scores
-from jaxlogit.evaluation.delong import METHODS, auc_interval
+from jaxlogit.evaluation.delong import METHODS, area, auc_interval
 from jaxlogit.evaluation.predictions import read_predictions
 from jaxlogit.evaluation.result import Evaluation
 from jaxlogit.evaluation.tally import Tally, tally
@@ -52,7 +52,7 @@ def evaluate(
         log_loss=float(scores.log_loss(y, probability, weights)),
         brier=float(scores.brier(y, probability, weights)),
         accuracy=float(scores.accuracy(y, probability, weights)),
-        auc=float(scores.auc(y, probability, weights)),
+        auc=area(counts),
         auc_interval=interval,
         calibration_slope=slope.value,
         calibration_in_the_large=in_the_large.value,

@@ -19,6 +19,7 @@ def recalibrate(
     offset: np.ndarray | None = None,
     start: np.ndarray | None = None,
     max_steps: int = newton.MAX_STEPS,
+    tolerance: float | None = None,
 ) -> newton.State:
     """The rows are the last axis. `columns` and `weights` may have a batch axis first."""
     rows = Rows(Dense(columns), y[None], weights, None if offset is None else offset[None])
@@ -26,7 +27,7 @@ def recalibrate(
     objective = Objective(
         (rows,), weights.sum(axis=-1), loss, np.ones(scale.shape[-1], bool), scale
     )
-    return newton.minimize(objective, np.zeros_like(scale) if start is None else start, max_steps)
+    return newton.minimize(objective, np.zeros_like(scale) if start is None else start, max_steps, tolerance)
 
 
 def performance(y: np.ndarray, log_odds: np.ndarray, weights: np.ndarray) -> np.ndarray:

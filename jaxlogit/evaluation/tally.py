@@ -27,7 +27,17 @@ class Tally(NamedTuple):
 
 
 def tally(y: np.ndarray, probability: np.ndarray, weights: np.ndarray) -> Tally:
-    used = weights > 0
-    distinct, group = np.unique(probability[used], return_inverse=True)
-    y, weights = y[used], weights[used]
-    return Tally(distinct, np.bincount(group, weights * y), np.bincount(group, weights * (1 - y)))
+    if weights.min() == weights.max():
+        # Floats that are not negative sort as their bits do. y rides along: argsort is far slower.
+        keys = np.sort(np.ascontiguousarray(probability).view(np.uint64) << 1 | (y == 1))
+        probability, y = (keys >> 1).view(np.float64), keys & 1
+    else:
+        used = np.flatnonzero(weights > 0)
+        order = used[np.argsort(probability[used])]
+        probability, y, weights = probability[order], y[order], weights[order]
+    events = weights * y
+    sums, is_new = (events, weights - events), probability[1:] != probability[:-1]
+    if is_new.all():
+        return Tally(probability, *sums)
+    starts = np.flatnonzero(np.append(True, is_new))
+    return Tally(probability[starts], *(np.add.reduceat(each, starts) for each in sums))

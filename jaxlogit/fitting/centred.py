@@ -1,5 +1,6 @@
 """Rows that stay where they are, large, sparse or streamed, and are centred as they pass by."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -49,13 +50,18 @@ class Centred:
     def work(self) -> float:
         return self.X.size / self.width * (8 if is_sparse(self.X) else 1)
 
+    @functools.cached_property
+    def _transposed(self) -> Any:
+        return self.X.T  # SciPy takes as long over this as over a small product
+
     def only(self, columns: np.ndarray) -> Matrix:
         if columns.ndim > 1:
             return Dense(self.basis.columns(self.X)[columns])
         basis = Basis(*(part[columns] for part in self.basis[:3]))
         own = columns[self._first :] - self._first
         if is_sparse(self.X):
-            return Centred(self.X[:, own], basis)
+            X = self.X[:, own]
+            return Centred(X, basis) if 8 * X.nnz < math.prod(X.shape) else Dense(basis.columns(X))
         return Dense(
             basis.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
         )
@@ -67,13 +73,14 @@ class Centred:
             used = np.flatnonzero(slopes.reshape(-1, X.shape[1]).any(axis=0))  # by a wide lasso
             if 4 * len(used) < X.shape[1]:
                 slopes, X = slopes[..., used], X[:, used]
-        z = _product(slopes, X.T)
+        z = _row_products(X, slopes) if is_sparse(X) else product(slopes, X.T)
         return z + coef[..., :1] if first else z
 
     def transposed_times(self, residuals: np.ndarray) -> np.ndarray:
         basis = self.basis
         sums = (basis.is_intercept - basis.center) * residuals.sum(axis=-1, keepdims=True)
-        sums[..., self._first :] += _product(residuals, self.X)
+        sums[..., self._first :] += (
+ _row_products(self._transposed, residuals) if is_sparse(self.X) else product(residuals, self.X))
         return sums / basis.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
@@ -112,9 +119,9 @@ class Centred:
 
 
 def sparse_product(stack: np.ndarray, X: Any) -> np.ndarray:
-    flat = stack.reshape(math.prod(stack.shape[:-1]), X.shape[0])
-    return (X.T @ flat.T).T.reshape(*stack.shape[:-1], X.shape[1])
+    return _row_products(X.T, stack)
 
 
-def _product(stack: np.ndarray, X: Any) -> np.ndarray:
-    return sparse_product(stack, X) if is_sparse(X) else product(stack, X)
+def _row_products(X: Any, stack: np.ndarray) -> np.ndarray:
+    flat = stack.reshape(math.prod(stack.shape[:-1]), X.shape[1])
+    return (X @ flat.T).T.reshape(*stack.shape[:-1], X.shape[0])

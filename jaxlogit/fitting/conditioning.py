@@ -34,7 +34,12 @@ def find_basis(
     is_intercept, center = np.zeros(p), np.zeros(p)
     if model.intercept:
         is_intercept[0] = 1
-        center[1:] = rank.middle(with_intercept(rank.sample_rows(blocks, 31).X, False))
+        few = with_intercept(rank.sample_rows(blocks, 31).X, False)
+        center[1:] = rank.middle(few)
+        if model.is_wide:  # Small errors in many centres add up, and slow conjugate gradients.
+            with np.errstate(over="ignore", invalid="ignore"):
+                means = rank.sample_rows(blocks, 2000).X.mean(axis=0)
+            center[1:] = np.clip(means, few.min(axis=0), few.max(axis=0))
     mixable, ridge = _mixable(model, spread)
     aliased = np.zeros(p, bool)
 

@@ -76,7 +76,7 @@ def solve(
     )
     if isinstance(problem, JointProblem):
         return _solve_joint(problem, init, budget, solver.tol)
-    theta = _first_guess(problem) if init is None else problem.start_at(init)
+    theta = first_guess(problem) if init is None else problem.start_at(init)
     if problem.is_dense and not problem.by_products:
         devices = devices or accelerator(problem.n_rows * model.width)
     first = solver._replace(max_steps=min(budget, FIRST_STEPS)) if solver.is_newton else solver
@@ -257,7 +257,7 @@ def _rotated_to_curvature(solved: Solved) -> Problem:
     return replace(problem, basis=basis, scale=scale)
 
 
-def _first_guess(problem: Problem) -> np.ndarray:
+def first_guess(problem: Problem) -> np.ndarray:
     """The null model, with as much of any offset cancelled as the columns can."""
     model, coef = problem.model, np.zeros(problem.model.size)
     if model.intercept and problem.outcomes.all():

@@ -171,3 +171,17 @@ def test_labels_are_escaped_in_html():
 def test_bad_input_is_named(change, message):
     with pytest.raises(DataError, match=message):
         evaluate(**{"y": Y, "probability": P} | change)
+
+
+def test_many_rows_against_independent_fits():
+    import statsmodels.api as sm
+    from sklearn.metrics import roc_auc_score
+
+    rng = np.random.default_rng(0)
+    z = 1.5 * rng.standard_t(5, 50_000).clip(-15, 15) - 2
+    y = (rng.random(len(z)) < expit(0.7 * z + 0.3)).astype(int)
+    found = evaluate(y, expit(z))
+    slope = sm.Logit(y, sm.add_constant(z)).fit(disp=False, tol=1e-12).params[1]
+    shift = brentq(lambda a: expit(z + a).sum() - y.sum(), -5, 5, xtol=1e-14)
+    assert_allclose([found.calibration_slope, found.calibration_in_the_large], [slope, shift], 1e-9)
+    assert_allclose(found.auc, roc_auc_score(y, z), 1e-12)
