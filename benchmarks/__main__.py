@@ -9,8 +9,18 @@ import json
 import subprocess
 import sys
 
-SPEED = ["bootstrap", "fits", "many", "process", "reading", "scaling", "sparse", "stream"]
-SUITES = [*SPEED, "scoreboard", "coverage"]
+SPEED = [
+    "analyses",
+    "bootstrap",
+    "fits",
+    "many",
+    "process",
+    "reading",
+    "scaling",
+    "sparse",
+    "stream",
+]
+SUITES = [*SPEED, "features", "scoreboard", "coverage"]
 
 
 def run_case(suite, case):
@@ -35,7 +45,8 @@ def main():
             continue
         print(f"\n## {suite}\n", flush=True)
         header = None
-        for case in (name for name in module.CASES if name.startswith(arguments.case or "")):
+        usual = getattr(module, "USUAL", "")
+        for case in (name for name in module.CASES if name.startswith(arguments.case or usual)):
             result = run_case(suite, case)
             for row in result if isinstance(result, list) else [result]:
                 row = {"case": case} | row

@@ -1,11 +1,15 @@
 """Timing, memory, and finding the settings at which a peer is at its best."""
 
 import os
+import shutil
+import subprocess
+import tempfile
 import threading
 import time
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -86,6 +90,44 @@ def at_its_best(run, error, tolerances=TOLERANCES, accuracy=ACCURACY):
             with threadpool_limits(threads):
                 times.append(fastest(lambda: run(tolerance), seconds=1.0))
     return min(times)
+
+
+def in_r(calls, setup="", **tables):
+    """The seconds that each call takes, in turn, in one R process. Each table is a variable.
+
+    None without `Rscript`, or without a package that `setup` loads.
+    """
+    if not shutil.which("Rscript"):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        lines = [
+            "options(warn = -1)",
+            "library <- function(p) if (!require(p, character.only = TRUE)) q(status = 9)",
+        ]
+        for name, table in tables.items():
+            if isinstance(table, np.ndarray):
+                table.T.astype(float).tofile(Path(folder, name))
+                cells = f'readBin("{name}", "double", {table.size})'
+                lines.append(f"{name} <- drop(matrix({cells}, {len(table)}))")
+            else:
+                table.to_csv(Path(folder, name), index=False)
+                lines.append(f'{name} <- read.csv("{name}", stringsAsFactors = TRUE)')
+        lines += [setup, "seconds <- c()"]
+        for call in calls:
+            lines.append(f"began <- Sys.time(); invisible({call})")
+            lines.append("seconds <- c(seconds, as.numeric(Sys.time()) - as.numeric(began))")
+        Path(folder, "script.R").write_text("\n".join([*lines, 'writeBin(seconds, "seconds")']))
+        done = subprocess.run(["Rscript", "script.R"], cwd=folder, capture_output=True, text=True)
+        if done.returncode not in (0, 9):
+            raise RuntimeError(done.stderr)
+        return None if done.returncode else np.fromfile(Path(folder, "seconds"))
+
+
+def against(ours, peers):
+    """The cells that compare one time with those of the peers that could be run."""
+    peers = {name: seconds for name, seconds in peers.items() if seconds is not None}
+    listed = ", ".join(f"{name} {duration(seconds)}" for name, seconds in peers.items())
+    return {"peers": listed, "gain": ratio(min(peers.values()), ours) if peers else ""}
 
 
 def duration(seconds):

@@ -78,3 +78,12 @@ def softmax_newton_step(X, y, coef):
     covariance = np.linalg.inv(np.block([[X.T @ (X * w[:, None]) for w in row] for row in weights]))
     step, se = covariance @ gradient.T.ravel(), np.sqrt(np.diag(covariance))
     return coef - step.reshape(K, -1).T, se.reshape(K, -1).T
+
+
+def documents(n, n_words, seed=0):
+    """Texts of 80 words with Zipf's frequencies, and a label that depends on them."""
+    rng, shares = np.random.default_rng(seed), 1 / np.arange(1, n_words + 1)
+    words = rng.choice(n_words, (n, 80), p=shares / shares.sum())
+    z = rng.normal(size=n_words)[words].sum(axis=1)
+    texts = [" ".join(f"w{word}" for word in text) for text in words]
+    return texts, 2 * (z - z.mean()) / z.std() > rng.logistic(size=n)

@@ -1,7 +1,7 @@
 """Whether events happen as often as predicted: overall, in slope, along a curve, and by bin."""
 
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -122,8 +122,11 @@ def _fitted(
     if len(cases) > 10 * _BINS:  # neighbours are so alike that their means leave a step or two
         edges = np.arange(0, len(cases), len(cases) // _BINS)
         totals = np.add.reduceat(cases, edges)
-        means = [None if v is None else np.add.reduceat(v * cases, edges, -1) / totals for v in (X, offset)]
-        rough = recalibrate(means[0], np.add.reduceat(tally.events, edges) / totals, totals, means[1])
+
+        def mean(values: Any) -> Any:
+            return None if values is None else np.add.reduceat(values * cases, edges, -1) / totals
+
+        rough = recalibrate(mean(X), mean(tally.events / cases), totals, mean(offset))
         start, tolerance = (None, None) if rough.status else (rough.coef, 1e-5)
     end = recalibrate(X, tally.events / cases, cases, offset, start, tolerance=tolerance)
     if end.status != Status.CONVERGED:

@@ -27,7 +27,9 @@ def recalibrate(
     objective = Objective(
         (rows,), weights.sum(axis=-1), loss, np.ones(scale.shape[-1], bool), scale
     )
-    return newton.minimize(objective, np.zeros_like(scale) if start is None else start, max_steps, tolerance)
+    return newton.minimize(
+        objective, np.zeros_like(scale) if start is None else start, max_steps, tolerance
+    )
 
 
 def performance(y: np.ndarray, log_odds: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -80,7 +80,10 @@ class Centred:
         basis = self.basis
         sums = (basis.is_intercept - basis.center) * residuals.sum(axis=-1, keepdims=True)
         sums[..., self._first :] += (
- _row_products(self._transposed, residuals) if is_sparse(self.X) else product(residuals, self.X))
+            _row_products(self._transposed, residuals)
+            if is_sparse(self.X)
+            else product(residuals, self.X)
+        )
         return sums / basis.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:

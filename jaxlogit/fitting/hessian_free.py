@@ -6,12 +6,14 @@ The penalty makes the minimum finite and unique, so there is also nothing to pro
 import contextlib
 import functools
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from jaxlogit.core import curvature, newton
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import row_derivatives
+from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.products import TooManyProducts, expand_by_products
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import is_sparse, spaced_rows
@@ -33,7 +35,10 @@ def solve(model: Model, block: Block, init: np.ndarray | None) -> Solved | None:
     problem = set_up(replace(model, is_hessian_free=True), (block,))
     if problem.basis.needs_a_copy or not problem.outcomes.all():
         return None
-    objective, theta = problem.objective, first_guess(problem) if init is None else problem.start_at(init)
+    objective, theta = (
+        problem.objective,
+        first_guess(problem) if init is None else problem.start_at(init),
+    )
     with serial_blas(), contextlib.suppress(TooManyProducts):
         if size > width + 1 and size**2 < 100 * n and not is_sparse(block.X):
             theta = newton.minimize(objective, theta, 10, 0.03, _rough_hessian(problem, theta)).coef
@@ -55,4 +60,4 @@ def _rough_hessian(problem: Problem, theta: np.ndarray) -> np.ndarray:
     some = slice(None, None, 1 + len(shares) // 1024)
     W = row_derivatives(objective.loss, rows.predictors(theta)[:, some], rows.y[:, some]).hessian
     product = np.kron(np.average(W, -1, shares[some]), rows.X.gram(shares[None])[0])
-    return curvature.add_diagonal(product, objective.penalty.strength)
+    return curvature.add_diagonal(product, cast(Ridge, objective.penalty).strength)

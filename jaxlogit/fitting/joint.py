@@ -230,6 +230,7 @@ class _Columns(NamedTuple):
     unpenalised: np.ndarray
     penalty: None = None
     is_ridge: bool = False
+    is_wide: bool = False
 
 
 def _uncentred(basis: Basis) -> Basis:
