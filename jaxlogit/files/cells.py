@@ -3,6 +3,7 @@
 Arrow converts a column of plain numbers. Any other is examined by its distinct values.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +20,18 @@ from jaxlogit.files.numerals import are_well_filled, is_number, readings
 from jaxlogit.files.totals import refuse_totals
 from jaxlogit.files.written import Written
 
+_BATCH = 2**16  # cells
 _TO_INT, _TO_FLOAT = pc.CastOptions(pa.int64()), pc.CastOptions(pa.float64())
+
+
+class _Column(NamedTuple):
+    position: int
+    cells: Any  # with the marks of gaps as nulls
+    kind: Any  # how Arrow may cast it, or None if it needs a closer look
+    mark: str  # its decimal mark, if it has one
+    is_padded: bool  # with a spare zero or more digits than a float holds, as identifiers are
+    is_ascii: bool
+    stored: Any  # which cells a sheet stores as numbers: True for all of them, None in text
 
 
 class _Numbers(NamedTuple):
@@ -40,15 +52,14 @@ def table_from_grid(
     is_range = lines[-1] - lines[0] == len(lines) - 1
     index = pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)
     usual = "." if grid.separator in (",", " ") else None  # as programs write such files
+    columns = {c.position: c for c in _columns(grid, list(names), rows, gaps, decimal, usual)}
     values: dict[int, Any] = {}
-    marks: set[str] = set()
-    for j, cells, data, is_padded in _columns(grid, list(names), rows, gaps):
-        stored = None if grid.stored is None else grid.stored[j, rows]
-        is_stored = stored is not None and stored.sum() == len(cells) - cells.null_count
-        numbers, mark = _plain(cells, data, is_padded, "." if is_stored else decimal, usual)
-        values[j] = _examine(cells, data, stored, gaps) if numbers is None else numbers
-        marks.update(values[j].marks if isinstance(values[j], _Numbers) else mark * (not is_stored))
+    for kind in (_TO_INT, _TO_FLOAT):
+        values |= _converted([column for column in columns.values() if column.kind is kind])
+    marks = {columns[j].mark for j in values if columns[j].stored is not True} - {""}
+    values = {j: values[j] if j in values else _examine(c, gaps) for j, c in columns.items()}
     pending = {j: column for j, column in values.items() if isinstance(column, _Numbers)}
+    marks = marks.union(*(column.marks for column in pending.values()))
     if usual and any("." in "".join(column.cells) for column in pending.values()):
         marks.add(usual)
     numerals = []
@@ -76,13 +87,16 @@ def _source(grid: Grid, j: int, rows: np.ndarray, values: Any) -> tuple[Any, Any
 
 
 def _columns(
-    grid: Grid, positions: list[int], rows: np.ndarray, gaps: Gaps | None
-) -> Iterator[tuple[int, Any, bytes, bool]]:
-    """Each column's position, its cells with the marks as nulls, their bytes, and whether any
-    starts with a spare zero or has more digits than a float holds, as identifiers do."""
+    grid: Grid,
+    positions: list[int],
+    rows: np.ndarray,
+    gaps: Gaps | None,
+    decimal: str | None,
+    usual: str | None,
+) -> Iterator[_Column]:
     marks = STANDARD_MARKS if gaps is None else {"", *gaps.texts}
     letters = bytes({mark.encode()[0] for mark in marks if mark})
-    n, step = len(rows), max(1, 2**16 // len(rows))  # Short columns share Arrow's calls.
+    n, step = len(rows), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
     is_data = np.bincount(rows - rows[0]) > 0
     span = len(is_data)
     for batch in (positions[start : start + step] for start in range(0, len(positions), step)):
@@ -100,41 +114,56 @@ def _columns(
                 offsets, data = buffers(cells)
         ends, padded = offsets[::n].tolist(), is_padded.reshape(-1, n).any(axis=1).tolist()
         for k, j in enumerate(batch):
-            yield j, cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]]), padded[k]
+            own, text = cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]])
+            stored = None if grid.stored is None else grid.stored[j, rows]
+            stored = True if stored is not None and stored.sum() == n - own.null_count else stored
+            kind, mark = _plain_kind(own, text, "." if stored is True else decimal, usual)
+            yield _Column(j, own, kind, mark, padded[k], text.isascii(), stored)
 
 
-def _plain(
-    cells: Any, data: bytes, is_padded: bool, decimal: str | None, usual: str | None
-) -> tuple[Any, str]:
-    """Arrow's own conversion and the decimal mark, or None if the cells need a closer look."""
-    if not data:
-        return pa.nulls(len(cells), pa.float64()), ""
-    mark = "." if ord(".") in data else "," if ord(",") in data else ""
+def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None) -> tuple[Any, str]:
+    mark = "." if ord(".") in text else "," if ord(",") in text else ""
     # Arrow reads any float strictly, but would take 0x1F for a whole number.
-    signs = (data[:200] if mark else data).translate(None, b"0123456789-")
+    signs = (text[:200] if mark else text).translate(None, b"0123456789-")
     if signs.strip(b"+eE.,"):
         return None, ""
     if mark and mark != (decimal or usual):
         found = map(readings, cells[:30].drop_null().to_pylist())
         if decimal or all(len(each) != 1 for each in found):
             return None, ""
-    cells = pc.replace_substring(cells, ",", ".") if mark == "," else cells
-    try:
-        if len(cells) > 1000:  # Arrow is slow to fail on a long column, as of dates.
-            pc.call_function("cast", [cells[:100]], _TO_FLOAT)
-        numbers = pc.call_function("cast", [cells], _TO_FLOAT if mark or signs else _TO_INT)
-    except pa.ArrowInvalid:
-        return None, ""
-    if is_padded and not (mark or signs):  # identifiers, which must not merge
-        floats = pc.cast(numbers, pa.float64(), safe=False)
-        if len(floats.unique()) < len(cells.unique()) or pc.max(pc.abs(floats)).as_py() >= 2**53:
-            return None, ""
-    return numbers, mark
+    return _TO_FLOAT if mark or signs or not text else _TO_INT, mark
 
 
-def _examine(cells: Any, data: bytes, stored: np.ndarray | None, gaps: Gaps | None) -> Any:
+def _converted(columns: list[_Column]) -> dict[int, Any]:
+    """Those of these columns, all of one kind, that Arrow can read with no identifiers merging."""
+    if not columns:
+        return {}
+    n, kind = len(columns[0].cells), columns[0].kind
+    if len(columns) == 1 or n * len(columns) <= _BATCH:
+        parts = [
+            pc.replace_substring(c.cells, ",", ".") if c.mark == "," else c.cells for c in columns
+        ]
+        cells = pa.concat_arrays(parts) if parts[1:] else parts[0]
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:100].cast(options=kind)  # Arrow is slow to fail on a long column, as of dates.
+            numbers = cells.cast(options=kind)
+            found = ((column, numbers.slice(k * n, n)) for k, column in enumerate(columns))
+            return {c.position: own for c, own in found if not _would_merge(c, own)}
+    half = len(columns) // 2
+    return _converted(columns[:half]) | _converted(columns[half:]) if half else {}
+
+
+def _would_merge(column: _Column, numbers: Any) -> bool:
+    if not (column.is_padded and column.kind is _TO_INT):
+        return False
+    is_long = pc.max(pc.abs(numbers)).as_py() >= 2**53
+    return is_long or len(numbers.unique()) < len(column.cells.unique())
+
+
+def _examine(column: _Column, gaps: Gaps | None) -> Any:
     """`_Numbers` if every cell is a number or a gap, and otherwise the column as text."""
-    if gaps is None and data.isascii():
+    cells, stored = column.cells, column.stored
+    if gaps is None and column.is_ascii:
         first = cells[0].as_py() or "-"
         if not (first.lower() in DOUBTFUL_MARKS or _bare([first])[1]):
             return cells
@@ -152,7 +181,8 @@ def _examine(cells: Any, data: bytes, stored: np.ndarray | None, gaps: Gaps | No
     if not all_numbers:
         return pa.array(kept, TEXT).take(codes)
     # A number that a sheet stores as one needs no mark, and is no evidence about typed text.
-    exact = set() if stored is None else set(cells.filter(stored).unique().to_pylist())
+    exact = cells[:0] if stored is None else cells if stored is True else cells.filter(stored)
+    exact = set(exact.unique().to_pylist())
     found = {
         cell: dict.fromkeys(".,", number) if cell in exact else readings(number)
         for cell, number in zip(others, bare, strict=True)
