@@ -23,7 +23,7 @@ from benchmarks.bootstrap import statsmodels_refit
 from benchmarks.measure import against, duration, fastest, in_r, once
 from jaxlogit.sklearn import LogisticRegression
 
-DATA = {name: getattr(jl.datasets, name)() for name in ("birthwt", "pima_test", "sex2")}
+DATA = {name: getattr(jl.datasets, name)() for name in ("birthwt", "pima_test", "infert")}
 DATA["pima_test"]["type"] = (DATA["pima_test"]["type"] == "Yes") * 1
 # The first term of each is binary or continuous, and stands for the exposure.
 MODELS = [
@@ -31,8 +31,8 @@ MODELS = [
     ("low ~ smoke + age + lwt + race + ptl + ht + ui", "birthwt"),
     ("type ~ ped + glu", "pima_test"),
     ("type ~ ped + npreg + glu + bp + bmi + age", "pima_test"),
-    ("case ~ age + oc + vic + vicl", "sex2"),
-    ("case ~ age + oc + vic + vicl + vis", "sex2"),
+    ("case ~ induced + spontaneous + age + parity", "infert"),
+    ("case ~ induced + spontaneous + age + parity + education", "infert"),
 ]
 
 PYTHON_ANALYSIS = """
