@@ -49,3 +49,17 @@ def cauchit(z, y):
 def quartic(coef):
     """A custom penalty, which stored fits name too."""
     return 0.01 * jnp.sum(coef[1:] ** 2 + coef[1:] ** 4)
+
+
+FAMILIES = json.loads((HERE / "reference" / "family_values.json").read_text())
+
+
+def numeric_maximum(loglik, start):
+    """The estimate and errors of a NumPy log-likelihood, by Newton's method on differences."""
+    from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+    coef = np.array(start, float)
+    for _ in range(8):
+        hessian = approx_hess(coef, loglik, epsilon=np.full(len(coef), 1e-3))
+        coef -= np.linalg.solve(hessian, approx_fprime(coef, loglik, 1e-5, centered=True).ravel())
+    return coef, np.sqrt(np.diag(np.linalg.inv(-hessian)))

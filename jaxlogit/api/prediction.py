@@ -85,6 +85,7 @@ def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | Non
     assert isinstance(family, Mixed)
     logs = family.given_effects(coef, X, offset, fitted.figures["random effects"][1][groups])
     if (new := groups < 0).any():
+        logs = logs.copy()
         logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
     return logs
 

@@ -103,16 +103,13 @@ def conditional(z: Array, y: Array) -> Scalar:
     z = z + _matching_intercept(jax.lax.stop_gradient(z), jax.lax.stop_gradient(y))
     count = min(z.size + 1, math.ceil(4.5 * z.size**0.5) + 1) | 1
     angles = 2 * math.pi / count * jnp.arange(1, count // 2 + 1, dtype=z.dtype)
-    p = jax.nn.sigmoid(z)[:, None]
-    real, imaginary = 1 + p * (jnp.cos(angles) - 1)[None], p * jnp.sin(angles)[None]
-    while len(real) > 1:  # a product by halves. XLA's complex numbers are several times slower
-        if len(real) % 2:
-            real = jnp.pad(real, ((0, 1), (0, 0)), constant_values=1)
-            imaginary = jnp.pad(imaginary, ((0, 1), (0, 0)))
-        (a, c), (b, d) = jnp.split(real, 2), jnp.split(imaginary, 2)
-        real, imaginary = a * c - b * d, a * d + b * c
-    turn = jnp.sum(y) * angles
-    chance = (1 + 2 * jnp.sum(real[0] * jnp.cos(turn) + imaginary[0] * jnp.sin(turn))) / count
+    turns, p = jax.lax.complex(jnp.cos(angles) - 1, jnp.sin(angles)), jax.nn.sigmoid(z)
+    p, back = p.astype(turns.dtype), jnp.sum(y) * angles
+    if z.size <= 8:
+        values = jnp.prod(1 + jnp.outer(p, turns), axis=0)
+    else:  # a loop compiles and runs several times faster than a long product
+        values = jax.lax.scan(lambda v, p: (v + v * turns * p, None), 1 + 0 * turns, p)[0]
+    chance = (1 + 2 * jnp.sum(values.real * jnp.cos(back) + values.imag * jnp.sin(back))) / count
     return jnp.sum(jax.vmap(logistic)(z, y)) + jnp.log(chance)
 
 

@@ -217,7 +217,7 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
 
     starts, held = np.stack(starts), np.stack(held)
     found = rises(starts, held)
-    odd = ~solved.problem.model.is_convex & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
+    odd = (not solved.problem.model.is_convex) & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
     if (doubts := np.isinf(found) | odd).any():
         others = _other_starts(solved, starts[doubts], held[doubts])
         again = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
