@@ -12,7 +12,7 @@ import sys
 SPEED = [
     "analyses",
     "bootstrap",
-    "fits",
+    "families", "fits",
     "many",
     "process",
     "reading",
@@ -20,7 +20,7 @@ SPEED = [
     "sparse",
     "stream",
 ]
-SUITES = [*SPEED, "features", "scoreboard", "coverage"]
+SUITES = [*SPEED, "features", "scoreboard", "coverage", "family_coverage"]
 
 
 def run_case(suite, case):

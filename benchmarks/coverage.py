@@ -196,10 +196,10 @@ DESIGNS = {
 }
 
 
-def coverage(design, data_sets=DATA_SETS):
+def coverage(design, data_sets=DATA_SETS, designs=DESIGNS):
     """The share of intervals that covered, by method, and how many data sets were refused."""
     (simulate, *arguments), rng = (
-        DESIGNS[design],
+        designs[design],
         np.random.default_rng(zlib.crc32(design.encode())),
     )
     covered, refused = defaultdict(list), 0
@@ -214,8 +214,8 @@ def coverage(design, data_sets=DATA_SETS):
     return {method: float(np.mean(hits)) for method, hits in covered.items()}, refused
 
 
-def cell(design):
-    shares, refused = coverage(design)
+def cell(design, designs=DESIGNS):
+    shares, refused = coverage(design, designs=designs)
     return {"refused": refused} | {method: f"{share:.1%}" for method, share in shares.items()}
 
 

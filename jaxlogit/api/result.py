@@ -172,7 +172,14 @@ class Fit(Effects):
         logs = prediction.predicted_logs(fitted, X, offset, groups)
         return family.probabilities(family.means(logs), index)
 
-    def predict(self, new: Any = None, threshold: float = 0.5, *, offset: Any = None) -> np.ndarray:
+    def predict(
+        self,
+        new: Any = None,
+        threshold: float = 0.5,
+        *,
+        offset: Any = None,
+        population: bool = False,
+    ) -> np.ndarray:
         """The event's label where its probability is at least `threshold`, and else the other.
 
         For softmax, the most probable class. An incomplete row gives None.
@@ -188,7 +195,7 @@ class Fit(Effects):
         )
         if not valid or not (family.has_event or threshold == 0.5):
             raise DataError("threshold must be a probability, and is only for a binary outcome.")
-        p = np.asarray(self.predict_proba(new, offset=offset))
+        p = np.asarray(self.predict_proba(new, offset=offset, population=population))
         labels = pd.Index(self.classes).to_numpy()[family.choose(p, threshold)]
         unknown = np.isnan(p if p.ndim == 1 else p[:, 0])
         return np.where(unknown, np.array(None), labels.astype(object)) if unknown.any() else labels

@@ -25,6 +25,9 @@ def tables(request: Request, source: Fit | Bootstrap, data: pd.DataFrame) -> dic
         table = fit.wald_tests().rename_axis("term")
         named = Labels(fit._fitted.model, inputs.wording(request, data)["labels"])
         found["tests"] = replace(_report(table.rename(index=named.of), "Wald tests"), table=table)
+    if request.parallel_tests:
+        table = fit.parallel_tests().rename_axis("term")
+        found["parallel_tests"] = _report(table, "Likelihood-ratio tests of parallel slopes")
     if names := [match_case(decoded(name), data.columns) for name in request.joint_test]:
         table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")

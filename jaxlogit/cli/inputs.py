@@ -41,7 +41,7 @@ def read_new(request: Request, columns: Iterable[str]) -> pd.DataFrame:
 
 def _is_used(request: Request) -> Callable[[str], bool]:
     """Whether the command may need a column. A doubt about any other need not stop it."""
-    names = (*_PER_ROW, "weights", "strata", "fpc", "subset", "imputation", "groups")
+    names = (*_PER_ROW, "weights", "strata", "fpc", "subset", "imputation", "groups", "within")
     options = (getattr(request, name) or "" for name in names)
     typed = decoded(" ".join([request.formula, *options, *request.cluster, *request.by])).casefold()
     has_dot = bool(re.search(r"(?<![\w)`])\.(?!\w)", typed))
@@ -96,6 +96,20 @@ def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
         keywords["subset"] = match_case(decoded(request.subset), data.columns)
     event = None if request.event is None else decoded(request.event)
     return keywords | {"event": event, "cov": request.cov}
+
+
+def family_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
+    """What only `fit` takes."""
+    levels = [decoded(level) for level in request.levels]
+    levels = [level.strip() for level in levels[0].split(",")] if len(levels) == 1 else levels
+    terms = [match_case(decoded(term), data.columns) for term in request.nonparallel]
+    return {
+        "levels": levels or None,
+        "nonparallel": terms or None,
+        "within": column(request, "within", data),
+        "nodes": request.nodes,
+        "fixed": {match_case(name, data.columns): value for name, value in request.held} or None,
+    }
 
 
 def units(request: Request, data: pd.DataFrame, names: Iterable[str]) -> dict[str, float]:

@@ -19,7 +19,9 @@ def _column(text: str) -> Any:
 
 
 Formats = StrEnum("Formats", "text json csv markdown latex html")
-Losses = StrEnum("Losses", "logistic softmax probit cloglog")
+Losses = StrEnum(
+    "Losses", "logistic softmax probit cloglog poisson ordinal ordinal_probit conditional"
+)
 Penalties = StrEnum("Penalties", "l1 l2 elasticnet firth")
 TablePenalties = StrEnum("TablePenalties", "firth")
 Intervals = StrEnum("Intervals", "wald profile percentile basic bca debiased")
@@ -45,7 +47,37 @@ File = Annotated[
 Formula = Annotated[str, Argument(metavar="FORMULA", help='In quotes, as in "low ~ age + race".')]
 Model = Annotated[str, Argument(metavar="MODEL", help="A file that jaxlogit fit --save wrote.")]
 
-Loss = Annotated[Losses, _one_of("The model. softmax is for more than two outcomes.")]
+Loss = Annotated[
+    Losses,
+    _one_of(
+        "The model: softmax for several classes, ordinal for ordered ones, conditional for matched "
+        "sets, poisson for risk ratios. (1 | group) in the formula adds random effects."
+    ),
+]
+Levels = Annotated[
+    list[str] | None,
+    Option(
+        metavar="A,B,C", help="An ordinal outcome's values, lowest first. Or repeat it for each."
+    ),
+]
+Nonparallel = Annotated[
+    list[str] | None,
+    Option(metavar="TERM", help="Give this term a slope for each threshold. May be repeated."),
+]
+ParallelTests = Annotated[
+    bool, Option("--parallel-tests", help="Test each term of an ordinal model for one slope.")
+]
+Within = Annotated[str | None, _column("The matched sets of --loss conditional.")]
+Nodes = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Of the quadrature; 1 is Laplace. Default: as many as needed."),
+]
+Fixed = Annotated[
+    list[str] | None, Option(metavar="TERM=VALUE", help="Hold a coefficient. May be repeated.")
+]
+Population = Annotated[
+    bool, Option("--population", help="Predict the population's mean, even in a fitted group.")
+]
 Event = Annotated[
     str | None,
     Option(metavar="LABEL", help="The outcome that counts as the event. Default: 1, true or yes."),

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.likelihood_tests import has_null_model
 from jaxlogit.api.report import Report, as_csv, number
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.request import Request
@@ -54,12 +55,14 @@ def fit_document(
     report: Report,
     per: Mapping[str, float],
 ) -> dict[str, Any]:
-    table, is_softmax = report.table, request.loss == "softmax"
+    table, fitted, family = report.table, fit._fitted, fit._fitted.model.family
+    ratio = family.ratio or "odds_ratio"
     default = "profile" if fit._fitted.model.is_firth else "wald"
     document = {
         "formula": formula,
         "loss": request.loss,
-        **({"classes": fit.classes} if is_softmax else {"event": fit.classes[1]}),
+        **({"classes": fit.classes} if not family.has_event else {}),
+        **({"event": fit.classes[1]} if family.has_event and not family.outcome.is_number else {}),
         "n_rows": fit.n_rows,
         "n_dropped": fit.n_dropped,
         **{name: _by_term(table, name) for name in ("coef", "se", "p")},
@@ -69,11 +72,21 @@ def fit_document(
         "per": per,
         "level": request.confidence,
         "interval": None if request.is_shrunk else request.fit_method or default,
-        "interval_of": "odds_ratio" if "odds_ratio" in table else "coef",
-        **{name: _by_term(table, name) for name in ("odds_ratio", "lower", "upper")},
+        "interval_of": ratio if ratio in table else "coef",
+        **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
-    if fit._fitted.estimate.sample.weight_kind != "sampling" and request.imputation is None:
-        names = ["loglik", "deviance", "null_deviance"]
+    if "icc" in fitted.figures:
+        document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
+        limits = (
+            fit.conf_int(request.fit_method, request.confidence) if not request.is_shrunk else None
+        )
+        if limits is not None:
+            document["variance_limits"] = records(
+                limits.iloc[family.layout.curved].rename_axis("term")
+            )  # pyright: ignore
+    is_plain = fitted.estimate.sample.weight_kind != "sampling" and request.imputation is None
+    if is_plain and fitted.is_likelihood:
+        names = ["loglik", "deviance", *["null_deviance"] * has_null_model(fitted)]
         names += [] if request.is_shrunk else ["aic", "bic"]
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:

@@ -21,6 +21,13 @@ class Request:
     formula: str = ""
     format: str = "text"
     loss: str = "logistic"
+    levels: tuple[str, ...] = ()
+    nonparallel: tuple[str, ...] = ()
+    parallel_tests: bool = False
+    within: str | None = None
+    nodes: int | None = None
+    fixed: tuple[str, ...] = ()
+    population: bool = False
     event: str | None = None
     reference: str | None = None
     trials: str | None = None
@@ -95,18 +102,24 @@ class Request:
 
     @property
     def units(self) -> list[tuple[str, float]]:
-        return [_unit(text) for text in self.per]
+        usage = "--per takes a term and a number other than zero, as in --per age=10"
+        return [_setting(text, usage, zero=False) for text in self.per]
+
+    @property
+    def held(self) -> list[tuple[str, float]]:
+        usage = "--fixed takes a coefficient and a number, as in --fixed age=0"
+        return [_setting(text, usage, zero=True) for text in self.fixed]
 
 
-def _unit(text: str) -> tuple[str, float]:
+def _setting(text: str, usage: str, zero: bool) -> tuple[str, float]:
     name, _, written = decoded(text).rpartition("=")
     try:
         size = float(written)
     except ValueError:
         size = math.nan
     _refuse(
-        not name.strip() or not math.isfinite(size) or size == 0,
-        f"--per takes a term and a number other than zero, as in --per age=10, not {text!r}.",
+        not name.strip() or not math.isfinite(size) or not (size or zero),
+        f"{usage}, not {text!r}.",
     )
     return name.strip(), size
 
@@ -206,7 +219,9 @@ def _check_effects(asked: Request) -> None:
         asked.imputation and (asked.bootstrap or asked.fit_method == "profile" or asked.is_shrunk),
         "--imputation pools Wald errors. Leave out --bootstrap, --interval profile and --alpha.",
     )
-    count = sum(map(bool, (asked.tests, asked.joint_test, asked.of, asked.risks)))
+    count = sum(
+        map(bool, (asked.tests, asked.parallel_tests, asked.joint_test, asked.of, asked.risks))
+    )
     _refuse(
         count and asked.format == "csv" and (count > 1 or asked.predict),
         "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks and "
@@ -216,7 +231,7 @@ def _check_effects(asked: Request) -> None:
 
 def _check_outputs(asked: Request) -> None:
     _refuse(
-        asked.units and asked.loss in ("probit", "cloglog"),
+        asked.units and asked.loss in ("probit", "cloglog", "ordinal_probit"),
         f"--per scales odds ratios, which --loss {asked.loss} does not have.",
     )
     for text in asked.label:
@@ -233,9 +248,16 @@ def _check_outputs(asked: Request) -> None:
             asked.plot and os.path.realpath(asked.plot) == os.path.realpath(asked.save),
             "--save and --plot name the same file. Choose another name for one.",
         )
+    _refuse(
+        asked.population and asked.predict is asked.model is None,
+        "--population needs --predict NEW.",
+    )
     if asked.threshold is not None:
         _refuse(asked.predict is asked.model is None, "--threshold needs --predict NEW.")
-        _refuse(asked.loss == "softmax", "--threshold is for an outcome with two values.")
+        _refuse(
+            asked.loss.startswith(("softmax", "ordinal")),
+            "--threshold is for an outcome with two values.",
+        )
         _refuse(not 0 <= asked.threshold <= 1, "--threshold must be between 0 and 1.")
     _refuse(
         asked.file == asked.predict == "-",

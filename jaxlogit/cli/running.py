@@ -36,6 +36,7 @@ def run_fit(request: Request) -> None:
         penalty=_penalty(request),
         reference=None if request.reference is None else decoded(request.reference),
         max_steps=request.max_steps,
+        **inputs.family_keywords(request, data),
         **inputs.model_keywords(request, data),
     )
     numbering = inputs.column(request, "imputation", data)
@@ -194,8 +195,11 @@ def _penalty(request: Request) -> Any:
 
 def _predictions(request: Request, model: Fit, new: pd.DataFrame) -> pd.DataFrame:
     try:
-        chances = model.predict_proba(new)
-        labels = model.predict(new, 0.5 if request.threshold is None else request.threshold)
+        chances = model.predict_proba(new, population=request.population)
+        if model._fitted.model.family.outcome.is_number and request.threshold is None:
+            return pd.DataFrame({"mean": chances}, new.index).rename_axis("row")
+        threshold = 0.5 if request.threshold is None else request.threshold
+        labels = model.predict(new, threshold, population=request.population)
     except DataError as error:
         raise DataError(
             f"In {request.file if request.model else 'the --predict file'}: {error}"

@@ -5,7 +5,7 @@ import re
 import shlex
 
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing"
+_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing|within|levels|nonparallel|nodes|fixed"
 _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",
@@ -15,6 +15,7 @@ _PHRASES = {
     r"fit\.conf_int\(\)": "--interval wald",
     r"as in values=\[20, 30\], or use marginal_effects\(\)": "as in --at COLUMN=20,30",
     r"\bwald_tests\(\)": "--tests",
+    r"population=True": "--population",
     r"method='percentile'": "--interval percentile",
     r"pass intercept=False": "add '- 1' to the formula",
     r"offset=, a column's name or an array": "--offset COLUMN",

@@ -150,7 +150,7 @@ class _Posterior:
         self.repeats = np.atleast_2d(whole.repeats[..., part.rows]).T
         self.fixed = part.X @ points[:, :p].T + part.offset[:, None]
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
-        self.m, self.C = self._modes()
+        self.m, self.C = self._modes(1e-3 if whole.is_exact and whole.nodes > 1 else 1e-6)
 
         self.t, log_weights = _rule(whole.nodes, q)  # with a row of ones first
         self.frame = np.concatenate([self.m[..., None], self.C], axis=-1)
@@ -180,7 +180,7 @@ class _Posterior:
             return found
         return [a * (self.repeats if z.ndim == 2 else self.repeats[..., None]) for a in found]
 
-    def _modes(self) -> tuple[np.ndarray, np.ndarray]:
+    def _modes(self, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
         """Newton's method for every group at once. C·Cᵀ is the inverse curvature at the end."""
         part, loadings, q = self.part, self.loadings, self.L.shape[-1]
         m = np.zeros((part.sums.shape[0], len(self.L), q))
@@ -192,7 +192,7 @@ class _Posterior:
             losses, self.residuals, self.weights = self._derivatives(z)
             curvature = part.total(self.weights[..., None, None] * pairs) + np.eye(q)
             C = _inverse_roots(curvature)
-            if not np.any(np.abs(step) > 1e-6) and least is not np.inf:
+            if not np.any(np.abs(step) > tolerance) and least is not np.inf:
                 return trial, C
             value = part.total(losses) + np.einsum("gbc,gbc->gb", trial, trial) / 2
             slope = part.total(self.residuals[..., None] * loadings) + trial

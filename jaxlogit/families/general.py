@@ -99,7 +99,7 @@ class General(Joint, Binary):
         y = np.vstack([y, y + 2]) if structure.takes_trials else y
         others = np.repeat(_usual(structure), max(size, 1))[:, None]
         z = np.vstack([[np.roll(z, k) for k in range(max(size, 1))], others + 0 * z])
-        return traits.values(self.loss, z, y + 0 * z[:1])
+        return traits.values_of(self.loss, z, y + 0 * z[:1])
 
     @property
     def _probed_size(self) -> int:
@@ -126,9 +126,22 @@ def general_family(
         found = binary_traits(single, others, is_likelihood, mean, names)
         if structure.takes_trials:
             loss, found["is_likelihood"] = _of_counts(loss, others)
+    if found.get("has_mean", True) and found.get("scale", "odds") == "odds" and names:
+        found["mean_range"] = _mean_range(found["link"], structure)
     name = given if isinstance(given, str) else name_of(function)
     found |= {"is_monotone": False, "is_convex": False, "outcome": outcome}
     return General(given, name, loss, structure=structure, function=function, **found)
+
+
+def _mean_range(link: Partial, structure: Structure) -> tuple[float, float] | None:
+    """As far as z and the bounds of the parameters can take it, if they all have bounds."""
+    bounds = [p.bounds if isinstance(p, Parameter) else (np.inf,) for _, p in structure.parameters]
+    if len(bounds) > 6 or not np.isfinite(np.concatenate(bounds)).all():
+        return None
+    corners = np.array(list(itertools.product((-700.0, -350.0, 350.0, 700.0), *bounds))).T
+    means = np.exp(traits.values_of(link, corners)[1]).reshape(4, -1)
+    is_level = np.allclose(means[::2], means[1::2], rtol=0, atol=1e-12)
+    return (float(means.min().round(12)), float(means.max().round(12))) if is_level else None
 
 
 def _usual(structure: Structure) -> np.ndarray:
@@ -211,7 +224,7 @@ def _of_numbers(loss: Partial, others: np.ndarray, structure: Structure, mean: A
     if all(y == int(y) >= 0 for y in examples):
         counts = np.arange(_MOST_COUNT)[None] * 1.0
         at = traits.points(others)[:, np.abs(traits.GRID) < 1][:, ::5].T[:, :, None]
-        is_likelihood = traits.sums_to_one(traits.values(loss, at + 0 * counts, counts))
+        is_likelihood = traits.sums_to_one(traits.values_of(loss, at + 0 * counts, counts))
     return is_likelihood, Partial(traits.implied_mean, loss) if is_linear else None
 
 
@@ -222,6 +235,6 @@ def _of_groups(loss: Partial, others: np.ndarray, structure: Structure, mean: An
         return False, None
     y = np.array(list(itertools.product([0.0, 1.0], repeat=size))).T
     z = np.concatenate([np.sin(np.arange(1, size + 1)), np.repeat(others, size)])[:, None]
-    values = traits.values(loss, z + 0 * y[:1], y)
+    values = traits.values_of(loss, z + 0 * y[:1], y)
     by_total = all(traits.sums_to_one(values[y.sum(axis=0) == d]) for d in range(1, size))
     return traits.sums_to_one(values) or (size > 1 and by_total), None

@@ -34,13 +34,13 @@ def on_grid(loss: Partial, others: np.ndarray, outcomes: Any, order: int) -> lis
     """The loss and `order` derivatives in z, each as grid × outcomes. Other predictors stay put."""
     y = np.tile(np.atleast_2d(np.asarray(outcomes, float)), len(GRID))
     z = np.repeat(points(others), y.shape[1] // len(GRID), axis=1)
-    parts = row_derivatives(loss, z, y, order) if order else (values(loss, z, y),)
+    parts = row_derivatives(loss, z, y, order) if order else (values_of(loss, z, y),)
     return [part[(0,) * k].reshape(len(GRID), -1) for k, part in enumerate(parts[: order + 1])]
 
 
-def values(loss: Partial, z: np.ndarray, y: np.ndarray) -> np.ndarray:
+def values_of(function: Partial, *vectors: np.ndarray) -> np.ndarray:
     """With no derivatives, which can take seconds to compile."""
-    return by_row(_apply, loss, z, y)[0]
+    return by_row(_apply, function, *vectors)[0]
 
 
 def points(others: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ def link_traits(mean: Partial | None, others: np.ndarray, is_share: bool) -> dic
     """
     if mean is None:
         return _NO_MEAN.copy()
-    means = by_row(_apply, mean, points(others))[0][1]
+    means = values_of(mean, points(others))[1]
     if not np.isfinite(means[NEAR]).all() or len(np.unique(means[NEAR].round(12))) <= 3:
         return _NO_MEAN.copy()
     low, high = np.nanmin(means), np.nanmax(means)
@@ -102,7 +102,7 @@ def link_traits(mean: Partial | None, others: np.ndarray, is_share: bool) -> dic
 def odds_traits(link: Partial, scale: str, others: np.ndarray) -> dict[str, Any]:
     """Whether z is the mean's log-odds or its log, and how far the mean can go."""
     try:
-        logs = by_row(_apply, link, points(others))[0]
+        logs = values_of(link, points(others))
     except DataError:
         return {}
     with np.errstate(invalid="ignore"):

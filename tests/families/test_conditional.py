@@ -64,7 +64,9 @@ def test_the_summary_counts_empty_sets_and_names_constant_terms():
 def test_a_resample_takes_each_copy_of_a_set_as_its_own():
     """With two sets there are three resamples, and two copies of one set give its own estimate."""
     cells = pd.DataFrame({"x": [1, 0, 1, 0], "k": [5, 2, 3, 4], "n": 8, "set": [0, 0, 1, 1]})
-    fits = [conditional("k ~ x", cells.iloc[rows], trials="n") for rows in ([0, 1], [2, 3], range(4))]
+    fits = [
+        conditional("k ~ x", cells.iloc[rows], trials="n") for rows in ([0, 1], [2, 3], range(4))
+    ]
     draws = fits[2].bootstrap(40).coef["x"].round(5).unique()
     assert sorted(draws) == approx(sorted(fit.coef["x"] for fit in fits), abs=2e-5)
 
@@ -77,7 +79,11 @@ def test_a_resample_takes_each_copy_of_a_set_as_its_own():
         ("case ~ induced", {"within": "stratum"}, 'loss="conditional"'),
         ("case ~ induced", {"loss": "conditional", "within": INFERT.case}, "No set"),
         ("case ~ 1", {"loss": "conditional", "within": "stratum"}, "needs a predictor"),
-        ("case ~ induced", {"loss": "conditional", "within": "stratum", "cluster": "spontaneous"}, "splits"),
+        (
+            "case ~ induced",
+            {"loss": "conditional", "within": "stratum", "cluster": "spontaneous"},
+            "splits",
+        ),
     ],
 )
 def test_refusals(formula, options, message):

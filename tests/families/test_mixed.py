@@ -22,7 +22,9 @@ def simulated(root, n_groups, size, seed=0):
     rng, q = np.random.default_rng(seed), len(root)
     Z = np.dstack([np.ones((n_groups, size)), rng.normal(size=(n_groups, size, 2))])
     effects = rng.normal(size=(n_groups, q)) @ np.transpose(root)
-    y = rng.random((n_groups, size)) < expit(0.3 + Z[..., 1] + np.vecdot(Z[..., :q], effects[:, None]))
+    y = rng.random((n_groups, size)) < expit(
+        0.3 + Z[..., 1] + np.vecdot(Z[..., :q], effects[:, None])
+    )
     columns = {"y": y.ravel() * 1, "x": Z[..., 1].ravel(), "w": Z[..., 2].ravel()}
     return pd.DataFrame(columns | {"g": np.repeat(range(n_groups), size)})
 
@@ -74,7 +76,13 @@ def test_two_slopes_match_a_plain_grid():
     fit, loglik = jl.fit("y ~ x + (x + w | g)", data), integral(data, 3, 21)
     assert fit.loglik == approx(loglik(fit.coef.to_numpy()), abs=1e-3)
     for step in np.linalg.cholesky(fit.cov).T[::3]:
-        assert abs(loglik(fit.coef.to_numpy() + 0.01 * step) - loglik(fit.coef.to_numpy() - 0.01 * step)) < 4e-5
+        assert (
+            abs(
+                loglik(fit.coef.to_numpy() + 0.01 * step)
+                - loglik(fit.coef.to_numpy() - 0.01 * step)
+            )
+            < 4e-5
+        )
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 4])
@@ -82,7 +90,9 @@ def test_few_nodes_reach_the_maximum_of_their_own_approximation(nodes):
     data = simulated([[1.5, 0], [0.6, 1.0]], 30, 8, seed=1)
     fit = jl.fit("y ~ x + (1 + x | g)", data, nodes=nodes)
     moved = [
-        jl.fit("y ~ x + (1 + x | g)", data, nodes=nodes, fixed={"x": fit.coef["x"] + h * fit.se["x"]})
+        jl.fit(
+            "y ~ x + (1 + x | g)", data, nodes=nodes, fixed={"x": fit.coef["x"] + h * fit.se["x"]}
+        )
         for h in (-0.01, 0.01)
     ]
     assert [(fit.loglik - each.loglik) / 5e-5 for each in moved] == approx([1, 1], abs=0.02)
@@ -118,7 +128,9 @@ def test_effects_and_predictions():
 
     def loss(b):
         kept = herd["size"] - herd.incidence
-        return b**2 / sd**2 / 2 - np.sum(herd.incidence * log_expit(z + b) + kept * log_expit(-z - b))
+        return b**2 / sd**2 / 2 - np.sum(
+            herd.incidence * log_expit(z + b) + kept * log_expit(-z - b)
+        )
 
     mode = minimize_scalar(loss, tol=1e-10).x
     assert fit.random_effects.loc[7, "Intercept"] == approx(mode)

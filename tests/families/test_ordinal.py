@@ -44,7 +44,9 @@ def test_free_slopes_of_one_factor_are_its_cumulative_odds():
     above = logit(1 - table.cumsum(axis=1).div(table.sum(axis=1), axis=0).iloc[:, :-1])
     fit = jl.fit("rating ~ contact", WINE, loss="ordinal", nonparallel=["contact"])
     assert fit.coef.tolist() == approx([*-above.loc["no"], *(above.loc["yes"] - above.loc["no"])])
-    assert np.log(fit.odds_ratios(of="contact")["odds_ratio"]).tolist() == approx(fit.coef[4:].tolist())
+    assert np.log(fit.odds_ratios(of="contact")["odds_ratio"]).tolist() == approx(
+        fit.coef[4:].tolist()
+    )
 
 
 def test_two_levels_are_logistic_regression():

@@ -8,6 +8,7 @@ import statsmodels.formula.api as smf
 from likelihoods import cross_entropy
 from pytest import approx
 from scipy.special import expit
+from scipy.stats import norm
 from statsmodels.genmod import families
 from support import FAMILIES, assert_matches
 
@@ -70,7 +71,11 @@ def test_poisson_gives_risk_ratios_with_robust_errors():
     assert robust.se.tolist() == approx(peer.bse.tolist())
     assert "risk ratio" in str(fit) and "robust" in str(fit)
     with pytest.raises(jl.SeparationError, match="never"):
-        jl.fit("low ~ never", BIRTHS.assign(never=(BIRTHS.low == 0) & (BIRTHS.age > 30)), loss="poisson")
+        jl.fit(
+            "low ~ never",
+            BIRTHS.assign(never=(BIRTHS.low == 0) & (BIRTHS.age > 30)),
+            loss="poisson",
+        )
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,9 @@ def test_counts_fractions_and_measurements(formula, loss, family):
         fit = jl.fit(formula, LITTERS, loss=loss, cov=cov)
         assert [*fit.coef, *fit.se] == approx([*peer.params, *peer.bse])
     assert fit.predict_proba() == approx(model.fittedvalues.to_numpy())
-    limits = model.get_prediction().conf_int()
+    X, cov = model.model.exog, model.cov_params().to_numpy()
+    margins = np.outer(np.sqrt(np.vecdot(X @ cov, X)), norm.ppf([0.025, 0.975]))
+    limits = family.link.inverse((X @ model.params.to_numpy())[:, None] + margins)
     assert fit.predict_interval()[["lower", "upper"]].to_numpy() == approx(limits)
 
 
@@ -145,8 +152,12 @@ def test_any_loss_predicts_the_observed_risks(loss):
 
 
 def test_a_guarded_logarithm_changes_nothing():
-    doses = pd.DataFrame({"x": np.linspace(-3, 3, 9), "k": [29, 33, 38, 44, 43, 51, 57, 57, 58], "n": 60})
-    plain, guarded = (jl.fit("k ~ x", doses, trials="n", loss=two_choices(0.47, g)) for g in (0, 1e-8))
+    doses = pd.DataFrame(
+        {"x": np.linspace(-3, 3, 9), "k": [29, 33, 38, 44, 43, 51, 57, 57, 58], "n": 60}
+    )
+    plain, guarded = (
+        jl.fit("k ~ x", doses, trials="n", loss=two_choices(0.47, g)) for g in (0, 1e-8)
+    )
     assert guarded.predict_proba() == approx(plain.predict_proba(), rel=1e-5)
     assert guarded.se["x"] == approx(plain.se["x"], rel=1e-5)
     limits = guarded.predict_interval({"x": [-9, 9]})[["lower", "upper"]].to_numpy()
@@ -161,7 +172,9 @@ def test_what_runs_off_to_infinity_is_infinite():
     assert drawn.counts["failed"] == 0
     assert drawn.conf_int("percentile").loc["x", "upper"] == np.inf
     with pytest.raises(jl.SeparationError, match="'x'"):
-        jl.fit("k ~ x", doses.assign(k=[10, 9, 10, 10, 20, 20, 20]), trials="n", loss=two_choices(0.48))
+        jl.fit(
+            "k ~ x", doses.assign(k=[10, 9, 10, 10, 20, 20, 20]), trials="n", loss=two_choices(0.48)
+        )
 
 
 def test_a_binary_loss_is_never_given_other_outcomes():
@@ -176,7 +189,9 @@ def test_a_binary_loss_is_never_given_other_outcomes():
     with pytest.raises(ValueError, match="proportions"):
         jl.core.solve(X, np.array([0.2, 0.5, 1]), loss=either)
     with pytest.raises(ValueError, match="one-hot"):
-        jl.core.solve(X, np.array([0, 1, 1]), loss=lambda z, y: jnp.sum(either(z, y)), init=np.zeros((1, 2)))
+        jl.core.solve(
+            X, np.array([0, 1, 1]), loss=lambda z, y: jnp.sum(either(z, y)), init=np.zeros((1, 2))
+        )
 
 
 @pytest.mark.parametrize(

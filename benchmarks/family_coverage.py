@@ -1,0 +1,78 @@
+"""How often the default 95% intervals of the ordinal, conditional and mixed models, and of a
+likelihood with a bounded parameter, hold the truth."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import jaxlogit as jl
+from benchmarks.coverage import TRUTH, cell
+
+LAPSE = {"lapse": jl.Parameter(0.05, (0, 0.5))}
+
+
+def covers(table, **truths):
+    limits = {name: table.loc[table.index.str.startswith(name)].iloc[0] for name in truths}
+    return {
+        name: None
+        if limits[name].isna().any()
+        else limits[name].lower <= truth <= limits[name].upper
+        for name, truth in truths.items()
+    }
+
+
+def grouped(rng, n_groups, size):
+    """Unequal groups. Every other one is treated."""
+    g = np.repeat(np.arange(n_groups), 2 + rng.poisson((size - 2) * rng.gamma(4, 0.25, n_groups)))
+    return pd.DataFrame({"g": g, "x": rng.normal(size=len(g)), "treated": g % 2})
+
+
+def ordinal(rng, n_groups, size, clustered):
+    data = grouped(rng, n_groups, size)
+    z = TRUTH * (data.x + data.treated) + rng.logistic(size=len(data))
+    data["y"], cluster = np.digitize(z, [-1, 0.3, 1.5]), "g" if clustered else None
+    fit = jl.fit("y ~ x + treated", data, loss="ordinal", cluster=cluster)
+    return covers(fit.conf_int(), x=TRUTH, treated=TRUTH)
+
+
+def conditional(rng, n_groups, size):
+    data = grouped(rng, n_groups, size)
+    data["y"] = rng.random(len(data)) < expit(TRUTH * data.x + rng.normal(size=n_groups)[data.g])
+    return covers(jl.fit("y ~ x", data, loss="conditional", within="g").conf_int(), x=TRUTH)
+
+
+def mixed(rng, n_groups, size, sd):
+    data = grouped(rng, n_groups, size)
+    z = -0.5 + TRUTH * (data.x + data.treated) + sd * rng.normal(size=n_groups)[data.g]
+    data["y"] = rng.random(len(data)) < expit(z)
+    fit = jl.fit("y ~ x + treated + (1 | g)", data)
+    return covers(fit.conf_int(), x=TRUTH, treated=TRUTH, sd=sd)
+
+
+def lapsing(z, y, lapse):
+    p = lapse + (1 - 2 * lapse) * jax.nn.sigmoid(z)
+    return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
+
+
+def psychometric(rng, trials):
+    x = np.linspace(-4, 4, 9)
+    k = rng.binomial(trials, 0.04 + 0.92 * expit(1.5 * x))
+    fit = jl.fit(x[:, None], k, trials=np.full(9, trials), loss=lapsing, parameters=LAPSE)
+    return covers(fit.conf_int(), x=1.5, lapse=0.04)
+
+
+DESIGNS = {
+    "ordinal, 60 rows": (ordinal, 10, 6, False),
+    "ordinal, 10 clusters": (ordinal, 10, 20, True),
+    "conditional, 10 sets of 8": (conditional, 10, 8),
+    "conditional, 60 sets of 4": (conditional, 60, 4),
+    "mixed, 10 groups of 20, sd 1": (mixed, 10, 20, 1.0),
+    "mixed, 10 groups of 60, sd 0.5": (mixed, 10, 60, 0.5),
+    "mixed, 40 groups of 8, sd 1.5": (mixed, 40, 8, 1.5),
+    "lapse rate, 360 trials": (psychometric, 40),
+}
+CASES = {design: functools.partial(cell, design, DESIGNS) for design in DESIGNS}
