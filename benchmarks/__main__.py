@@ -12,7 +12,8 @@ import sys
 SPEED = [
     "analyses",
     "bootstrap",
-    "families", "fits",
+    "families",
+    "fits",
     "many",
     "process",
     "reading",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, xlogy
+from scipy.special import chdtrc, ndtri, xlogy
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.data.blocks import Block
@@ -16,6 +16,7 @@ from jaxlogit.fitting.joint import set_up_any
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import expand_at, solve
 from jaxlogit.inference import profile
+from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.names import listing
 from jaxlogit.runtime.memory import require_memory
 
@@ -94,15 +95,18 @@ def _fitted_null_loss(fitted: Fitted) -> float:
 def profiled(fitted: Fitted) -> np.ndarray:
     """The coefficients whose default interval is the profile."""
     model, estimate = fitted.model, fitted.estimate
-    is_bounded = np.isfinite(model.bounds).any(axis=1)
+    is_bounded = np.asarray(np.isfinite(model.bounds).any(axis=1))
     return model.is_firth | is_bounded & (
         estimate.cov_kind == "model" and not estimate.n_imputations
     )
 
 
-def profile_intervals(fitted: Fitted, level: float, chosen: np.ndarray) -> np.ndarray:
+def profile_intervals(
+    fitted: Fitted, level: float, chosen: np.ndarray, is_default: bool
+) -> np.ndarray:
     require_plain_likelihood(fitted, "profile interval")
     model, name = fitted.model, f"profile {float(level)!r}"
+    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
     if name in fitted.figures:
         return fitted.figures[name][chosen]
 
@@ -110,7 +114,9 @@ def profile_intervals(fitted: Fitted, level: float, chosen: np.ndarray) -> np.nd
         present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
         limits, solved = np.full((len(chosen), 2), np.nan), fitted.solution("A profile interval")
         rows = model.functionals[chosen & present]
-        limits[chosen & present] = profile.profile_limits(solved, rows, level)
+        limits[chosen & present] = profile.profile_limits(
+            solved, rows, _cutoffs(fitted, rows, level, is_default)
+        )
         return np.clip(limits + fitted.coef[:, None], *model.bounds.T[..., None])[chosen]
 
     return fitted.figure(
@@ -125,17 +131,30 @@ def is_profiled(fitted: Fitted, rows: np.ndarray, method: str | None) -> bool:
     return bool(_is_single(rows).all() and (rows @ profiled(fitted)).all())
 
 
-def profile_contrasts(fitted: Fitted, rows: np.ndarray, level: float) -> dict[str, np.ndarray]:
+def profile_contrasts(
+    fitted: Fitted, rows: np.ndarray, level: float, is_default: bool
+) -> dict[str, np.ndarray]:
     require_plain_likelihood(fitted, "profile interval")
     solved, model = fitted.solution("A profile interval, unlike method='wald',"), fitted.model
     layout, p = model.family.layout, np.full(len(rows), np.nan)
     is_curved = rows[:, [] if layout is None else layout.curved].any(axis=1)
     if (is_curved & ~_is_single(rows)).any() or rows[:, ~np.isnan(model.fixed)].any():
         raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
-    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(solved, rows, level)
+    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
+        solved, rows, _cutoffs(fitted, rows, level, is_default)
+    )
     if (tested := ~is_curved & rows.any(axis=1)).any():
         p[tested] = chdtrc(1, _ratios(fitted, list(rows[tested, None])))
     return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
+
+
+def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -> np.ndarray:
+    """Those of χ². By default, a random effect's deviation allows for the number of groups."""
+    cutoffs, source = np.full((len(rows), 2), ndtri((1 + level) / 2)), fitted.estimate.satterthwaite
+    if is_default and isinstance(source, BetweenGroups):
+        is_deviation = fitted.model.bounds[:, 0] == 0
+        cutoffs[rows[:, is_deviation].any(axis=1)] = source.cutoffs(level, int(is_deviation.sum()))
+    return cutoffs
 
 
 def _is_single(rows: np.ndarray) -> np.ndarray:
@@ -223,8 +242,8 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if not _same_loss(small.model.family, large.model.family):
         raise DataError("The fits use different losses, so neither is nested in the other.")
     df = large.estimate.n_free - small.estimate.n_free
-    (a, first, few), (b, second, many) = _parts(small, a), _parts(large, b)
-    if df == 0 or not (_spans(b, second, a, first) and _holds(many, few)):
+    (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
+    if df == 0 or not (_spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."

@@ -63,7 +63,7 @@ def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | Non
         return None
     if "random effects" not in fitted.figures:
         raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
-    name, labels = family.structure.within, fitted.figures["random effects"][0]
+    name, labels = str(family.structure.within), fitted.figures["random effects"][0]
     rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
     rows = frames.as_pandas(frames.as_rows(rows, predictors(fitted.model)))
     if name not in rows.columns:

@@ -125,7 +125,7 @@ class Fit(Effects):
                 wald.limits(fitted.coef, fitted.se, fitted.df, level), *bounds.T[..., None]
             )
         if profiled.any():
-            limits[profiled] = likelihood.profile_intervals(fitted, level, profiled)
+            limits[profiled] = likelihood.profile_intervals(fitted, level, profiled, method is None)
         table = pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
         return table if terms is None else table.loc[chosen]
 
@@ -308,7 +308,7 @@ class Fit(Effects):
             )
         table = wald.figures(value, np.where(np.isnan(df), np.nan, se), df, level)
         if rows is not None and likelihood.is_profiled(fitted, rows, method):
-            table |= likelihood.profile_contrasts(fitted, rows, level)
+            table |= likelihood.profile_contrasts(fitted, rows, level, method is None)
         elif estimate.satterthwaite is not None:
             table["df"] = df
         return pd.DataFrame(np.column_stack([*table.values()]), columns=labels(*table), copy=False)

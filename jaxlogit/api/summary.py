@@ -50,7 +50,7 @@ def summarise(
         table[ratio] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
         table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
 
-    sources: list[tuple[str, Any, str]] = []
+    sources: list[tuple[str, Any, str | None]] = []
     if has_errors or method is not None:
         sources.append(("", fit, method))
     remarks = []
@@ -154,10 +154,9 @@ def _parameter_notes(source: Any, method: str | None, name: str, level: float) -
     shown = (is_other & bool(model.family.ratio) | is_profile) & np.isnan(model.fixed)
     labels = np.array(model.labels, object)[shown].tolist()
     limits = source.conf_int(method, level, terms=labels).to_numpy() if labels else []
-    return [
-        f"{label}: {100 * level:g}% {'profile' if own else _METHODS.get(name, name)} interval {interval(*pair)}"
-        for label, own, pair in zip(labels, is_profile[shown], limits, strict=True)
-    ]
+    kinds = np.where(is_profile[shown], "profile", _METHODS.get(name, name))
+    rows = zip(labels, kinds, limits, strict=True)
+    return [f"{a}: {100 * level:g}% {kind} interval {interval(*pair)}" for a, kind, pair in rows]
 
 
 def _heading(fitted: Fitted) -> list[str]:

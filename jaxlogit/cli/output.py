@@ -77,13 +77,10 @@ def fit_document(
     }
     if "icc" in fitted.figures:
         document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
-        limits = (
-            fit.conf_int(request.fit_method, request.confidence) if not request.is_shrunk else None
-        )
-        if limits is not None:
-            document["variance_limits"] = records(
-                limits.iloc[family.layout.curved].rename_axis("term")
-            )  # pyright: ignore
+        if not request.is_shrunk:
+            names = fit.coef.index[np.isfinite(fitted.model.bounds[:, 0])]
+            limits = fit.conf_int(request.fit_method, request.confidence, terms=names)
+            document["variance_limits"] = records(limits.rename_axis("term"))
     is_plain = fitted.estimate.sample.weight_kind != "sampling" and request.imputation is None
     if is_plain and fitted.is_likelihood:
         names = ["loglik", "deviance", *["null_deviance"] * has_null_model(fitted)]

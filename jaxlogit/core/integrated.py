@@ -68,7 +68,12 @@ class Integrated(NamedTuple):
 
     @classmethod
     def of(
-        cls, columns: tuple, group: np.ndarray, repeats: np.ndarray, loss: Loss, *rule: Any
+        cls,
+        columns: tuple[Any, Any, Any, Any],
+        group: np.ndarray,
+        repeats: np.ndarray,
+        loss: Loss,
+        *rule: Any,
     ) -> "Integrated":
         """`columns` holds X, Z, y and the offset. A row whose `group` is negative is left out."""
         rows = np.argsort(group, kind="stable")[np.count_nonzero(group < 0) :]
@@ -128,10 +133,16 @@ class Integrated(NamedTuple):
                 roots.append(curvature_roots(at.hessian(None)[:, 0].T))
         return axes @ np.hstack(scores), axes @ np.concatenate(roots, -1) if roots else None
 
-    def information_given_effects(self, coef: np.ndarray) -> np.ndarray:
-        """About b, were each group's effects known to be their modes."""
-        found = (_Posterior(self._replace(nodes=1), part, coef[None]) for part in self.parts)
-        return np.sum([at.part.X.T @ (at.weights * at.part.X) for at in found], axis=0)
+    def within_information(self, coef: np.ndarray) -> np.ndarray:
+        """About b, from comparisons within groups alone: as if each had free effects."""
+        information = 0
+        for part in self.parts:
+            W, X, Z = _Posterior(self._replace(nodes=1), part, coef[None]).weights, part.X, part.Z
+            cross, own = (part.total((W * Z)[:, :, None] * a[:, None]) for a in (X, Z))
+            own += 1e-12 * np.eye(Z.shape[1]) * (1e-99 + own.max(axis=(1, 2), keepdims=True))
+            explained = np.einsum("gai,gaj->ij", cross, np.linalg.solve(own, cross))
+            information += X.T @ (W * X) - explained
+        return np.asarray(information)
 
     def effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mode of each group's L·u, and a root of its covariance there."""

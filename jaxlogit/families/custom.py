@@ -37,6 +37,7 @@ def binary_traits(
     loss: Partial, others: np.ndarray, is_likelihood: bool, mean: Any, names: tuple = ()
 ) -> dict[str, Any]:
     """`mean` is the user's function, if there is one, and `names` those of the parameters."""
+    found: dict[str, Any]
     if mean is not None:
         found = traits.link_traits(traced_mean(mean, names), others, is_share=True)
     elif is_likelihood:

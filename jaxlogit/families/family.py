@@ -48,18 +48,21 @@ class Family(abc.ABC):
     has_odds: bool = False  # z is the log-odds, so observed and expected curvature agree
     is_monotone: bool = True  # more confidence in the right outcome never costs, so b can diverge
     outcome: Outcome = Outcome("y", (0, 1))  # noqa: RUF009 (it is frozen)
-    is_convex: bool = True
+    is_convex: bool = True  # in the formula's coefficients, so that a profile has one optimum
     is_log_linear: bool = False  # z is the log of the mean
     scale: str = "odds"  # "log" or "identity" if the link gives that of the mean, beside a zero
     mean_range: tuple[float, float] | None = None  # if a loss keeps the mean from 0 or 1
     has_mean: bool = True  # or else the link refuses
     mean: Any = None  # the user's function for it, if there is one
 
-    layout: ClassVar[Layout | None] = None
     has_event: ClassVar[bool]  # one of two outcomes is the event, and has one predictor
 
     def of(self, outcome: Outcome) -> Self:
         return self if outcome == self.outcome else replace(self, outcome=outcome)
+
+    @functools.cached_property
+    def layout(self) -> Layout | None:
+        return None
 
     @property
     def ratio(self) -> str | None:

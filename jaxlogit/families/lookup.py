@@ -80,7 +80,7 @@ def structured_family(
     name = name_of(loss)
     if structure is None:
         return family_of(loss, mean).of(outcome)
-    shared = {"outcome": outcome, "structure": structure, "is_monotone": False, "is_convex": False}
+    shared = {"outcome": outcome, "structure": structure, "is_monotone": False}
     if name in ORDINAL:
         binary = _built_in(ORDINAL[name].__name__)
         link, title = Partial(cumulative_link, binary.loss), name.replace("_", " ")
@@ -94,7 +94,7 @@ def structured_family(
         binary = _built_in(name)
         link = population_link(binary.loss)
         return Mixed(loss, binary.name, binary.loss, link, has_odds=binary.has_odds, **shared)
-    return general_family(loss, losses.BY_NAME.get(name or "", loss), mean, outcome, structure)
+    return general_family(loss, losses.BY_NAME[name] if name else loss, mean, outcome, structure)
 
 
 @functools.cache

@@ -87,7 +87,7 @@ class Mixed(Joint, Binary):
         covariance = inverse @ self.covariance(natural) @ inverse.T
         sizes, turns = np.linalg.eigh(np.where(np.isnan(covariance), np.eye(q), covariance))
         root = turns * np.sqrt(np.maximum(sizes, margin**2))[..., None, :]
-        return np.linalg.qr(root.mT, "r").mT[..., *np.tril_indices(q)]
+        return np.asarray(np.linalg.qr(root.mT, "r")).mT[..., *np.tril_indices(q)]
 
     def covariance(self, natural: np.ndarray) -> np.ndarray:
         """Of the random effects, from the last of the coefficients."""

@@ -107,7 +107,10 @@ def odds_traits(link: Partial, scale: str, others: np.ndarray) -> dict[str, Any]
         return {}
     with np.errstate(invalid="ignore"):
         is_z = np.allclose((logs[1] - logs[0])[NEAR], GRID[NEAR], rtol=0, atol=ROUNDING)
-    traits = {"has_odds": is_z and scale == "odds", "is_log_linear": is_z and scale == "log"}
+    traits: dict[str, Any] = {
+        "has_odds": is_z and scale == "odds",
+        "is_log_linear": is_z and scale == "log",
+    }
     means = np.exp(logs[1, [0, 1, -2, -1]])
     if scale == "odds" and not len(others) and np.allclose(means[::2], means[1::2], 0, 1e-12):
         traits["mean_range"] = (float(means.min().round(12)), float(means.max().round(12)))

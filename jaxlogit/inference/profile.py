@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from jaxlogit.core import newton
 from jaxlogit.core.control import each
@@ -28,8 +27,11 @@ class _Found(NamedTuple):
     is_minimum: np.ndarray
 
 
-def profile_limits(solved: Solved, functionals: np.ndarray, level: float) -> np.ndarray:
-    """How far below and above its estimate each linear function (row) can go, as rows × 2."""
+def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
+    """How far below and above its estimate each linear function (row) can go, as rows × 2.
+
+    `cutoffs` has that shape too: the root of the rise in deviance at each limit.
+    """
     layout, limits = solved.problem.model.family.layout, np.zeros((len(functionals), 2))
     is_curved = np.zeros(len(functionals), bool)
     if layout is not None:
@@ -37,37 +39,43 @@ def profile_limits(solved: Solved, functionals: np.ndarray, level: float) -> np.
     for kind, chosen in ((_Straight, ~is_curved), (_Curved, is_curved)):
         if chosen.any():
             profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-            below, above = np.split(_follow(solved, profiles, level) * profiles.errors, 2)
+            below, above = np.split(
+                _follow(solved, profiles, cutoffs[chosen].T.ravel()) * profiles.errors, 2
+            )
             limits[chosen] = np.column_stack([-below, above])
     return limits
 
 
-def _follow(solved: Solved, profiles: Any, level: float) -> np.ndarray:
-    """The distance at which the deviance has risen by the χ² quantile, or else the most there is.
+def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
+    """The distance at which the deviance has risen to each target, or else the most there is.
 
     Its square root is close to a straight line in the distance, so Newton's method on that takes a
     few steps, for all limits at once.
     """
-    target, total, least = ndtri((1 + level) / 2), solved.problem.total, solved.end.here.value
+    total, least = solved.problem.total, solved.end.here.value
     room, count = profiles.room, len(profiles.room)
     inside, outside, limits = np.zeros(count), np.full(count, np.inf), np.where(room, np.nan, 0)
     points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
-    distance, noise = np.minimum(target, room), 1e-14 * total * abs(least)
+    distance, noise = np.minimum(targets, room), 1e-14 * total * abs(least)
 
     def height_of(found: _Found) -> np.ndarray:
         return np.sqrt(np.maximum(2 * total * (found.value - least), 1e-300))
 
+    is_doubtful = None
     for _ in range(200):
         if not len(i := np.flatnonzero(np.isnan(limits))):
             return limits
         found = profiles.minima(i, points[i], reached[i], distance[i])
-        height = height_of(found)
+        height, target = height_of(found), targets[i]
         # Rounding in the objective limits how finely the deviance can be told apart.
         close = found.is_minimum & (np.abs(height - target) < 1e-6 + noise)
         close |= outside[i] - inside[i] < 1e-8 * inside[i]
-        # A profile that is far from a parabola may have several optima. The best one counts.
-        if not solved.problem.model.is_convex:
-            doubts = np.flatnonzero(close & (np.abs(found.distance / target - 1) > 0.15))
+        # A likelihood that is far from a parabola may have several optima. The best one counts.
+        if is_doubtful is None:
+            is_parabola = np.all(np.abs(height / target - 1) < 0.15)
+            is_doubtful = not (solved.problem.model.is_convex or is_parabola)
+        if is_doubtful:
+            doubts = np.flatnonzero(close)
             bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
             height, close[bettered], outside[i[bettered]] = height_of(found), False, np.inf
 
@@ -228,11 +236,15 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
 
 
 def _other_starts(solved: Solved, points: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
-    """Under the same constraints: the points stretched, and the estimate as it is and stretched."""
+    """Under the same constraints: the points and the estimate stretched, and some draws."""
     theta, free = solved.theta, solved.problem.free
     kept, own = np.einsum("bij,bj->bi", held, points), held @ theta
     ratio = np.clip(np.vecdot(kept, own) / (np.vecdot(own, own) + 1e-300), -30, 30)[:, None]
     rests = [s * (points - kept) for s in _STRETCHES] + [theta - own, ratio * (theta - own)]
+    rng, root = np.random.default_rng(0), _root(solved)
+    for stretch in _STRETCHES[2:] * 4:
+        drawn = stretch * (theta + root @ rng.normal(size=root.shape[1]))
+        rests.append(drawn - held @ drawn)
     return [np.where(free, kept + rest, theta) for rest in rests]
 
 
@@ -257,6 +269,8 @@ def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newto
 
 
 def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
-    """Where a loss can level off, other coefficients may run to infinity at no cost to the value."""
+    """Where a loss can level off, other coefficients may run to infinity and change nothing."""
     is_flat = (end.status == Status.SINGULAR) | (end.status == Status.STALLED)
-    return (end.status == Status.CONVERGED) | (is_flat & (not solved.problem.model.is_convex))
+    model = solved.problem.model
+    can_level_off = not (model.is_convex and model.family.is_monotone)
+    return (end.status == Status.CONVERGED) | (is_flat & can_level_off)

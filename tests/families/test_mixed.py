@@ -66,7 +66,7 @@ def test_a_correlated_slope_matches_a_plain_grid():
     assert np.abs((fit.coef - coef) / se).max() < 1e-3
     assert fit.se.tolist() == approx(se, rel=2e-3)
 
-    upper = fit.conf_int(terms="sd(x|g)").iloc[0, 1]
+    upper = fit.conf_int("profile", terms="sd(x|g)").iloc[0, 1]
     rest = numeric_maximum(lambda b: loglik(np.insert(b, 3, upper)), np.delete(coef, 3))[0]
     assert 2 * (loglik(coef) - loglik(np.insert(rest, 3, upper))) == approx(3.8415, abs=5e-3)
 
@@ -106,7 +106,8 @@ def test_a_variance_of_zero_is_an_answer():
     assert fit.coef.iloc[-1] == fit.icc == 0
     assert fit.se.tolist() == approx([*plain.se, np.nan], nan_ok=True, rel=1e-4)
     assert "On a bound, and so with no error: sd(Intercept|g)" in str(fit)
-    lower, upper = fit.conf_int().iloc[-1]
+    lower, upper = fit.conf_int("profile").iloc[-1]
+    assert fit.conf_int().iloc[-1, 1] > upper  # which allows for the few groups
     held = jl.fit("y ~ x + (1 | g)", data, fixed={"sd(Intercept|g)": upper})
     assert [lower, 2 * (fit.loglik - held.loglik)] == approx([0, chi2.ppf(0.95, 1)], abs=1e-3)
     drawn = fit.bootstrap(100, kind="parametric")

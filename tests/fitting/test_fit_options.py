@@ -99,12 +99,13 @@ def test_the_same_loss_does_not_compile_again():
     assert not seen
 
 
-def test_many_row_counts_compile_a_few_times():
-    X, y = simulate(3000, 6)
+def test_new_shapes_compile_nothing():
+    X, y = simulate(3000, 12)
+    jl.fit(X, y)
     with compilations() as seen:
         for n in np.linspace(60, 3000, 100).astype(int):
-            assert np.isfinite(jl.fit(X[:n], y[:n]).se).all()
-    assert 1 <= len(seen) <= 3
+            assert np.isfinite(jl.fit(X[:n, : 1 + n % 7], y[:n]).se).all()
+    assert not seen
 
 
 def test_no_setting_of_jax_changes():

@@ -1,8 +1,11 @@
 """Likelihood figures, profile limits, robust errors and tests, against R."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
+from likelihoods import lapsing
 from scipy.special import chdtrc
 from support import BIRTHWT, R, assert_matches
 
@@ -176,3 +179,45 @@ def test_redundant_columns_are_blank_and_change_nothing_else(births):
     tests = fit.lr_tests()
     assert tests["df"].tolist() == [1, 0, 0]  # as drop1: each of the two stands in for the other
     assert tests["chi2"].tolist() == pytest.approx([plain.lr_tests()["chi2"]["age"], 0, 0])
+
+
+def nearly_separated(seed):
+    rng = np.random.default_rng(seed)
+    X = np.round(rng.normal(size=(20, 3)), 1)
+    return X, X @ [2, 1, 0] + 0.5 * rng.normal(size=20) > 0
+
+
+def test_a_firth_profile_takes_the_best_optimum():
+    limits = jl.fit(*nearly_separated(17), penalty=jl.Firth()).conf_int()
+    assert limits.loc["x0", "upper"] == pytest.approx(32.324, abs=0.01)  # logistf
+
+
+def test_a_firth_contrast_agrees_with_the_summary():
+    fit = jl.fit(*nearly_separated(1), penalty=jl.Firth())
+    expected = [*fit.conf_int().loc["x0"], fit.p_values["x0"]]
+    for what in ({"x0": 1}, lambda coef: coef["x0"]):
+        assert fit.contrast(what)[["lower", "upper", "p"]].iloc[0].tolist() == pytest.approx(
+            expected
+        )
+
+
+def test_a_profiled_contrast_is_the_coefficient_of_the_recentred_model():
+    births = jl.datasets.birthwt()
+    found = jl.fit("low ~ smoke * age", births).contrast(
+        {"smoke": 1, "smoke:age": 30}, method="profile"
+    )
+    expected = jl.fit("low ~ smoke * I(age - 30)", births).conf_int("profile").loc["smoke"]
+    assert found[["lower", "upper"]].iloc[0].tolist() == pytest.approx(expected.tolist())
+
+
+def test_the_lasso_accepts_a_local_minimum_of_a_loss_that_is_not_convex():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 40))
+    y = rng.random(100) < 0.1 + 0.8 / (1 + np.exp(-3 * X[:, 0]))
+    coef = jl.fit(X, y, loss=functools.partial(lapsing, lapse=0.1), penalty=jl.L1(0.04)).coef
+    inner = 1 / (1 + np.exp(-coef.iloc[0] - X @ coef.iloc[1:]))
+    p = 0.1 + 0.8 * inner
+    slopes = X.T @ ((p - y) / (p * (1 - p)) * 0.8 * inner * (1 - inner)) / 100
+    kept = coef.iloc[1:].to_numpy() != 0
+    assert slopes[kept] == pytest.approx(-0.04 * np.sign(coef.iloc[1:][kept].to_numpy()))
+    assert np.abs(slopes[~kept]).max() < 0.04
