@@ -185,10 +185,10 @@ def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     # Φ(−t) = φ(t)/t · (1 − 1/t² + 3/t⁴ − 15/t⁶ + …)
     far = distance > (12 if jnp.result_type(distance) == jnp.float64 else 6)
     t = jnp.where(far, distance, 12)
-    k = jnp.arange(1, 19, dtype=t.dtype)
-    series = 1 + jnp.sum(jnp.cumprod(1 - 2 * k) * jnp.exp(-2 * k * jnp.log(t)[None]))
-    log_far = jnp.log(series / t) - (t * t + math.log(2 * math.pi)) / 2
-    return jnp.where(far, log_far, jnp.log(jnp.where(far, 1, tail))), jnp.log1p(-tail)
+    small = 1 / (t * t)
+    series = functools.reduce(lambda rest, k: 1 - k * small * rest, range(25, 0, -2), 1.0)
+    exponent = jnp.where(far, (t * t + math.log(2 * math.pi)) / 2, 0)
+    return jnp.log(jnp.where(far, series / t, tail)) - exponent, -log1p(tail / (1 - tail))
 
 
 def on_vectors(loss: jax.tree_util.Partial, shape: tuple[int, ...]) -> jax.tree_util.Partial:

@@ -55,6 +55,8 @@ class QuasiNewton:
         self.widest_move = (lengths.max() / self.precision) ** 0.5  # of any z, for a unit of u
         self.model, self.theta, self.hessian = model, theta, hessian
         self.objective = problem.objective
+        # At u = 0 every refit has the same residuals, so its gradient is one plain product.
+        self.scores = (residuals[:, None] * columns).reshape(-1, n).T.astype(np.float32, "C")
 
         # Each refit computes the Hessian of a sample of rows, and borrows that of the others from
         # the full data. Rows are picked by leverage, so that about 12 stand for every direction.
@@ -94,7 +96,7 @@ class QuasiNewton:
         """BFGS, and the share by which a borrowed Hessian may be wrong."""
         size, count, slack = len(self.theta), len(weights), 0.0
         ends, left, u = np.empty((size, count)), np.arange(count), np.zeros((size, count))
-        gradient = self._gradient(self.rough, u, tiles, totals)
+        gradient = self._from_sums(self._first_sums(weights), u, totals)
         # The inverse Hessian is I + Σ (step·halfᵀ + half·stepᵀ), which is never multiplied out.
         steps, halves = np.empty((2, ROUGH_STEPS, size, count))
         scaled, step = gradient, -gradient  # the inverse times the gradient, and the step taken
@@ -171,8 +173,15 @@ class QuasiNewton:
         return self.model.by_predictor(u.T @ self.axes.T)
 
     def _gradient(self, rows: TiledRows, u: np.ndarray, tiles: Any, totals: np.ndarray) -> Any:
+        return self._from_sums(rows.gradients(self._shifts(u), tiles), u, totals)
+
+    def _first_sums(self, weights: np.ndarray) -> np.ndarray:
+        step = max(2**17 // len(weights), 256)  # rows, whose weights then stay in the cache
+        parts = (slice(start, start + step) for start in range(0, len(self.scores), step))
+        return sum(weights[:, rows].astype(np.float32) @ self.scores[rows] for rows in parts)  # pyright: ignore
+
+    def _from_sums(self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray) -> np.ndarray:
         scaled, penalty = self.precision * self.axes.T, self.objective.penalty
-        sums = rows.gradients(self._shifts(u), tiles)
         gradient = scaled @ sums.reshape(len(sums), -1).T / totals
         if penalty is not None:
             theta = self.theta + (self.axes @ u).T

@@ -11,9 +11,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-SHORT, LONG = 1024, 8192  # rows: a call costs as much as about 3000 of them
+SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
 
 
@@ -57,31 +58,50 @@ def by_row(function: Callable[..., tuple], fixed: Any, *arrays: Any) -> tuple:
         return jax.vmap(functools.partial(function, fixed), -1, -1)(*arrays)
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
-    length = LONG if cells > 5 * SHORT and sum(widths) <= 6 else SHORT
+    length = LONG if cells > 7 * SHORT and sum(widths) <= 6 else SHORT
     if sum(widths) > 64:  # a group of rows, or very many classes
         length = max(2**15 >> sum(widths).bit_length(), 8)
-    packed, start = np.zeros((sum(widths), max(-(-cells // length), 1) * length)), 0
-    inputs = packed[:, :cells].reshape(len(packed), *batch, n).swapaxes(0, -2)
-    for array, width in zip(arrays, widths, strict=True):
-        inputs[..., start : start + width, :] = array
-        start += width
-
-    kernel = compiled(_over_tile(function, widths), fixed, length)
-    if cells <= length:
-        results = [np.asarray(part)[..., :cells] for part in kernel(packed)]
-    else:
-        tiles = [kernel(packed[:, i : i + length].copy()) for i in range(0, cells, length)]
-        results = [np.concatenate(parts, -1)[..., :cells] for parts in zip(*tiles, strict=True)]
     if batch:
-        results = [np.moveaxis(a.reshape(*a.shape[:-1], *batch, n), -2, 0) for a in results]
-    return tuple(results)
+        whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
+        arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
+    kernel = compiled(_over_tile(function, widths), fixed, length)
+
+    def run(start: int) -> tuple:
+        tile, count = np.empty((sum(widths), length)), min(length, cells - start)
+        np.concatenate([a[:, start : start + count] for a in arrays], out=tile[:, :count])
+        tile[:, count:] = 0
+        return kernel(tile)
+
+    results, shapes = run(0)
+    results = np.asarray(results)[:, :cells]
+    if cells > length:
+        first, results = results, np.empty((len(results), cells))
+        results[:, :length] = first
+        for start in range(length, cells, length):
+            results[:, start : start + length] = np.asarray(run(start)[0])[:, : cells - start]
+    parts, start = [], 0
+    for shape in shapes:
+        part = results[start : (start := start + math.prod(shape))].reshape(*shape, *batch, n)
+        parts.append(part.transpose(-2, *range(len(shape)), -1) if batch else part)
+    return tuple(parts)
+
+
+@jax.tree_util.register_static
+class _Shapes(tuple):
+    """Of one row's results."""
 
 
 @functools.cache
 def _over_tile(function: Callable[..., tuple], widths: tuple[int, ...]) -> Callable[..., tuple]:
-    """The arguments travel as one array, since each array that enters JAX has its own cost."""
+    """Arguments and results each travel as one array, since every array has its own cost."""
     edges = list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
-    return lambda fixed, tile: by_row(function, fixed, *(tile[a:b] for a, b in edges))
+
+    def over_tile(fixed: Any, tile: jax.Array) -> tuple:
+        parts = by_row(function, fixed, *(tile[a:b] for a, b in edges))
+        stacked = jnp.concatenate([part.reshape(-1, tile.shape[1]) for part in parts])
+        return stacked, _Shapes(part.shape[:-1] for part in parts)
+
+    return over_tile
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

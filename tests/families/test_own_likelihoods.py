@@ -58,7 +58,7 @@ def test_a_parameter_on_its_bound():
 
 def test_parameters_that_the_data_cannot_tell_apart():
     options = {"loss": lambda z, y, shift: jl.losses.logistic(z + shift, y)}
-    with pytest.raises(jl.DataError, match="'Intercept', 'shift'|'Intercept' and 'shift'"):
+    with pytest.raises(jl.DataError, match=r"'Intercept', 'shift'|'Intercept' and 'shift'"):
         jl.fit("low ~ lwt", BIRTHS, parameters={"shift": jl.Parameter()}, **options)
 
 
