@@ -95,18 +95,17 @@ def model_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
     if request.subset is not None:
         keywords["subset"] = match_case(decoded(request.subset), data.columns)
     event = None if request.event is None else decoded(request.event)
-    return keywords | {"event": event, "cov": request.cov}
+    levels = [decoded(level) for level in request.levels]
+    levels = [level.strip() for level in levels[0].split(",")] if len(levels) == 1 else levels
+    keywords |= {"levels": levels or None, "within": column(request, "within", data)}
+    return keywords | {"loss": request.loss, "event": event, "cov": request.cov}
 
 
 def family_keywords(request: Request, data: pd.DataFrame) -> dict[str, Any]:
     """What only `fit` takes."""
-    levels = [decoded(level) for level in request.levels]
-    levels = [level.strip() for level in levels[0].split(",")] if len(levels) == 1 else levels
     terms = [match_case(decoded(term), data.columns) for term in request.nonparallel]
     return {
-        "levels": levels or None,
         "nonparallel": terms or None,
-        "within": column(request, "within", data),
         "nodes": request.nodes,
         "fixed": {match_case(name, data.columns): value for name, value in request.held} or None,
     }

@@ -22,6 +22,7 @@ Formats = StrEnum("Formats", "text json csv markdown latex html")
 Losses = StrEnum(
     "Losses", "logistic softmax probit cloglog poisson ordinal ordinal_probit conditional"
 )
+TableLosses = StrEnum("TableLosses", "logistic ordinal conditional")
 Penalties = StrEnum("Penalties", "l1 l2 elasticnet firth")
 TablePenalties = StrEnum("TablePenalties", "firth")
 Intervals = StrEnum("Intervals", "wald profile percentile basic bca debiased")
@@ -53,6 +54,9 @@ Loss = Annotated[
         "The model: softmax for several classes, ordinal for ordered ones, conditional for matched "
         "sets, poisson for risk ratios. (1 | group) in the formula adds random effects."
     ),
+]
+TableLoss = Annotated[
+    TableLosses, _one_of("ordinal for ordered classes, conditional for matched sets.")
 ]
 Levels = Annotated[
     list[str] | None,

@@ -32,7 +32,6 @@ def run_fit(request: Request) -> None:
     fit_to = functools.partial(
         fit,
         formula,
-        loss=request.loss,
         penalty=_penalty(request),
         reference=None if request.reference is None else decoded(request.reference),
         max_steps=request.max_steps,
@@ -97,7 +96,6 @@ def run_many(request: Request) -> None:
         inputs.formula_for(request, data),
         data,
         by=inputs.column(request, "groups", data),
-        loss=request.loss,
         reference=None if request.reference is None else decoded(request.reference),
         **given,
     )

@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 from pathlib import Path
 
@@ -44,6 +45,18 @@ def test_conditional(result):
     r, options = FAMILIES["conditional"]["infert"], "--loss conditional --within stratum"
     assert result("infert", r["formula"], options + " --bootstrap 50")["se"] == approx(r["se"])
     assert result("infert", r["formula"], options + " --fixed induced=0")["coef"]["induced"] == 0
+
+
+def test_table(capsys):
+    for name, r, options, term in (
+        ("infert", FAMILIES["conditional"], "conditional --within stratum", "induced"),
+        ("housing", FAMILIES["ordinal"], "ordinal --levels Low,Medium,High --weights Freq", "Cont"),
+    ):
+        arguments = [str(DATA / f"{name}.csv"), r[name]["formula"], "--loss", *options.split()]
+        assert main(["table", *arguments, "--term", term, "--format", "json"]) == 0
+        line = json.loads(capsys.readouterr().out)["rows"][-1]
+        (coef,) = (value for key, value in r[name]["coef"].items() if key.startswith(term))
+        assert math.log(line["adjusted_odds_ratio"]) == approx(coef)
 
 
 def test_mixed(result, tmp_path, capsys):
