@@ -18,7 +18,7 @@ from jaxlogit.names import listing
 Needs = tuple[tuple[str, ...], ...]
 
 # What pandas, R and readr call row names that were saved as a column.
-_ROW_NAMES = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1|\s*")
+_ROW_NAMES = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1")
 
 
 class Table(Protocol):
@@ -54,6 +54,7 @@ class MemoryTable:
     def row_names(self) -> Sequence[str]:
         columns = self.columns
         names = [*filter(_ROW_NAMES.fullmatch, columns), *self.frame.attrs.get("row_names", ())]
+        names += [name for name in columns[:1] if not name.strip()]
         if columns[:1] == ["index"]:  # from reset_index or to_stata, unless it is a measurement
             first = self.frame.iloc[:, 0]
             names += ["index"] if first.dtype.kind in "iu" and first.is_unique else []

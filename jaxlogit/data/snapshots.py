@@ -35,7 +35,7 @@ def snapshot_beside(frame: pd.DataFrame, X: np.ndarray, columns: Sequence[str]) 
     """Where `columns` are X itself, which is the fit's own or is checked before each use."""
     if frame.size < COPY_BELOW_CELLS:
         return frame.copy()
-    is_other = ~frame.columns.isin(columns)
+    is_other = ~frame.columns.isin(list(columns))
     whole = {k: dtype for k, dtype in frame.dtypes.loc[~is_other].items() if dtype.kind in "biu"}
     own = pd.DataFrame(X, frame.index, pd.Index(columns), copy=False)
     own = own.astype(whole) if whole else own

@@ -6,7 +6,6 @@ Arrow converts a column of plain numbers. Any other is examined by its distinct 
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,14 +75,11 @@ def table_from_grid(
     refuse_totals(list(values.values()), index, source)
     table = pa.table(list(values.values()), list(map(str, names))).to_pandas(use_threads=False)
     table.columns, table.index = list(names.values()), index
-    written = {name: partial(_source, grid, j, rows, values[j]) for j, name in names.items()}
-    table.attrs = {"written": Written(index, written)}
+    places = {name: j for j, name in names.items()}
+    by_name = {name: values[j] for name, j in places.items()}
+    table.attrs = {"written": Written(index, by_name, lambda name: grid.column(places[name], rows))}
     table.attrs |= {k: v for k, v in [("row_names", row_names), ("numerals", numerals)] if v}
     return table
-
-
-def _source(grid: Grid, j: int, rows: np.ndarray, values: Any) -> tuple[Any, Any]:
-    return grid.column(j, rows), values
 
 
 def _columns(

@@ -18,6 +18,7 @@ pc: Any = pyarrow.compute  # its functions are made on import, out of a type che
 
 TEXT = pa.large_string()
 _TOP_ROWS = 200
+_RULE = re.compile(r"[-=+: ]*(---|===)[-=+: ]*")  # drawn under the header of a printed table
 _LOOKALIKES = {0xA0: " ", 0x200B: "", 0xFEFF: ""} | {
     ord(letter) + 0xFEE0: letter for letter in string.ascii_letters + string.digits + "."
 }
@@ -78,6 +79,8 @@ def find_table(grid: Grid, source: str) -> Layout:
         raise empty(source)
     top = _header_row(grid, rows[:_TOP_ROWS], counts)
     header, rows = grid.rows(top), rows[rows > top]
+    if len(rows) and _RULE.fullmatch("".join(grid.rows(rows[0]))):
+        rows = rows[1:]
     if counts.max() > 1:
         rows = _without_repeats(grid, _without_notes(grid, rows, counts), header)
     if not len(rows):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from jaxlogit.errors import DataError
 from jaxlogit.names import require_distinct
@@ -24,7 +25,7 @@ class _File(NamedTuple):
     columns: tuple[str, ...]
     partition: dict[str, Any]  # from directories such as year=2024
     version: tuple[int, int]
-    index: tuple[str, ...] = ()  # the columns that pandas saved its index in
+    row_names: list[str]  # the columns that pandas saved its index in
 
 
 class ParquetFiles:
@@ -53,7 +54,7 @@ class ParquetFiles:
 
     @property
     def row_names(self) -> list[str]:
-        return [name for file in self._files for name in file.index]
+        return [name for file in self._files for name in file.row_names]
 
     @classmethod
     def from_path(cls, path: PathLike) -> "ParquetFiles":
@@ -98,8 +99,6 @@ class ParquetFiles:
 
 def from_arrow(table: Any, split_blocks: bool = False) -> pd.DataFrame:
     """`to_pandas`, but long integers beside a gap do not become floats, where they would merge."""
-    import pyarrow as pa
-
     numbered = table.rename_columns(list(map(str, range(table.num_columns))))  # names may repeat
     frame = numbered.to_pandas(split_blocks=split_blocks, ignore_metadata=True, use_threads=False)
     nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
@@ -155,7 +154,6 @@ def _partitions(roots: dict[Path, Path]) -> list[dict[str, Any]]:
     base = Path(os.path.commonpath(list(roots.values())))
     if not any("=" in str(path.parent.relative_to(base)) for path in roots):
         return [{} for _ in roots]
-    import pyarrow as pa
     import pyarrow.dataset as ds
 
     def keys(partitioning: Any) -> list[dict[str, Any]]:
@@ -182,7 +180,6 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 def _describe(path: Path, partition: dict[str, Any]) -> _File:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
@@ -192,7 +189,7 @@ def _describe(path: Path, partition: dict[str, Any]) -> _File:
         raise DataError(f"{path} cannot be read as Parquet: {error}") from error
     partition = {name: value for name, value in partition.items() if name not in schema.names}
     columns = (*schema.names, *partition)
-    return _File(path, n_rows, columns, partition, _version(path), tuple(saved_index(schema)))
+    return _File(path, n_rows, columns, partition, _version(path), saved_index(schema))
 
 
 def _require_readable(file: _File, columns: Sequence[str]) -> None:
@@ -204,7 +201,6 @@ def _require_readable(file: _File, columns: Sequence[str]) -> None:
 
 
 def _read(file: _File, columns: Sequence[str], batch_rows: int) -> Iterator[Any]:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     stored = [name for name in columns if name not in file.partition]
@@ -221,8 +217,6 @@ def _read(file: _File, columns: Sequence[str], batch_rows: int) -> Iterator[Any]
 
 
 def _joined(tables: Sequence[Any], last: _File) -> Any:
-    import pyarrow as pa
-
     try:
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:

@@ -19,6 +19,7 @@ _TOTAL = (
 # These also name real groups, such as a combined treatment, so the sums must bear them out.
 _EVERYONE = r"^\(?(?:all|overall|combined|pooled|both|every\w+|entire|whole|alle|insgesamt|tous)\b"
 _LABEL_COLUMNS = 5  # a row's label stands on the left
+_SUMMED_ROWS = 10_000  # a longer table of numbers is no report with subtotals
 
 
 def refuse_totals(columns: list[Any], index: pd.Index, source: str) -> None:
@@ -59,6 +60,10 @@ def _totals(texts: list[Any], numbers: list[Any]) -> Iterator[int]:
                 others = set(distinct.drop_null().to_pylist()) - set(suspects.to_pylist())
                 if own_gaps.any() or all(map(is_number, others)):
                     yield int(rows.argmax())
+    # A subtotal's label can be a gap among numbers too. One such row alone may add up by chance.
+    for is_blank in np.isnan(values[:, :_LABEL_COLUMNS]).T if len(values) <= _SUMMED_ROWS else ():
+        if is_blank.sum() > 1 and _summed(values, is_blank, is_blank).sum() > 1:
+            yield int(is_blank.argmax())
     # With no label to go by: small counts add up by chance, and so do doses of 10, 20 and 30.
     last, above = values[-1], values[:-1]
     could_be = (np.abs(last) >= 10) & (last != 2 * above[-1] - above[-2]) & (last != above[-1])

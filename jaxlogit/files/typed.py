@@ -3,7 +3,6 @@
 import io
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,20 +39,21 @@ def read_typed(
         raise DataError(f"There is no table in {name}: it has no rows.")
     attrs, names = table.attrs, tidy_names(map(str, table.columns))
     table.attrs, table.index = {}, pd.RangeIndex(1, len(table) + 1)
-    columns, written = [], {}
-    for tidy, (label, column) in zip(names, table.items(), strict=True):
-        columns.append(_column(column, labels.get(label, {}), gaps))
-        if gaps is not None:
-            written[tidy] = partial(_marks, column, columns[-1])
+    columns = [_column(column, labels.get(label, {}), gaps) for label, column in table.items()]
+    if gaps is not None:  # The warning about dropped rows names the marks.
+        pairs = zip(names, (column for _, column in table.items()), columns, strict=True)
+        lost = {name: (a, b) for name, a, b in pairs if b.count() < a.count()}
+        values = {name: pa.array(read) for name, (_, read) in lost.items()}
+        attrs["written"] = Written(table.index, values, lambda name: _cells(*lost[name]))
     table = pd.DataFrame(dict(enumerate(columns))).set_axis(names, axis=1)
-    table.attrs = attrs | ({"written": Written(table.index, written)} if written else {})
+    table.attrs = attrs
     return table
 
 
-def _marks(stored: Any, read: Any) -> tuple[Any, Any]:
-    """The cells and values for `Written`, which differ only where `missing` made a gap."""
-    cells = stored.where(read.isna(), read.astype(object)).astype("string").fillna("")
-    return pa.array(cells.str.removesuffix(".0")), pa.array(read)
+def _cells(stored: Any, read: Any) -> Any:
+    """The values as text, with the mark wherever `missing` made a gap."""
+    cells = stored.astype(object).where(read.isna(), read.astype(object)).astype("string")
+    return pa.array(cells.fillna("").str.removesuffix(".0"))
 
 
 def _read_parquet(content: bytes) -> pd.DataFrame:

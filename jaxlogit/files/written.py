@@ -15,9 +15,8 @@ from jaxlogit.errors import DataError
 class Written(dict[str, Any]):
     """To pandas an empty dict, so that a frame is copied, joined and saved without the cells."""
 
-    def __init__(self, rows: pd.Index, columns: dict[str, Callable[[], tuple[Any, Any]]]) -> None:
-        self.rows = rows
-        self.columns = columns  # each gives Arrow arrays of its cells, and of their values
+    def __init__(self, rows: pd.Index, values: dict[str, Any], cells: Callable[[str], Any]) -> None:
+        self.rows, self.values, self.cells = rows, values, cells  # Arrow arrays, by column
 
     def __deepcopy__(self, memo: Any) -> "Written":
         return self
@@ -28,14 +27,29 @@ class Written(dict[str, Any]):
 
 def _source(column: pd.Series) -> pd.DataFrame | None:
     """The `cell` and `value` in each row of the file that `column` came from."""
-    written, name = column.attrs.get("written"), str(column.name)
-    if not isinstance(written, Written) or name not in written.columns:
+    written = column.attrs.get("written")
+    if not isinstance(written, Written):
         return None
-    cells, values = (array.to_pandas().array for array in written.columns[name]())
+    name = str(column.name) if column.name in written.values else _first_name(column, written)
+    if name is None:
+        return None
+    cells, values = (a.to_pandas().array for a in (written.cells(name), written.values[name]))
     return pd.DataFrame({"cell": cells, "value": values}, written.rows)
 
 
-def _own_cells(column: pd.Series, source: pd.DataFrame) -> Any:
+def _first_name(column: pd.Series, written: Written) -> str | None:
+    """A column of numbers that was renamed is known by its first values."""
+    top = column.iloc[:200].dropna()
+    if top.empty or top.dtype.kind not in "iuf":
+        return None
+    places, own = written.rows.get_indexer(top.index).clip(0), top.tolist()
+    for name, values in written.values.items():
+        if values[: len(own)].to_pylist() == own or values.take(places).to_pylist() == own:
+            return name
+    return None
+
+
+def _own_cells(column: Any, source: Any) -> Any:
     """The cells of the column's rows, unless its values or its order have been changed."""
     by_label = source.reindex(column.index) if column.index.dtype.kind == "i" else source[:0]
     for rows in (by_label, source):  # by position, after reset_index

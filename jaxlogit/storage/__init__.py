@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 PICKLE_FORMAT = 2
 
@@ -25,10 +25,10 @@ class Stored:
         return restore, (PICKLE_FORMAT, records.flatten(self, records.FORMS))
 
     # A copy stays in this process, so it keeps the columns that a pickle leaves out.
-    def __copy__(self: Any) -> Self:
+    def __copy__(self: Any) -> Any:
         return dataclasses.replace(self)
 
-    def __deepcopy__(self: Any, memo: dict) -> Self:
+    def __deepcopy__(self: Any, memo: dict) -> Any:
         names = [field.name for field in dataclasses.fields(self) if field.name != "_fitted"]
         parts = {name: copy.deepcopy(getattr(self, name), memo) for name in names}
         return dataclasses.replace(self, **parts)

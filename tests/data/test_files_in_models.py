@@ -148,3 +148,23 @@ ANSWERS = "".join(f"{['Yes', 'No', 'No'][i % 3]},{['East', 'West'][i % 2]}\n" fo
 def test_a_fault_in_the_table_is_named_as_the_cause(content, formula, cause):
     with pytest.raises((jl.DataError, jl.SeparationError), match=cause):
         jl.fit(formula, read(content))
+
+
+def test_codes_stay_apart_in_a_column_that_was_renamed():
+    table = table_of(["250.1", "250.10", "401.9"]).rename(columns=str.upper)
+    assert len(jl.fit("Y ~ C(A)", table).coef) == len(jl.fit("Y ~ C(A)", table[::-1]).coef) == 3
+
+
+def test_only_a_first_column_without_a_name_is_row_names():
+    assert len(jl.fit("low ~ .", BIRTHS.rename(columns={"age": ""})).coef) == 4
+    assert len(jl.fit("low ~ .", BIRTHS.reset_index(names="")).coef) == 4
+
+
+@pytest.mark.parametrize("text", ["a   b\n--- ---\n1   2\n", "| a | b |\n|---|--:|\n| 1 | 2 |\n"])
+def test_a_rule_under_the_header_is_no_row(text):
+    assert read(text).to_dict("list") == {"a": [1], "b": [2]}
+
+
+def test_subtotals_whose_only_label_is_a_gap_among_numbers_are_refused():
+    with pytest.raises(jl.DataError, match=r"Row 4 .* totals"):
+        read("dose,run,k,n\n1,1,1,10\n1,2,2,12\n1,,3,22\n5,1,4,9\n5,2,3,8\n5,,7,17\n")

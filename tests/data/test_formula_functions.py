@@ -41,6 +41,26 @@ def test_formulas_from_r_give_its_fit_and_predict_from_a_series(formula):
     assert_allclose(fit.predict_proba(BIRTHS.iloc[7]), fit.predict_proba()[7:8])
 
 
+@pytest.mark.parametrize(
+    ("condition", "holds"),
+    [
+        ("smoke == 1 & older", (BIRTHS.smoke == 1) & (BIRTHS.age > 22)),
+        ("older | lwt > 150 & ui != 1", (BIRTHS.age > 22) | (BIRTHS.lwt > 150) & (BIRTHS.ui == 0)),
+        ("!race == 'white' & race != 'a|b'", BIRTHS.race != "white"),
+        ("older.map(lambda v: not v)", BIRTHS.age <= 22),
+    ],
+)
+def test_conditions_bind_as_in_r(condition, holds):
+    births = BIRTHS.assign(older=BIRTHS.age > 22, holds=holds)
+    assert_allclose(
+        jl.fit(f"low ~ I({condition})", births).coef, jl.fit("low ~ holds", births).coef
+    )
+
+
+def test_in_nests_a_term_without_adding_the_outer_one():
+    assert list(jl.fit("low ~ age %in% smoke", BIRTHS).coef.index) == ["Intercept", "smoke:age"]
+
+
 def test_an_offset_in_the_formula_is_held_fixed():
     fit = jl.fit("low ~ lwt + offset(log(lwt))", BIRTHS)
     assert np.isnan(fit.predict_proba({"lwt": [100, None]})).tolist() == [False, True]

@@ -10,7 +10,8 @@ MAX_TERMS = 50_000  # the Hessian of so many would take 20 GB
 # Each term's factors in order, by the set of them as bits. The intercept has none.
 Terms = dict[int, tuple[str, ...]]
 
-_PIECE = re.compile(r"""\s*(?:(?P<word>[\w.]+)|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|%in%|\*\*|\S)""")
+STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_PIECE = re.compile(rf"\s*(?:(?P<word>[\w.]+)|{STRING}|%in%|\*\*|\S)")
 
 
 def tokens_of(text: str) -> Iterator[str]:
@@ -72,7 +73,7 @@ class Expansion:
                 common: Terms = {0: ()}
                 for key, term in outer.items():
                     common = _cross(common, {key: term})
-                terms = _union(outer, _cross(common, inner))
+                terms = _union({} if sign == "%in%" else outer, _cross(common, inner))
         return terms
 
     def _interaction(self) -> Terms:
