@@ -68,7 +68,7 @@ def table(n, rng):
         + rng.logistic(size=n)
     )
     outcomes = {"y": (z > 0.5) * 1, "grade": np.digitize(z, [-1, 0.5, 2])}
-    others = {"arm": arm, "group": group, "site": site, "w": rng.lognormal(0, 0.5, n)}
+    others = {"arm": arm, "home": group, "site": site, "w": rng.lognormal(0, 0.5, n)}
     return pd.DataFrame(X).add_prefix("x").assign(**outcomes, **others)
 
 
@@ -146,16 +146,16 @@ formula_fit(
 formula_fit(
     "conditional",
     MEDIUM,
-    r=f"clogit({FORMULA} + strata(group), d)",
+    r=f"clogit({FORMULA} + strata(home), d)",
     package="survival",
     loss="conditional",
-    within="group",
+    within="home",
 )
 formula_fit(
     "a random intercept, against Laplace",
     (600, 4000),
-    f"{FORMULA} + (1 | group)",
-    r=f"glmer({FORMULA} + (1 | group), d, binomial)",
+    f"{FORMULA} + (1 | home)",
+    r=f"glmer({FORMULA} + (1 | home), d, binomial)",
     package="lme4",
 )
 formula_fit(
@@ -214,9 +214,9 @@ after_a_fit(
     "validate",
     MEDIUM,
     lambda fit, d: fit.validate(200),
-    r=f"validate(lrm({FORMULA}, d, x = TRUE, y = TRUE), B = 20)",
+    r=f"validate(lrm({FORMULA}, d, x = TRUE, y = TRUE), B = 10)",
     package="rms",
-    share=0.1,
+    share=0.05,
 )
 after_a_fit(
     "save and load",
@@ -342,7 +342,7 @@ path(
 path("wide (the size is its columns)", (600, 4000), lambda p, rng: (rng.integers(120, 240), p))
 
 
-@feature("a weak elastic net on collinear columns", 300, 2000)
+@feature("a weak elastic net on collinear columns", 300, 700)
 def collinear(n, rng):
     hidden = rng.normal(size=(n, 8))
     X = hidden[:, np.arange(min(n // 6, 500)) % 8]

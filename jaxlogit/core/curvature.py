@@ -199,4 +199,6 @@ def _conjugate_gradients(hessian: Products, rhs: np.ndarray, free: np.ndarray) -
     scaled, most = rhs / hessian.rough_diagonal, 10 * rhs.shape[-1]
     size = dot(rhs, scaled)
     start = _Descent(np.zeros_like(rhs), rhs, scaled, size, np.full(size.shape, most)[()])
-    return repeat(unfinished, step, start, accuracy(hessian) ** 2 * size, hessian, free).solution
+    # `size` is near what the step would gain. While that is large, the quadratic itself is rough.
+    enough = np.clip(size**0.5, accuracy(hessian) ** 2, 0.1) * size
+    return repeat(unfinished, step, start, enough, hessian, free).solution

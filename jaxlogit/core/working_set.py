@@ -19,6 +19,7 @@ from jaxlogit.core.status import RUNNING, Status
 from jaxlogit.runtime.threads import batches
 
 _NEAR = 0.98  # of the gradient at which a coefficient leaves zero
+_ROUGH = 0.1  # the tolerance while the columns are changing
 _MOST_FORMED = 2500  # coefficients
 _USUAL_PRODUCTS = 50  # for a step, unless the columns are nearly collinear
 
@@ -40,14 +41,19 @@ def minimize(
     """As `newton.minimize`, but the result has no Hessian."""
     is_stiff = False
 
+    n_rows = sum(rows.y.shape[-1] for rows in objective.blocks)
+
     def among(columns: np.ndarray, objective: Objective, coef: np.ndarray, *limits: Any) -> tuple:
         nonlocal is_stiff
         union, size = np.unique(columns), columns.shape[-1] * coef.shape[-1] // _width(objective)
         narrow, places = _narrowed(objective, union, coef.shape[-1])
         most = _products_to_a_hessian(objective, size, len(places), coef.size // coef.shape[-1])
-        if most == np.inf or (most > _USUAL_PRODUCTS and not is_stiff):
+        usual = _USUAL_PRODUCTS / (8 if limits[1] == _ROUGH and coef.ndim == 1 else 1)
+        if most == np.inf or (most > usual and not is_stiff):
             try:
-                evaluate = functools.partial(expand_by_products, most=2 * most)
+                evaluate = functools.partial(
+                    expand_by_products, most=max(2 * most, _USUAL_PRODUCTS)
+                )
                 return _solved(narrow, coef, places, *limits, None, evaluate)
             except TooManyProducts:
                 is_stiff = True
@@ -62,14 +68,12 @@ def minimize(
             )
             return _solved(part, coef[some], places[within], *limits)
 
-        n_rows = sum(rows.y.shape[-1] for rows in objective.blocks)
         parts = map(formed, batches(len(coef), 16 * size * (n_rows + 2 * size)))
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     def step(state: newton.State, objective: Objective) -> newton.State:
-        columns, is_roomy = _candidates(objective, state.point, state.here.gradient)
-        is_rough = not is_roomy.all()  # while columns wait for room, precision would be wasted
-        limits = max_steps - state.n_steps.min() - 1, 0.1 if is_rough else tolerance
+        columns, is_rough = _candidates(objective, state.point, state.here.gradient, n_rows)
+        limits = max_steps - state.n_steps.min() - 1, _ROUGH if is_rough else tolerance
         point, outside, n_steps, status = among(columns, objective, state.point, *limits)
 
         here, n_steps = expand(objective, point, 1), state.n_steps + n_steps + 1
@@ -106,8 +110,8 @@ def _solved(narrow: Objective, coef: np.ndarray, places: np.ndarray, *options: A
     return point, outside, end.n_steps, end.status
 
 
-def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray) -> tuple:
-    """As many columns for each member, and whether all that want to enter are among them.
+def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray, n_rows: int) -> tuple:
+    """As many columns for each member, and whether so many want in that precision would be wasted.
 
     The model at most doubles, so that it seldom outgrows the rank of a wide X. A batch starts near
     its solutions, and needs less room.
@@ -122,9 +126,11 @@ def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray) ->
     pull[in_model(coef, l1, free)] = np.inf
     pull = by_column(pull if free.all() else np.where(free, pull, 0))
     pull[..., 0] = np.inf  # it may be the intercept, which centres the others
-    inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1, _NEAR))
-    count = np.minimum(near, inside + np.maximum(inside // coef.ndim, 64)).max()
-    return np.sort(np.argpartition(pull, width - count)[..., width - count :]), wanting <= count
+    inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1.001, _NEAR))
+    room = np.maximum(inside // coef.ndim, max(min(width, 4 * n_rows) // 64, 64))
+    count = np.minimum(near, inside + room).max()
+    is_rough = np.any(wanting > (count if coef.ndim > 1 else 1.02 * inside + 16))
+    return np.sort(np.argpartition(pull, width - count)[..., width - count :]), bool(is_rough)
 
 
 def _narrowed(objective: Objective, columns: np.ndarray, size: int) -> tuple[Objective, np.ndarray]:

@@ -61,7 +61,11 @@ class Centred:
         own = columns[self._first :] - self._first
         if is_sparse(self.X):
             X = self.X[:, own]
-            return Centred(X, basis) if 8 * X.nnz < math.prod(X.shape) else Dense(basis.columns(X))
+            return (
+                Centred(X, basis)
+                if math.prod(X.shape) > min(8 * X.nnz, 2**20)
+                else Dense(basis.columns(X))
+            )
         return Dense(
             basis.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
         )

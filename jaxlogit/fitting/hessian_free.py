@@ -19,10 +19,9 @@ from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import is_sparse, spaced_rows
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, rows_of, set_up
-from jaxlogit.fitting.solve import FIRST_STEPS, Solved, first_guess
+from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, Solved, first_guess
 from jaxlogit.runtime.threads import serial_blas
 
-_LAST_STEP = 1e-6  # it leaves an error of about a twentieth of itself
 _SMALL = 100  # coefficients: a Hessian of fewer costs only a few passes
 
 
@@ -42,12 +41,12 @@ def solve(model: Model, block: Block, init: np.ndarray | None) -> Solved | None:
     with serial_blas(), contextlib.suppress(TooManyProducts):
         if size > width + 1 and size**2 < 100 * n and not is_sparse(block.X):
             theta = newton.minimize(objective, theta, 10, 0.03, _rough_hessian(problem, theta)).coef
-            end = newton.minimize(objective, theta, 60, _LAST_STEP, _rough_hessian(problem, theta))
+            end = newton.minimize(objective, theta, 60, CONFIRMED, _rough_hessian(problem, theta))
         else:
             # Twice the products that cost as much as a Hessian.
             most = 20 + size**2 * (block.X.size / width + size) / (8 * block.X.size + 1e6)
             evaluate = functools.partial(expand_by_products, most=most)
-            end = newton.minimize(objective, theta, FIRST_STEPS, _LAST_STEP, None, evaluate)
+            end = newton.minimize(objective, theta, FIRST_STEPS, CONFIRMED, None, evaluate)
         return None if end.status else Solved(problem, end)
     return None
 
