@@ -1,5 +1,6 @@
 """Split delimited or aligned text into a grid of cells."""
 
+import codecs
 import itertools
 import re
 import statistics
@@ -13,8 +14,11 @@ from jaxlogit.errors import DataError
 from jaxlogit.files.layout import TEXT, Grid, empty, pc
 from jaxlogit.files.numerals import is_number
 
-# A table holds too few words to tell code pages apart, so only the commonest one competes.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_BYTE_ORDER_MARKS = [
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf_32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf_16"),
+    (codecs.BOM_UTF8, "utf_8"),
+]
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _SNIFFED_LINES, _SNIFFED_BYTES = 60, 2**18
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -50,23 +54,17 @@ def split_text(content: bytes, name: str, separator: str | None, encoding: str |
 
 
 def _as_utf8(content: bytes, name: str, encoding: str | None) -> bytes:
-    data: bytes | None = content
-    if encoding is not None:
+    marked = next((code for mark, code in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
+    data = content if encoding is None and content.isascii() else None
+    # A table holds too few words to tell code pages apart, so only the commonest one is tried.
+    for code in [encoding or marked] if encoding or marked else ["utf_8", "cp1252"]:
         try:
-            data = content.decode(encoding).encode()
+            data = data or content.decode(str(code)).encode()
         except LookupError:
             raise DataError(f'Unknown encoding {encoding!r}. Try "utf-8" or "cp1252".') from None
         except UnicodeError:
-            raise DataError(f"Cannot read {name} as {encoding}. Give another encoding.") from None
-    elif not content.isascii():
-        from charset_normalizer import from_bytes
-
-        # Scoring how much a table reads like prose would reject valid UTF-8 such as "≥65".
-        unscored: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": 10.0}
-        match = from_bytes(
-            content, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **unscored
-        ).best()
-        data = None if match is None else str(match).encode()
+            if encoding:
+                raise DataError(f"Cannot read {name} as {code}. Give another encoding.") from None
     if data is None or b"\0" in data:
         raise DataError(
             f"Cannot read {name}: it is not a CSV, TSV, Excel, Parquet, Stata, SPSS or SAS table. "
