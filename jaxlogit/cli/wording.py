@@ -19,7 +19,8 @@ _PHRASES = {
     r"method='percentile'": "--interval percentile",
     r"pass intercept=False": "add '- 1' to the formula",
     r"offset=, a column's name or an array": "--offset COLUMN",
-    r" or make (?:it a|the column a pandas) Categorical": "",
+    r",? or make (?:it a|the column an? \w+) Categorical": "",
+    r"\bjl\.fit\b(?!\()": "jaxlogit fit",
     r"Convert it, as with pandas\.to_numeric": "Save it as numbers",
     r" or, with an optax optimizer, change the learning rate": "",
     r"\blabels(?= has )": "--label",
@@ -50,9 +51,8 @@ def as_typed(message: str, command: str = "fit") -> str:
         keyword, value = match["keyword"], match["value"]
         if keyword is None:
             return match[0]
-        option = (
-            "jaxlogit fit --loss" if (keyword, command) == ("loss", "table") else f"--{keyword}"
-        )
+        only_in_fit = keyword == "loss" and not re.search("ordinal.$|conditional", value or "")
+        option = "jaxlogit fit " * (only_in_fit and command == "table") + f"--{keyword}"
         if value is None:
             return option
         text = ast.literal_eval(value) if value.startswith(("'", '"')) else value

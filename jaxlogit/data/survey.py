@@ -4,6 +4,7 @@ Rows that are outside the subset, or incomplete, are not fitted. But they might 
 so they still count among the units that were drawn from their stratum.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,13 +16,14 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Strata
 from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.formulas.conditions import check_sought, sought_values, syntax_tree
 from jaxlogit.data.formulas.parsing import parse
 from jaxlogit.data.matrices import as_matrix
 from jaxlogit.data.per_row import as_series, column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.names import listing
+from jaxlogit.names import listing, replace_names
 
 _PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster", "within")
 
@@ -111,9 +113,23 @@ class _Rows:
         return known
 
 
+def _check_values(condition: str, frame: pd.DataFrame) -> None:
+    aliases = {name: f"_column{j}_" for j, name in enumerate(frame.columns)}
+    names = {alias: name for name, alias in aliases.items()}
+    with contextlib.suppress(SyntaxError):  # pandas reports it
+        tree = syntax_tree(replace_names(condition, lambda name, _: aliases.get(name)))
+        for alias, sought in sought_values(tree):
+            if alias in names:
+                column = frames.column_of(frame, names[alias]).dropna()
+                kind = frames.kind_of(column)
+                if kind == "label" or (kind == "number" and isinstance(sought.value, str)):
+                    check_sought("subset", names[alias], sought.value, column.unique().tolist())
+
+
 def _evaluated(condition: str, frame: pd.DataFrame) -> Any:
     """On nullable types, in which `x != 1` is unknown where x is."""
     read = frame.loc[:, [str(name) in condition for name in frame.columns]]
+    _check_values(condition, read)
     unordered = [k for k, dtype in read.dtypes.items() if getattr(dtype, "ordered", True) is False]
     read = read.astype(dict.fromkeys(unordered, object)).convert_dtypes()
     try:

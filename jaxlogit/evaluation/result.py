@@ -168,6 +168,7 @@ class Evaluation:
         rows = [("", "estimate", f"{100 * self.level:g}% interval", "")]
         for name, (value, lower, upper) in self._figures.items():
             title, remark = _SHOWN[name]
+            value = 0.0 if abs(value) < 1e-6 * (upper - lower) else value  # as on the fitted rows
             limits = "" if np.isnan(lower) else f"{lower:#.4g} to {upper:#.4g}"
             rows.append((title, f"{value:#.4g}", limits, remark.format(METHODS[self.auc_method])))
         return rows

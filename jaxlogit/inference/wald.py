@@ -51,7 +51,7 @@ def joint_test(
     if not df > 0:
         return JointTest(np.nan, q, np.nan, np.nan)
     statistic = squared_length(values, root)
-    return JointTest(statistic, q, fdtrc(q, df, scale * statistic / q), df)
+    return JointTest(statistic, q, fdtrc(q, df, scale * statistic / q), df if df < 1e8 else np.inf)
 
 
 def squared_length(values: np.ndarray, root: np.ndarray) -> float:

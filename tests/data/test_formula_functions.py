@@ -46,7 +46,7 @@ def test_formulas_from_r_give_its_fit_and_predict_from_a_series(formula):
     [
         ("smoke == 1 & older", (BIRTHS.smoke == 1) & (BIRTHS.age > 22)),
         ("older | lwt > 150 & ui != 1", (BIRTHS.age > 22) | (BIRTHS.lwt > 150) & (BIRTHS.ui == 0)),
-        ("!race == 'white' & race != 'a|b'", BIRTHS.race != "white"),
+        ("!race == 'white' & race + '|' != 'black|'", BIRTHS.race == "other"),
         ("older.map(lambda v: not v)", BIRTHS.age <= 22),
     ],
 )
@@ -55,6 +55,47 @@ def test_conditions_bind_as_in_r(condition, holds):
     assert_allclose(
         jl.fit(f"low ~ I({condition})", births).coef, jl.fit("low ~ holds", births).coef
     )
+
+
+TEXTS = BIRTHS.assign(
+    visits=BIRTHS.ftv.clip(upper=2).astype(str).replace("2", "2+"),
+    flag=np.where(BIRTHS.smoke, "TRUE", "FALSE"),
+)
+
+
+@pytest.mark.parametrize(
+    ("on_text", "on_numbers"),
+    [
+        ("I(visits == 1 | ui == 1)", "I(ftv == 1 | ui == 1)"),
+        ("I(visits.isin(c(0, 1)))", "I(ftv < 2)"),
+        ("I(flag == TRUE)", "smoke"),
+        ("ifelse(flag, age, 0)", "smoke:age"),
+        ("I(!flag & age > 20)", "I(smoke == 0 & age > 20)"),
+    ],
+)
+def test_conditions_on_text_mean_what_they_say(on_text, on_numbers):
+    assert_allclose(*(jl.fit(f"low ~ {term}", TEXTS).coef for term in (on_text, on_numbers)))
+
+
+@pytest.mark.parametrize(
+    ("term", "subset", "message"),
+    [
+        ("ifelse(race, age, 0)", None, "as true or false"),
+        ("I(smoke == '1' | age > 30)", None, "without quotes"),
+        ("I(race != 'White')", None, "which holds 'white'"),
+        ("age", "visits != 1 & age > 15", "which holds '1'"),
+        ("age", "`smoke` not in ['1']", "which holds 1"),
+        ("age", "flag != True", "which holds 'TRUE'"),
+    ],
+)
+def test_a_comparison_that_cannot_hold_is_refused(term, subset, message):
+    with pytest.raises(jl.DataError, match=message):
+        jl.fit(f"low ~ {term}", TEXTS, subset=subset)
+
+
+def test_a_subset_names_a_label_that_no_row_has():
+    with pytest.warns(jl.DataWarning, match="'wite' in 'race', but no row"):
+        jl.fit("low ~ age", BIRTHS, subset="race != 'wite'")
 
 
 def test_in_nests_a_term_without_adding_the_outer_one():

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.complete_rows import CompleteRows, Needs, is_complete
+from jaxlogit.data.formulas.conditions import check_sought, sought_values
 from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.data.formulas.transforms import CATEGORIES, STATEFUL, functions
 from jaxlogit.data.frames import (
@@ -21,7 +22,7 @@ from jaxlogit.data.frames import (
     kind_of,
     require_columns,
 )
-from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.data.levels import Levels, Tally, truth_of
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.memory import refuse_identifier
 
@@ -107,6 +108,7 @@ class Expression:
         tree = ast.parse(self.code, mode="eval")
         numeric = frozenset(c for c in self.columns if kind_of(rows.sample(c)) == "number")
         typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows))
+        typed = typed._respelled(rows)
         if not any(map(_is_stateful, ast.walk(tree))):
             # Most expressions summarise nothing, and then a stream need not load whole columns.
             trial = typed._learn_from(rows.first_chunk, None)
@@ -134,6 +136,23 @@ class Expression:
             dtype = pd.CategoricalDtype(levels.labels, sample.cat.ordered) if declared else None
             texts[name] = _Text(levels, dtype)
         return texts
+
+    def _respelled(self, rows: CompleteRows) -> "Expression":
+        """Make smoke == "yes" hold for every spelling of yes, and kids == 1 for the text "1"."""
+        tree = ast.parse(re.sub(r"(?<=[=!]= )(TRUE|FALSE)\b", lambda m: m[0].title(), self.code))
+        for alias, sought in sought_values(tree):
+            name = self.aliases.get(alias, "")
+            if text := self.texts.get(name):
+                if (code := text.levels.position(sought.value)) is None:
+                    check_sought(self.name, name, sought.value, text.levels.labels)
+                else:
+                    sought.value = text.levels.labels[code]
+            elif name in self.numeric and isinstance(sought.value, str):
+                raise DataError(
+                    f"{self.name} looks for the text {sought.value!r} in {name!r}, which holds "
+                    f"numbers such as {rows.sample(name).iloc[0]}. Write a number, without quotes."
+                )
+        return replace(self, code=ast.unparse(tree))
 
     def _learn_from(self, frame: pd.DataFrame, counts: np.ndarray | None) -> "Expression":
         if counts is not None:
@@ -218,6 +237,8 @@ class _Learner(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
+        if ast.unparse(node.func) in ("ifelse", "np.where") and node.args:
+            node.args[0] = self._as_condition(node.args[0])
         if _is_stateful(node):
             node.keywords.append(ast.keyword("_state", self._remembered({})))
             counts = ast.keyword("_counts", ast.Name("_counts"))
@@ -251,30 +272,34 @@ class _Learner(ast.NodeTransformer):
                 "Compute that value first, and write it into the formula."
             ) from None
 
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        """Make smoke == "yes" hold for the label that all spellings of yes became."""
-        self.generic_visit(node)
-        sides = [node.left, *node.comparators]
-        for alias, name in self.expression.aliases.items():
-            text = self.expression.texts.get(name)
-            if text is not None and any(_is_name(side, [alias]) for side in sides):
-                for side in sides:
-                    if isinstance(side, ast.Constant) and isinstance(side.value, str):
-                        code = text.levels.position(side.value)
-                        side.value = side.value if code is None else text.levels.labels[code]
-        return node
-
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, (ast.Add, ast.Sub)):
             node.left = _as_count(node.left)
+        elif isinstance(node.op, (ast.BitAnd, ast.BitOr)):
+            node.left, node.right = self._as_condition(node.left), self._as_condition(node.right)
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, ast.USub):
             node.operand = _as_count(node.operand)
+        elif isinstance(node.op, ast.Invert):
+            node.operand = self._as_condition(node.operand)
         return node
+
+    def _as_condition(self, node: ast.expr) -> ast.expr:
+        """A column of TRUE and FALSE is text, and to NumPy the text "FALSE" is true."""
+        name = self.expression.aliases.get(node.id, "") if isinstance(node, ast.Name) else ""
+        if (text := self.expression.texts.get(name)) is None:
+            return node
+        truths = {truth_of(label): label for label in text.levels.labels}
+        if None in truths:
+            raise DataError(
+                f"{self.expression.name} uses {name!r} as true or false, but it holds "
+                f"{truths[None]!r}. Compare it with a label, as in {name} == {truths[None]!r}."
+            )
+        return ast.Compare(node, [ast.Eq()], [ast.Constant(truths.get(True, "true"))])
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         return node  # its body has no value until it is called

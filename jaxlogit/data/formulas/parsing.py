@@ -7,13 +7,14 @@ import ast
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.data.formulas.conditions import syntax_tree
 from jaxlogit.data.formulas.expressions import Expression, needs_of
-from jaxlogit.data.formulas.terms import STRING, Expansion, power_error, tokens_of
+from jaxlogit.data.formulas.terms import Expansion, power_error, tokens_of
 from jaxlogit.data.formulas.transforms import NAMES, RECODINGS
 from jaxlogit.errors import DataError
 from jaxlogit.names import DOTTED, quoted, replace_names, unknown_column
@@ -23,9 +24,6 @@ _RECODED = re.compile(rf"(?:(?:{'|'.join(RECODINGS)})\()+({_ALIAS.pattern})[,)]"
 _FROM_R = re.compile(rf"\b(?:{'|'.join(map(re.escape, DOTTED))})(?=\s*[(=])")
 _AS_IN_R = {name.replace(".", "_"): name for name in DOTTED}
 _SHOWN = re.compile(rf"{_ALIAS.pattern}|\b(?:{'|'.join(_AS_IN_R)})(?=[(=])")
-# Python would read x == 1 & z as x == (1 & z). Its words bind as loosely as R's signs do.
-_LOGIC = {"&": " and ", "|": " or ", "!": " not "}
-_SIGN_OR_TEXT = re.compile(rf"{STRING}|!=|[&|!]")
 _ALONE = {
     "offset": "offset(x) must be a term of its own, as in 'y ~ age + offset(log(t))'.",
     "cbind": "cbind(successes, failures) must be the whole left side of the formula.",
@@ -163,7 +161,7 @@ def _checked(token: str, names: Names) -> str:
         return token
     if re.fullmatch(r"[\w.]+", token) and not re.fullmatch(r"[\d.]+", token):
         raise unknown_column(token, names.values(), "the formula")
-    tree = _syntax_tree((token[1:-1] if token[0] == "{" else token).strip())
+    tree = syntax_tree(token[1:-1] if token[0] == "{" else token)
     nodes = list(ast.walk(tree))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}  # by a lambda
@@ -190,24 +188,6 @@ def _checked(token: str, names: Names) -> str:
                     "and the documented transforms; compute anything else as a column first."
                 )
     return ast.unparse(tree)
-
-
-def _syntax_tree(code: str) -> ast.AST:
-    if re.search(r"\b(lambda|for)\b", code):  # Python through and through, on single values
-        return ast.parse(code, mode="eval")
-    code = _SIGN_OR_TEXT.sub(lambda sign: _LOGIC.get(sign[0], sign[0]), code)
-    return _Elementwise().visit(ast.parse(code.strip(), mode="eval"))
-
-
-class _Elementwise(ast.NodeTransformer):
-    """Turns `and`, `or` and `not` into the signs that work on columns."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        sign = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
-        return reduce(lambda a, b: ast.BinOp(a, sign, b), map(self.visit, node.values))
-
-    def visit_Not(self, node: ast.Not) -> ast.Invert:
-        return ast.Invert()
 
 
 def _arguments(code: str, function: str, count: int) -> list[str]:
