@@ -16,7 +16,7 @@ class Written(dict[str, Any]):
     """To pandas an empty dict, so that a frame is copied, joined and saved without the cells."""
 
     def __init__(self, rows: pd.Index, values: dict[str, Any], cells: Callable[[str], Any]) -> None:
-        self.rows, self.values, self.cells = rows, values, cells  # Arrow arrays, by column
+        self.rows, self.arrays, self.cells = rows, values, cells  # Arrow arrays, by column
 
     def __deepcopy__(self, memo: Any) -> "Written":
         return self
@@ -30,10 +30,10 @@ def _source(column: pd.Series) -> pd.DataFrame | None:
     written = column.attrs.get("written")
     if not isinstance(written, Written):
         return None
-    name = str(column.name) if column.name in written.values else _first_name(column, written)
+    name = str(column.name) if column.name in written.arrays else _first_name(column, written)
     if name is None:
         return None
-    cells, values = (a.to_pandas().array for a in (written.cells(name), written.values[name]))
+    cells, values = (a.to_pandas().array for a in (written.cells(name), written.arrays[name]))
     return pd.DataFrame({"cell": cells, "value": values}, written.rows)
 
 
@@ -43,7 +43,7 @@ def _first_name(column: pd.Series, written: Written) -> str | None:
     if top.empty or top.dtype.kind not in "iuf":
         return None
     places, own = written.rows.get_indexer(top.index).clip(0), top.tolist()
-    for name, values in written.values.items():
+    for name, values in written.arrays.items():
         if values[: len(own)].to_pylist() == own or values.take(places).to_pylist() == own:
             return name
     return None

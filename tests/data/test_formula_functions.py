@@ -69,6 +69,7 @@ TEXTS = BIRTHS.assign(
         ("I(visits == 1 | ui == 1)", "I(ftv == 1 | ui == 1)"),
         ("I(visits.isin(c(0, 1)))", "I(ftv < 2)"),
         ("I(flag == TRUE)", "smoke"),
+        ("I(flag & !ui)", "I(smoke > ui)"),
         ("ifelse(flag, age, 0)", "smoke:age"),
         ("I(!flag & age > 20)", "I(smoke == 0 & age > 20)"),
     ],

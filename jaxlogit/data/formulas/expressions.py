@@ -291,6 +291,8 @@ class _Learner(ast.NodeTransformer):
     def _as_condition(self, node: ast.expr) -> ast.expr:
         """A column of TRUE and FALSE is text, and to NumPy the text "FALSE" is true."""
         name = self.expression.aliases.get(node.id, "") if isinstance(node, ast.Name) else ""
+        if name in self.expression.numeric:
+            return ast.Compare(node, [ast.NotEq()], [ast.Constant(0)])
         if (text := self.expression.texts.get(name)) is None:
             return node
         truths = {truth_of(label): label for label in text.levels.labels}
