@@ -161,7 +161,7 @@ def test_a_custom_loss_is_passed_and_checked():
         "bs(X, df=10**9)",
         "X + len(c(0) * 10000000000)",
         "X + len(factor(X) * 10000000000)",
-        "log(X, X)",
+        "sqrt(X, X)",
         "ifelse.__globals__",
         "c(np)[0]",
         "I(np).load('made')",
