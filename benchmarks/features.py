@@ -2,7 +2,8 @@
 
 This is a survey, to find what is slow: peers run at fixed settings, which a row names where they
 are not the defaults. `BENCHMARK_SEED` repeats the shapes of a run. With `--case "ten times"`, each
-feature runs alone on ten times the rows of its large case, with its peak memory.
+feature runs alone on ten times the rows of its large case, with its peak memory. R's packages,
+adelie and skglm are peers where they are installed.
 """
 
 import functools

@@ -5,7 +5,7 @@ The penalty makes the minimum finite and unique, so there is also nothing to pro
 
 import contextlib
 import functools
-from dataclasses import replace
+from dataclasses import fields
 from typing import cast
 
 import numpy as np
@@ -25,13 +25,21 @@ from jaxlogit.runtime.threads import serial_blas
 _SMALL = 100  # coefficients: a Hessian of fewer costs only a few passes
 
 
+class _Wide(Model):
+    """Prepared and solved as a wide model is, whatever its size."""
+
+    @property
+    def is_wide(self) -> bool:
+        return True
+
+
 def solve(model: Model, block: Block, init: np.ndarray | None) -> Solved | None:
     """None where Newton's method with its Hessian is the better way."""
     (n, width), size = block.X.shape, model.size
     is_held = model.is_ridge and model.unpenalised.sum() <= model.intercept
     if not (is_held and model.family.has_odds) or size < _SMALL or size**2 * (n + size) < 2e7:
         return None
-    problem = set_up(replace(model, is_hessian_free=True), (block,))
+    problem = set_up(_Wide(*(getattr(model, each.name) for each in fields(model))), (block,))
     if problem.basis.needs_a_copy or not problem.outcomes.all():
         return None
     objective, theta = (

@@ -34,7 +34,6 @@ class Model:
     formula: str | None = None
     has_offset: bool = False
     offset_column: str | None = None  # lets prediction find the offset in new rows
-    is_hessian_free: bool = False  # as a wide model is, whatever its size
 
     @property
     def intercept(self) -> bool:
@@ -78,7 +77,7 @@ class Model:
     def is_wide(self) -> bool:
         return (
             isinstance(self.penalty, Shrinkage)
-            and (self.size > MOST_FORMED or self.is_hessian_free)
+            and self.size > MOST_FORMED
             and not self.family.layout
         )
 

@@ -107,7 +107,8 @@ class Satterthwaite(NamedTuple):
         return np.where(is_determined, np.nan, np.where(size[:, 0] > 0, df, np.inf))
 
     def _matched(self, d: np.ndarray) -> np.ndarray:
-        cells = d.shape[1] ** 2 + (0 if self.spectra is None else self.spectra.axes.size)
+        k = d.shape[1]
+        cells = k * (k if self.spectra is None else len(self.spectra.axes))
         squares = [self._squared_norms(d[some]) for some in batches(len(d), 24.0 * cells)]
         return np.vecdot(d @ self.trace, d) ** 2 / np.concatenate(squares)
 
