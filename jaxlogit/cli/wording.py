@@ -5,7 +5,8 @@ import re
 import shlex
 
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing|within|levels|nonparallel|nodes|fixed"
+_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing"
+_KEYWORDS += "|within|levels|nonparallel|nodes|fixed"
 _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
     lines: np.ndarray  # The number of each row in the file.
     lengths: np.ndarray | None = None  # Text only: how many cells each row has.
     separator: str | None = None
-    quoted_names: bool = False  # Text only: whether the last row starts with a quote.
+    is_split_well: bool = False  # Text only: whether a comma within a cell can be ruled out.
     stored: np.ndarray | None = None  # Sheets only, columns × rows: which cells are not text.
 
     def column(self, j: int, rows: Any = None) -> Any:
@@ -159,10 +159,9 @@ def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source:
     """The header with each name over its cells, once every row is known to have them all."""
     assert grid.lengths is not None
     header, expected, lengths = grid.rows(top), grid.lengths[top], grid.lengths[rows]
-    # R writes no header cell over its row names. With commas it takes their quotes to show this,
-    # since a decimal comma in every row would look the same.
+    # R writes no header cell over its row names. A decimal comma in every row would look the same.
     one_more = (lengths == expected + 1).all() and filled[expected].any()
-    may_be_names = one_more and (grid.separator != "," or grid.quoted_names)
+    may_be_names = one_more and (grid.separator != "," or grid.is_split_well)
     if may_be_names and len(grid.column(0, rows).unique()) == len(rows):
         return np.roll(header, 1)
     ragged = (lengths <= np.flatnonzero(header != "")[-1]) | filled[expected:].any(axis=0)

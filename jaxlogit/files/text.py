@@ -49,8 +49,10 @@ def split_text(content: bytes, name: str, separator: str | None, encoding: str |
         cells = pc.replace_substring(cells, delimiter, separator)
     if any(blank in data for blank in {b" ", b"\t", b'"'} - {delimiter.encode()}):
         cells = pc.ascii_trim_whitespace(cells)
-    quoted_names = data.startswith(b'"', data.rfind(b"\n", 0, -1) + 1)
-    return Grid(cells, lines, lengths, separator, quoted_names)
+    last = data[data.rfind(b"\n", 0, -1) + 1 :]
+    # Beside a decimal point, a comma in a cell could only group digits or come before a space.
+    has_point = re.search(rb",-?\d+\.\d+[,\n]", last) and not re.search(rb", |\d,\d{3}\b", last)
+    return Grid(cells, lines, lengths, separator, bool(last.startswith(b'"') or has_point))
 
 
 def _as_utf8(content: bytes, name: str, encoding: str | None) -> bytes:

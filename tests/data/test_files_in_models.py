@@ -168,3 +168,10 @@ def test_a_rule_under_the_header_is_no_row(text):
 def test_subtotals_whose_only_label_is_a_gap_among_numbers_are_refused():
     with pytest.raises(jl.DataError, match=r"Row 4 .* totals"):
         read("dose,run,k,n\n1,1,1,10\n1,2,2,12\n1,,3,22\n5,1,4,9\n5,2,3,8\n5,,7,17\n")
+
+
+def test_unquoted_row_names_are_told_from_a_comma_in_every_row():
+    assert read("a,b\n1,no,0.5\n2,yes,1.5\n")["b"].tolist() == [0.5, 1.5]
+    for cell in ("0,5", "1,234.5", "Lee, Ann"):
+        with pytest.raises(jl.DataError, match="has 3 cells"):
+            read(f"a,b\n1,{cell}\n2,{cell}\n")
