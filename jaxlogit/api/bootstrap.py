@@ -76,9 +76,16 @@ class Bootstrap(Effects):
         """Intervals for the coefficients: "bca" (the default), "percentile" or "basic".
 
         The default for a penalised fit is "debiased". A Firth fit has none: use its own profile.
+        A parameter that was estimated on its bound gets the fit's own interval by default.
         """
-        limits, bounds = self._coefficient_interval(method, level).limits, self._fitted.model.bounds
-        table = self._table(np.clip(limits, *bounds.T[..., None]))
+        fitted = self._fitted
+        limits = self._coefficient_interval(method, level).limits
+        table = self._table(np.clip(limits, *fitted.model.bounds.T[..., None]))
+        if method is None and np.any(held := fitted.is_held & fitted.chosen(terms)):
+            # Resamples pile up on a bound, and say nothing of how far from it the truth may be.
+            names = table.index[held].tolist()
+            own = None if fitted.model.is_shrunk else self.fit.conf_int(level=level, terms=names)
+            table.loc[names] = np.nan if own is None else own
         return table if terms is None else table.loc[self._fitted.chosen(terms)]
 
     @in_float64

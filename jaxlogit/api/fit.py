@@ -72,7 +72,7 @@ def fit(
     fixed: values at which to hold coefficients. mean: a function of z, if the loss implies none.
     levels, nonparallel: an ordinal outcome's order; the terms with a slope for each threshold.
     nodes: of the quadrature for each random effect. By default, as many as it takes.
-    penalty: `L2`, `L1`, `ElasticNet`, `Firth` (or "firth"), or a smooth JAX function coef -> scalar.
+    penalty: `L2`, `L1`, `ElasticNet`, `Firth` (or "firth"), or a smooth JAX function of coef.
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
@@ -152,6 +152,11 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
             f"finite estimate for {listing(terms, limit=12)}. {remedy}",
             terms,
         )
+    if solved.status == Status.NOT_FINITE and model.family.layout and not solved.end.n_steps:
+        raise ConvergenceError(
+            "The loss or its derivatives are NaN or infinite at the start. Check that it is finite "
+            "for every row's outcome, and check any init= and fixed=: thresholds must be in order."
+        )
     if solved.status != Status.CONVERGED:
         raise ConvergenceError(
             f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
@@ -163,7 +168,8 @@ def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> 
         return SeparationError(
             f"The data are separated: the loss keeps falling as {listing(terms, limit=12)} "
             f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
-            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or bounds.",
+            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or "
+            "bounds.",
             terms,
         )
     names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]

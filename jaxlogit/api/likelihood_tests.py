@@ -8,7 +8,7 @@ from scipy.special import chdtrc, ndtri, xlogy
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import Lazily, weights_of, with_intercept
+from jaxlogit.data.chunks import Lazily, single_trials, weights_of, with_intercept
 from jaxlogit.errors import ConvergenceError, DataError, warn
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import by_row, rank
@@ -27,8 +27,8 @@ def require_likelihood(fitted: Fitted, what: str) -> None:
     if not fitted.is_likelihood:
         raise DataError(
             f"There is no {what}: the loss is not a likelihood, since exp(−loss) does not sum to 1 "
-            "over the outcomes. Use Wald or bootstrap intervals or, if it is one but for a "
-            "constant, say so with cov='model'."
+            "over the outcomes. Use Wald or bootstrap intervals or, if it is a density or lacks "
+            "only a constant, say so with cov='model'."
         )
 
 
@@ -46,11 +46,15 @@ def require_plain_likelihood(fitted: Fitted, what: str, robust_too: bool = True)
 
 
 def grouping_terms(fitted: Fitted) -> np.ndarray:
-    """The saturated model's loss, the log of the binomial coefficients, and the n of the BIC."""
-    if not fitted.estimate.sample.has_trials:
+    """The saturated model's loss, the constant of the log-likelihood, and the n of the BIC."""
+    constants = fitted.model.family.constants if fitted.is_likelihood else None
+    if not (fitted.estimate.sample.has_trials or constants):
         return np.array([0, 0, fitted.estimate.total])
 
     def of_block(block: Block) -> np.ndarray:
+        if constants:
+            (rows,) = single_trials((block,))
+            return np.vstack([constants(rows.y), np.ones(len(rows.y))]) @ weights_of(rows)
         assert block.trials is not None
         parts = [by_row.saturated_loss(block), by_row.log_combinations(block), block.trials > 0]
         return np.array(parts) @ weights_of(block)
@@ -72,7 +76,7 @@ def null_loss(fitted: Fitted) -> float:
     model, totals = fitted.model, fitted.estimate.outcomes
     if not has_null_model(fitted):
         raise DataError("This model has no null deviance. Fit the null model, and use compare().")
-    if model.intercept and not model.has_offset:
+    if model.intercept and not model.has_offset and model.family.is_likelihood:
         return -float(np.sum(xlogy(totals, totals / totals.sum())))
     return fitted.figure("null loss", lambda: _fitted_null_loss(fitted))
 

@@ -89,10 +89,13 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
     def options(fitted: Fitted) -> tuple:
         model, estimate = fitted.model, fitted.estimate
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
-        return *family, estimate.cov_kind, estimate.sample.weight_kind
+        return *family, model.fixed.tobytes(), estimate.cov_kind, estimate.sample.weight_kind
 
     if options(one) != options(other):
-        return "their outcomes, losses, penalties, weights or errors differ. Fit all in one way."
+        return (
+            "their outcomes, losses, penalties, fixed values, weights or errors differ. "
+            "Fit all in one way."
+        )
     sizes = [each.estimate.sample.n_rows + each.estimate.sample.n_outside for each in (one, other)]
     if sizes[0] != sizes[1]:
         return (

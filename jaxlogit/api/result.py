@@ -306,7 +306,10 @@ class Fit(Effects):
             se, df = with_sampled_rows(
                 se, df, by_row, row_shares(estimand), fitted.dataset("This mean")
             )
-        table = wald.figures(value, np.where(np.isnan(df), np.nan, se), df, level)
+        # What rests only on parameters at their bounds is not known exactly: it has no Wald error.
+        on_bound = fitted.is_held & np.isnan(fitted.model.fixed)
+        is_blank = np.isnan(df) | (se == 0) & slopes[:, on_bound].any(axis=1)
+        table = wald.figures(value, np.where(is_blank, np.nan, se), df, level)
         if rows is not None and likelihood.is_profiled(fitted, rows, method):
             table |= likelihood.profile_contrasts(fitted, rows, level, method is None)
         elif estimate.satterthwaite is not None:

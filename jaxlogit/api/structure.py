@@ -12,7 +12,7 @@ from jaxlogit.api import options
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import single_trials, weights_of
-from jaxlogit.data.further import JointDesign
+from jaxlogit.data.further import JointDesign, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.families import lookup
 from jaxlogit.families.family import Family
@@ -101,39 +101,25 @@ class Likelihood:
         )
 
     def _structure(self, dataset: Dataset) -> Structure | None:
-        design, name, takes_trials = (
-            dataset.design,
-            lookup.name_of(self.loss),
-            lookup.takes_trials(self.loss),
-        )
-        main, further = (
-            (design.main, design.further) if isinstance(design, JointDesign) else (design, ())
-        )
+        name, takes_trials = lookup.name_of(self.loss), lookup.takes_trials(self.loss)
+        design, within, is_ordinal = dataset.design, dataset.within, name in lookup.ORDINAL
+        further = design.further if isinstance(design, JointDesign) else ()
         effects = len(further[0].names) if further and not self.parameters else 0
         if self.nodes is not None:
-            if not effects:
-                raise DataError("nodes= is for random effects, as in 'y ~ x + (1 | group)'.")
-            options.require_count(self.nodes, "nodes")
-            if self.nodes**effects > _MOST_NODES or self.nodes > 300:
-                most = min(int(_MOST_NODES ** (1 / effects)), 300)
-                raise DataError(
-                    f"nodes can be at most {most} here. Leave it out to have it chosen."
-                )
-        is_ordinal, within = name in lookup.ORDINAL, dataset.within
-        if not (
-            further
-            or within
-            or is_ordinal
-            or takes_trials
-            or self.fixed
-            or dataset.outcome.is_number
-        ):
+            _check_nodes(self.nodes, effects)
+        is_binary = not (is_ordinal or takes_trials or dataset.outcome.is_number)
+        if is_binary and not (further or within or self.fixed):
             return None
 
         options.require_dense(dataset, "This model")
         block: Block = next(iter(single_trials(dataset.blocks)))
         if within:
             _check_groups(dataset, block, effects)
+        if name == "poisson" and block.y.min() < 0:
+            raise DataError(
+                f'loss="poisson" is for counts, but {dataset.outcome.name!r} goes down to '
+                f"{block.y.min():g}. If that stands for a gap, make it NaN."
+            )
         if is_ordinal and not design.intercept:
             raise DataError(
                 "An ordinal model's thresholds are its intercepts, so keep the intercept."
@@ -149,7 +135,7 @@ class Likelihood:
         return Structure(
             design.names,
             design.intercept,
-            len(main.names),
+            len(main_design(design).names),
             parameters,
             tuple((key, float(value)) for key, value in fixed),
             within,
@@ -172,6 +158,14 @@ class Likelihood:
         return tuple(sorted({j for term in chosen for j in terms[term]}))
 
 
+def _check_nodes(nodes: Any, effects: int) -> None:
+    if not effects:
+        raise DataError("nodes= is for random effects, as in 'y ~ x + (1 | group)'.")
+    options.require_count(nodes, "nodes")
+    if nodes > (most := min(int(_MOST_NODES ** (1 / effects)), 300)):
+        raise DataError(f"nodes can be at most {most} here. Leave it out to have it chosen.")
+
+
 def _check_groups(dataset: Dataset, block: Block, effects: int) -> None:
     if effects > MOST_EFFECTS:
         raise DataError(
@@ -192,11 +186,7 @@ def _examples(block: Block) -> tuple[float, ...]:
     if block.group is not None and group_numbers(block).max() >= 0:
         sizes = Sets.of(block).sizes
         size = int(min(sizes[sizes > 1], default=1))
-        low, high = (
-            (0.0, 1.0)
-            if np.isin(block.y, (0, 1)).all()
-            else _examples(block._replace(group=None))[::2]
-        )
+        low, *_, high = _examples(block._replace(group=None))
         return (high, *[low] * (size - 1))
     y = block.y[weights_of(block) > 0]
     if np.isin(y, (0, 1)).all() or block.size is not None:

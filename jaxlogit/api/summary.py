@@ -60,8 +60,8 @@ def summarise(
         if resampled_method is None and resamples._refusal:
             remarks.append(resamples._refusal)
         else:
-            sources.append(("bootstrap_", resamples, resampled_method or resamples._default))
-            remarks += [_DEBIASED] * (sources[-1][2] == "debiased")
+            sources.append(("bootstrap_", resamples, resampled_method))
+            remarks += [_DEBIASED] * ((resampled_method or resamples._default) == "debiased")
         remarks = _bootstrap_notes(resamples) + remarks
     table = table.iloc[named.chosen(list(table.index), terms)].copy()
     shown = {name: name.replace("_", " ") for name in table}
@@ -69,7 +69,8 @@ def summarise(
     for prefix, source, name in sources:
         limits = source._ratios(name, level, per, None) if ratio else source.conf_int(name, level)
         limits = limits.loc[[not (ratio and named.is_basis(key)) for key in limits.index]]
-        asked, name = name, name or ("profile" if fitted.model.is_firth else "wald")
+        default = source._default if prefix else "profile" if fitted.model.is_firth else "wald"
+        asked, name = name, name or default
         remarks = _parameter_notes(source, asked, name, level) + remarks
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits[["lower", "upper"]].reindex(
             table.index
@@ -84,7 +85,7 @@ def summarise(
     present = {named.term_of(key) for key in table.index}
     tests = joint_tests_of(fitted, [term for term in named.bases if term in present])
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
-    notes += _notes(fit, len(table)) + remarks
+    notes += _notes(fit, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
 
@@ -129,16 +130,14 @@ def describe_errors(fitted: Fitted) -> str:
 
 def _describe_loss(fitted: Fitted) -> str:
     family = fitted.model.family
-    kind = (
-        "a likelihood"
-        if family.is_likelihood
-        else "taken for a likelihood"
-        if fitted.is_likelihood
-        else "not a likelihood"
-    )
-    source = (
-        "mean=" if family.mean else "its probabilities" if family.is_likelihood else "its slopes"
-    )
+    if family.is_likelihood:
+        kind = "a likelihood"
+    elif fitted.is_likelihood:
+        kind = "taken for a likelihood"
+    else:  # a density is never recognised
+        kind = "not known to be a likelihood" if family.outcome.is_number else "not a likelihood"
+    source = "its probabilities" if family.is_likelihood else "its slopes"
+    source = "mean=" if family.mean else source
     return f"The loss is {kind}" + (
         f", and predictions come from {source}" if family.has_mean else "; predictions need mean="
     )
@@ -149,14 +148,18 @@ def _parameter_notes(source: Any, method: str | None, name: str, level: float) -
     fitted, model = source._fitted, source._fitted.model
     if model.family.layout is None:
         return []
-    is_profile = profiled(fitted) & (method is None)
+    is_profile = profiled(fitted) & (method is None) & (name != "bca" or fitted.is_held)
     is_other = ~model.is_effect & (model.family.layout.columns >= model.intercept)
     shown = (is_other & bool(model.family.ratio) | is_profile) & np.isnan(model.fixed)
     labels = np.array(model.labels, object)[shown].tolist()
     limits = source.conf_int(method, level, terms=labels).to_numpy() if labels else []
     kinds = np.where(is_profile[shown], "profile", _METHODS.get(name, name))
     rows = zip(labels, kinds, limits, strict=True)
-    return [f"{a}: {100 * level:g}% {kind} interval {interval(*pair)}" for a, kind, pair in rows]
+    return [
+        f"{label}: {100 * level:g}% {kind} interval {interval(*pair)}"
+        for label, kind, pair in rows
+        if not np.isnan(pair).all()
+    ]
 
 
 def _heading(fitted: Fitted) -> list[str]:

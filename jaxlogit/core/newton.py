@@ -110,7 +110,7 @@ def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array
             proximal.Lasso(coef, gradient, objective.l1, free, scale), hessian
         )
     if objective.held is not None:
-        gradient, hessian = _holding(objective.held, gradient, hessian)
+        gradient, hessian = holding(objective.held, gradient, hessian)
     matrix, factor, damping = curvature.make_definite(hessian, free, scale)
     return -curvature.solve(matrix, gradient, free, factor), damping == 0
 
@@ -129,7 +129,7 @@ def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
     return (moves / effects).max(axis=-1), namespace(coef).minimum(fraction, 1)
 
 
-def _holding(held: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
+def holding(held: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """No slope in the held directions, and a curvature there that touches no others."""
     xp = namespace(held)
     loose = xp.eye(held.shape[-1], dtype=held.dtype) - held

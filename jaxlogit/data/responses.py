@@ -1,5 +1,6 @@
 """All of a block but X: the outcome, trials, weights, offset and clusters."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -12,9 +13,10 @@ from jaxlogit.data.frames import as_numbers, require_present
 from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
 from jaxlogit.data.levels import Levels, Tally
 from jaxlogit.data.outcome import ordered_levels, outcome_levels
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.files.written import as_codes
+from jaxlogit.names import listing
 from jaxlogit.runtime.memory import refuse_identifier
 
 Values = Mapping[str, pd.Series]  # some rows of "y" and of each per-row argument, by keyword
@@ -123,6 +125,7 @@ class Response:
     clusters: pd.Index | None
     n_observations: float  # rows, counting trials and frequency weights
     groups: pd.Index | None = None
+    places: np.ndarray | None = None  # of each level in the outcome, if that leaves some out
 
     def block(self, X: Any, values: Values) -> Block:
         request = self.request
@@ -131,7 +134,9 @@ class Response:
         elif self.levels is None:
             y, trials = request.counts(values, self.outcome.name)
         else:
-            y, trials = self.levels.codes(request.labels(values)).astype(np.float64), None
+            codes = self.levels.codes(request.labels(values))
+            y = (codes if self.places is None else self.places[codes]).astype(np.float64)
+            trials = None
         cluster, group = (
             None if known is None else _codes(values[role], known)
             for role, known in (("cluster", self.clusters), ("within", self.groups))
@@ -183,7 +188,7 @@ def learn_response(
     if not has_weight:
         raise DataError(f"{request.describe(request.weight_role)} are all zero: no row counts.")
 
-    n_observations = max(n_rows, n_repeated)
+    n_observations, labels, places = max(n_rows, n_repeated), (0, 1), None
     if "trials" in request.per_row:
         levels = None
         _require_both_outcomes(name, successes, failures)
@@ -201,16 +206,19 @@ def learn_response(
             levels = ordered_levels(levels, tally, request.levels)
         most = np.inf if request.is_ordered else n_observations  # a rank may be all but unique
         refuse_identifier(name, len(levels.labels), most, "An outcome must be a class.")
+        labels = levels.labels
         if request.weight_kind:
-            _require_weight_in_each_class(levels, weighted)
-    outcome = Outcome(name, (0, 1) if levels is None else levels.labels, request.multiclass)
+            is_kept = _classes_with_weight(levels, weighted, request.is_ordered)
+            labels = tuple(itertools.compress(labels, is_kept))
+            places = None if is_kept.all() else np.maximum(np.cumsum(is_kept) - 1, 0)
+    outcome = Outcome(name, labels, request.multiclass)
     if is_number or (levels is None and request.takes_trials):
         outcome = replace(outcome, is_number=True)
     if request.multiclass and not request.is_ordered:
         outcome = replace(outcome, reference_place=tally.levels().labels.index(outcome.labels[0]))
     index = clusters.index() if "cluster" in request.per_row else None
     within = groups.index() if "within" in request.per_row else None
-    return Response(request, outcome, levels, index, n_observations, within)
+    return Response(request, outcome, levels, index, n_observations, within, places)
 
 
 def _is_number(y: pd.Series, request: Request) -> bool:
@@ -275,12 +283,16 @@ def _require_both_outcomes(name: str, successes: float, failures: float) -> None
         )
 
 
-def _require_weight_in_each_class(levels: Levels, weighted: Tally) -> None:
+def _classes_with_weight(levels: Levels, weighted: Tally, is_ordered: bool) -> np.ndarray:
+    """Only an ordered outcome can do without the others."""
     present = {levels.position(label) for label in weighted.counts}
-    for position, label in enumerate(levels.labels):
-        if position not in present:
-            left = "one class only" if len(present) == 1 else "an empty class"
-            raise DataError(
-                f"The outcome {levels.name!r} has {left}: every row with {label!r} has zero "
-                "weight. Give such rows some weight, or drop the class if others remain."
-            )
+    empty = [label for position, label in enumerate(levels.labels) if position not in present]
+    if empty and not (is_ordered and len(present) > 1):
+        left = "one class only" if len(present) == 1 else "an empty class"
+        raise DataError(
+            f"The outcome {levels.name!r} has {left}: every row with {empty[0]!r} has zero "
+            "weight. Give such rows some weight, or drop the class if others remain."
+        )
+    if empty:
+        warn(f"The level {listing(empty)} of {levels.name!r} has no weight, so it is left out.")
+    return np.array([position in present for position in range(len(levels.labels))])

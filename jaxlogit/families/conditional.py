@@ -17,6 +17,7 @@ from jaxlogit.families.joint import Joint, Sets, offset_of
 from jaxlogit.names import listing
 
 _ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
+_ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
 _ONE_EVENT, _SEVERAL = Partial(losses.softmax), Partial(losses.conditional)
 
 
@@ -43,7 +44,9 @@ class Conditional(Joint, Binary):
             )
         one, counted = np.zeros(len(both), int), np.flatnonzero(weights)
         one[group[counted]] = counted
-        return block._replace(X=block.X - block.X[one[group]], weights=weights * both[group])
+        X, weights = block.X - block.X[one[group]], weights * both[group]
+        varies = np.abs(X[weights > 0]).max(axis=0) > _ROUNDING * np.abs(block.X).max(axis=0)
+        return block._replace(X=X * varies, weights=weights)
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
         sets, offset, runs = Sets.of(block), offset_of(block), []

@@ -2,14 +2,16 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from jax.tree_util import Partial
+from scipy.special import gammaln, xlogy
 
+from jaxlogit.core import losses
 from jaxlogit.core.objective import row_derivatives
 from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.chunks import weights_of
@@ -84,6 +86,12 @@ class Family(abc.ABC):
     def totals(self, block: Block) -> np.ndarray:
         """The total weight of each outcome."""
         return np.bincount(block.y.astype(np.intp), weights_of(block), self.n_outcomes)
+
+    @property
+    def constants(self) -> Callable[[np.ndarray], np.ndarray] | None:
+        """From y to the least loss and to what the log-likelihood adds, unless both are zero."""
+        is_poisson = self.given is losses.poisson or self.given == "poisson"
+        return _poisson_constants if is_poisson else None
 
     def log_odds_of(self, columns: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
         """The log-odds that some columns move, as rows over the predictors, and any labels."""
@@ -195,3 +203,7 @@ class Family(abc.ABC):
 
 def _apply(link: Partial, z: Any) -> tuple:
     return (link(z),)
+
+
+def _poisson_constants(y: np.ndarray) -> np.ndarray:
+    return np.array([y - xlogy(y, y), -gammaln(y + 1)])

@@ -88,6 +88,10 @@ class Joint(Family):
         """The inverse, kept some `margin` from any bound."""
         raise NotImplementedError
 
+    def scales_of_curved(self) -> np.ndarray:
+        """Curved × curved: for each, the others without which it has no meaning."""
+        return np.zeros((len(self.layout.curved),) * 2)
+
     def informative(self, block: Block) -> Block:
         """The rows as far as they can tell coefficients apart."""
         return block

@@ -18,11 +18,12 @@ from jax.tree_util import Partial
 from jaxlogit.core.integrated import Integrated
 from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import weights_of, with_intercept
+from jaxlogit.data.chunks import sum_by, weights_of, with_intercept
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.families.binary import Binary
 from jaxlogit.families.family import Layout
 from jaxlogit.families.joint import Joint, group_numbers, offset_of, plain_layout
+from jaxlogit.names import listing
 
 MOST_EFFECTS = 3
 _NODES = {  # for each effect, by their number
@@ -59,6 +60,13 @@ class Mixed(Joint, Binary):
                 f"Random effects need several groups, some with several rows, and {name} does "
                 "not give that. Leave out the random term."
             )
+        Z = with_intercept(block.X, self.structure.intercept)[:, self.layout.segments[1]]
+        if len(Z.T) > 1 and not _reveals_covariance(Z * (weights > 0)[:, None], group):
+            raise DataError(
+                f"The data cannot tell apart the values of "
+                f"{listing(self.layout.names[self.structure.n_main :])}. A random slope must vary "
+                f"within groups of {name}: leave out any that does not."
+            )
         held = dict(self.structure.fixed).keys() & self.layout.names[self.structure.n_main :]
         if not (np.any(events * others) or held):
             term = self.layout.names[self.structure.n_main]
@@ -88,6 +96,12 @@ class Mixed(Joint, Binary):
         sizes, turns = np.linalg.eigh(np.where(np.isnan(covariance), np.eye(q), covariance))
         root = turns * np.sqrt(np.maximum(sizes, margin**2))[..., None, :]
         return np.asarray(np.linalg.qr(root.mT, "r")).mT[..., *np.tril_indices(q)]
+
+    def scales_of_curved(self) -> np.ndarray:
+        q, scales = self.structure.effects, super().scales_of_curved()
+        for deviations in np.tril_indices(q, -1):
+            scales[np.arange(q, len(scales)), deviations] = 1
+        return scales
 
     def covariance(self, natural: np.ndarray) -> np.ndarray:
         """Of the random effects, from the last of the coefficients."""
@@ -133,6 +147,17 @@ class Mixed(Joint, Binary):
             f"{figures['icc']:.3f}; {rule}",
             "Coefficients compare rows of one group. risks() averages over the population.",
         ]
+
+
+def _reveals_covariance(Z: np.ndarray, group: np.ndarray) -> bool:
+    """Whether each covariance S of the effects gives its own Z·S·Zᵀ, in some group."""
+    axes, sizes, _ = np.linalg.svd(Z / np.maximum(np.abs(Z).max(axis=0), 1e-300), False)
+    q = len(sizes)
+    grams = sum_by(group, (axes[:, :, None] * axes[:, None]).reshape(-1, q * q), group.max() + 1)
+    products = (grams.T @ grams).reshape(q, q, q, q).swapaxes(1, 2)
+    on_symmetric = np.linalg.eigvalsh((products + products.swapaxes(2, 3)).reshape(q * q, -1))
+    is_full = on_symmetric[-q * (q + 1) // 2] > 1e-10 * on_symmetric[-1]
+    return bool(is_full and sizes[-1] > 1e-13 * sizes[0])
 
 
 def population_link(binary: Partial) -> Partial:

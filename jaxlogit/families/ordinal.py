@@ -20,7 +20,7 @@ from jaxlogit.core import losses
 from jaxlogit.core.linked import Linked
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import sum_by, weights_of
-from jaxlogit.errors import warn
+from jaxlogit.errors import DataError, warn
 from jaxlogit.families.family import Layout
 from jaxlogit.families.joint import Joint, offset_of
 from jaxlogit.families.softmax import Softmax
@@ -49,16 +49,18 @@ class Ordinal(Joint, Softmax):
 
     def start(self, totals: np.ndarray) -> np.ndarray:
         coef, quantile = super().start(totals), logit if self.has_odds else ndtri
-        coef[: len(totals) - 1] = quantile(np.cumsum(totals)[:-1] / totals.sum())
+        cuts, fixed = quantile(np.cumsum(totals)[:-1] / totals.sum()), self.fixed[: len(totals) - 1]
+        if (held := ~np.isnan(fixed)).any():  # the others make way, and so stay in order
+            if np.any(np.diff(fixed[held]) <= 0):
+                raise DataError("The thresholds in fixed= must rise from each level to the next.")
+            cuts += np.interp(cuts, cuts[held], (fixed - cuts)[held])
+        coef[: len(cuts)] = cuts
         return coef
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
         order, last = np.argsort(block.y, kind="stable"), self.n_outcomes - 1
-        edges, offset, runs = (
-            np.searchsorted(block.y[order], range(1, last + 1)),
-            offset_of(block),
-            [],
-        )
+        edges = np.searchsorted(block.y[order], range(1, last + 1))
+        offset, runs = offset_of(block), []
         for level, rows in enumerate(np.split(order, edges)):
             around = [k for k in (level - 1, level) if 0 <= k < last]
             loss = self.loss if len(around) == 1 else Partial(_inner_level, self.loss)

@@ -71,8 +71,8 @@ def sums_to_one(losses: np.ndarray) -> bool:
 def is_linear_in_y(loss: Partial, others: np.ndarray, outcomes: Any) -> bool:
     """Whether the slope is. Then a fit estimates the mean, however y is spread about it."""
     slopes = on_grid(loss, others, [0, 1, *outcomes], 1)[1][NEAR]
-    line = slopes[:, :1] + np.outer(slopes[:, 1] - slopes[:, 0], outcomes)
     with np.errstate(invalid="ignore"):
+        line = slopes[:, :1] + np.outer(slopes[:, 1] - slopes[:, 0], outcomes)
         return bool(np.all(abs(slopes[:, 2:] - line) <= 1e-8 * (abs(line) + abs(slopes[:, :1]))))
 
 

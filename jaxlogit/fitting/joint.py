@@ -144,12 +144,10 @@ class JointProblem(Problem):
     def first_guess(self) -> np.ndarray:
         theta = self.start_at(self.family.start(self.outcomes))
         if self.block.offset is not None and self.model.intercept:
-            level = rank.middle(self.block.offset) * self.family.takes_offset
-            cells = self.family.layout.cells[:, 0]
-            places = cells[(cells >= 0) & self.free[cells]]
-            theta[places] -= (
-                level[(cells >= 0) & self.free[cells]] * self.family.layout.signs[places]
-            )
+            layout = self.family.layout
+            intercepts = layout.cells[self.family.takes_offset, 0]
+            if np.all(intercepts >= 0) and self.free[intercepts].all():
+                theta[intercepts] -= rank.middle(self.block.offset) * layout.signs[intercepts]
         return theta
 
     def loosened(self, theta: np.ndarray) -> np.ndarray:

@@ -12,6 +12,9 @@ from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import is_unbounded, project
 
 _FLAT = 1e-9  # a curvature of the mean loss, along columns of size 1
+FAR = 8  # a distance along such columns
+PATIENCE = 100  # steps, by which a loss that levels off has done so
+_MOST_RETRACED = 40
 
 
 @dataclass(frozen=True)
@@ -99,17 +102,68 @@ def find_limit(
         heading = next((d for d in candidates if np.abs(d).max() > 1 and is_level(d)), None)
     if heading is None and not unseen.size:
         return None
-    heading = 0 * theta if heading is None else heading * (abs(heading) > 1e-5 * abs(heading).max())
-    T, size = (
-        problem.basis.tangent(theta).matrix(problem.model.family.n_predictors),
-        np.linalg.norm(heading),
-    )
-    cone, rounding = (
-        heading[:, None] / size if size else np.zeros((len(T), 0)),
-        np.abs(T).sum(axis=1),
-    )
-    direction = T @ heading * is_unbounded(T, cone, 1e-5)
+    return _limit(problem, theta, 0 * theta if heading is None else heading, unseen, 1e-5)
+
+
+def find_valley(
+    problem: Problem, objective: Objective, start: np.ndarray, end: newton.State
+) -> Limit | None:
+    """Why Newton's method gave up, if it was in a valley that `find_limit` cannot follow.
+
+    The valley may be curved, or the loss or its quadrature may lose its digits further out.
+    """
+    was_cut_short = end.status == Status.MAX_STEPS and end.n_steps < PATIENCE
+    if end.status == Status.CONVERGED or was_cut_short:
+        return None
+    theta, (_, gradient, hessian), none = end.point, end.here, np.zeros((len(start), 0))
+    family, n_steps = problem.model.family, min(int(end.n_steps), _MOST_RETRACED)
+    is_built_in = isinstance(family.given, str)
+    # A likelihood above a half has every outcome on the right side.
+    is_perfect = family.is_likelihood and objective.total * end.here.value < np.log(2)
+    if (is_built_in or is_perfect) and np.abs(theta - start).max() > 2 * FAR:
+        return _limit(problem, theta, theta - start, none, 1e-2)
+    if not is_built_in and (idle := _first_idle_step(objective, start, n_steps)):
+        return _limit(problem, idle.point, idle.step, none, 1e-2)
+
+    if not (np.isfinite(hessian).all() and np.all(np.abs(gradient[objective.free]) < 1e-6)):
+        return None
+    sizes, axes = np.linalg.eigh(curvature.restrict(hessian, objective.free))
+    flat = axes[:, np.abs(sizes) < 1e-6 * np.abs(sizes).max()]
+    if np.abs(heading := flat @ flat.T @ (theta - start)).max() > FAR:
+        return _limit(problem, theta, heading, none, 1e-3)
+    return _limit(problem, theta, 0 * theta, flat, 1e-3) if flat.size else None
+
+
+def _first_idle_step(objective: Objective, start: np.ndarray, n_steps: int) -> newton.State | None:
+    """Retrace Newton's steps, to one far from the start that is still long and gains nothing."""
+    theta = start
+    for _ in range(n_steps):
+        state = newton.minimize(objective, theta, 1)
+        if state.status != Status.MAX_STEPS:
+            break
+        theta, step, length = state.point, state.step, np.linalg.norm(state.step)
+        gain = objective.total * abs(state.here.gradient @ step)
+        if gain < 1e-3 and length > 0.3 and (theta - start) @ step > FAR * length:
+            return state
+    return None
+
+
+def _limit(
+    problem: Problem, theta: np.ndarray, heading: np.ndarray, unseen: np.ndarray, tolerance: float
+) -> Limit:
+    """From directions in θ: the one that runs off, or zero, and columns that change nothing."""
+    heading = heading * (abs(heading) > tolerance * abs(heading).max())
+    T = problem.basis.tangent(theta).matrix(problem.model.family.n_predictors)
+    cone = heading[:, None] / np.linalg.norm(heading) if heading.any() else unseen[:, :0]
     ray = np.ones((cone.shape[1],) * 2)
-    along = (T, cone, 1e-5, ray, ray.sum(axis=0))
-    errors = 1e-5 * np.outer(rounding, np.ones(unseen.shape[1]))
-    return Limit(problem.basis.to_user(theta), direction, T @ unseen, errors, *along)
+    return Limit(
+        finite=problem.basis.to_user(theta),
+        direction=T @ heading * is_unbounded(T, cone, tolerance),
+        flat=T @ unseen,
+        rounding=tolerance * np.outer(np.abs(T).sum(axis=1), np.ones(unseen.shape[1])),
+        to_user=T,
+        null=cone,
+        tolerance=tolerance,
+        edges=ray,
+        heading=ray.sum(axis=0),
+    )

@@ -14,14 +14,13 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import take, weights_of
 from jaxlogit.fitting.divergence import Settled, settle
 from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.limits import Limit, find_limit
+from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.quasi_newton import QuasiNewton
 from jaxlogit.fitting.reweighting import tile_shape
 from jaxlogit.fitting.separation import CLEAR
 from jaxlogit.fitting.solve import (
     FIRST_STEPS,
-    PATIENCE,
     Solved,
     expand_at,
     is_proven,
@@ -133,9 +132,13 @@ def newton_refits(
     thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
     with np.errstate(all="ignore"):
         objective = problem.under(weights)
-        if objective.held is not None:
-            thetas -= curvature.times(objective.held, thetas)
-        return newton_batch(problem, objective, thetas, max_steps, tolerance)
+        if objective.held is None:
+            return newton_batch(problem, objective, thetas, max_steps, tolerance)
+        thetas -= curvature.times(objective.held, thetas)
+        end = newton_batch(problem, objective, thetas, max_steps, tolerance)
+        # Held directions may have no curvature, which is no fault in the minimum.
+        gradient, hessian = newton.holding(objective.held, *end.here[1:])
+        return end._replace(here=end.here._replace(gradient=gradient, hessian=hessian))
 
 
 def newton_batch(
@@ -263,10 +266,11 @@ class Rescue:
         for i in range(len(weights)):
             end, own = select(ends, i), select(objective, i)
             start = self.theta if own.held is None else self.theta - own.held @ self.theta
-            if limit := find_limit(problem, own, start, end):
+            status = Status(int(unless_singular(end, problem.free)))
+            at = (problem, own, start, end._replace(status=status))
+            if limit := find_limit(*at) or find_valley(*at):
                 yield Settled.at(limit)
                 continue
-            status = Status(int(unless_singular(end, problem.free)))
             yield Settled(status, problem.basis.to_user(end.coef) + (np.nan if status else 0))
 
     def _remember(self, settled: Settled) -> None:

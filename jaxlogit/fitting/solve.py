@@ -20,7 +20,7 @@ from jaxlogit.fitting import rank
 from jaxlogit.fitting.conditioning import rotate
 from jaxlogit.fitting.factored import pure_levels
 from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.limits import Limit, find_limit
+from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import Cone, find_cone
@@ -29,7 +29,6 @@ from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import run_whole
 
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
-PATIENCE = 100  # steps, by which a loss that levels off has done so
 QUADRATURE_ERROR = 1e-3  # in standard errors
 WELL_CONDITIONED = 1e-8
 CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
@@ -139,19 +138,19 @@ def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) 
         if not is_proven(problem.model, problem.free, end):
             if found := find_limit(problem, problem.objective, start, end):
                 return solved._replace(cone=found)
-            solved = solved._replace(
-                end=solved.end._replace(status=unless_singular(end, problem.free))
-            )
+            end = end._replace(n_steps=steps, status=unless_singular(end, problem.free))
+            solved = Solved(problem, end)
+            if solved.status and problem.finer() is None:
+                return Solved(problem, end, find_valley(problem, problem.objective, start, end))
         if not is_refined:
             return solved
         if before is not None and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
             return solved
         if (finer := problem.finer()) is None:
-            if solved.status:
-                return solved
             raise ConvergenceError(
-                f"The estimate still moves with {problem.basis.nodes} nodes for each random effect, "
-                "whose variances must be very large. Leave out a slope, or accept a rule with nodes=."
+                f"The estimate still moves with {problem.basis.nodes} nodes for each random "
+                "effect, whose variances must be very large. Leave out a slope, or accept a rule "
+                "with nodes=."
             )
         before = None if solved.status else solved
         problem, theta = finer, problem.loosened(end.point) if solved.status else end.coef
@@ -168,7 +167,7 @@ def unless_singular(end: newton.State, free: np.ndarray) -> Any:
     if end.status != Status.CONVERGED:
         return end.status
     hessian = curvature.restrict(end.here.hessian, free)
-    sizes = np.sqrt(linear.diagonal(hessian))
+    sizes = np.sqrt(np.maximum(linear.diagonal(hessian), 1e-150))
     is_sound = np.linalg.eigvalsh(hessian / np.outer(sizes, sizes))[0] > 1e-9
     return np.int32(Status.CONVERGED if is_sound else Status.SINGULAR)
 

@@ -34,7 +34,7 @@ def moments(influence: np.ndarray, group: Population) -> Moments:
         sizes = np.bincount(group.strata, counts)
         sums = sum_by(group.strata, counts[:, None] * effects, len(sizes))
         sizes = sizes[group.strata]
-        effects = effects - sums[group.strata] / sizes[:, None]
+        effects = effects - sums[group.strata] / np.where(sizes > 0, sizes, 1)[:, None]
     squares = effects * effects
     variance = counts @ squares
     variance = np.where(variance > 0, variance, np.inf)

@@ -51,7 +51,8 @@ def between_root(values: np.ndarray) -> np.ndarray:
 
 def pooled_df(missing_share: np.ndarray, m: float, complete: np.ndarray) -> np.ndarray:
     observed = complete * (1 - 2 / (complete + 3)) * (1 - missing_share)
-    return 1 / (missing_share**2 / (m - 1) + 1 / observed)
+    with np.errstate(divide="ignore"):
+        return 1 / (missing_share**2 / (m - 1) + 1 / observed)
 
 
 def _joint_df(q: int, m: int, r: float, complete: float) -> float:

@@ -32,6 +32,8 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
     The gradient stays zero as a weight moves, so dθ = −H⁻¹·d(gradient).
     """
     problem, theta = solved.problem, solved.theta
+    if isinstance(problem, JointProblem) and problem.simulates:  # its rows have no scores apart
+        return lambda functionals: np.zeros((problem.n_rows, len(functionals)))
     model, objective, weights = problem.model, problem.objective, weights_of(problem.block)
     follows_weights = model.is_firth or problem.spread is not None
     need = 8.0 * len(theta) * (len(theta) * 4 + problem.n_rows * 3 * follows_weights)
@@ -79,7 +81,6 @@ def _along_units(problem: JointProblem, theta: np.ndarray) -> Callable[[np.ndarr
     if block.group is not None:
         group, weights = group_numbers(block), weights_of(block)
         scores = (scores / np.bincount(group + 1, weights)[1:])[:, group]
-        scores *= not problem.simulates
     return lambda directions: directions @ scores
 
 

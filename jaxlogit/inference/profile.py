@@ -10,8 +10,9 @@ from jaxlogit.core.objective import Objective, Quadratic
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting.joint import JointBasis
+from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.refit import newton_batch
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference.covariance import model_root
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
@@ -39,9 +40,8 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
     for kind, chosen in ((_Straight, ~is_curved), (_Curved, is_curved)):
         if chosen.any():
             profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-            below, above = np.split(
-                _follow(solved, profiles, cutoffs[chosen].T.ravel()) * profiles.errors, 2
-            )
+            distances = _follow(solved, profiles, cutoffs[chosen].T.ravel())
+            below, above = np.split(distances * profiles.errors, 2)
             limits[chosen] = np.column_stack([-below, above])
     return limits
 
@@ -54,7 +54,8 @@ def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
     """
     total, least = solved.problem.total, solved.end.here.value
     room, count = profiles.room, len(profiles.room)
-    inside, outside, limits = np.zeros(count), np.full(count, np.inf), np.where(room, np.nan, 0)
+    inside, outside = np.zeros(count), np.full(count, np.inf)
+    limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
     points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
     distance, noise = np.minimum(targets, room), 1e-14 * total * abs(least)
 
@@ -79,15 +80,17 @@ def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
             bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
             height, close[bettered], outside[i[bettered]] = height_of(found), False, np.inf
 
-        within = height < target  # whether or not it is the minimum
-        good = found.is_minimum | within
+        is_noise = _is_noise(solved, found.points, found.value)
+        within = (height < target) & ~is_noise  # whether or not it is the minimum
+        good, close = (found.is_minimum | within) & ~is_noise, close & ~is_noise
         inside[i] = np.where(within, np.maximum(distance[i], inside[i]), inside[i])
         outside[i] = np.where(good & ~within, distance[i], outside[i])
         with np.errstate(divide="ignore", invalid="ignore"):
             step = (target - height) * height / (total * found.slope)
         is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
-        is_open = (
-            within & np.isinf(outside[i]) & (is_level & (distance[i] > 20) | (distance[i] > 1e7))
+        is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
+        is_open = np.isinf(outside[i]) & np.where(
+            is_noise, distance[i] < 1.5 * reached[i], within & is_far
         )
         ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
         limits[i] = np.where(close, ends, np.nan)
@@ -114,6 +117,9 @@ class _Straight:
             normals = functionals / np.linalg.norm(functionals, axis=1, keepdims=True)
         self.held = normals[:, :, None] * normals[:, None, :]
 
+    def is_free(self, targets: np.ndarray) -> np.ndarray:
+        return np.zeros(len(targets), bool)
+
     def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
         with np.errstate(all="ignore"):  # far out, a profile runs on as it has come
             chords = (points - self.solved.theta) / reached[:, None]
@@ -128,7 +134,8 @@ class _Straight:
         starts = _other_starts(self.solved, points, held)
         tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
         others = self._from(next(tiled), np.concatenate(starts), next(tiled))
-        values = np.nan_to_num(others.value, nan=np.inf).reshape(len(starts), -1)
+        is_lost = np.isnan(others.value) | _is_noise(self.solved, others.points, others.value)
+        values = np.where(is_lost, np.inf, others.value).reshape(len(starts), -1)
         best = values.argmin(axis=0) * len(doubts) + np.arange(len(doubts))
         lower = values.min(axis=0) < found.value[doubts] - gain
         for own, other in zip(found, others, strict=True):
@@ -164,17 +171,42 @@ class _Curved:
             )
         self.errors = np.where(self.errors > 0, np.minimum(self.errors, 1 + abs(self.here)), 1)
         self.room = (ends - self.here) / self.errors
-        self.paths = functionals @ root.T @ root / np.maximum(errors, self.errors)[:, None] ** 2
+        variances = np.maximum(errors, self.errors)[:, None] ** 2
+        self.tangents = functionals @ root.T @ _root(solved).T / variances * self.errors[:, None]
+        self.paths = functionals @ root.T @ root / variances
         self.paths[:, layout.curved] = self.signs
         self.paths *= self.errors[:, None]
 
+    def is_free(self, targets: np.ndarray) -> np.ndarray:
+        """A correlation can be anything, if the rows allow one of its deviations to be zero."""
+        solved, family = self.solved, self.basis.family
+        scales = np.abs(self.signs) @ family.scales_of_curved() > 0
+        if not scales.any():
+            return np.zeros(len(targets), bool)
+        used, total = scales.any(axis=0), solved.problem.total
+        falling = _Curved(solved, -np.eye(len(solved.theta))[family.layout.curved[used]])
+        rises = np.where(falling.room > 0, np.inf, 0)
+        if len(i := np.flatnonzero((falling.room > 0) & (falling.room < 2 * targets.max()))):
+            found = falling.minima(i, np.tile(solved.theta, (len(i), 1)), 0 * i, falling.room[i])
+            rises[i] = 2 * total * (found.value - solved.end.here.value)
+        return np.any(scales[:, used] & (rises < targets[:, None] ** 2), axis=1)
+
     def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
         problem, errors = self.solved.problem, self.errors[i]
-        starts = self.basis.to_user(points) + (distance - reached)[:, None] * self.paths[i]
         stiffness = np.where(distance < self.room[i], 300, 3e4) / (problem.total * errors**2)
         wanted = self.here[i] + distance * errors
         spring = _Spring(problem.objective.penalty, self.basis, self.signs[i], wanted, stiffness)
-        end = _constrained(self.solved, problem.start_at(starts), penalty=spring)
+        further = (distance - reached)[:, None]
+        starts = problem.start_at(self.basis.to_user(points) + further * self.paths[i])
+        if self.basis.family.scales_of_curved().any():
+            # Far from a slope's zero, the deviations and correlation can move only together.
+            others, pulled = (
+                points + further * self.tangents[i],
+                problem.objective._replace(penalty=spring),
+            )
+            values = [expand_at(pulled, each_start, 0).value for each_start in (starts, others)]
+            starts = np.where((values[0] <= values[1])[:, None], starts, others)
+        end = _constrained(self.solved, starts, penalty=spring)
         slack = wanted - np.vecdot(self.signs[i], self.basis.curve(end.point)[0])
         value, slope = end.here.value - stiffness * slack**2 / 2, stiffness * slack * errors
         return _Found(
@@ -221,7 +253,8 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
     def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
         end = _constrained(solved, starts, held=held)
         rise = 2 * solved.problem.total * (end.here.value - solved.end.here.value)
-        return np.where(_is_minimum(solved, end), np.maximum(rise, 0), np.inf)
+        is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
+        return np.where(is_sound, np.maximum(rise, 0), np.inf)
 
     starts, held = np.stack(starts), np.stack(held)
     found = rises(starts, held)
@@ -274,3 +307,18 @@ def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
     model = solved.problem.model
     can_level_off = not (model.is_convex and model.family.is_monotone)
     return (end.status == Status.CONVERGED) | (is_flat & can_level_off)
+
+
+def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Far out, a user's loss may subtract huge numbers, whose rounding looks like a good fit."""
+    problem, is_noise = solved.problem, np.zeros(len(points), bool)
+    is_far = np.abs(points - solved.theta).max(axis=1) > FAR
+    if isinstance(problem.model.family.given, str) or not is_far.any():
+        return is_noise
+    ahead, here, behind = (
+        expand_at(problem.objective, points[is_far] * (1 + shift), 0).value
+        for shift in (1e-7, 0, -1e-7)
+    )
+    is_rough = problem.total * np.abs(ahead + behind - 2 * here) > 1e-3
+    is_noise[is_far] = is_rough | (problem.total * (solved.end.here.value - values[is_far]) > 1e-3)
+    return is_noise

@@ -4,12 +4,15 @@ To store a new dataclass or NamedTuple, give it a tag in `WITHOUT_ROWS` or `FORM
 needs only a default, which older files then take. Tags and the names of fields are for ever.
 """
 
+import contextlib
 import dataclasses
 import math
 import pathlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlogit.api.bootstrap import Bootstrap
@@ -156,7 +159,21 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
 def _for_pickle(value: Any) -> Any:
     if type(value).__module__.startswith("jaxlogit."):
         raise TypeError(f"{type(value).__name__} needs a tag in jaxlogit.storage.records.")
+    if isinstance(value, jax.stages.Wrapped):
+        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '')}"
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            return _ByName(name) if pkgutil.resolve_name(name) is value else value
     return value  # the user's own function or label
+
+
+@dataclasses.dataclass
+class _ByName:
+    """A function under `jax.jit`, such as `jax.nn.sigmoid`, which pickle cannot find itself."""
+
+    name: str
+
+    def __reduce__(self) -> tuple:
+        return pkgutil.resolve_name, (self.name,)
 
 
 @in_float64

@@ -89,3 +89,11 @@ def test_a_resample_takes_each_copy_of_a_set_as_its_own():
 def test_refusals(formula, options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(formula, INFERT, **options)
+
+
+def test_rounding_is_no_variation_within_a_set():
+    noise = np.sin(np.arange(len(INFERT)))
+    data = INFERT.assign(level=(np.sqrt(INFERT.stratum) + noise) - noise)
+    with pytest.warns(jl.DataWarning, match="'level'"):
+        fit = conditional("case ~ induced + level", data, "stratum")
+    assert "Never vary within a set: level" in str(fit)

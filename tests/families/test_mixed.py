@@ -172,3 +172,28 @@ def test_groups_with_one_outcome_each_are_separated():
 def test_refusals(terms, options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(f"incidence ~ 1 + {terms}", HERDS, trials="size", **options)
+
+
+def test_parametric_resamples_have_default_intervals():
+    fit = jl.fit("y ~ x + (1 | g)", simulated([[1.5]], 30, 8))
+    limits = fit.bootstrap(100, kind="parametric").conf_int()
+    assert limits.to_numpy() == approx(fit.conf_int().to_numpy(), abs=0.5)
+
+
+def test_a_slope_that_groups_cannot_show_is_refused():
+    data = simulated([[1]], 20, 5)
+    with pytest.raises(jl.DataError, match="vary within groups"):
+        jl.fit("y ~ x + (1 + arm | g)", data.assign(arm=data.g % 2))
+
+
+def test_a_correlation_is_free_beside_a_deviation_that_may_be_zero():
+    data = simulated([[1]], 20, 8).assign(year=lambda rows: 2000 + 3 * rows.w)
+    limits = jl.fit("y ~ x + (1 + year | g)", data, nodes=3).conf_int()
+    assert limits.loc["sd(year|g)", "lower"] == approx(0, abs=1e-12)
+    assert limits.iloc[-1].tolist() == approx([-1, 1])
+
+
+def test_separation_within_groups_is_named():
+    data = simulated([[1]], 12, 5)
+    with pytest.raises(jl.SeparationError, match="'marker'"):
+        jl.fit("y ~ marker + (1 | g)", data.assign(marker=data.y + 2 * np.sin(data.g)))

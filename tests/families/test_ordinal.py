@@ -94,3 +94,35 @@ def test_many_levels():
 
     assert numeric_maximum(loglik, [1.0])[0] == approx(fit.coef["x0"])
     assert fit.loglik == approx(loglik([fit.coef["x0"]]))
+
+
+def test_a_level_of_no_weight_is_left_out():
+    table = WINE.assign(count=1 * ~WINE.rating.isin([1, 3]))
+    with pytest.warns(jl.DataWarning, match="no weight"):
+        fit = jl.fit("rating ~ contact", table, loss="ordinal", freq_weights="count")
+    rest = jl.fit("rating ~ contact", table[table["count"] > 0], loss="ordinal")
+    assert fit.coef.to_dict() == approx(rest.coef.to_dict())
+
+
+def test_resamples_that_lose_neighbouring_levels():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(16, 1))
+    y, rows = x[:, 0] + rng.logistic(size=16), rng.integers(0, 16, (4, 16))
+    draws = jl.fit(x, y, loss="ordinal").bootstrap(indices=rows).coef["x0"]
+    alone = [jl.fit(x[some], y[some], loss="ordinal").coef["x0"] for some in rows]
+    assert draws.tolist() == approx(alone, abs=1e-5)
+
+
+def test_a_fixed_threshold_may_be_far_from_the_others():
+    fit = jl.fit("rating ~ 1", WINE, loss="ordinal", fixed={"2|3": 4})
+    counts = WINE.rating.value_counts().sort_index().to_numpy()
+    assert expit(fit.coef["1|2"]) == approx(expit(4) * counts[0] / counts[:2].sum())
+    with pytest.raises(jl.DataError, match="must rise"):
+        jl.fit("rating ~ 1", WINE, loss="ordinal", fixed={"1|2": 1, "3|4": 0})
+
+
+def test_parametric_resamples_pass_over_rows_of_no_weight():
+    table = WINE.assign(count=np.arange(len(WINE)) % 3)
+    fit = jl.fit("rating ~ contact", table, loss="ordinal", freq_weights="count")
+    limits = fit.bootstrap(200, kind="parametric").conf_int(terms="contact")
+    assert limits.to_numpy() == approx(fit.conf_int(terms="contact").to_numpy(), abs=0.4)

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import likelihoods
@@ -233,3 +235,62 @@ def test_the_core_takes_the_same_models(float64):
         return jl.core.objective(free.at[2].set(jax.nn.sigmoid(free[2]) / 2), X, y, **model)
 
     assert jl.check_derivatives(objective, [0.1, 1, -2]).ok
+
+
+def test_a_precision_that_runs_off_is_named_before_rounding_takes_over():
+    options = {"loss": likelihoods.beta_binomial, "parameters": {"log_precision": "1"}}
+    outcomes = set()
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame({"x": rng.normal(size=100), "n": rng.integers(1, 9, 100)})
+        data["k"] = rng.binomial(data.n, expit(data.x))
+        try:
+            fit = jl.fit("k ~ x", data, trials="n", **options)
+        except jl.SeparationError as error:
+            outcomes.add(str(error).split("'")[1])
+            continue
+        if "finite" not in outcomes:
+            outcomes.add("finite")
+            limits = fit.conf_int("profile").to_numpy()
+            assert limits[:2] == approx(fit.conf_int().to_numpy()[:2], abs=0.05)
+            assert limits[2, 1] == np.inf
+    assert outcomes == {"finite", "log_precision:Intercept"}
+
+
+def test_parameters_along_a_curved_valley_are_named():
+    with pytest.raises(jl.DataError, match=r"cannot tell apart.*'lapse'"):
+        jl.fit("low ~ smoke", BIRTHS, loss=likelihoods.lapsing, parameters=LAPSE)
+
+
+def test_an_estimate_on_its_bound_has_no_interval_of_zero_width():
+    x = np.linspace(-3, 3, 60)
+    data = pd.DataFrame({"x": x, "y": x + np.cos(np.arange(60) * 2) > 0})
+    fit = jl.fit("y ~ x", data, loss=likelihoods.lapsing, parameters=LAPSE)
+    own = fit.conf_int(terms="lapse")
+    assert fit.coef["lapse"] == 0 < own["upper"].item()
+    assert fit.bootstrap(20).conf_int(terms="lapse").equals(own)
+    assert fit.contrast(lambda coef: 2 * coef["lapse"])["upper"].isna().all()
+
+
+@pytest.mark.parametrize("outcome", ["ftv", "low"])
+def test_poisson_likelihood_figures(outcome):
+    fit = jl.fit(f"{outcome} ~ age", BIRTHS, loss="poisson", cov="model")
+    peer = smf.glm(f"{outcome} ~ age", BIRTHS, family=families.Poisson()).fit()
+    assert [fit.loglik, fit.deviance, fit.aic] == approx([peer.llf, peer.deviance, peer.aic])
+    if outcome == "low":
+        assert fit.null_deviance == approx(peer.null_deviance)
+
+
+def test_negative_counts_are_refused():
+    with pytest.raises(jl.DataError, match="goes down to -1"):
+        jl.fit("I(ftv - 1) ~ age", BIRTHS, loss="poisson")
+
+
+def test_a_compiled_mean_can_be_pickled():
+    fit = jl.fit("low ~ age", BIRTHS, loss=jl.losses.squared_error, mean=jax.nn.sigmoid)
+    assert str(pickle.loads(pickle.dumps(fit))) == str(fit)
+
+
+def test_fits_with_other_fixed_values_are_not_pooled():
+    with pytest.raises(jl.DataError, match="fixed values"):
+        jl.pool([jl.fit("low ~ age + smoke", BIRTHS, fixed={"smoke": value}) for value in (0, 1)])
