@@ -90,8 +90,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         """Warns with `ConvergenceWarning` if the data are separated or the solver stops early."""
         _check_arguments(self)
         C, l1_ratio = self._penalty()
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
-        if y.dtype.kind not in "biu" or np.ptp(y.astype(int)) > 9:  # the check outlasts a small fit
+        is_plain = _is_plain(X) and type(y) is np.ndarray and y.shape == X.shape[:1]
+        is_plain = is_plain and y.dtype.kind in "biuf" and bool(np.isin(y, range(10)).all())
+        options: Any = {"accept_sparse": "csr", "dtype": np.float64, "skip_check_array": is_plain}
+        X, y = validate_data(self, X, cast(Any, y), **options)
+        if not is_plain:
             check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         weights = _row_weights(sample_weight, self.class_weight, classes, codes)
@@ -205,7 +208,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
 
     def _linear(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coef_")
-        X = validate_data(self, X, accept_sparse="csr", reset=False)
+        X = validate_data(self, X, accept_sparse="csr", reset=False, skip_check_array=_is_plain(X))
         z = np.asarray(X @ np.atleast_2d(_dense(self.coef_)).T + self.intercept_)
         return z[:, 0] if z.shape[1] == 1 else z
 
@@ -230,6 +233,12 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             advice = found.status.advice.replace("max_steps", "max_iter")
             message = f"The fit did not converge in {found.n_steps:,} steps. {advice}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def _is_plain(X: Any) -> bool:
+    """Small, and sure to pass scikit-learn's checks, which would take as long as its fit."""
+    is_matrix = type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2
+    return is_matrix and 0 < X.size < 100_000 and bool(np.isfinite(X).all())
 
 
 def _check_arguments(model: LogisticRegression) -> None:
