@@ -101,7 +101,7 @@ def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     attempt = Definite(matrix, cholesky(matrix), undamped)
 
     def failed(attempt: Definite, _: Array, free: Array, scale: Array) -> Array:
-        sound = sound_pivots(attempt.factor, attempt.matrix, scale * free)
+        sound = sound_pivots(attempt.factor, attempt.matrix, namespace(scale).where(free, scale, 0))
         return ~sound.all(axis=-1) & (attempt.damping < np.inf)
 
     def retry(attempt: Definite, hessian: Array, free: Array, scale: Array) -> Definite:
@@ -138,10 +138,10 @@ def solve_within(hessian: Any, rhs: Array, support: Array, scale: Array) -> Arra
         return solve(hessian, rhs, support, None)
     if isinstance(hessian, np.ndarray) and rhs.shape[-1] > 2 * linear.SMALL:
         return _solve_each(hessian, rhs, support, scale)
-    matrix = restrict(hessian, support)
+    xp, matrix = namespace(rhs), restrict(hessian, support)
     factor = linear.cholesky(matrix)
-    sound = sound_pivots(factor, matrix, scale * support).all(axis=-1, keepdims=True)
-    return namespace(rhs).where(sound, solve(matrix, rhs, support, factor), np.nan)
+    sound = sound_pivots(factor, matrix, xp.where(support, scale, 0)).all(axis=-1, keepdims=True)
+    return xp.where(sound, solve(matrix, rhs, support, factor), np.nan)
 
 
 def _solve_each(hessian: np.ndarray, rhs: np.ndarray, support: np.ndarray, scale: Array) -> Array:

@@ -102,7 +102,7 @@ def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     """
     (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
     diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
-    far = distance / 10 * isinstance(hessian, curvature.Products)
+    far = distance * (0.1 if isinstance(hessian, curvature.Products) else 0)
     share = each(xp.maximum(far, limits.eps ** (2 / 3)))
     extra = xp.where(_is_flat(diagonal, scale), scale**2, share * diagonal)
     penalised = l1 > 16 * limits.eps * abs(diagonal) / scale

@@ -25,7 +25,7 @@ class _File(NamedTuple):
     columns: tuple[str, ...]
     partition: dict[str, Any]  # from directories such as year=2024
     version: tuple[int, int]
-    row_names: list[str]  # the columns that pandas saved its index in
+    row_names: Sequence[str] = ()  # the columns that pandas saved its index in
 
 
 class ParquetFiles:
