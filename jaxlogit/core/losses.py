@@ -201,6 +201,7 @@ def _reshaping(shape: tuple[int, ...]) -> Callable[[Loss, Array, Array], Array]:
     return lambda loss, z, y: loss(z.reshape(shape), y.reshape(shape))
 
 
+LOGISTIC = on_vectors(jax.tree_util.Partial(logistic), ())
 BY_NAME: dict[str, Loss] = {
     "logistic": logistic,
     "softmax": softmax,

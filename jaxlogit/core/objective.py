@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxlogit.core.control import Array, dot, each, namespace, select_if_batched
-from jaxlogit.core.losses import Loss
+from jaxlogit.core.losses import LOGISTIC, Loss
 from jaxlogit.core.matrix import Dense, Matrix, block_gram
 from jaxlogit.runtime.tiles import by_row
 
@@ -132,7 +132,7 @@ def row_derivatives(loss: Loss, z: Array, y: Array, order: int = 2) -> Quadratic
     """Each row's loss, its residual ∂ℓ/∂z and its IRLS weight ∂²ℓ/∂z²."""
     if isinstance(z, np.ndarray):  # one compilation serves lower orders too, where that is cheap
         order = 2 if z.shape[-2] == 1 else max(order, 1)
-    return Quadratic(*by_row(_UP_TO[order], loss, z, y))
+    return Quadratic(*by_row(_UP_TO[order], loss, z, y, is_cheap=loss is LOGISTIC))
 
 
 _UP_TO = (

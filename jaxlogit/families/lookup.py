@@ -103,5 +103,6 @@ def _built_in(name: str) -> Family:
         return replace(custom_family(losses.poisson), given=name)
     kind, loss = Binary if name in BINARY else Softmax, Partial(losses.BY_NAME[name])
     loss = losses.on_vectors(loss, ()) if kind.has_event else loss
+    loss = losses.LOGISTIC if name == "logistic" else loss
     has_odds = name in ("logistic", "softmax")
     return kind(name, name, loss, Partial(log_probabilities, loss), has_odds=has_odds)

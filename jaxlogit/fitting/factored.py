@@ -22,19 +22,23 @@ def find_levels(model: Model, blocks: Blocks, center: np.ndarray) -> Split | Non
         return None
     if model.size != model.width or model.is_wide or not (model.penalty is None or model.is_ridge):
         return None
-    width, first = X.shape[1], len(center) - X.shape[1]
-    X = X if X.has_sorted_indices else X.sorted_indices()
+    is_level = np.zeros(len(center), bool)
+    is_level[len(center) - X.shape[1] :][longest_run(X)] = True
+    is_level &= center == 0  # centring would fill a column
+    is_level[0] = False  # so that there is always another
+    return Split(is_level) if is_level.sum() >= max(_FEW_LEVELS, len(center) / 2) else None
+
+
+def longest_run(X: Any) -> slice:
+    """Of columns of which no row has two."""
+    X, width = X if X.has_sorted_indices else X.sorted_indices(), X.shape[1]
     follows = np.ones(X.nnz + 1, bool)  # whether an entry has one before it in its row
     follows[X.indptr] = False
     starts = np.zeros(width, X.indices.dtype)
     np.maximum.at(starts, X.indices[follows[:-1]], X.indices[follows[1:]] + 1)
     starts = np.maximum.accumulate(starts)
     last = np.argmax(np.arange(width) - starts) if width else 0
-    is_level = np.zeros(len(center), bool)
-    is_level[first + starts[last : last + 1].sum() : first + last + 1] = True
-    is_level &= center == 0  # centring would fill a column
-    is_level[0] = False  # so that there is always another
-    return Split(is_level) if is_level.sum() >= max(_FEW_LEVELS, len(center) / 2) else None
+    return slice(starts[last : last + 1].sum(), last + 1)
 
 
 def pure_levels(block: Block, split: Split, intercept: bool) -> np.ndarray:

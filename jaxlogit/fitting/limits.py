@@ -25,7 +25,7 @@ class Limit:
     direction: np.ndarray  # it gives each separated row a margin of at least 1
     flat: np.ndarray  # columns: directions that no row depends on
     rounding: np.ndarray  # a bound on the rounding error of each entry of `flat`
-    to_user: np.ndarray  # from the coordinates of the cone of separating directions
+    to_user: np.ndarray | None  # from the coordinates of the cone of separating directions
     null: np.ndarray  # columns: the span of that cone
     tolerance: float  # margins below it are ties
     edges: np.ndarray  # the separated rows, within that span
@@ -33,19 +33,22 @@ class Limit:
 
     def drift(self, functionals: np.ndarray) -> np.ndarray:
         """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
-        drift, inside = np.zeros(len(functionals)), functionals @ self.to_user
-        for i in np.flatnonzero(is_unbounded(inside, self.null, self.tolerance)):
-            along = inside[i] @ self.null
-            along /= np.linalg.norm(along)
+        drift = np.zeros(len(functionals))
+        inside = functionals if self.to_user is None else functionals @ self.to_user
+        if (moving := is_unbounded(inside, self.null, self.tolerance)).any():
+            along = inside[moving] @ self.null
+            along /= np.linalg.norm(along, axis=1, keepdims=True)
             rises, falls = (self._can_increase(sign * along) for sign in (1, -1))
-            drift[i] = np.nan if rises == falls else np.inf if rises else -np.inf
+            drift[moving] = np.where(rises == falls, np.nan, np.where(rises, np.inf, -np.inf))
         unseen = np.abs(functionals @ self.flat) > np.abs(functionals) @ self.rounding
         return np.where(unseen.any(axis=1), np.nan, drift)
 
-    def _can_increase(self, along: np.ndarray) -> bool:
-        if len(along) == 1:
-            return bool(along[0] * self.edges[:, 0].sum() > 0)
-        return bool(np.linalg.norm(project(along, self.edges, self.tolerance)[0]) > 1e-7)
+    def _can_increase(self, along: np.ndarray) -> np.ndarray:
+        edges = self.edges.sum(axis=0, keepdims=True) if along.shape[1] == 1 else self.edges
+        if np.array_equal(edges != 0, np.eye(len(edges), along.shape[1])):  # the cone is an orthant
+            return np.any(along * np.sign(edges.diagonal()) > 1e-7, axis=1)
+        nearest = [project(row, edges, self.tolerance)[0] for row in along]
+        return np.linalg.norm(nearest, axis=1) > 1e-7
 
     def other_directions(self) -> Iterator[np.ndarray]:
         """Directions near the sides of the cone, which the likelihood favours just as much."""
@@ -55,7 +58,8 @@ class Limit:
         for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.heading):
             # Go 99% of the way to the nearest side, and scale up to keep every margin.
             closing = np.max(-(self.edges @ axis) / margins, initial=0.01)
-            yield self.to_user @ self.null @ (100 * self.heading + 99 * axis / closing)
+            direction = self.null @ (100 * self.heading + 99 * axis / closing)
+            yield direction if self.to_user is None else self.to_user @ direction
 
     @property
     def status(self) -> Status:

@@ -127,7 +127,10 @@ class QuasiNewton:
             if not going.any():
                 break
             # Members leave once that frees a tile, or a good part of the work on the host.
-            if going.mean() < 0.5 or going.sum() <= (len(tiles) - 1) * self.rough.count:
+            if (
+                going.mean() < 0.5
+                or (going.sum() - 1) // self.rough.count < (len(going) - 1) // self.rough.count
+            ):
                 left, weights, totals = left[going], weights[going], totals[going]
                 tiles = self.rough.cut(weights)
                 u, gradient, scaled, step = (a[:, going] for a in (u, gradient, scaled, step))

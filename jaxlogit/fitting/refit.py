@@ -12,6 +12,7 @@ from jaxlogit.core.control import select
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import take, weights_of
+from jaxlogit.fitting.cells import Cells
 from jaxlogit.fitting.divergence import Settled, settle
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
@@ -90,39 +91,62 @@ def refit(
     refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
 
     # The last step squares the error, to far less than 1e-4 of a standard error.
-    tolerance = 1e-3 * (variances.sum() / problem.total**2) ** 0.25
+    tolerance = rough = 1e-3 * (variances.sum() / problem.total**2) ** 0.25
     if problem.by_products:  # or else it leaves a fiftieth of it
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
         tolerance = None
 
-    def run(members: range) -> tuple[range, np.ndarray, np.ndarray]:
-        weights = weighting(members)
+    def run(members: range) -> tuple[range, np.ndarray, np.ndarray, dict[int, Limit]]:
+        weights, limits = weighting(members), {}
         thetas, proven = np.tile(theta, (len(members), 1)), np.zeros(len(members), bool)
-        if quasi_newton is not None:
-            thetas, proven = quasi_newton(weights)
+        if cells is not None:
+            limits = _without_cells(cells, weights, rough)
+            proven[list(limits)] = True
+        if quasi_newton is not None and not proven.all():
+            some = ~proven if limits else slice(None)
+            thetas[some], proven[some] = quasi_newton(weights[some])
         left = np.flatnonzero(~proven)
         weights = weights[left].astype(float)
         if len(left):
-            steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 2
+            steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 3
             end = newton_refits(problem, weights, theta, steps, tolerance)
             thetas[left], unproven = end.coef, ~is_proven(problem.model, problem.free, end)
             left, weights = left[unproven], weights[unproven]
         refits.finite[members.start : members.stop] = problem.basis.to_user(thetas)
-        return members, left, weights
+        return members, left, weights, limits
 
     with serial_blas(), progress(n_refits, "Refitting") as advance:
-        quasi_newton = _quasi_newton(start, variances, devices)
+        quasi_newton, cells = _quasi_newton(start, variances, devices), Cells.of(start)
         length = (
             batch_size * len(devices or [0]) if batch_size else _batch_length(problem, n_refits)
         )
         runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
         # Processes must enter collective operations in the same order, which rules out threads.
-        for members, left, weights in map(run, runs) if devices else in_threads(run, runs):
+        for members, left, weights, limits in (map if devices else in_threads)(run, runs):
+            for i, limit in limits.items():
+                refits.record(members[i], Settled.at(limit))
             for i, settled in rescue.settle(weights):
                 refits.record(members[left[i]], settled)
             advance(len(members))
     return refits
+
+
+def _without_cells(cells: Cells, weights: np.ndarray, tolerance: float) -> dict[int, Limit]:
+    """The limits of the refits that lose some cells, and have a finite estimate without them."""
+    problem, theta, signs, found = cells.problem, cells.theta, cells.signs(weights), {}
+    members = np.flatnonzero(signs.any(axis=1) & (signs == 0).any(axis=1))
+    for some in (members[part] for part in batches(len(members), newton_bytes(problem))):
+        free, rest = cells.free(signs[some]), weights[some] * (signs[some] == 0)[:, cells.of_row]
+        objective = problem.under(rest.astype(float))._replace(free=free)
+        end = run_newton(
+            problem, np.tile(theta, (len(some), 1)), FIRST_STEPS, tolerance, None, objective
+        )
+        here = end.here._replace(hessian=curvature.restrict(end.here.hessian, free))
+        proven = is_proven(problem.model, problem.free, end._replace(here=here))
+        limits = cells.limits(signs[some][proven], problem.basis.to_user(end.coef)[proven])
+        found |= dict(zip(some[proven].tolist(), limits, strict=True))
+    return found
 
 
 def newton_refits(

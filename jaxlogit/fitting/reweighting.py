@@ -13,7 +13,7 @@ import numpy as np
 from jaxlogit.core.control import Array
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import Dense, product
-from jaxlogit.core.objective import Rows
+from jaxlogit.core.objective import Quadratic, Rows, row_derivatives
 from jaxlogit.runtime.devices import fetch, shard
 from jaxlogit.runtime.tiles import aligned_zeros, compiled
 
@@ -32,7 +32,7 @@ class TiledRows:
     def __init__(self, loss: Loss, rows: Rows, dtype: Any, devices: Sequence[Any] | None) -> None:
         assert isinstance(rows.X, Dense)
         (p, self.n), K = rows.X.columns.shape, len(rows.offset)
-        self.loss, self.dtype, self.devices = loss, dtype, devices
+        self.loss, self.rows, self.dtype, self.devices = loss, rows, dtype, devices
         self.count, self.length = tile_shape(self.n, K, len(devices or ()))
         self.width = 16 if p <= 16 else 32 if p <= 32 else -(-p // 64) * 64
         parts = (rows.X.columns.T, self.width), (np.concatenate([rows.offset, rows.y]).T, None)
@@ -44,8 +44,13 @@ class TiledRows:
         if devices:
             self.tiles = shard(self.tiles, devices, None)
 
-    def cut(self, weights: np.ndarray) -> list[list[Any]]:
-        """Resamples × rows, as tiles. They serve for as long as the batch keeps its members."""
+    def cut(self, weights: np.ndarray) -> Any:
+        """Resamples × rows, as tiles. They serve for as long as the batch keeps its members.
+
+        A few stragglers would leave a tile all but empty, so they stay as they are.
+        """
+        if len(weights) * self.n <= self.count * self.length * len(self.tiles) / 10:
+            return weights
         dtype = np.uint8 if weights.dtype == np.uint8 else self.dtype
         starts = range(0, self.n, self.length)
         columns = [
@@ -55,13 +60,17 @@ class TiledRows:
         tiles = [list(group) for group in zip(*columns, strict=True)]
         return shard(tiles, self.devices, 0) if self.devices else tiles
 
-    def gradients(self, shifts: np.ndarray, weights: list[list[Any]]) -> np.ndarray:
+    def gradients(self, shifts: np.ndarray, weights: Any) -> np.ndarray:
         """Xᵀ(w·r), which like `shifts` is resamples × predictors × columns."""
+        if isinstance(weights, np.ndarray):
+            return self.rows.X.transposed_times(self._by_row(shifts).gradient * weights[:, None])
         sums = [np.sum(group, axis=0, dtype=float) for group in self._map(_sums, shifts, weights)]
         return np.concatenate(sums)[: len(shifts), :, : shifts.shape[2]]
 
-    def curvatures(self, shifts: np.ndarray, weights: list[list[Any]]) -> np.ndarray:
+    def curvatures(self, shifts: np.ndarray, weights: Any) -> np.ndarray:
         """Each row's IRLS weight times its own, as resamples × predictors × predictors × rows."""
+        if isinstance(weights, np.ndarray):
+            return self._by_row(shifts).hessian * weights[:, None, None]
         K = shifts.shape[1]
         whole = np.empty((len(shifts), K, K, self.n))
         for i, group in enumerate(self._map(_curvatures, shifts, weights)):
@@ -71,6 +80,10 @@ class TiledRows:
                 ]
                 part[:] = tile[: len(part), ..., : part.shape[-1]]
         return whole
+
+    def _by_row(self, shifts: np.ndarray) -> Quadratic:
+        z = self.rows.predictors(shifts.reshape(len(shifts), -1))
+        return row_derivatives(self.loss, z, self.rows.y)
 
     def _map(self, function: Callable, shifts: np.ndarray, weights: list[list[Any]]) -> Any:
         key = (self.count, self.length, self.width, self.dtype, weights[0][0].dtype)

@@ -19,6 +19,7 @@ from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.conditioning import rotate
 from jaxlogit.fitting.factored import pure_levels
+from jaxlogit.fitting.discriminant import discriminant_start
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
 from jaxlogit.fitting.model import Model
@@ -83,6 +84,13 @@ def solve(
         objective = problem.traceable(devices)
         end = fetch(run_whole(drivers.minimize, objective, theta, first, problem.n_rows))
     else:
+        if (
+            init is None
+            and model.intercept
+            and solver.max_steps is None
+            and problem.basis.rotation is None
+        ):
+            theta = discriminant_start(problem.objective, theta)
         ahead = _head_start(problem, theta, solver) if init is None else theta
         tolerance = solver.tol or (None if ahead is theta else CONFIRMED)
         end = run_newton(problem, ahead, first.max_steps, tolerance)

@@ -9,11 +9,12 @@ from jaxlogit.core.objective import Objective
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import split_trials, take, weights_of
 from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.discriminant import discriminant_start
 from jaxlogit.fitting.divergence import settle
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import penalties_in, rows_of
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.fitting.solve import FIRST_STEPS, is_proven
+from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, is_proven
 from jaxlogit.inference import covariance
 
 
@@ -23,7 +24,8 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
     is_corrected = batch.trials is not None and not (model.family.is_likelihood or model.is_shrunk)
     with np.errstate(all="ignore"):
         objective, basis, start = _set_up(model, _single_trials(batch))
-        end = newton.minimize(objective, start, FIRST_STEPS // 2)
+        start = discriminant_start(objective, start) if model.intercept else start
+        end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
         proven = is_proven(model, objective.free, end) & (not is_corrected)
         fits = Refits.of(basis.to_user(end.coef))
         se = np.full(model.reported(start).shape, np.nan)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
+_LANES = 8
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
 
 
@@ -48,11 +49,14 @@ def _unpacking(function: Callable[..., Any], *static: tuple) -> Callable[[tuple]
     return run
 
 
-def by_row(function: Callable[..., tuple], fixed: Any, *arrays: Any) -> tuple:
+def by_row(
+    function: Callable[..., tuple], fixed: Any, *arrays: Any, is_cheap: bool = False
+) -> tuple:
     """`function(fixed, *vectors)` for each row. Here rows are the last axis, in and out.
 
     Each array is entries × rows. In NumPy, the first may have a batch axis before those, and the
     others are broadcast along it. JAX arrays may be tracers, and are not cut into tiles.
+    A function that `is_cheap` takes under a hundred operations a row.
     """
     if not isinstance(arrays[0], np.ndarray):
         return jax.vmap(functools.partial(function, fixed), -1, -1)(*arrays)
@@ -64,7 +68,7 @@ def by_row(function: Callable[..., tuple], fixed: Any, *arrays: Any) -> tuple:
     if batch:
         whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
         arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
-    kernel = compiled(_over_tile(function, widths), fixed, length)
+    kernel = compiled(_over_tile(function, widths, is_cheap and length == SHORT), fixed, length)
 
     def run(start: int) -> tuple:
         tile, count = np.empty((sum(widths), length)), min(length, cells - start)
@@ -92,16 +96,25 @@ class _Shapes(tuple):
 
 
 @functools.cache
-def _over_tile(function: Callable[..., tuple], widths: tuple[int, ...]) -> Callable[..., tuple]:
+def _over_tile(
+    function: Callable[..., tuple], widths: tuple[int, ...], is_small: bool
+) -> Callable[..., tuple]:
     """Arguments and results each travel as one array, since every array has its own cost."""
     edges = list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
 
-    def over_tile(fixed: Any, tile: jax.Array) -> tuple:
+    def at_once(fixed: Any, tile: jax.Array) -> tuple:
         parts = by_row(function, fixed, *(tile[a:b] for a, b in edges))
         stacked = jnp.concatenate([part.reshape(-1, tile.shape[1]) for part in parts])
         return stacked, _Shapes(part.shape[:-1] for part in parts)
 
-    return over_tile
+    def in_a_loop(fixed: Any, tile: jax.Array) -> tuple:
+        """JAX hands a program to another thread unless it looks cheap, which takes longer than a
+        short tile does. It counts a loop's body only once."""
+        lanes = tile.reshape(len(tile), -1, _LANES).swapaxes(0, 1)
+        stacked, shapes = jax.lax.map(functools.partial(at_once, fixed), lanes)
+        return stacked.swapaxes(0, 1).reshape(-1, tile.shape[1]), shapes
+
+    return in_a_loop if is_small else at_once
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
