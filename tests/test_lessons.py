@@ -216,7 +216,7 @@ def test_descent_needs_352_steps():
 def test_odds_ratios_and_their_bootstrap_intervals():
     X, y = patients()
     indices = [np.random.default_rng(s).integers(0, 2000, 2000) for s in range(300)]
-    table = jl.fit(X, y).bootstrap(indices=indices).odds_ratios()
+    table = jl.fit(X, y).bootstrap(indices=indices).odds_ratios("percentile")
     assert_rounds_to(table["odds_ratio"], [2.207, 0.297], 3)
     assert_rounds_to(table[["lower", "upper"]], [[1.97659, 2.50371], [0.25499, 0.33693]], 5)
 

@@ -77,6 +77,9 @@ def solve(
     if isinstance(problem, JointProblem):
         return _solve_joint(problem, init, budget, solver.tol)
     theta = first_guess(problem) if init is None else problem.start_at(init)
+    is_left_to_us = init is None and solver.is_newton and solver.max_steps is None
+    if is_left_to_us and model.intercept and problem.basis.rotation is None:
+        theta = discriminant_start(problem.objective, theta)
     if problem.is_dense and not problem.by_products:
         devices = devices or accelerator(problem.n_rows * model.width)
     first = solver._replace(max_steps=min(budget, FIRST_STEPS)) if solver.is_newton else solver
@@ -84,13 +87,6 @@ def solve(
         objective = problem.traceable(devices)
         end = fetch(run_whole(drivers.minimize, objective, theta, first, problem.n_rows))
     else:
-        if (
-            init is None
-            and model.intercept
-            and solver.max_steps is None
-            and problem.basis.rotation is None
-        ):
-            theta = discriminant_start(problem.objective, theta)
         ahead = _head_start(problem, theta, solver) if init is None else theta
         tolerance = solver.tol or (None if ahead is theta else CONFIRMED)
         end = run_newton(problem, ahead, first.max_steps, tolerance)
