@@ -116,7 +116,8 @@ def profile_intervals(
 
     def find() -> np.ndarray:
         present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
-        limits, solved = np.full((len(chosen), 2), np.nan), fitted.solution("A profile interval")
+        solved = fitted.solution("A profile interval, unlike method='wald',")
+        limits = np.full((len(chosen), 2), np.nan)
         rows = model.functionals[chosen & present]
         limits[chosen & present] = profile.profile_limits(
             solved, rows, _cutoffs(fitted, rows, level, is_default)

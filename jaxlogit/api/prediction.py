@@ -97,9 +97,11 @@ def random_effects(fitted: Fitted) -> pd.DataFrame:
     names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
     names = names[: modes.shape[1]]
     columns = pd.Index([*names, *(f"se({name})" for name in names)])
-    return pd.DataFrame(
-        np.hstack([modes, errors]), pd.Index(labels, name=within), columns
-    ).sort_index()
+    table = pd.DataFrame(np.hstack([modes, errors]), pd.Index(labels, name=within), columns)
+    try:
+        return table.sort_index()
+    except TypeError:  # numbers among text
+        return table
 
 
 def intraclass_correlation(fitted: Fitted) -> float:

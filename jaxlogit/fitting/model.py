@@ -171,7 +171,8 @@ class Model:
         """z as predictors × rows, for an X with no intercept column, and any batch of `coef`."""
         flat, first = self.by_predictor(coef).reshape(-1, self.width), int(self.intercept)
         z = (X @ flat[:, first:].T).T + (flat[:, :1] if first else 0)
-        return self.with_offset(z.reshape(*coef.shape[:-1], -1, X.shape[0]), offset)
+        shape = (*coef.shape[:-1], self.family.n_predictors, X.shape[0])
+        return self.with_offset(z.reshape(shape), offset)
 
     def with_offset(self, z: np.ndarray, offset: Any) -> np.ndarray:
         return z if offset is None else z + self.family.takes_offset[:, None] * offset

@@ -197,3 +197,10 @@ def test_separation_within_groups_is_named():
     data = simulated([[1]], 12, 5)
     with pytest.raises(jl.SeparationError, match="'marker'"):
         jl.fit("y ~ marker + (1 | g)", data.assign(marker=data.y + 2 * np.sin(data.g)))
+
+
+def test_labels_may_mix_numbers_and_text():
+    data = simulated([[1]], 10, 6)
+    mixed = data.assign(g=[label if label % 2 else f"site {label}" for label in data.g])
+    found, expected = (jl.fit("y ~ x + (1 | g)", d).random_effects for d in (mixed, data))
+    assert found.loc["site 4"].tolist() == approx(expected.loc[4].tolist())

@@ -126,3 +126,8 @@ def test_parametric_resamples_pass_over_rows_of_no_weight():
     fit = jl.fit("rating ~ contact", table, loss="ordinal", freq_weights="count")
     limits = fit.bootstrap(200, kind="parametric").conf_int(terms="contact")
     assert limits.to_numpy() == approx(fit.conf_int(terms="contact").to_numpy(), abs=0.4)
+
+
+@pytest.mark.parametrize("loss", ["ordinal", "softmax", "poisson"])
+def test_no_new_rows_have_no_predictions(loss):
+    assert len(jl.fit("rating ~ contact", WINE, loss=loss).predict_proba(WINE[:0])) == 0
