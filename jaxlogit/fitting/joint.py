@@ -165,6 +165,13 @@ class JointProblem(Problem):
         more = counts[counts.index(self.basis.nodes) + 1 :]
         return replace(self, basis=self.basis._replace(nodes=more[0])) if more else None
 
+    def for_wide_effects(self) -> Objective:
+        """Far from the estimate its nodes are too few, and their movement is in the Hessian."""
+        is_cheap = self.family.structure.effects == 1
+        nodes = self.family.node_counts()[-1] if is_cheap else self.basis.nodes
+        units = self.basis._replace(nodes=nodes).units(self.block)
+        return self.objective._replace(blocks=(units._replace(is_exact=False),))
+
     @property
     def cells(self) -> int:
         return sum(units.cells for units in self.objective.blocks)  # pyright: ignore

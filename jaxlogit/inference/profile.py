@@ -9,13 +9,14 @@ from jaxlogit.core.control import each
 from jaxlogit.core.objective import Objective, Quadratic
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting.joint import JointBasis
+from jaxlogit.fitting.joint import JointBasis, JointProblem
 from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.refit import newton_batch
 from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference.covariance import model_root
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
+_WIDEST_EFFECT = 30  # past this deviation a chance is a step, which nodes cannot resolve
 
 
 class _Found(NamedTuple):
@@ -89,6 +90,8 @@ def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
             step = (target - height) * height / (total * found.slope)
         is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
         is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
+        is_unresolved = _widest_effects(solved, found.points) > _WIDEST_EFFECT
+        is_far |= is_unresolved & ~(np.abs(step) < distance[i])
         is_open = np.isinf(outside[i]) & np.where(
             is_noise, distance[i] < 1.5 * reached[i], within & is_far
         )
@@ -295,7 +298,11 @@ def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newto
     problem, hessians = solved.problem, None
     if problem.model.is_firth and len(solved.theta) > 8:  # its Hessian costs as many gradients
         hessians = np.tile(solved.end.here.hessian, (len(starts), 1, 1))
-    objective = problem.objective._replace(**constraint)
+    if _widest_effects(solved, starts).max() > max(6, 1.5 * _widest_effects(solved, solved.theta)):
+        assert isinstance(problem, JointProblem)
+        objective = problem.for_wide_effects()._replace(**constraint)
+    else:
+        objective = problem.objective._replace(**constraint)
     return newton_batch(
         problem, objective, problem.loosened(starts), newton.MAX_STEPS // 2, None, hessians
     )
@@ -322,3 +329,11 @@ def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndar
     is_rough = problem.total * np.abs(ahead + behind - 2 * here) > 1e-3
     is_noise[is_far] = is_rough | (problem.total * (solved.end.here.value - values[is_far]) > 1e-3)
     return is_noise
+
+
+def _widest_effects(solved: Solved, points: np.ndarray) -> np.ndarray:
+    """About the largest deviation of any random effect, on the scale of z."""
+    basis = solved.problem.basis
+    if not isinstance(basis, JointBasis) or basis.nodes is None:
+        return np.zeros(points.shape[:-1])
+    return np.abs(points[..., basis.family.layout.curved]).max(axis=-1)

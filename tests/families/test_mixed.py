@@ -204,3 +204,11 @@ def test_labels_may_mix_numbers_and_text():
     mixed = data.assign(g=[label if label % 2 else f"site {label}" for label in data.g])
     found, expected = (jl.fit("y ~ x + (1 | g)", d).random_effects for d in (mixed, data))
     assert found.loc["site 4"].tolist() == approx(expected.loc[4].tolist())
+
+
+def test_a_deviation_that_the_rows_do_not_bound_has_an_open_interval():
+    rng, group = np.random.default_rng(8), np.repeat(np.arange(15), 3)
+    x = rng.normal(size=45)
+    y = rng.random(45) < expit(x + 2 * rng.normal(size=15)[group])
+    fit = jl.fit("y ~ x + (1 | g)", pd.DataFrame({"y": y, "x": x, "g": group}))
+    assert fit.conf_int("profile", terms="sd(Intercept|g)")["upper"].item() == np.inf
