@@ -79,7 +79,7 @@ def attempt(
 
 @in_float64
 def log_probabilities(loss: Any, z: np.ndarray) -> np.ndarray:
-    """Rows × classes. A custom loss gives the mean that it implies, as far as that is a probability."""
+    """Rows × classes. A custom loss gives the mean that it implies, kept between 0 and 1."""
     if z.ndim == 2:
         return special.log_softmax(z, axis=1)
     if is_logistic(loss):  # SciPy compiles nothing for a new number of rows

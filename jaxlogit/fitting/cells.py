@@ -32,7 +32,7 @@ class Cells(NamedTuple):
     def of(cls, start: Solved) -> "Cells | None":
         problem, model, n = start.problem, start.problem.model, start.problem.n_rows
         is_plain = model.penalty is None and model.family.has_event and model.can_separate
-        if not (is_plain and model.intercept and _FEW < model.size):
+        if not (is_plain and model.intercept and model.size > _FEW):
             return None
         if problem.basis.rotation is not None or problem.aliased.any():
             return None

@@ -88,7 +88,7 @@ class Model:
 
     @functools.cached_property
     def anchored(self) -> np.ndarray:
-        """The coefficients that stay at zero, since no penalty settles a shift of all predictors."""
+        """The coefficients that stay at zero, as no penalty settles a shift of all predictors."""
         if self.family.layout is not None:
             return np.zeros(self.size, bool)
         return (self.family.anchored[:, None] & (self.unpenalised | self.is_ridge)).ravel()

@@ -18,8 +18,8 @@ from jaxlogit.data.chunks import chosen_columns, weights_of
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.conditioning import rotate
-from jaxlogit.fitting.factored import pure_levels
 from jaxlogit.fitting.discriminant import discriminant_start
+from jaxlogit.fitting.factored import pure_levels
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
 from jaxlogit.fitting.model import Model

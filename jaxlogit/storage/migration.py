@@ -92,7 +92,7 @@ def _turning_into(kind: Any) -> type:
 
 
 def _divert_old_estimates() -> None:
-    """A tuple was then `inference.estimate.Estimate`, and today another class has that very name."""
+    """A tuple was then `inference.estimate.Estimate`, and today another class has that name."""
     from jaxlogit.inference.estimate import Estimate
 
     def new(cls: type, *parts: Any, **named: Any) -> Any:

@@ -41,8 +41,9 @@ def integral(data, q, points):
         correlations[np.tril_indices(q, -1)] = coef[2 + q :]
         root = coef[2 : 2 + q, None] * np.linalg.cholesky(correlations)
         z = (Z[:, :2] @ coef[:2])[:, None] + Z[:, :q] @ root @ u
-        by_group = log_expit((2 * data.y.to_numpy() - 1)[:, None] * z).reshape(-1, size, u.shape[1])
-        return np.sum(logsumexp(by_group.sum(axis=1) + prior, axis=1) - logsumexp(prior))
+        chances = 1 / (1 + np.exp((1 - 2 * data.y.to_numpy())[:, None] * z))
+        by_group = chances.reshape(-1, size, u.shape[1]).prod(axis=1)
+        return np.sum(np.log(by_group @ np.exp(prior)) - logsumexp(prior))
 
     return loglik
 
