@@ -18,6 +18,7 @@ import pandas as pd
 import jaxlogit as jl
 from benchmarks.measure import duration, fastest, once, ratio
 
+_ = jl.fit  # names load on first use, which is not what is timed
 TERMS, RESAMPLES = "x0 + x1 + x2 + x3", 1000
 R_SCRIPT = """
 d <- read.csv(commandArgs(TRUE)[1]); suppressWarnings(suppressMessages({{ {setup} }}))

@@ -64,10 +64,11 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
         return if_true
 
     def pick(a: Array, b: Array) -> Array:
-        spare = max(np.ndim(a), np.ndim(b)) - condition.ndim
+        spare = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0)) - condition.ndim
         return xp.where(condition.reshape(condition.shape + (1,) * spare), a, b)
 
-    return jax.tree.map(pick, if_true, if_false)
+    is_array = isinstance(if_true, _HOST)
+    return pick(if_true, if_false) if is_array else jax.tree.map(pick, if_true, if_false)
 
 
 def each(values: Array) -> Array:

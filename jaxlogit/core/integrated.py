@@ -55,6 +55,8 @@ class Groups(NamedTuple):
         return cls(X, Z, y[rows], offset[rows], local, rows, units, sums, column_sums)
 
     def total(self, values: np.ndarray) -> np.ndarray:
+        if values.size < 4096:
+            return np.add.reduceat(values, self.sums.indptr[:-1])
         return (self.sums @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
 
@@ -161,7 +163,7 @@ class _Posterior:
         self.repeats = np.atleast_2d(whole.repeats[..., part.rows]).T
         self.fixed = part.X @ points[:, :p].T + part.offset[:, None]
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
-        self.m, self.C = self._modes(1e-3 if whole.is_exact and whole.nodes > 1 else 1e-6)
+        self.m, self.C = self._modes(4e-3 if whole.is_exact and whole.nodes > 1 else 1e-6)
 
         self.t, log_weights = _rule(whole.nodes, q)  # with a row of ones first
         self.frame = np.concatenate([self.m[..., None], self.C], axis=-1)

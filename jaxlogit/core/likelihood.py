@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlogit.core.control import Array
-from jaxlogit.core.losses import Loss
+from jaxlogit.core.losses import LOGISTIC, Loss, is_canonical
 from jaxlogit.core.matrix import block_gram
 from jaxlogit.core.objective import Objective, Rows, sum_over
 from jaxlogit.runtime.tiles import by_row
@@ -25,13 +25,15 @@ def log_probabilities(loss: Loss, z: Array) -> Array:
 
 def information(loss: Loss, z: Array) -> Array:
     """The curvature of one row's loss, averaged over the outcomes that the model expects."""
+    if is_canonical(loss):
+        return jax.hessian(loss)(z, jnp.zeros_like(z))
     curvatures = jax.vmap(jax.hessian(loss), (None, 0))(z, outcomes(z))
     chance = jnp.exp(log_probabilities(loss, z))[:, None, None]
     return jnp.sum(jnp.where(chance > 0, chance * curvatures, 0), axis=0)
 
 
 def row_information(loss: Loss, z: Array) -> Array:
-    return by_row(_information, loss, z)[0]
+    return by_row(_information, loss, z, is_cheap=loss is LOGISTIC)[0]
 
 
 def expected_information(objective: Objective, coef: Array) -> Array:

@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
     def derivatives(self, coef: np.ndarray, order: int) -> Quadratic:
         """Of each unit in z. A wide unit's Hessian comes multiplied by `moves`."""
-        z = np.moveaxis(coef[..., self.places] @ self.moves, 0, -2) + self.offset
+        z = (coef[..., self.places] @ self.moves).swapaxes(0, -2) + self.offset
         K, P, n = self.moves.shape
         if K <= _WHOLE_UP_TO:
             return row_derivatives(self.loss, z, self.y, max(order, 2))
@@ -47,7 +47,7 @@ class Run(NamedTuple):
         )
 
     def expand(self, coef: np.ndarray, shares: np.ndarray, order: int) -> Quadratic:
-        shares = shares[..., self.units]
+        shares = shares.take(self.units, axis=-1)
         parts = self.derivatives(coef, order)[: order + 1]
         shaped = (shares, shares[..., None, :], shares[..., None, None, :])
         parts = [part * share for part, share in zip(parts, shaped, strict=False)]
@@ -57,7 +57,7 @@ class Run(NamedTuple):
             value = parts[0].sum(axis=-1)
         if order == 0:
             return Quadratic(value)
-        gradient = (np.moveaxis(parts[1], -2, 0) @ self.moves.mT if shares.ndim + coef.ndim > 2
+        gradient = (parts[1].swapaxes(0, -2) @ self.moves.mT if shares.ndim + coef.ndim > 2
                     else np.vecdot(parts[1][:, None], self.moves)).sum(axis=0)  # fmt: skip
         return Quadratic(value, gradient, self._hessian(parts[2]) if order == 2 else None)
 
@@ -93,10 +93,12 @@ class Linked(NamedTuple):
         shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
         sums = [np.zeros(shape) for shape in shapes[: order + 1]]
         each_run = in_threads if self.weights.shape[-1] > 2000 * len(self.runs) else map
+        if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):  # as refits start
+            coef = coef[0]
         found = each_run(lambda run: run.expand(coef, shares, order), self.runs)
         for run, parts in zip(self.runs, found, strict=True):
             for k, whole in enumerate(sums):
-                whole[(..., *np.ix_(*[run.places] * k))] += parts[k]
+                whole[(..., *(run.places[:, None], run.places)[2 - k :])] += parts[k]
         return Quadratic(sums[0][()], *sums[1:])
 
     def by_unit(self, coef: np.ndarray, axes: np.ndarray, order: int) -> tuple[Any, Any]:

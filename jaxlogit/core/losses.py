@@ -201,6 +201,14 @@ def _reshaping(shape: tuple[int, ...]) -> Callable[[Loss, Array, Array], Array]:
     return lambda loss, z, y: loss(z.reshape(shape), y.reshape(shape))
 
 
+def is_canonical(loss: Loss) -> bool:
+    """Whether it is a built-in loss whose curvature is the same for every outcome."""
+    inner = getattr(loss, "func", None)
+    if inner == _reshaping(()):
+        inner = loss.args[0].func  # pyright: ignore[reportFunctionMemberAccess]
+    return inner in (logistic, softmax)
+
+
 LOGISTIC = on_vectors(jax.tree_util.Partial(logistic), ())
 BY_NAME: dict[str, Loss] = {
     "logistic": logistic,

@@ -56,7 +56,9 @@ class Dense(NamedTuple):
         if columns.ndim == 2 and columns.size > 1 << 15:
             grams = [symmetric_gram(columns, w) for w in weights.reshape(count, -1)]
             return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
-        columns = columns[..., None, :, :]
+        is_narrow, columns = columns.ndim == 3 and self.width <= 8, columns[..., None, :, :]
+        if is_narrow:  # BLAS spends longer setting up so small a product
+            return np.vecdot((columns * weights[..., None, :])[..., None, :], columns[..., None, :, :])
         if self.width > 32 and weights.min() >= 0:
             scaled = columns * np.sqrt(weights)[..., None, :]
             return scaled @ scaled.mT

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -18,7 +20,6 @@ from jaxlogit.names import listing
 
 _ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
 _ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
-_ONE_EVENT, _SEVERAL = Partial(losses.softmax), Partial(losses.conditional)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,8 @@ class Conditional(Joint, Binary):
         lengths = np.maximum(2 ** np.ceil(np.log2(sets.sizes)).astype(int), 2) * useful
         # Each length is compiled, which takes longer than some padding does.
         if lengths.max() ** 1.5 * useful.sum() < 1e5:
-            lengths = max(lengths.max(), 8) * useful
-        loss = _ONE_EVENT if np.all(events[useful] == 1) else _SEVERAL
+            lengths = max(lengths.max(), 4) * useful
+        loss = Partial(_one_event if np.all(events[useful] == 1) else losses.conditional)
         for units, rows, real in sets.by_length(lengths):
             shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
             differences = columns[:, rows] - columns[:, rows[:1]]
@@ -78,6 +79,12 @@ class Conditional(Joint, Binary):
             "outcome only and carry no information"
         ]
         return notes + [f"Never vary within a set: {listing(constant, str)}"] * bool(constant)
+
+
+def _one_event(z: jax.Array, y: jax.Array) -> jax.Array:
+    """`losses.conditional` is then a softmax, which is several times faster."""
+    z = z - jax.lax.stop_gradient(jnp.max(z))
+    return jnp.log(jnp.sum(jnp.exp(z))) - jnp.sum(y * z)
 
 
 def no_link(z: Any) -> Any:

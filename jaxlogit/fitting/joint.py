@@ -68,9 +68,10 @@ class JointBasis(NamedTuple):
     def to_user(self, theta: np.ndarray) -> np.ndarray:
         coef, (curved, bounds) = theta @ self.T.T, self.family.layout[4:6]
         if len(curved):
-            values = self.curve(theta)[0]
-            for bound in bounds.T:
-                values = np.where(self._rests(theta, values, bound), bound, values)
+            values, slopes, _ = self.curve(theta)
+            near = _ON_BOUND * np.linalg.norm(slopes, axis=-1) + 1e-15 * np.abs(values)
+            for bound in bounds.T:  # one that a tiny step in θ would reach
+                values = np.where(np.abs(values - bound) <= near, bound, values)
             coef[..., curved] = values
         return coef
 
@@ -79,11 +80,6 @@ class JointBasis(NamedTuple):
         own = np.atleast_2d(theta)[:, self.family.layout.curved].T
         parts = (np.moveaxis(a, -1, 0) for a in by_row(_expansion, self.natural, own))
         return tuple(parts if theta.ndim == 2 else (part[0] for part in parts))
-
-    def _rests(self, theta: np.ndarray, values: np.ndarray, bound: np.ndarray) -> np.ndarray:
-        """Whether a tiny step in θ would reach the bound."""
-        slopes = np.linalg.norm(self.curve(theta)[1], axis=-1)
-        return np.abs(values - bound) <= _ON_BOUND * slopes + 1e-15 * np.abs(values)
 
     def from_user(self, coef: np.ndarray, margin: float = 0.0) -> np.ndarray:
         curved, raw = self.family.layout.curved, coef.copy()

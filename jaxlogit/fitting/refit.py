@@ -90,8 +90,8 @@ def refit(
     devices = devices or accelerator(n * n_refits)
     refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
 
-    # The last step squares the error, to far less than 1e-4 of a standard error.
-    tolerance = rough = 1e-3 * (variances.sum() / problem.total**2) ** 0.25
+    # The last step squares the error, to less than 1e-4 of a standard error.
+    tolerance = rough = 4e-3 * (variances.sum() / problem.total**2) ** 0.25
     if problem.by_products:  # or else it leaves a fiftieth of it
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
@@ -219,7 +219,8 @@ def _batch_length(problem: Problem, n_refits: int) -> int:
     fits = int(2**25 // (4 * problem.n_rows + 40 * size**2 + 20_000))
     if fits < tile:
         return min(share, max(fits * 4, 1), tile)
-    return min(max(share, tile // 4), fits // tile * tile)
+    rounds = -(-share // (fits // tile * tile))  # the same number for every worker
+    return max(share, tile // 4) if rounds == 1 else -(-share // (rounds * tile)) * tile
 
 
 def _quasi_newton(
@@ -322,7 +323,7 @@ class Rescue:
         if not len(members):
             return
         rest, start = replace(self.problem, free=pattern.free), self.theta * pattern.free
-        end = newton_refits(rest, weights[members] * pattern.tied, start, FIRST_STEPS // 2)
+        end = newton_refits(rest, weights[members] * pattern.tied, start, FIRST_STEPS // 2, 1e-4)
         proven = is_proven(rest.model, rest.free, end)
         for i, coef in zip(members[proven], rest.basis.to_user(end.coef)[proven], strict=True):
             stretch = max(1, 1 / pattern.margins[present[i] & pattern.separated].min())

@@ -20,9 +20,10 @@ from jaxlogit.runtime.tiles import aligned_zeros, compiled
 
 def tile_shape(n_rows: int, n_predictors: int, n_devices: int = 0) -> tuple[int, int]:
     """Resamples × rows: what stays in a core's cache, or keeps some devices busy."""
-    resamples, rows = (512, 256) if n_rows <= 8192 else (128, 2048)
+    is_long = n_rows > 8192 or -n_rows % 2048 < n_rows / 8
+    resamples, rows = (128, 2048) if is_long else (512, 256)
     if n_devices:
-        resamples, rows = 4 * resamples, 16 * rows if n_rows > 8192 else 4 * rows
+        resamples, rows = 4 * resamples, 16 * rows if is_long else 4 * rows
     return max(resamples >> (n_predictors - 1).bit_length(), 8) * max(n_devices, 1), rows
 
 

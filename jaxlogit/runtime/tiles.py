@@ -81,8 +81,8 @@ def by_row(
     if cells > length:
         first, results = results, np.empty((len(results), cells))
         results[:, :length] = first
-        for start in range(length, cells, length):
-            results[:, start : start + length] = np.asarray(run(start)[0])[:, : cells - start]
+        for start, (tile, _) in [(start, run(start)) for start in range(length, cells, length)]:
+            results[:, start : start + length] = np.asarray(tile)[:, : cells - start]
     parts, start = [], 0
     for shape in shapes:
         part = results[start : (start := start + math.prod(shape))].reshape(*shape, *batch, n)

@@ -37,7 +37,7 @@ def elastic_net(rows, extra):
 def closures(rows, extra):
     return core.solve(
         **rows,
-        loss=lambda z, y: losses.logistic(z, y) * (1 + extra[0] * y) + extra[1] * z**2,
+        loss=lambda z, y: losses.logistic(z, y) + extra[0] * y * jnp.sin(z) + extra[1] * z**2,
         penalty=lambda b: extra[2] * jnp.sum(jnp.cosh(b)),
     )
 
