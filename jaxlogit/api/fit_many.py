@@ -154,7 +154,7 @@ def fit_many(
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:
-    return (numbers[some] for some in batches(len(numbers), 8.0 * cells, 2**22))
+    return (numbers[some] for some in batches(len(numbers), 8.0 * cells, 2**23))
 
 
 def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.Index, Iterator]:

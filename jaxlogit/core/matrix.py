@@ -58,7 +58,9 @@ class Dense(NamedTuple):
             return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
         is_narrow, columns = columns.ndim == 3 and self.width <= 8, columns[..., None, :, :]
         if is_narrow:  # BLAS spends longer setting up so small a product
-            return np.vecdot((columns * weights[..., None, :])[..., None, :], columns[..., None, :, :])
+            return np.vecdot(
+                (columns * weights[..., None, :])[..., None, :], columns[..., None, :, :]
+            )
         if self.width > 32 and weights.min() >= 0:
             scaled = columns * np.sqrt(weights)[..., None, :]
             return scaled @ scaled.mT

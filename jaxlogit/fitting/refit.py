@@ -97,38 +97,56 @@ def refit(
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
         tolerance = None
 
-    def run(members: range) -> tuple[range, np.ndarray, np.ndarray, dict[int, Limit]]:
-        weights, limits = weighting(members), {}
-        thetas, proven = np.tile(theta, (len(members), 1)), np.zeros(len(members), bool)
-        if cells is not None:
-            limits = _without_cells(cells, weights, rough)
-            proven[list(limits)] = True
-        if quasi_newton is not None and not proven.all():
-            some = ~proven if limits else slice(None)
-            thetas[some], proven[some] = quasi_newton(weights[some])
-        left = np.flatnonzero(~proven)
-        weights = weights[left].astype(float)
-        if len(left):
-            steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 3
-            end = newton_refits(problem, weights, theta, steps, tolerance)
-            thetas[left], unproven = end.coef, ~is_proven(problem.model, problem.free, end)
-            left, weights = left[unproven], weights[unproven]
-        refits.finite[members.start : members.stop] = problem.basis.to_user(thetas)
-        return members, left, weights, limits
+    def by_newton(members: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Refit some members, and hand back those that are still unproven."""
+        if not len(members):
+            return members, weights
+        steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 4
+        end = newton_refits(problem, weights, theta, steps, tolerance)
+        refits.finite[members] = problem.basis.to_user(end.coef)
+        unproven = ~is_proven(problem.model, problem.free, end)
+        return members[unproven], weights[unproven]
+
+    def run(numbers: range) -> tuple[int, dict[int, Limit], tuple, tuple]:
+        members, weights, left = (
+            np.asarray(numbers),
+            weighting(numbers),
+            np.ones(len(numbers), bool),
+        )
+        limits = {} if cells is None else _without_cells(cells, weights, rough)
+        left[list(limits)] = False
+        if quasi_newton is not None and left.any():
+            some = left.copy() if limits else slice(None)
+            thetas, proven = quasi_newton(weights[some])
+            refits.finite[members[some]], left[some] = problem.basis.to_user(thetas), ~proven
+        rest = members[left], weights[left].astype(float)
+        # A step costs the same for a few small refits as for one, so those wait for each other.
+        waits = quasi_newton is not None and rest[1].size < 8000
+        none = rest[0][:0], rest[1][:0]
+        found = {int(members[i]): limit for i, limit in limits.items()}
+        return len(members), found, rest if waits else none, none if waits else by_newton(*rest)
+
+    def settle_all(members: np.ndarray, weights: np.ndarray) -> None:
+        for i, settled in rescue.settle(weights):
+            refits.record(int(members[i]), settled)
 
     with serial_blas(), progress(n_refits, "Refitting") as advance:
         quasi_newton, cells = _quasi_newton(start, variances, devices), Cells.of(start)
         length = (
             batch_size * len(devices or [0]) if batch_size else _batch_length(problem, n_refits)
         )
-        runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
+        runs, waiting = (
+            (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length)),
+            [],
+        )
         # Processes must enter collective operations in the same order, which rules out threads.
-        for members, left, weights, limits in (map if devices else in_threads)(run, runs):
-            for i, limit in limits.items():
-                refits.record(members[i], Settled.at(limit))
-            for i, settled in rescue.settle(weights):
-                refits.record(members[left[i]], settled)
-            advance(len(members))
+        for count, limits, later, unproven in (map if devices else in_threads)(run, runs):
+            for member, limit in limits.items():
+                refits.record(member, Settled.at(limit))
+            settle_all(*unproven)
+            waiting.append(later)
+            advance(count)
+        settle_all(*by_newton(*map(np.concatenate, zip(*waiting, strict=True))))
     return refits
 
 
