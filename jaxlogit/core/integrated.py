@@ -96,6 +96,14 @@ class Integrated(NamedTuple):
         points, by_differences = np.atleast_2d(coef), order == 2 and not self.is_exact
         shares = np.broadcast_to(self.weights / each(total), (len(points), self.weights.shape[-1]))
 
+        is_shared = len(points) > 2 and self.repeats.ndim == 1 and np.all(points == points[0])
+        if is_shared and self.is_exact and order == 2:  # as refits start
+            found = [_Posterior(self, part, points[:1]) for part in self.parts]
+            by_group = zip(
+                *((at.losses, at.gradients(), at.hessian(None)) for at in found), strict=True
+            )
+            return Quadratic(*(np.tensordot(shares, np.concatenate(a)[:, 0], 1) for a in by_group))
+
         def of_part(part: Groups, some: slice) -> list[np.ndarray]:
             at = _Posterior(self.select(some), part, points[some])
             weights = shares[some, part.units].T
@@ -243,17 +251,22 @@ class _Posterior:
         part, t, (a, c) = self.part, self.t, self.triangle
         powers = (t[:, None] * t).reshape(-1, t.shape[1]).T
         moments = _times(self.chances[part.group] * self.curvatures, powers)
-        # A row's ∂z/∂coefficient at a node is `moves` times that node's t.
-        moves = np.zeros((*self.fixed.shape, self.scores.shape[2], len(t)))
-        moves[:, :, : -len(a), 0] = part.X[:, None]
-        moves[:, :, -len(a) :] = part.Z[:, None, a, None] * self.frame[part.group][:, :, c]
-        mapped = moves @ moments.reshape(*self.fixed.shape, len(t), len(t))
+        moments = moments.transpose(1, 2, 0).reshape(-1, len(t), len(t), len(moments)).copy()
+        # A row's ∂z/∂coefficient at a node is `moves` times that node's t. Here the rows are last.
+        moves = np.zeros((len(moments), self.scores.shape[2], *moments.shape[2:]))
+        moves[:, : -len(a), 0] = part.X.T
+        moves[:, -len(a) :] = (
+            part.Z.T[a, None] * self.frame[:, :, c].transpose(1, 2, 3, 0)[..., part.group]
+        )
         centred = self.scores - self.mean_scores[..., None]
         variances = (centred * self.chances[:, :, None]) @ centred.mT
         if weights is None:
-            return part.total(mapped @ moves.mT) - variances
-        mapped *= weights[part.group][..., None, None]
-        left, right = (x.transpose(1, 2, 0, 3).reshape(*x.shape[1:3], -1) for x in (mapped, moves))
+            mapped = np.einsum("bidn,bden->bien", moves, moments)
+            return part.total(np.einsum("bidn,bjdn->nbij", mapped, moves)) - variances
+        mapped = np.einsum(
+            "bidn,bden->bien", moves, moments * weights.T[:, None, None, part.group].copy()
+        )
+        left, right = (x.reshape(*x.shape[:2], -1) for x in (mapped, moves))
         return left @ right.mT - np.einsum("gb,gbij->bij", weights, variances)
 
 

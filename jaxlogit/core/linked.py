@@ -28,8 +28,10 @@ class Run(NamedTuple):
     units: np.ndarray  # their positions among all the units
 
     def cut(self) -> list["Run"]:
-        """In pieces that stay in the cache."""
-        size = max(2**18 // self.moves[..., 0].size, 64) if len(self.units) else 1
+        """In pieces that stay in the cache. Wide units are slow, so a few pieces fill the cores."""
+        K, P, n = self.moves.shape
+        size = max(2**18 // (K * P), 64)
+        size = min(size, max(2**13 // (K * P), -(-n // 4))) if K > _WHOLE_UP_TO else size
         pieces = (slice(start, start + size) for start in range(0, len(self.units), size))
         return [Run(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces]
 
@@ -92,7 +94,8 @@ class Linked(NamedTuple):
         shares = self.weights / each(total)
         shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
         sums = [np.zeros(shape) for shape in shapes[: order + 1]]
-        each_run = in_threads if self.weights.shape[-1] > 2000 * len(self.runs) else map
+        is_wide = any(len(run.moves) > _WHOLE_UP_TO for run in self.runs)
+        each_run = in_threads if is_wide or self.weights.shape[-1] > 2000 * len(self.runs) else map
         if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):  # as refits start
             coef = coef[0]
         found = each_run(lambda run: run.expand(coef, shares, order), self.runs)

@@ -112,6 +112,8 @@ def _sniff(lines: list[str]) -> str:
 
 def _without_padding(data: bytes) -> tuple[bytes, str]:
     """Text with one character between cells, and that character."""
+    if b"'" in data and b'"' not in data:  # between spaces, single quotes hold a cell together too
+        data = re.sub(rb"(?<!\S)'([^'\n]*)'(?!\S)", rb'"\1"', data)
     if not any(padding in b"\n" + data for padding in (b"  ", b"\t", b" \n", b"\n ")):
         return data, " "
     lines = data.decode().split("\n")

@@ -7,6 +7,8 @@ import pytest
 import jaxlogit as jl
 from jaxlogit import closed_form, core
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("float64")
 N, P = 18, 26
 

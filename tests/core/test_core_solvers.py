@@ -14,6 +14,8 @@ from support import HERE, simulate, textbook_newton
 import jaxlogit as jl
 from jaxlogit import Status, closed_form, core
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("float64")
 SLOPES, Y = simulate(60, 2)
 X = np.column_stack([np.ones(60), SLOPES])

@@ -350,3 +350,10 @@ def test_percentages_in_a_sheet_read_as_shown(number_format, expected):
 def test_not_applicable_in_any_letter_case():
     assert read_column(["1", "N/a", "n/A", "#n/a", "N.a."]) == [1, *[None] * 4]
     assert read_column(["Na", "K", "N/a"]) == ["Na", "K", None]
+
+
+def test_single_quotes_between_spaces(tmp_path):
+    (path := tmp_path / "towns.txt").write_text("y town x\n1 'New York' 2\n0 'San Jose' 3\n")
+    table = jl.read_table(path, separator="space")
+    assert table.to_dict("list") == {"y": [1, 0], "town": ["New York", "San Jose"], "x": [2, 3]}
+    assert jl.read_table(path).equals(table)

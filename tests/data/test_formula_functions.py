@@ -215,3 +215,8 @@ def test_terms_that_depend_on_other_rows_are_refused(term):
 def test_groupings_that_are_not_supported(right, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(f"low ~ {right}", BIRTHS)
+
+
+def test_a_tower_of_powers_is_refused():
+    with pytest.raises(jl.DataError, match="too large"):
+        jl.fit("low ~ I(age**9**9**9)", jl.datasets.birthwt())

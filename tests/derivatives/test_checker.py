@@ -12,6 +12,8 @@ from jaxlogit.derivatives import closed_form
 from jaxlogit.derivatives.checker import check_derivatives
 from jaxlogit.errors import DataError
 
+pytestmark = pytest.mark.slow
+
 BIRTHS = datasets.birthwt()
 X = np.c_[np.ones(189), BIRTHS[["age", "lwt", "smoke", "ht"]]]
 Y = BIRTHS["low"].to_numpy(float)

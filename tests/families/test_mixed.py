@@ -59,6 +59,7 @@ def test_matches_glmer(case):
     assert fit.loglik == approx(r.get("loglik", fit.loglik), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_correlated_slope_matches_a_plain_grid():
     data = simulated([[1.2, 0], [0.4, 0.7]], 40, 10)
     fit, loglik = jl.fit("y ~ x + (1 + x | g)", data), integral(data, 2, 31)
@@ -194,6 +195,7 @@ def test_a_correlation_is_free_beside_a_deviation_that_may_be_zero():
     assert limits.iloc[-1].tolist() == approx([-1, 1])
 
 
+@pytest.mark.slow
 def test_separation_within_groups_is_named():
     data = simulated([[1]], 12, 5)
     with pytest.raises(jl.SeparationError, match="'marker'"):

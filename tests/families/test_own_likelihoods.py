@@ -145,6 +145,7 @@ def test_a_loss_over_groups_is_a_random_intercept():
         lambda z, y: (z - y) ** 2,
     ],
 )
+@pytest.mark.slow
 def test_any_loss_predicts_the_observed_risks(loss):
     fit = jl.fit("low ~ smoke", BIRTHS, loss=loss)
     table = fit.predict_interval({"smoke": [0, 1]})
@@ -212,6 +213,7 @@ def test_refusals(options, message):
         jl.fit("low ~ lwt", BIRTHS, **options)
 
 
+@pytest.mark.slow
 def test_the_core_takes_the_same_models(float64):
     wine, sets = jl.datasets.wine(), jl.datasets.infert()
     X = np.column_stack([wine.temp == "warm", wine.contact == "yes"]) * 1.0

@@ -11,6 +11,8 @@ from support import simulate
 
 import jaxlogit as jl
 
+pytestmark = pytest.mark.slow
+
 WORKER = """
 import sys
 import jax

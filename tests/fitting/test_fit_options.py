@@ -122,6 +122,7 @@ def test_no_setting_of_jax_changes():
     [{"solver": LBFGS}, {"solver": optax.sgd(0.5), "batch_size": 32, "seed": 3}],
     ids=["lbfgs", "minibatches"],
 )
+@pytest.mark.slow
 def test_optax_reaches_the_estimate_and_finds_separation(options):
     scale = np.array([1e6, 1, 1e-6])
     fit = jl.fit(X * scale, Y, **options)

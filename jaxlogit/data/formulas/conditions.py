@@ -30,6 +30,18 @@ class _Elementwise(ast.NodeTransformer):
         sign = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
         return reduce(lambda a, b: ast.BinOp(a, sign, b), map(self.visit, node.values))
 
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        """Python takes a power of whole numbers to any length, however long that takes."""
+        is_constant = not any(isinstance(each, ast.Name) for each in ast.walk(node))
+        if is_constant and isinstance(node.op, ast.Pow):
+            numbers = [
+                each.value for each in ast.walk(node.right) if isinstance(each, ast.Constant)
+            ]
+            is_nested = any(isinstance(each, ast.Pow) for each in ast.walk(node.right))
+            if is_nested or any(isinstance(n, int) and n > 1000 for n in numbers):
+                raise DataError(f"{ast.unparse(node)} may be too large a number. Write its value.")
+        return self.generic_visit(node)
+
     def visit_Not(self, node: ast.Not) -> ast.Invert:
         return ast.Invert()
 
