@@ -354,6 +354,6 @@ def test_not_applicable_in_any_letter_case():
 
 def test_single_quotes_between_spaces(tmp_path):
     (path := tmp_path / "towns.txt").write_text("y town x\n1 'New York' 2\n0 'San Jose' 3\n")
-    table = jl.read_table(path, separator="space")
+    table = read_table(path, separator="space")
     assert table.to_dict("list") == {"y": [1, 0], "town": ["New York", "San Jose"], "x": [2, 3]}
-    assert jl.read_table(path).equals(table)
+    assert read_table(path).equals(table)
