@@ -41,7 +41,7 @@ def logistic(z: Scalar, y: Scalar) -> Scalar:
     """
     positive = z > 0
     linear = jnp.where(positive, (1 - y) * z, -y * z)
-    return linear + log1p(jnp.exp(jnp.where(positive, -z, z)))
+    return linear + _log1p_to_one(jnp.exp(jnp.where(positive, -z, z)))
 
 
 def softmax(z: Array, y: Array) -> Scalar:
@@ -129,7 +129,7 @@ def squared_error(z: Scalar, y: Scalar) -> Scalar:
 
 
 @jax.custom_jvp
-def log1p(u: Scalar) -> Scalar:
+def _log1p_to_one(u: Scalar) -> Scalar:
     """log(1 + u) for u from 0 to 1, as 2·artanh(u / (2 + u)).
 
     XLA takes float64 logarithms one at a time, and they would be most of the work of a fit.
@@ -138,7 +138,7 @@ def log1p(u: Scalar) -> Scalar:
     return s * functools.reduce(lambda rest, k: 2 / k + s * s * rest, range(33, 0, -2), 0.0)
 
 
-log1p.defjvps(lambda change, _, u: change / (1 + u))
+_log1p_to_one.defjvps(lambda change, _, u: change / (1 + u))
 
 
 def _matching_intercept(z: Array, y: Array) -> Scalar:
@@ -188,7 +188,7 @@ def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     small = 1 / (t * t)
     series = functools.reduce(lambda rest, k: 1 - k * small * rest, range(25, 0, -2), 1.0)
     exponent = jnp.where(far, (t * t + math.log(2 * math.pi)) / 2, 0)
-    return jnp.log(jnp.where(far, series / t, tail)) - exponent, -log1p(tail / (1 - tail))
+    return jnp.log(jnp.where(far, series / t, tail)) - exponent, -_log1p_to_one(tail / (1 - tail))
 
 
 def on_vectors(loss: jax.tree_util.Partial, shape: tuple[int, ...]) -> jax.tree_util.Partial:

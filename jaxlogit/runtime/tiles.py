@@ -63,8 +63,8 @@ def by_row(
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
     length = LONG if cells > 7 * SHORT and sum(widths) <= 6 else SHORT
-    if sum(widths) > 64:  # a group of rows, or very many classes
-        length = max(2**15 >> sum(widths).bit_length(), 8)
+    if sum(widths) > 32:  # a group of rows, or very many classes
+        length = max(2**14 >> sum(widths).bit_length(), 8)
     if batch:
         whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
         arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
