@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
-_LANES = 8
+_LOOPED, _LANES = 4096, 8  # rows of a tile that is worked only as far as it is filled, and a step
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
 
 
@@ -62,18 +62,21 @@ def by_row(
         return jax.vmap(functools.partial(function, fixed), -1, -1)(*arrays)
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
-    length = LONG if cells > 7 * SHORT and sum(widths) <= 6 else SHORT
+    length = _LOOPED if is_cheap else SHORT
+    length = LONG if cells > 7 * length and sum(widths) <= 6 else length
     if sum(widths) > 32:  # a group of rows, or very many classes
         length = max(2**14 >> sum(widths).bit_length(), 8)
     if batch:
         whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
         arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
-    kernel = compiled(_over_tile(function, widths, is_cheap and length == SHORT), fixed, length)
+    is_looped = length == _LOOPED
+    kernel = compiled(_over_tile(function, widths, is_looped), fixed, length)
 
     def run(start: int) -> tuple:
-        tile, count = np.empty((sum(widths), length)), min(length, cells - start)
+        tile, count = np.empty((sum(widths), length + is_looped)), min(length, cells - start)
         np.concatenate([a[:, start : start + count] for a in arrays], out=tile[:, :count])
-        tile[:, count:] = 0
+        tile[:, count : count + _LANES if is_looped else length] = 0
+        tile[0, length:] = count  # in a last column, since another argument would cost more
         return kernel(tile)
 
     results, shapes = run(0)
@@ -97,7 +100,7 @@ class _Shapes(tuple):
 
 @functools.cache
 def _over_tile(
-    function: Callable[..., tuple], widths: tuple[int, ...], is_small: bool
+    function: Callable[..., tuple], widths: tuple[int, ...], is_looped: bool
 ) -> Callable[..., tuple]:
     """Arguments and results each travel as one array, since every array has its own cost."""
     edges = list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
@@ -110,11 +113,17 @@ def _over_tile(
     def in_a_loop(fixed: Any, tile: jax.Array) -> tuple:
         """JAX hands a program to another thread unless it looks cheap, which takes longer than a
         short tile does. It counts a loop's body only once."""
-        lanes = tile.reshape(len(tile), -1, _LANES).swapaxes(0, 1)
-        stacked, shapes = jax.lax.map(functools.partial(at_once, fixed), lanes)
-        return stacked.swapaxes(0, 1).reshape(-1, tile.shape[1]), shapes
+        lanes = jax.jit(at_once)
+        like, shapes = lanes.eval_shape(fixed, tile[:, :_LANES])
 
-    return in_a_loop if is_small else at_once
+        def step(i: jax.Array, results: jax.Array) -> jax.Array:
+            part, _ = lanes(fixed, jax.lax.dynamic_slice_in_dim(tile, i * _LANES, _LANES, 1))
+            return jax.lax.dynamic_update_slice_in_dim(results, part, i * _LANES, 1)
+
+        results, count = jnp.zeros((len(like), _LOOPED), like.dtype), tile[0, -1].astype(int)
+        return jax.lax.fori_loop(0, -(-count // _LANES), step, results), shapes
+
+    return in_a_loop if is_looped else at_once
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
