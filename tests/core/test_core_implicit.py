@@ -11,9 +11,7 @@ from support import simulate, textbook_newton
 import jaxlogit as jl
 from jaxlogit import core, losses
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 SLOPES, Y = simulate(40, 2, seed=2, strength=2)
 X = np.column_stack([np.ones(40), SLOPES])
 RNG = np.random.default_rng(0)

@@ -7,9 +7,7 @@ import pytest
 import jaxlogit as jl
 from jaxlogit import closed_form, core
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 N, P = 18, 26
 
 

@@ -14,9 +14,7 @@ from support import HERE, simulate, textbook_newton
 import jaxlogit as jl
 from jaxlogit import Status, closed_form, core
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 SLOPES, Y = simulate(60, 2)
 X = np.column_stack([np.ones(60), SLOPES])
 WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, (3, 60))
