@@ -64,8 +64,7 @@ def require_odds(fitted: Fitted) -> None:
 
 def from_log_scale(table: pd.DataFrame, name: str) -> pd.DataFrame:
     with np.errstate(over="ignore"):
-        table = _transformed(table, np.exp, np.exp)
-    return table.rename(columns={"estimate": name, "se": "log_se"})
+        return _transformed(table, np.exp, np.exp, {"estimate": name, "se": "log_se"})
 
 
 def to_mean(table: pd.DataFrame, name: str, family: Family) -> pd.DataFrame:
@@ -84,16 +83,21 @@ def from_log_odds(table: pd.DataFrame, name: str) -> pd.DataFrame:
     def slope(x: Any) -> Any:
         return expit(x) * expit(-x)
 
-    table = _transformed(table.drop(columns="p", errors="ignore"), expit, slope)
-    return table.rename(columns={"estimate": name, "se": "log_odds_se"})
+    return _transformed(table, expit, slope, {"estimate": name, "se": "log_odds_se", "p": None})
 
 
-def _transformed(table: pd.DataFrame, function: Callable, slope: Callable) -> pd.DataFrame:
-    changes = {name: function(table[name]) for name in ("estimate", "lower", "upper")}
+def _transformed(
+    table: pd.DataFrame, function: Callable, slope: Callable, renamed: Mapping[str, str | None]
+) -> pd.DataFrame:
+    """A column that is renamed to None is dropped."""
+    columns = {name: column.to_numpy() for name, column in table.items()}
+    changes = {name: function(columns[name]) for name in ("estimate", "lower", "upper")}
     for side in ("lower", "upper"):
         if f"{side}_error" in table:
-            error = table[f"{side}_error"].to_numpy()
+            error = columns[f"{side}_error"]
             with np.errstate(invalid="ignore"):
-                scaled = error * slope(table[side].to_numpy())
+                scaled = error * slope(columns[side])
             changes[f"{side}_error"] = np.where(np.isin(error, (0, np.inf)), error, scaled)
-    return table.assign(**changes)
+    columns = {renamed.get(str(name), name): values for name, values in (columns | changes).items()}
+    columns.pop(None, None)
+    return pd.DataFrame(columns, table.index)

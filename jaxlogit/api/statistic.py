@@ -115,33 +115,34 @@ def bootstrap(
     plan = _plan(data, n_resamples, seed, indices, kind, strata, cluster)
     group, name = plan.group, cluster[-1] if names_columns(cluster, data) else cluster
 
-    def under(weights: np.ndarray) -> pd.Series:
+    def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
-            return _as_series(statistic(data.copy(), weights))
-        return _as_series(statistic(_repeated(data, weights.astype(int), name)))
+            return _numbers(statistic(data.copy(), weights))
+        return _numbers(statistic(_repeated(data, weights.astype(int), name)))
 
-    estimate, causes = under(np.ones(len(data))).rename("estimate"), []
+    (whole, names), causes = under(np.ones(len(data))), []
 
     def attempt(weights: np.ndarray) -> tuple[Any, Status]:
         try:
-            found = under(weights)
+            found, own = under(weights)
         except Exception as error:  # it ran on the whole data, so the fault is the resample's
             causes.append(repr(error))
             return np.nan, Status.SEPARATED if isinstance(
                 error, SeparationError
             ) else Status.NOT_FINITE
-        # A lost level may have been the reference, which changes what the others mean.
-        if len(found) != len(estimate) or not estimate.index.isin(found.index).all():
-            causes.append("other names than those of the estimate")
-            return np.nan, Status.RANK_DEFICIENT
-        found = found if found.index.equals(estimate.index) else found.reindex(estimate.index)
-        causes.extend(["NaN"] * (is_lost := bool((found.isna() & estimate.notna()).any())))
+        if not own.equals(names):
+            # A lost level may have been the reference, which changes what the others mean.
+            if len(own) != len(names) or not names.isin(own).all():
+                causes.append("other names than those of the estimate")
+                return np.nan, Status.RANK_DEFICIENT
+            found = found[own.get_indexer(names)]
+        causes.extend(["NaN"] * (is_lost := bool(np.any(np.isnan(found) & ~np.isnan(whole)))))
         return found, Status.NOT_FINITE if is_lost else Status.CONVERGED
 
     unit = np.arange(len(data)) if group.unit is None else group.unit
     part = np.random.default_rng(0).permutation(len(group.counts)) % JACKKNIFE_GROUPS
     count, n_parts = plan.n_resamples, part.max() + 1
-    values, status = np.empty((count + n_parts, len(estimate))), np.empty(count + n_parts, np.int8)
+    values, status = np.empty((count + n_parts, len(names))), np.empty(count + n_parts, np.int8)
     runs = (range(count)[some] for some in batches(count, 8.0 * len(data), 2**22))
     drawn = itertools.chain.from_iterable(map(in_float64(plan.weighting), runs))
     left_out = (part[unit] != i for i in range(n_parts))
@@ -159,7 +160,8 @@ def bootstrap(
     shape = expansion.from_jackknife(
         values[:count], values[count:], part, group, is_clustered, kind
     )
-    draws = pd.DataFrame(values[:count], columns=estimate.index)
+    estimate = pd.Series(whole, names, name="estimate")
+    draws = pd.DataFrame(values[:count], columns=names)
     return Resampled(estimate, draws, status[:count], plan.scheme, shape)
 
 
@@ -201,9 +203,10 @@ def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:
     rows = np.repeat(np.arange(len(data)), counts)
     if isinstance(data, np.ndarray):
         return data[rows]
-    drawn = data.iloc[rows].reset_index(drop=True)
-    copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-    if isinstance(cluster, str) and copy.any():
+    drawn = data.take(rows)
+    drawn.index = pd.RangeIndex(len(rows))
+    if isinstance(cluster, str) and counts.max() > 1:
+        copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
         labels = drawn[cluster]
         if labels.dtype.kind in "iuf":
             drawn[cluster] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
@@ -214,17 +217,18 @@ def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:
     return drawn
 
 
-def _as_series(value: Any) -> pd.Series:
+def _numbers(value: Any) -> tuple[np.ndarray, pd.Index]:
+    """What a statistic gave, and its names."""
     if isinstance(value, Fit):
-        return pd.Series(value._fitted.coef, value._fitted.model.index)
+        return value._fitted.coef, value._fitted.model.index
     try:
         value = value.stack() if isinstance(value, pd.DataFrame) else value
-        is_named = isinstance(value, Mapping | pd.Series)
-        found = pd.Series(value if is_named else np.ravel(value)).map(float)
+        value = pd.Series(value) if isinstance(value, Mapping) else value
+        found = np.array([float(number) for number in np.ravel(value)])
     except (TypeError, ValueError) as error:
         raise DataError(
             f"The statistic must give numbers, alone or in a dict, Series or array: {error}"
         ) from error
     if not len(found):
         raise DataError("The statistic gave no number.")
-    return found
+    return found, value.index if isinstance(value, pd.Series) else pd.RangeIndex(len(found))

@@ -58,9 +58,7 @@ class Dense(NamedTuple):
             return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
         is_narrow, columns = columns.ndim == 3 and self.width <= 8, columns[..., None, :, :]
         if is_narrow:  # BLAS spends longer setting up so small a product
-            return np.vecdot(
-                (columns * weights[..., None, :])[..., None, :], columns[..., None, :, :]
-            )
+            return _grams_by_dots(columns, weights)
         if self.width > 32 and weights.min() >= 0:
             scaled = columns * np.sqrt(weights)[..., None, :]
             return scaled @ scaled.mT
@@ -107,6 +105,12 @@ def _grams_by_pairs(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
         parts = [np.multiply(columns[j:], columns[j], out=room[j:]) @ flat for j in range(p)]
         sums = np.concatenate(parts)
     return sums[place].transpose(2, 0, 1).reshape(*weights.shape[:-1], p, p)
+
+
+def _grams_by_dots(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    scaled = ((j, columns[..., j, :] * weights) for j in range(columns.shape[-2]))
+    sums = [np.vecdot(column[..., None, :], columns[..., j:, :]) for j, column in scaled]
+    return np.concatenate(sums, axis=-1)[..., _pairs(columns.shape[-2])[2]]
 
 
 @functools.lru_cache(64)

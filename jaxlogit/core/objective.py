@@ -8,6 +8,7 @@ The coefficients are one flat vector: those of the first linear predictor, then 
 
 import abc
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -148,4 +149,4 @@ def l1_value(l1: Array, coef: Array) -> Array:
 
 
 def _add(a: T, b: T) -> T:
-    return jax.tree.map(lambda first, second: first + second, a, b)
+    return jax.tree.map(operator.add, a, b)

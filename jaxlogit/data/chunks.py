@@ -38,6 +38,17 @@ def take(block: Block, rows: Any) -> Block:
     return Block._make(None if part is None else part[rows] for part in block)
 
 
+def _run_of(block: Block, start: int, stop: int) -> Block:
+    """A view of some rows, which SciPy's own slices are not."""
+    X, rows = block.X, slice(start, stop)
+    if not is_sparse(X):
+        return take(block, rows)
+    edges = X.indptr[start : stop + 1]
+    view, cells = type(X)((len(edges) - 1, X.shape[1])), slice(edges[0], edges[-1])
+    view.data, view.indices, view.indptr = X.data[cells], X.indices[cells], edges - edges[0]
+    return take(block._replace(X=None), rows)._replace(X=view)
+
+
 def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
@@ -47,7 +58,7 @@ def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterato
         if n <= size or block.group is not None:
             yield block
         else:
-            yield from (take(block, slice(start, start + size)) for start in range(0, n, size))
+            yield from (_run_of(block, start, start + size) for start in range(0, n, size))
 
 
 def with_intercept(X: Any, intercept: bool) -> np.ndarray:

@@ -146,7 +146,7 @@ def _as_csr(X: Any) -> Any:
         X = X.reshape((-1, 1))
     X = csr_array(X, dtype=np.float64, copy=X.nnz < frames.COPY_BELOW_CELLS)
     if not X.has_canonical_format:
-        X = X.copy()  # the caller's index arrays must not be sorted in place
+        X = X.tocsc().tocsr()  # a sorted copy, sooner than by sorting
         X.sum_duplicates()
     if culprit := _first_not_finite(X.data[:, None]):
         entry = culprit[0]

@@ -1,6 +1,8 @@
 """Choosing a basis, at a cost that grows only with the trouble that the columns give."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,7 @@ from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.centred import Centred
 from jaxlogit.fitting.factored import Factored, find_levels
 from jaxlogit.fitting.model import Model
+from jaxlogit.runtime.threads import in_threads
 
 HEALTHY = 1e-6  # the least eigenvalue of the columns' correlations that needs no rotation
 
@@ -34,12 +37,7 @@ def find_basis(
     is_intercept, center = np.zeros(p), np.zeros(p)
     if model.intercept:
         is_intercept[0] = 1
-        few = with_intercept(rank.sample_rows(blocks, 31).X, False)
-        center[1:] = rank.middle(few)
-        if model.is_wide:  # Small errors in many centres add up, and slow conjugate gradients.
-            with np.errstate(over="ignore", invalid="ignore"):
-                means = rank.sample_rows(blocks, 2000).X.mean(axis=0)
-            center[1:] = np.clip(means, few.min(axis=0), few.max(axis=0))
+        center[1:] = _centres(blocks, model.is_wide)
     mixable, ridge = _mixable(model, spread)
     aliased = np.zeros(p, bool)
 
@@ -73,6 +71,17 @@ def find_basis(
         model, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0
     )
     return basis, aliased, scale
+
+
+def _centres(blocks: Blocks, is_wide: bool) -> np.ndarray:
+    few = rank.sample_rows(blocks, 31).X
+    if not is_wide:
+        return rank.middle(with_intercept(few, False))
+    # Small errors in many centres add up, and slow conjugate gradients.
+    with np.errstate(over="ignore", invalid="ignore"):
+        means = rank.sample_rows(blocks, 2000).X.mean(axis=0)
+    ends = few.min(axis=0), few.max(axis=0)
+    return np.clip(means, *(end.toarray() if is_sparse(few) else end for end in ends))
 
 
 def rotate(
@@ -128,20 +137,22 @@ def _moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The root mean square of every centred column, and the correlations of some."""
     first = int(is_intercept[:1].sum())
-    n, squares, gram = 0, np.zeros(len(center) - first), np.zeros((columns.sum(),) * 2)
-    for block in chunks(blocks):
-        X = block.X if block.weights is None else block.X[block.weights > 0]
-        n += X.shape[0]
+
+    def of_chunk(block: Block) -> tuple[int, np.ndarray, np.ndarray]:
+        X = block.X if weights_of(block).all() else block.X[weights_of(block) > 0]
         if is_sparse(X):
-            squares += _sparse_squares(X, center[first:])
             part = Basis(is_intercept[columns], center[columns], np.ones(columns.sum()))
-            gram += Centred(X[:, columns[first:]], part).gram(np.ones(X.shape[0]))
-        else:
-            full = with_intercept(X, bool(first))
-            full -= center
-            squares += np.einsum("ij,ij->j", full, full)[first:]
-            full = full if columns.all() else full[:, columns]
-            gram += full.T @ full
+            gram = Centred(X[:, columns[first:]], part).gram(np.ones(X.shape[0]))
+            return X.shape[0], _sparse_squares(X, center[first:]), gram
+        full = with_intercept(X, bool(first))
+        full -= center
+        some = full if columns.all() else full[:, columns]
+        return len(X), np.einsum("ij,ij->j", full, full)[first:], some.T @ some
+
+    n, squares, gram = functools.reduce(
+        lambda sums, more: tuple(map(operator.add, sums, more)),
+        in_threads(of_chunk, chunks(blocks)),
+    )
     scale = np.concatenate([[1.0][:first], np.sqrt(squares / n)])
     units = np.where(scale > 0, scale, 1)[columns]
     return scale, gram / (n * units[:, None] * units)

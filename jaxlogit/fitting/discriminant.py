@@ -4,9 +4,11 @@ import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.control import choose, dot, each
+from jaxlogit.core.curvature import add_diagonal
 from jaxlogit.core.losses import LOGISTIC
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, Rows
+from jaxlogit.core.penalties import Ridge
 
 
 def discriminant_start(objective: Objective, null: np.ndarray) -> np.ndarray:
@@ -14,13 +16,15 @@ def discriminant_start(objective: Objective, null: np.ndarray) -> np.ndarray:
     rows = objective.blocks[0] if isinstance(objective.blocks, tuple) else None
     if not (isinstance(rows, Rows) and isinstance(rows.X, Dense)) or rows.offset is not None:
         return null
-    if objective.loss is not LOGISTIC or objective.penalty or objective.l1 is not None:
+    penalty = objective.penalty or Ridge(0 * null)
+    if objective.loss is not LOGISTIC or not isinstance(penalty, Ridge) or objective.l1 is not None:
         return null
     with np.errstate(all="ignore"):
         shares, y = rows.weights / each(objective.total), rows.y[..., 0, :]
         rate = dot(shares, y)
         covariances = rows.summed((shares * (y - each(rate)))[..., None, :])
         gram, variance = rows.X.gram(shares[..., None, :])[..., 0, :, :], rate * (1 - rate)
+        gram = add_diagonal(gram, penalty.strength / each(variance))
         slopes = linear.cho_solve(linear.cholesky(gram), covariances)
         explained = dot(slopes, covariances) / variance
         start = null + slopes / each(variance * (1 - explained))

@@ -19,7 +19,7 @@ from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import is_sparse, spaced_rows
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, rows_of, set_up
-from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, Solved, first_guess
+from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, WITHOUT_ERRORS, Solved, first_guess
 from jaxlogit.runtime.threads import serial_blas
 
 _SMALL = 100  # coefficients: a Hessian of fewer costs only a few passes
@@ -54,7 +54,7 @@ def solve(model: Model, block: Block, init: np.ndarray | None) -> Solved | None:
             # Twice the products that cost as much as a Hessian.
             most = 20 + size**2 * (block.X.size / width + size) / (8 * block.X.size + 1e6)
             evaluate = functools.partial(expand_by_products, most=most)
-            end = newton.minimize(objective, theta, FIRST_STEPS, CONFIRMED, None, evaluate)
+            end = newton.minimize(objective, theta, FIRST_STEPS, WITHOUT_ERRORS, None, evaluate)
         return None if end.status else Solved(problem, end)
     return None
 

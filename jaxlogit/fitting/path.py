@@ -20,6 +20,7 @@ from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 
 _DEAR_HESSIAN = 3e7  # rows × coefficients²: from here on, BFGS starts from a knot's Hessian
 _SCORED = 1e-3  # a last step this small leaves an error near 1e-6, which serves for a fold's score
+_REPORTED = 1e-5  # and this one an error near 1e-10
 
 
 def null_fit(problem: Problem) -> np.ndarray | Solved:
@@ -153,7 +154,8 @@ class _Path:
             if not end.status.any():
                 return end
             guesses = end.coef
-        tolerance = _SCORED if is_rough else None
+        is_quadratic = stages[0] and not problem.by_products  # and the first is the proof
+        tolerance = _SCORED if is_rough else _REPORTED if is_quadratic else None
         return run_newton(problem, guesses, 2 * FIRST_STEPS, tolerance, None, objective)
 
 

@@ -91,7 +91,7 @@ def refit(
     refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
 
     # The last step squares the error, to less than 1e-4 of a standard error.
-    tolerance = rough = 4e-3 * (variances.sum() / problem.total**2) ** 0.25
+    tolerance = rough = min(4e-3 * (variances.sum() / problem.total**2) ** 0.25, 1e-3)
     if problem.by_products:  # or else it leaves a fiftieth of it
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:

@@ -33,6 +33,7 @@ FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should n
 QUADRATURE_ERROR = 1e-3  # in standard errors
 WELL_CONDITIONED = 1e-8
 CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
+WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 _NEWTON = Solver()
 
 
@@ -87,8 +88,9 @@ def solve(
         objective = problem.traceable(devices)
         end = fetch(run_whole(drivers.minimize, objective, theta, first, problem.n_rows))
     else:
-        ahead = _head_start(problem, theta, solver) if init is None else theta
-        tolerance = solver.tol or (None if ahead is theta else CONFIRMED)
+        enough = WITHOUT_ERRORS if model.is_shrunk else CONFIRMED
+        ahead = _head_start(problem, theta, solver, enough) if init is None else theta
+        tolerance = solver.tol or (enough if model.is_shrunk or ahead is not theta else None)
         end = run_newton(problem, ahead, first.max_steps, tolerance)
     if solver.tol is None and is_proven(model, problem.free, end):
         return Solved(problem, end)
@@ -192,6 +194,7 @@ def run_newton(
             by_levels = problem.levels and hessian is None and objective.held is None
             evaluate = expand_by_levels if by_levels else expand
             return newton.minimize(objective, theta, max_steps, tolerance, hessian, evaluate)
+        tolerance = tolerance or WITHOUT_ERRORS
         if objective.l1 is not None:
             return working_set.minimize(objective, theta, max_steps, tolerance)
         end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_by_products)
@@ -287,7 +290,9 @@ def first_guess(problem: Problem) -> np.ndarray:
     return guesses[np.argmin(np.nan_to_num(values, nan=np.inf))]
 
 
-def _head_start(problem: Problem, theta: np.ndarray, solver: Solver) -> np.ndarray:
+def _head_start(
+    problem: Problem, theta: np.ndarray, solver: Solver, tolerance: float
+) -> np.ndarray:
     """On many rows a Hessian costs tens of gradients. So fit a sample, carry its Hessian to the
     optimum by BFGS, and leave Newton's method one evaluation to confirm the result."""
     n, size = problem.n_rows, max(40 * theta.size, min(problem.n_rows // 32, 30_000))
@@ -304,4 +309,4 @@ def _head_start(problem: Problem, theta: np.ndarray, solver: Solver) -> np.ndarr
         return theta
     if not isinstance(problem.blocks, tuple):  # reading a stream costs more than its Hessian
         return pilot.coef
-    return run_newton(problem, pilot.coef, 25, 2 * CONFIRMED, pilot.here.hessian).coef
+    return run_newton(problem, pilot.coef, 25, 2 * tolerance, pilot.here.hessian).coef

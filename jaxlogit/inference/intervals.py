@@ -18,7 +18,8 @@ class Interval(NamedTuple):
 
 def critical_value(df: np.ndarray, level: float) -> np.ndarray:
     """Of Student's t, which is the normal for infinite `df`."""
-    return np.where(np.isinf(df), ndtri((1 + level) / 2), stdtrit(df, (1 + level) / 2))
+    normal = np.full(np.shape(df), ndtri((1 + level) / 2))
+    return stdtrit(df, (1 + level) / 2, out=normal, where=~np.isinf(df))
 
 
 def interval(

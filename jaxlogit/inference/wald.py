@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc, stdtr
+from scipy.special import chdtrc, fdtrc, ndtr, stdtr
 
 from jaxlogit.inference.estimate import Estimate
 from jaxlogit.inference.intervals import critical_value
@@ -22,7 +22,8 @@ def limits(value: np.ndarray, se: np.ndarray, df: np.ndarray, level: float) -> n
 
 def p_values(value: np.ndarray, se: np.ndarray, df: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", invalid="ignore"):
-        return 2 * stdtr(df, -np.abs(value / se))
+        tails = -np.abs(value / se)
+    return 2 * (ndtr(tails) if np.isinf(df).all() else stdtr(df, tails))
 
 
 def figures(

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
-_LOOPED, _LANES = 4096, 8  # rows of a tile that is worked only as far as it is filled, and a step
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
 
 
@@ -62,20 +61,16 @@ def by_row(
         return jax.vmap(functools.partial(function, fixed), -1, -1)(*arrays)
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
-    length = _LOOPED if is_cheap else SHORT
-    length = LONG if cells > 7 * length and sum(widths) <= 6 else length
-    if sum(widths) > 32:  # a group of rows, or very many classes
-        length = max(2**14 >> sum(widths).bit_length(), 8)
+    length, lanes = _tile_shape(sum(widths), cells, is_cheap)
     if batch:
         whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
         arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
-    is_looped = length == _LOOPED
-    kernel = compiled(_over_tile(function, widths, is_looped), fixed, length)
+    kernel = compiled(_over_tile(function, widths, lanes), fixed, length)
 
     def run(start: int) -> tuple:
-        tile, count = np.empty((sum(widths), length + is_looped)), min(length, cells - start)
+        tile, count = np.empty((sum(widths), length + (lanes < length))), min(length, cells - start)
         np.concatenate([a[:, start : start + count] for a in arrays], out=tile[:, :count])
-        tile[:, count : count + _LANES if is_looped else length] = 0
+        tile[:, count : count + lanes] = 0
         tile[0, length:] = count  # in a last column, since another argument would cost more
         return kernel(tile)
 
@@ -93,6 +88,20 @@ def by_row(
     return tuple(parts)
 
 
+def _tile_shape(width: int, n_rows: int, is_cheap: bool) -> tuple[int, int]:
+    """A tile's rows, and how many of them are worked at a time.
+
+    JAX hands a program to another thread unless it looks cheap, which takes longer than a few
+    hundred rows do. It counts a loop's body only once, so a cheap one stays here with 8 lanes.
+    """
+    length = 4 * SHORT if is_cheap else SHORT
+    if width > 32:  # a group of rows, or very many classes
+        length = max(2**14 >> width.bit_length(), 8)
+    if n_rows >= min(7 * length, LONG) and width <= 6:
+        return LONG, LONG
+    return length, 8 if is_cheap else max(length // 16, 8)
+
+
 @jax.tree_util.register_static
 class _Shapes(tuple):
     """Of one row's results."""
@@ -100,7 +109,7 @@ class _Shapes(tuple):
 
 @functools.cache
 def _over_tile(
-    function: Callable[..., tuple], widths: tuple[int, ...], is_looped: bool
+    function: Callable[..., tuple], widths: tuple[int, ...], lanes: int
 ) -> Callable[..., tuple]:
     """Arguments and results each travel as one array, since every array has its own cost."""
     edges = list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
@@ -111,19 +120,18 @@ def _over_tile(
         return stacked, _Shapes(part.shape[:-1] for part in parts)
 
     def in_a_loop(fixed: Any, tile: jax.Array) -> tuple:
-        """JAX hands a program to another thread unless it looks cheap, which takes longer than a
-        short tile does. It counts a loop's body only once."""
-        lanes = jax.jit(at_once)
-        like, shapes = lanes.eval_shape(fixed, tile[:, :_LANES])
+        """Only as far as the tile is filled."""
+        some = jax.jit(at_once)
+        like, shapes = some.eval_shape(fixed, tile[:, :lanes])
 
         def step(i: jax.Array, results: jax.Array) -> jax.Array:
-            part, _ = lanes(fixed, jax.lax.dynamic_slice_in_dim(tile, i * _LANES, _LANES, 1))
-            return jax.lax.dynamic_update_slice_in_dim(results, part, i * _LANES, 1)
+            part, _ = some(fixed, jax.lax.dynamic_slice_in_dim(tile, i * lanes, lanes, 1))
+            return jax.lax.dynamic_update_slice_in_dim(results, part, i * lanes, 1)
 
-        results, count = jnp.zeros((len(like), _LOOPED), like.dtype), tile[0, -1].astype(int)
-        return jax.lax.fori_loop(0, -(-count // _LANES), step, results), shapes
+        results = jnp.zeros((len(like), tile.shape[1] - 1), like.dtype)
+        return jax.lax.fori_loop(0, -(-tile[0, -1].astype(int) // lanes), step, results), shapes
 
-    return in_a_loop if is_looped else at_once
+    return lambda fixed, tile: (in_a_loop if tile.shape[1] > lanes else at_once)(fixed, tile)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

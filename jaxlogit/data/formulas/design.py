@@ -23,7 +23,7 @@ from jaxlogit.names import require_distinct
 Product = tuple[tuple[int, bool], ...]
 
 _NAME_CELLS = 20  # a coefficient's name takes as much memory as this many rows
-_SPARSE_COLUMNS, _SPARSE_CELLS = 100, 1 << 20  # a smaller design is as quick when dense
+_SPARSE_COLUMNS, _SPARSE_CELLS = 100, 1 << 18  # a smaller design is as quick when dense
 _MOST_CROSSED = 14  # categories in one term: 15 would give at least 32,768 cells
 
 
