@@ -1,8 +1,6 @@
 """Choosing a basis, at a cost that grows only with the trouble that the columns give."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -149,10 +147,9 @@ def _moments(
         some = full if columns.all() else full[:, columns]
         return len(X), np.einsum("ij,ij->j", full, full)[first:], some.T @ some
 
-    n, squares, gram = functools.reduce(
-        lambda sums, more: tuple(map(operator.add, sums, more)),
-        in_threads(of_chunk, chunks(blocks)),
-    )
+    n, squares, gram = 0, np.zeros(len(center) - first), np.zeros((columns.sum(),) * 2)
+    for rows, more_squares, more_gram in in_threads(of_chunk, chunks(blocks)):
+        n, squares, gram = n + rows, squares + more_squares, gram + more_gram
     scale = np.concatenate([[1.0][:first], np.sqrt(squares / n)])
     units = np.where(scale > 0, scale, 1)[columns]
     return scale, gram / (n * units[:, None] * units)
