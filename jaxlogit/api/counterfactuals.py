@@ -10,7 +10,7 @@ import pandas as pd
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.data import frames
-from jaxlogit.data.chunks import take, weights_of, with_intercept
+from jaxlogit.data.chunks import as_stored, is_sparse, take, weights_of
 from jaxlogit.data.crossed import names_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError
@@ -29,7 +29,7 @@ def grid(values: Mapping[Any, Sequence[Any]]) -> pd.Index:
 
 class FittedRows:
     def __init__(self, fitted: Fitted, what: str) -> None:
-        self.block = block = fitted.rows(what, dense=True)
+        self.block = block = fitted.rows(what, dense=fitted.dataset(what).frame is None)
         assert fitted.data is not None
         self.model, self.estimate, self.frame = fitted.model, fitted.estimate, fitted.data.frame
         self.names = predictors(fitted.model)
@@ -55,7 +55,8 @@ class FittedRows:
         return pd.Series(self.block.X[:, self.names.index(name)])
 
     def is_continuous(self, name: str) -> bool:
-        if name in self._places and name in self.names and name not in self._levels:
+        is_plain = name in self._places and name in self.names and name not in self._levels
+        if is_plain and not is_sparse(self.block.X):
             x = self.block.X[:, self._places[name] - self.model.intercept]  # quicker than pandas
             others = x[x != x[0]]
             return bool(len(others) and (others != others[0]).any())
@@ -137,7 +138,7 @@ class FittedRows:
         some.frame = None if self.frame is None else self.frame.iloc[positions]
         return some
 
-    def changed(self, changes: Mapping[Any, Any]) -> np.ndarray:
+    def changed(self, changes: Mapping[Any, Any]) -> Any:
         """Every row, with a column for each coefficient, had some columns taken these values."""
         for name in changes.keys() & offset_columns(self.model):
             raise DataError(
@@ -149,14 +150,14 @@ class FittedRows:
             X = np.array(self.block.X)
             for name, values in changes.items():
                 X[:, self.names.index(name)] = frames.as_numbers(pd.Series(values), name)
-        X = with_intercept(X, self.model.intercept)
-        if not np.isfinite(X).all():
+        X = as_stored(X, self.model.intercept)
+        if not np.isfinite(X.data if is_sparse(X) else X).all():
             raise DataError(
                 f"A value of {listing(list(changes))} is missing, or outside a term's range."
             )
         return X
 
-    def had(self, changes: Mapping[Any, Any]) -> np.ndarray:
+    def had(self, changes: Mapping[Any, Any]) -> Any:
         """As `changed`, if the data say what happens in every such row."""
         X = self.changed(changes)
         if self.estimate.aliased.any() and not self.estimate.is_estimable(X).all():
@@ -166,7 +167,7 @@ class FittedRows:
             )
         return X
 
-    def rates(self, name: str) -> np.ndarray:
+    def rates(self, name: str) -> Any:
         """∂X/∂column, by central differences: a formula's transforms are not JAX functions."""
         design, aliased = self.model.design, self.estimate.aliased
         terms = [term for term, read in self._variables.items() if name in read]
@@ -178,14 +179,15 @@ class FittedRows:
         if values.min() >= 0 or values.max() <= 0:  # a logarithm or a root bends fast near zero
             step = np.where(values == 0, step, np.minimum(step, 1e-5 * np.abs(values)))
 
-        def differences(step: np.ndarray) -> np.ndarray:
+        def differences(step: np.ndarray) -> Any:
             # A transform need not exist beyond the data, so the extreme rows look one way only.
             above, below = np.clip([values + step, values - step], values.min(), values.max())
             return (self.had({name: above}) - self.had({name: below})) / (above - below)[:, None]
 
         # At a jump or an infinite slope the difference depends on the step. Between jumps it is 0.
         fine, coarse = differences(step), differences(2 * step)
-        unsteady = np.abs(fine - coarse).sum(axis=0) > 1e-2 * np.abs(fine).sum(axis=0)
-        if unsteady.any() or any(not (fine[:, j].any() or aliased[j].all()) for j in uses.values()):
+        sizes = abs(fine).sum(axis=0)
+        unsteady = abs(fine - coarse).sum(axis=0) > 1e-2 * sizes
+        if unsteady.any() or any(not (sizes[j].any() or aliased[j].all()) for j in uses.values()):
             raise DataError(f"The model has a step or an infinite slope in {name!r}. Use risks().")
-        return fine
+        return fine.tocsr() if is_sparse(fine) else fine

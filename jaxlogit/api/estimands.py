@@ -15,7 +15,7 @@ from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.odds_by_value import Comparisons, comparisons
 from jaxlogit.api.wald_tests import with_bases_joined
-from jaxlogit.data.chunks import with_intercept
+from jaxlogit.data.chunks import as_stored, is_sparse, with_intercept
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.model import Model
@@ -206,7 +206,7 @@ class Effects(Stored, abc.ABC):
 
         def of_subgroup(label: Any) -> list[pd.DataFrame]:
             # Each batch is compared with the first setting, so memory does not grow with them.
-            cells = len(rows.weights) * (rows.model.width / 8 + 12 * family.n_outcomes)
+            cells = rows.block.X.size + 12 * family.n_outcomes * len(rows.weights)
             tables, places, start = [], [], 0
             for some in batches(len(changes) - 1, 8.0 * cells, 2**26):
                 chosen = [changes[0], *changes[1:][some]]
@@ -336,9 +336,9 @@ def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> effects
 def _slopes(by: Any, label: Any, columns: Sequence[str], fitted: Fitted) -> effects.Estimand:
     everyone = FittedRows(fitted, "marginal_effects()")
     rows = everyone.within(by, label)
-    X, rates = with_intercept(rows.block.X, rows.model.intercept), []
+    X, rates = as_stored(rows.block.X, rows.model.intercept), []
     for own in map(everyone.rates, columns):
-        rates.append(_compact(own if by is None or len(own) == 1 else own[rows.among]))
+        rates.append(_compact(own if by is None or own.shape[0] == 1 else own[rows.among]))
     return effects.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares, rows.among)
 
 
@@ -362,9 +362,9 @@ def _expanded(positions: pd.Index, index: pd.Index) -> pd.Index:
     return pd.MultiIndex.from_frame(pd.concat(parts, axis=1))
 
 
-def _compact(X: np.ndarray) -> Any:
+def _compact(X: Any) -> Any:
     """Sparse if that saves much, as it does with a factor of many levels."""
-    if X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
+    if is_sparse(X) or X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
         return X
     from scipy.sparse import csr_array
 

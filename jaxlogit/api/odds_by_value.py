@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxlogit.api.counterfactuals import FittedRows, grid
 from jaxlogit.api.scales import checked_units, is_number
+from jaxlogit.data.chunks import with_intercept
 from jaxlogit.errors import DataError
 
 
@@ -50,7 +51,7 @@ def comparisons(
     changes = {name: index.get_level_values(name) for name in index.names}
     alike = rows.take(np.full(len(index), rows.weights.argmax()))
     differences = alike.changed(changes) - alike.changed(changes | {of: reference})
-    return Comparisons(differences, index, reference)
+    return Comparisons(with_intercept(differences, False), index, reference)
 
 
 def _values(rows: FittedRows, name: str, given: Any) -> list[Any]:

@@ -68,6 +68,15 @@ def with_intercept(X: Any, intercept: bool) -> np.ndarray:
     return full
 
 
+def as_stored(X: Any, intercept: bool) -> Any:
+    """As `with_intercept`, but a sparse X stays sparse."""
+    if not is_sparse(X):
+        return with_intercept(X, intercept)
+    from scipy.sparse import csr_array, hstack
+
+    return hstack([csr_array(np.ones((X.shape[0], int(intercept)))), X], format="csr")
+
+
 def chosen_columns(X: Any, intercept: bool, columns: np.ndarray) -> np.ndarray:
     """Some columns of `with_intercept(X)`, without building the others."""
     slopes = columns[int(intercept) :]

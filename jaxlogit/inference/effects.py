@@ -153,7 +153,7 @@ class MeanSlopes(NamedTuple):
     """The mean derivative of the probability, as the rows of X change at each of the `rates`."""
 
     model: Model
-    X: np.ndarray
+    X: Any  # dense or sparse
     rates: Sequence[Any]  # each shaped as X, dense or sparse, or one row that serves for all
     offset: Any
     shares: np.ndarray
@@ -164,7 +164,7 @@ class MeanSlopes(NamedTuple):
             shares = _shares(self, resampled, range(len(coefs))[some])[:, None]
             return np.hstack([np.vecdot(slopes, shares) for slopes in self._by_row(coefs[some])])
 
-        return _in_batches(of_batch, coefs, len(self.X if self.among is None else self.among))
+        return _in_batches(of_batch, coefs, len(self.shares if self.among is None else self.among))
 
     def _by_row(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
         z, family = _predictors(self.model, self.X, coefs, self.offset), self.model.family
@@ -176,7 +176,7 @@ class MeanSlopes(NamedTuple):
         return self.with_row_effects(coef)[:2]
 
     def with_row_effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        model, n = self.model, len(self.X)
+        model, n = self.model, len(self.shares)
         z, events = _predictors(model, self.X, coef, self.offset), model.family.events
         moves, K = np.empty((len(self.rates), *z.shape)), len(z)
         for j, rates in enumerate(self.rates):
@@ -190,7 +190,7 @@ class MeanSlopes(NamedTuple):
             slopes, curvatures = (part[events] for part in parts)
             effects[..., some] = np.einsum("ekn,rkn->ren", slopes, moves[..., some])
             by_z = np.einsum("ekmn,rkn->remn", curvatures, moves[..., some] * self.shares[some])
-            jacobians += by_z.reshape(len(moves), len(events) * K, -1) @ self.X[some]
+            jacobians += (by_z.reshape(-1, by_z.shape[-1]) @ self.X[some]).reshape(jacobians.shape)
             slopes = slopes.reshape(len(events) * K, -1) * self.shares[some]
             total = slopes.sum(axis=1, keepdims=True)
             for jacobian, rates in zip(jacobians, self.rates, strict=True):

@@ -72,7 +72,7 @@ class Estimate:
 
     def is_estimable(self, rows: np.ndarray) -> np.ndarray:
         """Whether row·coef is the same whichever of the redundant columns is left out."""
-        return ~np.any(np.abs(rows @ self.null) > 1e-7 * np.abs(rows) @ np.abs(self.null), axis=-1)
+        return ~np.any(np.abs(rows @ self.null) > 1e-7 * abs(rows) @ np.abs(self.null), axis=-1)
 
 
 def _null(problem: Problem) -> np.ndarray:

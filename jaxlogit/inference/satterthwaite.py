@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.core.matrix import product
 from jaxlogit.inference.leverage import Spectra
 from jaxlogit.runtime.threads import batches
 
 MOST_FOLDED = 24  # coefficients: the quartic form has k⁴/4 entries
 _MOST_DIRECTIONS = 256
+_MOST_PAIRED = 200
 _NEGLIGIBLE = 1e-3  # of a contrast's variance
 
 
@@ -108,7 +110,9 @@ class Satterthwaite(NamedTuple):
 
     def _matched(self, d: np.ndarray) -> np.ndarray:
         k = d.shape[1]
-        cells = k * (k if self.spectra is None else len(self.spectra.axes))
+        cells = k * k
+        if self.spectra is not None:
+            cells = k * self._n_paired + self.spectra.axes.size / k
         squares = [self._squared_norms(d[some]) for some in batches(len(d), 24.0 * cells)]
         return np.vecdot(d @ self.trace, d) ** 2 / np.concatenate(squares)
 
@@ -119,12 +123,30 @@ class Satterthwaite(NamedTuple):
             return np.vecdot(products @ self.quartic, products)
         axes, copies, weights = self.spectra
         gains = self.spectra.gains(self.power) * np.sqrt(np.reshape(weights, (-1, 1)))
-        along = (axes @ d.T * gains[..., None]).mT
+        along = (product(axes, d.T) * gains[..., None]).mT
         diagonal = np.vecdot(along**2, 1 - self.spectra.values[:, None])
-        pulls = (along @ axes).swapaxes(0, 1) * np.sqrt(copies)[:, None]  # M_g·a_g
-        gram = pulls @ pulls.mT if len(axes) < d.shape[1] else pulls.mT @ pulls
-        own = np.vecdot(pulls, pulls) ** 2 @ (1 / copies)
+        if self._n_paired == len(axes):
+            pulls, paired = (along @ axes).swapaxes(0, 1), copies  # M_g·a_g
+        else:
+            sizes = np.vecdot(along**2, self.spectra.values[:, None]).T * copies
+            chosen = np.argpartition(-sizes, self._n_paired)[:, : self._n_paired]
+            along = along[chosen, np.arange(len(d))[:, None]]
+            pulls, paired = np.einsum("cgr,cgrk->cgk", along, axes[chosen]), copies[chosen]
+        pulls = pulls * np.sqrt(paired)[..., None]
+        gram = pulls @ pulls.mT if pulls.shape[1] < d.shape[1] else pulls.mT @ pulls
+        own = np.vecdot(np.vecdot(pulls, pulls) ** 2, 1 / paired)
         return copies @ diagonal**2 + np.sum(gram**2, axis=(1, 2)) - own
+
+    @property
+    def _n_paired(self) -> int:
+        """How many clusters enter the sum over g ≠ h: in a very wide model, those that pull most.
+
+        A cluster adds at most its leverage's share to that sum, and the others matter only where
+        the df are in the hundreds.
+        """
+        assert self.spectra is not None
+        count, _, k = self.spectra.axes.shape
+        return count if count * k * min(count, k) < 2**24 else min(count, _MOST_PAIRED)
 
 
 def _fold(spectra: Spectra, power: float) -> np.ndarray:

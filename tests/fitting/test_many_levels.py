@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,3 +85,30 @@ def test_no_dense_design_is_made():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert errors.notna().all() and peak < 8 * 600 * len(data) / 5
+
+
+@pytest.mark.parametrize(
+    "terms", ["x + g + h", "np.exp(x / 3) * h + g", "0 + g + x + I(2 * w) + w"]
+)
+@pytest.mark.filterwarnings("ignore:Redundant")
+def test_effects_are_those_of_the_dense_design(terms):
+    sparse = jl.fit(f"y ~ {terms}", DATA)
+    dense = jl.fit(f"y ~ {terms}", DATA, devices=jax.devices()[:1])  # which rules out a sparse X
+    for ask in (
+        lambda fit: fit.risks("g", [3, 7], by="h").ratios,
+        lambda fit: fit.marginal_effects("x", by="h"),
+        lambda fit: fit.odds_ratios(of="x").drop(columns="reference"),
+    ):
+        assert_allclose(ask(sparse), ask(dense), 1e-6)
+    resampled = (f.bootstrap(4).marginal_effects("x", method="percentile") for f in (sparse, dense))
+    assert_allclose(*(table[["lower", "upper"]] for table in resampled), 1e-4)
+
+
+def test_effects_make_no_dense_design():
+    data = table(600, 50)
+    fit = jl.fit("y ~ np.exp(x / 3) + g", data)
+    tracemalloc.start()
+    fit.risks("x", [0, 1]), fit.marginal_effects()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 600 * len(data) / 5

@@ -87,6 +87,22 @@ def test_many_clusters_take_their_df_from_a_sample():
     assert fit.df["x0"] == approx(parts.sum() ** 2 / np.sum(parts**2 / [1999, 7999]), rel=0.02)
 
 
+def test_very_wide_models_pair_only_the_clusters_that_matter():
+    rng, g = np.random.default_rng(0), np.arange(1800) % 100
+    X, y = np.c_[np.eye(100)[g][:, 1:], rng.normal(size=1800)], np.arange(1800) // 100 % 2
+    fit = jl.fit(X, y, cov="CR2")
+    assert fit.df.to_numpy() == approx(df_of_single_rows(X, fit.predict_proba()), rel=0.02)
+
+
+def df_of_single_rows(X, p):
+    """Bell and McCaffrey's, from the whole matrix of residuals."""
+    X = np.c_[np.ones(len(X)), X] * np.sqrt(p * (1 - p))[:, None]
+    effects = X @ np.linalg.inv(X.T @ X)
+    residual = np.eye(len(X)) - effects @ X.T
+    squares = effects**2 / np.diag(residual)[:, None]
+    return (np.diag(residual) @ squares) ** 2 / np.sum(squares * (residual**2 @ squares), axis=0)
+
+
 def test_what_single_clusters_determine_has_no_error():
     X, y = simulate(120, 1)
     data = pd.DataFrame({"x": X[:, 0], "y": y, "site": np.repeat(list("abcdef"), 20)})
