@@ -1,39 +1,49 @@
 """What a loss says about every outcome, when it is a negative log-likelihood."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxlogit.core.control import Array
-from jaxlogit.core.losses import LOGISTIC, Loss, is_canonical
+from jaxlogit.core.control import Array, namespace
+from jaxlogit.core.losses import Loss, is_canonical
 from jaxlogit.core.matrix import block_gram
-from jaxlogit.core.objective import Objective, Rows, sum_over
-from jaxlogit.runtime.tiles import by_row
+from jaxlogit.core.objective import Objective, Rows, row_derivatives, sum_over
 
 
-def outcomes(z: Array) -> Array:
+def outcomes(n_predictors: int, dtype: Any) -> np.ndarray:
     """Each y that a row can have: 0 or 1 beside one predictor, and one-hot beside several."""
-    return jnp.arange(2, dtype=z.dtype)[:, None] if z.size == 1 else jnp.eye(z.size, dtype=z.dtype)
+    return np.eye(2, 1, -1, dtype) if n_predictors == 1 else np.eye(n_predictors, dtype=dtype)
 
 
 def log_probabilities(loss: Loss, z: Array) -> Array:
     """−loss of each outcome, for one row."""
-    values = -jax.vmap(loss, (None, 0))(z, outcomes(z))
+    y = outcomes(z.size, z.dtype)
+    values = -jax.vmap(loss, (None, 0))(z, y)
     # A plainly written loss meets 0 × log(0) far out, where the outcome that z favours is certain.
-    favoured = outcomes(z)[:, 0] == (z > 0) if z.size == 1 else z == jnp.max(z)
+    favoured = (y[:, 0] == 1) == (z > 0) if z.size == 1 else z == jnp.max(z)
     return jnp.where(jnp.isnan(values) & ~jnp.isnan(z) & favoured, 0, values)
 
 
-def information(loss: Loss, z: Array) -> Array:
-    """The curvature of one row's loss, averaged over the outcomes that the model expects."""
-    if is_canonical(loss):
-        return jax.hessian(loss)(z, jnp.zeros_like(z))
-    curvatures = jax.vmap(jax.hessian(loss), (None, 0))(z, outcomes(z))
-    chance = jnp.exp(log_probabilities(loss, z))[:, None, None]
-    return jnp.sum(jnp.where(chance > 0, chance * curvatures, 0), axis=0)
-
-
 def row_information(loss: Loss, z: Array) -> Array:
-    return by_row(_information, loss, z, is_cheap=loss is LOGISTIC)[0]
+    """The curvature of each row's loss, averaged over the outcomes that the model expects."""
+    xp, (K, n) = namespace(z), z.shape[-2:]
+    if is_canonical(loss):
+        return row_derivatives(loss, z, xp.zeros((K, n), z.dtype)).hessian
+    y = outcomes(K, z.dtype).T
+    losses, _, curvatures = row_derivatives(loss, xp.tile(z, y.shape[1]), xp.repeat(y, n, axis=1))
+    with np.errstate(all="ignore"):
+        chances = xp.exp(-losses)[..., None, None, :]
+        parts = xp.where(chances > 0, chances * curvatures, 0)
+    return parts.reshape(*parts.shape[:-1], y.shape[1], n).sum(axis=-2)
+
+
+def information(loss: Loss, z: Array) -> Array:
+    """Of one row."""
+    if is_canonical(loss):  # which is traced in half the time
+        return jax.hessian(loss)(z, jnp.zeros_like(z))
+    return row_information(loss, z[:, None])[..., 0]
 
 
 def expected_information(objective: Objective, coef: Array) -> Array:
@@ -44,7 +54,3 @@ def expected_information(objective: Objective, coef: Array) -> Array:
         return block_gram(rows.X, weights * rows.weights[..., None, None, :])
 
     return sum_over(objective.blocks, of_block)
-
-
-def _information(loss: Loss, z: Array) -> tuple[Array]:
-    return (information(loss, z),)
