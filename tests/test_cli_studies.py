@@ -94,3 +94,14 @@ def test_a_fit_for_each_group(run):
 )
 def test_mistakes(run, options, status, message):
     assert message in run(options, status=status)
+
+
+def test_a_saved_model_remembers_its_missing_marks(capsys, tmp_path):
+    rows, new, model = (str(tmp_path / name) for name in ("rows.csv", "new.csv", "model.json"))
+    jl.datasets.birthwt().to_csv(rows)
+    pd.DataFrame({"lwt": [-99, 120]}).to_csv(new, index=False)
+    main(["fit", rows, "low ~ lwt", "--missing", "-99", "--save", model])
+    capsys.readouterr()
+    main(["predict", model, new, "--format", "csv"])
+    predictions = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    assert predictions["probability"].isna().tolist() == [True, False]

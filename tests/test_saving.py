@@ -2,6 +2,7 @@
 
 import datetime as dt
 import hashlib
+import io
 import json
 import os
 from pathlib import Path
@@ -264,3 +265,18 @@ def test_the_command_line_saves_and_predicts(capsys):
     assert main(["predict", CSV, "m"]) == 1 and "not a saved model" in capsys.readouterr().err
     assert main(["fit", "new.csv", "low ~ age", "--save", "./new.csv"]) == 2
     assert "would overwrite an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("terms", ["age + bs(age, df=4)", "age + ns(age, 1)"])
+def test_a_basis_with_redundant_columns_prints_and_saves(terms, tmp_path):
+    births = jl.datasets.birthwt()
+    with pytest.warns(jl.DataWarning, match="Redundant"):
+        fit = jl.fit(f"low ~ {terms}", births)
+    fit.save(tmp_path / "model.json")
+    assert str(jl.load(tmp_path / "model.json")) == str(fit)
+    assert len(fit.odds_ratios()) == 2
+
+
+def test_a_file_object_is_no_path():
+    with pytest.raises(jl.DataError, match="path"):
+        jl.load(io.StringIO())

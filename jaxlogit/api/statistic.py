@@ -79,7 +79,11 @@ class Resampled(Stored):
         found = intervals.interval(draws, estimates, level, method, self._shape[0], is_bayesian)
         if method != "bca" or len(self._shape) == 1:
             return found
-        return intervals.expanded(found, estimates, self._shape[1], self._shape[2], level)
+        found = intervals.expanded(found, estimates, self._shape[1], self._shape[2], level)
+        # Resamples that reach exactly 0 or 1, and go no further, show the edge of a proportion.
+        least, most = self.values.min().to_numpy(), self.values.max().to_numpy()
+        edges = np.where(least == 0, 0, -np.inf), np.where(most == 1, 1, np.inf)
+        return found._replace(limits=np.clip(found.limits.T, *edges).T)
 
 
 def bootstrap(

@@ -1,5 +1,6 @@
 """Joint tests of terms and of contrasts, under the fit's own covariance."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from jaxlogit.api.contrasts import as_estimand
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.labels import Labels
 from jaxlogit.api.likelihood_tests import term_hypotheses
+from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
+from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -23,12 +26,14 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
 def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
     """As `term_tests`, for these terms. A penalised fit has none."""
     terms = terms if fitted.estimate.root is not None else []
-    tests = [  # kept, since a saved model may have too little to find their df again
-        fitted.figure(
-            f"joint test of {term}", lambda term=term: joint_test(fitted, term).to_numpy()
-        )
-        for term in terms
-    ]
+
+    def find(term: str) -> np.ndarray:
+        if not _combinations(fitted, term):
+            return np.full(len(_columns(fitted)), np.nan)
+        return joint_test(fitted, term).to_numpy()
+
+    # They are kept, since a saved model may have too little to find their df again.
+    tests = [fitted.figure(f"joint test of {term}", partial(find, term)) for term in terms]
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
 
 
@@ -49,18 +54,21 @@ def joint_test(fitted: Fitted, what: Any) -> pd.Series:
     if isinstance(what, str | list | tuple):
         parts = [what] if isinstance(what, str) else what
         what = dict(enumerate(each for part in parts for each in _combinations(fitted, part)))
+        if parts and not what:
+            raise DataError(f"Every column of {listing(parts)} is redundant, so there is no test.")
     values, slopes = as_estimand(fitted, what)[0].linearised(fitted.estimate.coef)
     return pd.Series(_test(fitted, values, slopes), _columns(fitted), float)
 
 
 def _combinations(fitted: Fitted, part: Any) -> list[Any]:
-    """A term's name stands for each of its coefficients."""
+    """A term's name stands for each of its coefficients, which a redundant column lacks."""
     model = fitted.model
     if not isinstance(part, str):
         return [part]
     if part not in model.design.terms:
         return [{part: 1}]
-    chosen = model.by_reported(np.isin(np.arange(model.width), model.design.terms[part]))
+    columns = np.isin(np.arange(model.width), model.design.terms[part])
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased)
     return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)]
 
 

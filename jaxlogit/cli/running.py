@@ -1,6 +1,7 @@
 """What the commands do, with everything that can be refused done before the bootstrap."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,8 @@ def run_fit(request: Request) -> None:
             further["predictions"] = output.prediction_report(predictions, request)
         text = output.render_all(report, further, request.format)
     if request.save is not None:
+        if request.missing:  # so that a mark such as -99 is never predicted from
+            model._fitted.figures["missing marks"] = tuple(request.missing)
         model.save(request.save)
     write(text, as_file=request.format != "text")
     if request.plot is not None:
@@ -110,8 +113,9 @@ def run_many(request: Request) -> None:
 def _saved_model_and_rows(request: Request) -> tuple[Fit, pd.DataFrame]:
     from jaxlogit.storage.saving import load
 
-    fit, new = load(str(request.model)), inputs.read_data(request)
-    model = fit._fitted.model
+    fit = load(str(request.model))
+    model, marks = fit._fitted.model, fit._fitted.figures.get("missing marks", ())
+    new = inputs.read_data(replace(request, missing=request.missing or marks))
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}

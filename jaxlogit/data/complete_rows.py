@@ -55,6 +55,8 @@ class MemoryTable:
         columns = self.columns
         names = [*filter(_ROW_NAMES.fullmatch, columns), *self.frame.attrs.get("row_names", ())]
         names += [name for name in columns[:1] if not name.strip()]
+        if columns[:1] == ["column_1"] and "column_2" not in columns:  # read_table's, for no name
+            names += ["column_1"]
         if columns[:1] == ["index"]:  # from reset_index or to_stata, unless it is a measurement
             first = self.frame.iloc[:, 0]
             names += ["index"] if first.dtype.kind in "iu" and first.is_unique else []

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import STANDARD_MARKS
 from jaxlogit.files.numerals import is_number
 
@@ -103,7 +103,8 @@ def _header_row(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> int:
     widest = counts[rows].max()
     header, *later = rows[2 * counts[rows] >= widest]
     for i, row in enumerate(later):
-        is_narrow = counts[header] < counts[row] or counts[header] == 1 < widest
+        over_names = counts[header] > 1 and not grid.rows(header)[0]  # Row names have no name.
+        is_narrow = counts[header] + over_names < counts[row] or counts[header] == 1 < widest
         set_off = not counts[row - 1] or grid.lines[row] > grid.lines[row - 1] + 1
         if not (is_narrow or set_off or grid.rows(header)[0].startswith("# ")):
             break
@@ -163,6 +164,11 @@ def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source:
     one_more = (lengths == expected + 1).all() and filled[expected].any()
     may_be_names = one_more and (grid.separator != "," or grid.is_split_well)
     if may_be_names and len(grid.column(0, rows).unique()) == len(rows):
+        if not (grid.is_split_well or grid.separator in (" ", "\t")):
+            warn(
+                f"The header of {source} is one name short, so the first cell of each row is taken "
+                "for its name, as R writes them. If a column's name is missing, add it."
+            )
         return np.roll(header, 1)
     ragged = (lengths <= np.flatnonzero(header != "")[-1]) | filled[expected:].any(axis=0)
     if ragged.any():

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxlogit.files.gaps import DOUBTFUL_MARKS
+
 _GROUPING = " \u00a0\u202f\u2009'’"
 _PATTERNS = {
     mark: rf"[+−-]?(?:(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPING}][0-9]{{3}})+)"
@@ -16,6 +18,7 @@ _PLAIN = {
 }
 _FITS = {mark: re.compile(pattern).fullmatch for mark, pattern in _PATTERNS.items()}
 _MOST_NUMBERED_LEVELS = 24  # hours, or chromosomes
+_SCALE_POINTS = 11  # More numbers than from 0 to 10 may as well be ages.
 
 is_number = re.compile("|".join(_PATTERNS.values())).fullmatch
 
@@ -33,8 +36,11 @@ def are_well_filled(numbers: Mapping[Any, int], words: Mapping[Any, int]) -> boo
     """Whether values with these counts are levels, and not measurements with stray text."""
     n_rows = sum(numbers.values()) + sum(words.values())
     least = min(5, max(2, n_rows / 10))
+    is_scale = len(numbers) <= _SCALE_POINTS
+    rare = max(least, n_rows / (200 if is_scale else 3 * len(numbers)))
     return (
         len(numbers) <= _MOST_NUMBERED_LEVELS
-        and all(count >= least for count in words.values())
+        and (is_scale or not any(str(word).lower() in DOUBTFUL_MARKS for word in words))
+        and all(count >= rare for count in words.values())
         and sum(count for count in numbers.values() if count < least) <= n_rows / 20
     )

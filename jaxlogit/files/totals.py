@@ -27,15 +27,17 @@ def refuse_totals(columns: list[Any], index: pd.Index, source: str) -> None:
     texts = [column for column in columns if not pa.types.is_primitive(column.type)]
     if len(index) < 3 or not numbers:
         return
+    is_long = len(index) > _SUMMED_ROWS
     with np.errstate(all="ignore"):
-        row = next(_totals(texts[:_LABEL_COLUMNS], numbers), None)
+        row = next(_totals(texts[: _LABEL_COLUMNS * (1 if is_long else 4)], numbers), None)
     if row is not None:
         cells = [repr(text[row].as_py()) for text in texts[:3] if text[row].is_valid]
         label = f" ({', '.join(cells)})" if cells else ""
         raise DataError(
             f"Row {index[row]} of {source}{label} looks like a row of totals or "
             "averages, which would be fitted as one more observation. Remove all such rows from "
-            "the file. If it is a real observation, change its label, and do not put it last."
+            "the file. If it is a real observation, change its label, and do not put it first "
+            "or last."
         )
 
 
@@ -53,23 +55,43 @@ def _totals(texts: list[Any], numbers: list[Any]) -> Iterator[int]:
         is_gap = np.c_[is_gap, np.transpose([np.array(text.is_null()) for text in texts])]
         for label in suspects[:50].to_pylist():
             rows = np.array(pc.equal(labels, label).fill_null(False))
-            if _summed(values, rows, is_suspect).any():
+            if _summed(values, rows, is_suspect).any() or _by_group(values, texts, labels, rows):
                 yield int(rows.argmax())
-            if re.search(_TOTAL, label) and len(label) < 30 and not is_suspect.all():
+            # With no sum to go by, the label must say no more, and a well-filled level is a level.
+            if re.fullmatch(rf"(?i)\W*{_TOTAL[4:]}\W*", label) and not is_suspect.all():
+                is_rare, is_mean = rows.sum() < 5, re.search("(?i)mean|average", label)
                 own_gaps = is_gap[rows].all(axis=0) & ~is_gap[~is_suspect].any(axis=0)
                 others = set(distinct.drop_null().to_pylist()) - set(suspects.to_pylist())
-                if own_gaps.any() or all(map(is_number, others)):
+                if (is_rare and own_gaps.any()) or (
+                    (is_rare or not is_mean) and all(map(is_number, others))
+                ):
                     yield int(rows.argmax())
     # A subtotal's label can be a gap among numbers too. One such row alone may add up by chance.
     for is_blank in np.isnan(values[:, :_LABEL_COLUMNS]).T if len(values) <= _SUMMED_ROWS else ():
         if is_blank.sum() > 1 and _summed(values, is_blank, is_blank).sum() > 1:
             yield int(is_blank.argmax())
     # With no label to go by: small counts add up by chance, and so do doses of 10, 20 and 30.
-    last, above = values[-1], values[:-1]
-    could_be = (np.abs(last) >= 10) & (last != 2 * above[-1] - above[-2]) & (last != above[-1])
-    sums = {tuple(c[:99]) for c in values.T[could_be] if np.isclose(np.nansum(c), 2 * c[-1], 1e-6)}
-    if len(sums) > 1:  # a set, since a copy of a column is no further evidence
-        yield len(values) - 1
+    for row, inward in ((len(values) - 1, values[::-1]), (0, values)):
+        end, second, third = inward[:3]
+        could_be = (np.abs(end) >= 10) & (end != 2 * second - third) & (end != second)
+        sums = {
+            tuple(c[:99]) for c in inward.T[could_be] if np.isclose(np.nansum(c), 2 * c[0], 1e-6)
+        }
+        if len(sums) > 1:  # a set, since a copy of a column is no further evidence
+            yield row
+
+
+def _by_group(values: np.ndarray, texts: list[Any], labels: Any, rows: np.ndarray) -> bool:
+    """Whether, in some column, each of `rows` sums the others that share another of its labels."""
+    for other in texts if 1 < rows.sum() < len(rows) / 2.5 <= _SUMMED_ROWS else ():
+        if other is not labels:
+            groups = np.array(other.fill_null("").dictionary_encode().indices)
+            parts: Any = pd.DataFrame(values[~rows]).groupby(groups[~rows])
+            sums, counts = (each.reindex(groups[rows]) for each in (parts.sum(), parts.count()))
+            is_sum = np.isclose(values[rows], sums, 1e-4, 0) & (counts > 1).to_numpy()
+            if np.any(is_sum.all(axis=0) & (np.abs(values[rows]).sum(axis=0) >= 10)):
+                return True
+    return False
 
 
 def _summed(values: np.ndarray, rows: np.ndarray, totals: np.ndarray) -> np.ndarray:

@@ -81,10 +81,12 @@ def as_codes(column: pd.Series) -> pd.Series:
 
 def as_levels(column: pd.Series, levels: Collection[Any]) -> pd.Series:
     """New rows of a category with these text levels, even if read as numbers or as gaps."""
-    source = _source(column) if column.dtype.kind in "iuf" else None
+    is_text = column.dtype.kind not in "iuf"
+    source = None if is_text and not column.hasnans else _source(column)
     if source is None or (cells := _own_cells(column, source)) is None:
         return column
-    return cells.where(column.notna() | cells.isin(list(levels)))
+    cells = cells.where(column.notna() | cells.isin(list(levels)))
+    return cells.where(column.isna(), column.astype(cells.dtype)) if is_text else cells
 
 
 def holds_numerals(column: pd.Series) -> bool:

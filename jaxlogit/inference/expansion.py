@@ -5,6 +5,7 @@ uneven weights or small strata it is too small, and uncertain. So BCa's limits m
 estimate, by the ratio of the corrected t interval to the plain normal one.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +110,11 @@ def from_jackknife(
     if is_clustered:
         spread = np.ma.filled(np.ma.masked_invalid(draws).std(axis=0), 0)
         jackknife = np.sqrt(second * (unbiased if n_parts == n else 1)) * (1 - 1 / n_parts)
-        ratio = np.maximum(ratio, jackknife / np.where(spread > 0, spread, np.inf))
-        df = np.clip(3 * second**2 / np.maximum(fourth, 1e-300) - 2, 1, df)
+        # The jackknife is no guide to a statistic that moves in jumps, as a median or a maximum.
+        few = min(n, 20)  # units, which can be drawn in only so many ways
+        is_smooth = [
+            len(set(own)) > min(len(own), math.comb(2 * few - 1, few)) / 5 for own in draws.T
+        ]
+        ratio = np.maximum(ratio, is_smooth * jackknife / np.where(spread > 0, spread, np.inf))
+        df = np.where(is_smooth, np.clip(3 * second**2 / np.maximum(fourth, 1e-300) - 2, 1, df), df)
     return np.stack([acceleration, ratio, df])

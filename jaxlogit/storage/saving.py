@@ -98,8 +98,9 @@ def _forms(remedy: str) -> dict[str, Form]:
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = _as_path(path)
     try:
-        document = json.loads(Path(path).expanduser().read_bytes())
+        document = json.loads(file.read_bytes())
         is_model = isinstance(document, dict) and document.get("format") == FORMAT
         checksum = _checksum(document) if is_model else None
     except OSError as error:
@@ -117,6 +118,12 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return document
 
 
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Give the file's path, as in 'model.json', not a {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
 def _checksum(document: dict[str, Any]) -> str:
     """Of the contents, so that spacing, line ends and the order of keys may change."""
     contents = {key: value for key, value in document.items() if key != "sha256"}
@@ -130,7 +137,7 @@ def _damaged(path: Any, cause: str) -> DataError:
 
 def _write(text: str, path: str | os.PathLike[str]) -> None:
     """A reader finds the old file or the new one, whatever happens on the way."""
-    target = Path(path).expanduser().resolve()
+    target = _as_path(path).resolve()
     if target.exists() and not target.is_file():
         raise DataError(f"Cannot write {path}: it is not a regular file. Choose another name.")
     draft = target.with_name(f".jaxlogit-{secrets.token_hex(8)}")

@@ -175,3 +175,78 @@ def test_unquoted_row_names_are_told_from_a_comma_in_every_row():
     for cell in ("0,5", "1,234.5", "Lee, Ann"):
         with pytest.raises(jl.DataError, match="has 3 cells"):
             read(f"a,b\n1,{cell}\n2,{cell}\n")
+
+
+def with_strays(numbers, stray, count, n_rows=2000):
+    cells = [*np.resize(numbers, n_rows), *[stray] * count]
+    return read("a,y\n" + "".join(f"{cell},{i % 7 % 2}\n" for i, cell in enumerate(cells)))
+
+
+@pytest.mark.parametrize("mark, count", [("-", 6), ("unknown", 150)])
+def test_doubtful_marks_among_few_distinct_measurements_are_gaps(mark, count):
+    with pytest.warns(jl.DataWarning, match=mark):
+        fit = jl.fit("y ~ a", with_strays(np.arange(30, 50) / 10, mark, count))
+    assert (len(fit.coef), fit.n_dropped) == (2, count)
+
+
+@pytest.mark.parametrize("numbers, count", [(range(18, 36), 20), (range(5), 6)])
+def test_a_word_is_rare_for_the_size_of_its_table(numbers, count):
+    with pytest.raises(jl.DataError, match=r"n\.d\."):
+        jl.fit("y ~ a", with_strays(numbers, "n.d.", count))
+
+
+def test_a_saved_index_is_no_predictor_after_a_merge():
+    table = read(BIRTHS[["low", "age"]].to_csv()).merge(pd.DataFrame({"low": [0, 1]}))
+    assert jl.fit("low ~ .", table).coef.index.tolist() == ["Intercept", "age"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "race,sex,k,n\na,M,3,10\na,F,4,12\nb,M,5,20\nb,F,6,22\na,ALL,7,22\nb,ALL,11,42\n",
+        "state,k,n\nUnited States,16,75\nIowa,3,20\nOhio,5,25\nUtah,8,30\n",
+        "a,b,c,d,e,f,k\n" + "".join(f"x,x,x,x,x,{r}\n" for r in ("p,1", "q,4", "Total,5", "r,2")),
+    ],
+)
+def test_totals_away_from_their_rows_are_refused(text):
+    with pytest.raises(jl.DataError, match="totals"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [f"{level},{i % 2}" for i in range(20) for level in (1, 2, "Average", 4, 5)],
+        [f"{'total hip replacement' * (i == 3)},{11 * i + 5}" for i in range(9)],
+        [f"Total,\nPartial,{i}" for i in range(9)],
+    ],
+)
+def test_words_for_totals_can_be_data(rows):
+    text = "\n".join(["a,b", *rows])
+    assert len(read(text)) == text.count("\n")
+
+
+def test_row_names_over_text_keep_their_header():
+    table = read(",sex,out\nAnn,F,died\nBob,M,lived\nCid,M,lived\n")
+    assert table["out"].tolist() == ["died", "lived", "lived"]
+
+
+def test_a_short_header_without_quotes_is_pointed_out():
+    with pytest.warns(jl.DataWarning, match="one name short"):
+        assert read("age;y\n1;30;0\n2;40;1\n3;50;1\n")["age"].tolist() == [30, 40, 50]
+
+
+def test_text_terms_and_levels_match_however_new_rows_were_read():
+    fit = jl.fit('y ~ I(a.str.startswith("25"))', table_of(["250.1", "250.2", "V1", "401"]))
+    assert_allclose(fit.predict_proba(read("a\n250.1\n401\n")), [3 / 40, 7 / 40])
+    regions = table_of(["north", "EU"]).replace("north", "NA")
+    found = jl.fit("y ~ a", regions).predict_proba(read("a,b\nNA,1\nEU,1\n"))
+    assert_allclose(found, [1 / 20, 2 / 20])
+
+
+def test_rs_labels_and_membership():
+    plain = jl.fit("low ~ I(race != 'other') + I(age > 20)", BIRTHS)
+    terms = "I(race %in% c('white', 'black')) + factor(old, levels=c(0, 1), labels=c('a', 'b'))"
+    fit = jl.fit(f"low ~ {terms}", BIRTHS.assign(old=(BIRTHS.age > 20) * 1))
+    assert_allclose(fit.coef, plain.coef)
+    assert fit.coef.index[-1].endswith("[T.b]") and len(fit.risks("old").risks) == 2

@@ -60,3 +60,11 @@ def test_failures_are_counted_and_a_fault_on_the_whole_data_is_raised():
     assert found.counts == {"converged": 1, "separated": 1, "rank_deficient": 1, "failed": 1}
     with pytest.raises(KeyError):
         jl.bootstrap(lambda rows: rows["z"].mean(), data)
+
+
+def test_clustered_limits_are_values_that_the_statistic_can_take():
+    births = jl.datasets.birthwt().assign(ward=np.arange(189) % 12, site=np.arange(189) // 38)
+    visits = jl.bootstrap(lambda rows: rows.ftv.median(), births, 400, cluster="ward")
+    assert visits.conf_int().upper.item() < 1.5  # no ward's median is above 1
+    rare = jl.bootstrap(lambda rows: (rows.bwt < 1500).mean(), births, 400, cluster="site")
+    assert rare.conf_int().lower.item() == 0

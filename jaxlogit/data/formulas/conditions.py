@@ -12,8 +12,8 @@ from jaxlogit.errors import DataError, warn
 from jaxlogit.names import listing
 
 # Python would read x == 1 & z as x == (1 & z). Its words bind as loosely as R's signs do.
-_WORDS = {"&": " and ", "|": " or ", "!": " not "}
-_PIECE = re.compile(rf"{STRING}|!=|[&|!]")
+_WORDS = {"&": " and ", "|": " or ", "!": " not ", "%in%": " in "}
+_PIECE = re.compile(rf"{STRING}|!=|%in%|[&|!]")
 
 
 def syntax_tree(code: str) -> ast.AST:
@@ -24,7 +24,7 @@ def syntax_tree(code: str) -> ast.AST:
 
 
 class _Elementwise(ast.NodeTransformer):
-    """Turns `and`, `or` and `not` into the signs that work on columns."""
+    """Turns `and`, `or`, `not` and `in` into what works on columns."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         sign = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
@@ -41,6 +41,12 @@ class _Elementwise(ast.NodeTransformer):
             if is_nested or any(isinstance(n, int) and n > 1000 for n in numbers):
                 raise DataError(f"{ast.unparse(node)} may be too large a number. Write its value.")
         return self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.Compare(ast.Name() as column, [ast.In()], [values]):
+                return ast.Call(ast.Attribute(column, "isin", ast.Load()), [values], [])
+        return node
 
     def visit_Not(self, node: ast.Not) -> ast.Invert:
         return ast.Invert()

@@ -101,6 +101,11 @@ class FormulaDesign:
         for name, labels in self.levels.items():
             if name not in numeric and any(isinstance(label, str) for label in labels):
                 frame[name] = as_levels(frames.column_of(frame, name), labels)
+        for expression in (factor.expression for factor in self.factors):
+            for name in (
+                () if expression.is_column else set(expression.columns) - expression.numeric
+            ):
+                frame[name] = as_levels(frames.column_of(frame, name), ())  # as for x.str.len()
         return frame
 
     def build(self, frame: pd.DataFrame) -> Any:

@@ -76,7 +76,8 @@ class Expression:
             return self.aliases[self.code]
         node = ast.parse(self.code, mode="eval").body
         while isinstance(node, ast.Call) and _called(node) in CATEGORIES and node.args:
-            node = node.args[0]
+            is_relabelled = _called(node) == "factor" and len(node.args) + len(node.keywords) > 2
+            node = None if is_relabelled else node.args[0]
         return self.aliases.get(node.id) if isinstance(node, ast.Name) else None
 
     @property

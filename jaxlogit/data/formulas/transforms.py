@@ -22,7 +22,18 @@ class Category(NamedTuple):
     reference: Any = None
 
 
-def factor(x: Any, levels: Iterable[Any] | None = None) -> Category:
+def factor(x: Any, levels: Iterable[Any] | None = None, labels: Any = None) -> Category:
+    if labels is not None:
+        if levels is None or len(levels := list(levels)) != len(labels):
+            raise ValueError(
+                "labels needs as many levels, as in levels=c(0, 1), labels=c('a', 'b')."
+            )
+        if not (values := pd.Series(np.asarray(x))).isin(levels).all():
+            raise ValueError(f"{values[~values.isin(levels)].iloc[0]} is not among the levels.")
+        x, levels = (
+            values.map(dict(zip(levels, labels, strict=True))).to_numpy(),
+            dict.fromkeys(labels),
+        )
     category = x if isinstance(x, Category) else Category(x)
     return category if levels is None else category._replace(levels=levels)
 
