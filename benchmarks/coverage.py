@@ -214,8 +214,8 @@ def coverage(design, data_sets=DATA_SETS, designs=DESIGNS):
     return {method: float(np.mean(hits)) for method, hits in covered.items()}, refused
 
 
-def cell(design, designs=DESIGNS):
-    shares, refused = coverage(design, designs=designs)
+def cell(design, data_sets=DATA_SETS, designs=DESIGNS):
+    shares, refused = coverage(design, data_sets, designs)
     return {"refused": refused} | {method: f"{share:.1%}" for method, share in shares.items()}
 
 

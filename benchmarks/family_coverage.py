@@ -75,4 +75,4 @@ DESIGNS = {
     "mixed, 40 groups of 8, sd 1.5": (mixed, 40, 8, 1.5),
     "lapse rate, 360 trials": (psychometric, 40),
 }
-CASES = {design: functools.partial(cell, design, DESIGNS) for design in DESIGNS}
+CASES = {design: functools.partial(cell, design, 1000, DESIGNS) for design in DESIGNS}

@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 
+import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
@@ -105,3 +106,10 @@ def test_a_saved_model_remembers_its_missing_marks(capsys, tmp_path):
     main(["predict", model, new, "--format", "csv"])
     predictions = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert predictions["probability"].isna().tolist() == [True, False]
+
+
+def test_several_terms_can_be_fixed(capsys, tmp_path):
+    jl.datasets.birthwt().to_csv(rows := str(tmp_path / "rows.csv"))
+    fixed = ["--fixed", "age=0", "--fixed", "lwt=0", "--save", str(tmp_path / "model.json")]
+    assert main(["fit", rows, "low ~ age + lwt", *fixed]) == 0
+    assert jl.load(tmp_path / "model.json").coef.tolist() == approx([np.log(59 / 130), 0, 0])

@@ -247,6 +247,7 @@ class Bootstrap(Effects):
             influence = self._influence(slopes[some]) + (0 if direct is None else direct[:, some])
             parts.append(expansion.moments(influence, group))
         accelerations, rescaling = np.hstack(parts)
+        accelerations = np.nan_to_num(accelerations)  # a parameter on its bound has no derivative
         is_bayesian = self.scheme.startswith("bayesian")
         found = intervals.interval(draws, estimates, level, "bca", accelerations, is_bayesian)
         if self._sandwiches is None:

@@ -33,7 +33,8 @@ class FittedRows:
         assert fitted.data is not None
         self.model, self.estimate, self.frame = fitted.model, fitted.estimate, fitted.data.frame
         self.names = predictors(fitted.model)
-        self.weights = weights_of(block) * (1 if block.trials is None else block.trials)
+        trials = block.size if block.trials is None else block.trials
+        self.weights = weights_of(block) * (1 if trials is None else trials)
         self.kept, design = fitted.data.kept, fitted.model.design
         self._levels, self._variables = design.levels, design.variables
         self._places = {name: j for j, name in enumerate(design.names) if name in self._variables}

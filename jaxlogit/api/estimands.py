@@ -97,14 +97,21 @@ class Effects(Stored, abc.ABC):
             levels or quartiles. Any column that interacts with `of` is among them unasked.
         terms: only these terms or coefficients.
         """
-        fitted = self._fitted
-        scales.require_odds(fitted)
+        scales.require_odds(self._fitted)
+        return self._ratio_table(method, level, per, terms, of, by, at, reference)
+
+    def _ratio_table(
+        self, method: str | None, level: float, per: Any, terms: Any, of: Any, *values: Any
+    ) -> pd.DataFrame:
+        """`values` are `by`, `at` and `reference`."""
         if of is not None:
+            if not isinstance(of, str):
+                raise DataError(f"of= takes one column's name, not {of!r}. Put others in by=.")
             if terms is not None:
                 raise DataError("of= chooses the column already, so leave out terms=.")
             rows = FittedRows(self._with_rows, "odds_ratios(of=)")
-            return self._compared(comparisons(rows, of, by, at, reference, per), method, level)
-        if any(option is not None for option in (by, at, reference)):
+            return self._compared(comparisons(rows, of, per, *values), method, level)
+        if any(option is not None for option in values):
             raise DataError("by, at and reference need the column to compare, as in of='age'.")
         return with_bases_joined(self._fitted, self._ratios(method, level, per, terms))
 
@@ -114,12 +121,16 @@ class Effects(Stored, abc.ABC):
         level: float = 0.95,
         per: Mapping[str, float] | None = None,
         *,
+        of: str | None = None,
+        by: Any = None,
+        at: Any = None,
+        reference: Any = None,
         terms: Any = None,
     ) -> pd.DataFrame:
         """As `odds_ratios`, where z is the log of the mean, as with loss="poisson"."""
         if not self._fitted.model.family.is_log_linear:
             raise DataError('These are not log risk ratios. Use risks(), or loss="poisson".')
-        return with_bases_joined(self._fitted, self._ratios(method, level, per, terms))
+        return self._ratio_table(method, level, per, terms, of, by, at, reference)
 
     def _ratios(self, method: str | None, level: float, per: Any, terms: Any) -> pd.DataFrame:
         fitted, model = self._fitted, self._fitted.model
@@ -156,7 +167,7 @@ class Effects(Stored, abc.ABC):
                 ),
                 index,
             )
-        return scales.from_log_scale(table.set_axis(index), "odds_ratio").assign(
+        return scales.from_log_scale(table.set_axis(index), str(model.family.ratio)).assign(
             reference=reference
         )
 

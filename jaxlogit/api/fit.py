@@ -18,6 +18,7 @@ from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
 from jaxlogit.data.suspects import cause_of_separation, separating_values
 from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
+from jaxlogit.families.joint import Joint
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.joint import JointProblem, set_up_any
 from jaxlogit.fitting.limits import Limit
@@ -164,6 +165,15 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
 
 
 def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> Exception:
+    is_main = model.is_effect | np.isin(model.labels, ["Intercept"])
+    is_own = isinstance(model.family, Joint) and model.family.structure.parameters
+    if terms and is_own and not np.isin(model.labels, terms)[is_main].any():
+        return SeparationError(
+            f"The loss keeps falling as {listing(terms, limit=12)} "
+            f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
+            "A simpler model may fit as well: leave it out, hold it with fixed=, or bound it.",
+            terms,
+        )
     if terms:
         return SeparationError(
             f"The data are separated: the loss keeps falling as {listing(terms, limit=12)} "

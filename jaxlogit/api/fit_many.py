@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
+from jaxlogit.api.labels import Labels
 from jaxlogit.api.resamples import count_endings
 from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
@@ -60,7 +61,7 @@ class Fits(Stored):
         return pd.concat(sides, axis=1, keys=["lower", "upper"])
 
     def odds_ratios(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept."""
+        """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept or splines."""
         if self._has_odds is None or not self._has_odds.any():
             raise DataError("These fits have no slopes that are log-odds. Use conf_int().")
         limits = self.conf_int(method, level)
@@ -147,7 +148,9 @@ def fit_many(
     if failed := count_endings(status)["failed"]:
         warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
     errors = None if specified.is_shrunk else pd.DataFrame(se, index, columns)
+    names = Labels(specified)
     is_slope = specified.by_reported(np.arange(specified.width) >= specified.intercept)
+    is_slope &= [not names.is_basis(key) for key in columns]
     tables = pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors
     df = np.inf if np.isinf(df).all() else df
     return Fits(*tables, df, is_slope & family.has_odds, specified.is_firth)

@@ -1,6 +1,7 @@
 """Likelihood figures and tests of a fit."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Lazily, single_trials, weights_of, with_intercept
 from jaxlogit.errors import ConvergenceError, DataError, warn
 from jaxlogit.families.family import Family
+from jaxlogit.families.joint import Joint
 from jaxlogit.fitting import by_row, rank
 from jaxlogit.fitting.joint import set_up_any
 from jaxlogit.fitting.problem import set_up
@@ -238,12 +240,18 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."
             )
     a, b = small.rows("Comparing fits"), large.rows("Comparing fits")
-    is_regrouped = not (a.group is None or b.group is None or np.array_equal(a.group, b.group))
-    if is_regrouped or not np.array_equal(_observations(a), _observations(b)):
+    if not np.array_equal(_observations(a), _observations(b)):
         raise DataError(
             f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
             "If values are missing, fit both to the rows that are complete for the larger model."
         )
+    if not (a.group is None or b.group is None):
+        if not np.array_equal(a.group, b.group):
+            raise DataError("The fits group their rows differently, so neither is nested.")
+        if len({cast(Joint, each.model.family).structure.nodes for each in (small, large)}) > 1:
+            raise DataError(
+                "The fits use different quadratures. Give both the same nodes=, or none."
+            )
     if not _same_loss(small.model.family, large.model.family):
         raise DataError("The fits use different losses, so neither is nested in the other.")
     df = large.estimate.n_free - small.estimate.n_free

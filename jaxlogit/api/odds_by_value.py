@@ -19,7 +19,7 @@ class Comparisons(NamedTuple):
 
 
 def comparisons(
-    rows: FittedRows, of: str, by: Any, at: Any, reference: Any, per: Any
+    rows: FittedRows, of: str, per: Any, by: Any, at: Any, reference: Any
 ) -> Comparisons:
     is_continuous, units = rows.is_continuous(of), checked_units(per)
     if units and (list(units) != [of] or at is not None or not is_continuous):

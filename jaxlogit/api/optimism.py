@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import logit
 
 from jaxlogit.api import resamples
 from jaxlogit.api.fitted import Fitted
@@ -34,7 +35,9 @@ def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.Dat
     def log_odds(coefs: np.ndarray) -> np.ndarray:
         # Rounding inside a matrix product can part equal rows, which the AUC must see as ties.
         z = model.predictors(rows.X, coefs, rows.offset).round(10)
-        return z[:, 0] if model.family.has_odds else [-1, 1] @ model.family.log_chances(z)
+        if (family := model.family).scale == "odds":
+            return z[:, 0] if family.has_odds else [-1, 1] @ family.log_chances(z)
+        return logit(np.clip(family.means(family.log_chances(z))[:, 1], 1e-12, 1 - 1e-12))
 
     apparent = performance(rows.y, log_odds(fitted.estimate.coef[None]), weights_of(rows))[0]
     is_clustered, slope = plan.group.unit is not None, MEASURES.index("calibration_slope")

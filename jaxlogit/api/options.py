@@ -1,6 +1,7 @@
 """Checking the options of a fit against each other and against the data."""
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -36,6 +37,7 @@ _HABITS = {
     "sample_weight": _WEIGHTS,
     "family": 'The model is logistic unless loss= says otherwise, as in loss="probit".',
 }
+_SAMPLING = {"cluster", "sampling_weights", "strata", "fpc", "cov"}
 
 
 def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
@@ -45,8 +47,11 @@ def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         for name in kwargs.keys() & _HABITS.keys():
             raise DataError(f"There is no {name}= option. {_HABITS[name]}")
+        for name in kwargs.keys() & not_taken:
+            raise DataError(f"{function.__name__} takes no {name}=. Call jl.fit for each model.")
         return function(*args, **kwargs)
 
+    not_taken = _SAMPLING - inspect.signature(function).parameters.keys()
     return checked
 
 

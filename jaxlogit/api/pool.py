@@ -1,16 +1,21 @@
 """`pool`: one answer from the fits to several imputed copies of a data set."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
-from jaxlogit.data.chunks import spaced_rows
+from jaxlogit.data.chunks import spaced_rows, with_intercept
+from jaxlogit.data.further import JointDesign
 from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
+from jaxlogit.families.joint import Joint
 from jaxlogit.inference import imputations, wald
 from jaxlogit.inference.between_groups import BetweenGroups
 from jaxlogit.inference.effects import Estimand
@@ -63,8 +68,10 @@ def pool(fits: Iterable[Fit]) -> Pooled:
             raise DataError(f"Fits 1 and {number} cannot be pooled: {difference}")
     model, first, estimates = members[0].model, members[0].estimate, [m.estimate for m in members]
     coefs = np.array([each.coef for each in estimates])
+    # On its bound, a parameter has no Wald error in that copy, and so no pooled one.
+    has_error = ~np.any([each.is_held for each in members], axis=0)
     within = np.linalg.qr(np.vstack([each.root for each in members]), "r") / np.sqrt(len(fits))
-    between = imputations.between_root(coefs)
+    within, between = within * has_error, imputations.between_root(coefs) * has_error
     sources = tuple(
         s for e in estimates if isinstance(s := e.satterthwaite, Satterthwaite | BetweenGroups)
     )
@@ -89,11 +96,15 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
     def options(fitted: Fitted) -> tuple:
         model, estimate = fitted.model, fitted.estimate
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
-        return *family, model.fixed.tobytes(), estimate.cov_kind, estimate.sample.weight_kind
+        sampling = estimate.cov_kind, estimate.sample.weight_kind
+        within = model.family.structure.within if isinstance(model.family, Joint) else None
+        return *family, model.fixed.tobytes(), *sampling, within
 
-    if options(one) != options(other):
+    clusters = [each.estimate.sample.n_clusters for each in (one, other)]
+    is_reclustered = clusters[0] != clusters[1] and not one.estimate.sample.n_outside
+    if options(one) != options(other) or is_reclustered or not _is_alike(a.family, b.family):
         return (
-            "their outcomes, losses, penalties, fixed values, weights or errors differ. "
+            "their outcomes, losses, penalties, fixed values, weights, groups or errors differ. "
             "Fit all in one way."
         )
     sizes = [each.estimate.sample.n_rows + each.estimate.sample.n_outside for each in (one, other)]
@@ -102,18 +113,40 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
             f"they have {sizes[0]:,} and {sizes[1]:,} complete rows. Fit only the imputed copies, "
             "and choose rows with subset=."
         )
-    if one.data is None or one.data.frame is None or a.formula is None:
-        return None
-    block = one.rows("Pooling")
-    some = spaced_rows(block._replace(y=np.arange(len(block.y))), 1000)
-    try:
-        is_alike = np.allclose(b.design.matrix(one.data.frame.iloc[some.y]), some.X, 1e-9, 1e-12)
-    except DataError:
-        is_alike = False
-    if not is_alike:
+    if not _has_same_columns(one, other):
         return (
             "their coefficients mean different things, since knots, centres or scales were learned "
             "from imputed values. Fix them, as in ns(x, knots=[…], Boundary_knots=[…]) "
             "or I(x - 50)."
         )
     return None
+
+
+def _is_alike(a: Family, b: Family) -> bool:
+    """Whether the losses are, which may be functions with one name."""
+    z = np.linspace(-2, 2, 5)
+    return a.given == b.given or np.allclose(a.probe(z), b.probe(z), equal_nan=True)
+
+
+def _has_same_columns(one: Fitted, other: Fitted) -> bool:
+    if one.model.formula is None:
+        return True
+    if one.data is None or one.data.frame is None:
+        return _learned(one.model.design) == _learned(other.model.design)
+    block = one.rows("Pooling")
+    some = spaced_rows(block._replace(y=np.arange(len(block.y))), 1000)
+    try:
+        X = other.model.design.matrix(one.data.frame.iloc[some.y])
+    except DataError:
+        return False
+    return np.allclose(with_intercept(X, False), with_intercept(some.X, False), 1e-9, 1e-12)
+
+
+def _learned(design: Any) -> list[str]:
+    """What its transforms took from the rows, to ten digits."""
+    if isinstance(design, JointDesign):
+        parts = design.main, *(each.design for each in design.further)
+        return [each for part in parts for each in _learned(part)]
+    with np.printoptions(precision=10, threshold=sys.maxsize):
+        states = [factor.expression.learned for factor in getattr(design, "factors", ())]
+        return [str(np.array(leaf, ndmin=1)) for leaf in jax.tree.leaves(states)]

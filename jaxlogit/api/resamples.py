@@ -134,6 +134,7 @@ def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
         draw = schemes.bayesian if recipe.kind == "bayesian" else schemes.with_replacement
         weighting = draw(group, seed)
     parts = schemes.composition(block, group)
+    parts = parts if block.size is None else (parts * block.size).tocsr()
     return lambda numbers: np.ascontiguousarray(weighting(numbers) @ parts)
 
 

@@ -310,6 +310,7 @@ class Fit(Effects):
         on_bound = fitted.is_held & np.isnan(fitted.model.fixed)
         is_blank = np.isnan(df) | (se == 0) & slopes[:, on_bound].any(axis=1)
         table = wald.figures(value, np.where(is_blank, np.nan, se), df, level)
+        table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
         if rows is not None and likelihood.is_profiled(fitted, rows, method):
             table |= likelihood.profile_contrasts(fitted, rows, level, method is None)
         elif estimate.satterthwaite is not None:

@@ -326,7 +326,8 @@ def _notes(
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
     if sample.weight_kind == "sampling":
-        notes.append("Events and totals are unweighted. The percentage with the event is weighted.")
+        weighted = " The percentage with the event is weighted." * fitted.model.family.has_event
+        notes.append(f"Events and totals are unweighted.{weighted}")
     elif sample.weight_kind:
         notes.append("Events and totals are sums of weights.")
     if len(tests):

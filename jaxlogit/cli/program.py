@@ -14,6 +14,7 @@ from jaxlogit.errors import ConvergenceError, DataError, DataWarning, Separation
 
 _REPEATABLE = {"--per", "--interval", "--method", "--missing", "--label", "--term"}
 _REPEATABLE |= {"--cluster", "--joint-test", "--risks", "--by", "--at"}
+_REPEATABLE |= {"--nonparallel", "--fixed", "--levels"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

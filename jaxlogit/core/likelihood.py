@@ -12,7 +12,7 @@ from jaxlogit.core.matrix import block_gram
 from jaxlogit.core.objective import Objective, Rows, row_derivatives, sum_over
 
 
-def outcomes(n_predictors: int, dtype: Any) -> np.ndarray:
+def outcomes(n_predictors: int, dtype: Any) -> Array:
     """Each y that a row can have: 0 or 1 beside one predictor, and one-hot beside several."""
     return np.eye(2, 1, -1, dtype) if n_predictors == 1 else np.eye(n_predictors, dtype=dtype)
 

@@ -131,12 +131,13 @@ def _spaced(n: int, size: int) -> np.ndarray:
 
 
 def whole_numbers(
-    counts: np.ndarray, what: str = "This bootstrap", remedy: str = "use kind='bayesian'"
+    counts: np.ndarray,
+    what: str = "This bootstrap",
+    remedy: str = "If they are survey weights, fit with sampling_weights; or use kind='bayesian'",
 ) -> np.ndarray:
     whole = np.rint(counts)
     if np.any(np.abs(counts - whole) > 1e-9):
         raise DataError(
-            f"{what} draws observations, so freq_weights must be whole numbers. If they are "
-            f"survey weights, fit with sampling_weights; otherwise {remedy}."
+            f"{what} counts observations, so freq_weights must be whole numbers. {remedy}."
         )
     return whole.astype(np.int64)

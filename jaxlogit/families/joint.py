@@ -187,7 +187,7 @@ class Sets(NamedTuple):
     @classmethod
     def of(cls, block: Block) -> "Sets":
         group = group_numbers(block)
-        counts = whole_numbers(weights_of(block), "A loss over a group", "round them")
+        counts = whole_numbers(weights_of(block), "A loss over a group", "Round them")
         order = np.argsort(group, kind="stable")
         rows = np.repeat(order, counts[order])
         sizes = np.bincount(group[rows])

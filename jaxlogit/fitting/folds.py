@@ -12,7 +12,7 @@ def stratified(
 ) -> np.ndarray:
     """Deal out each outcome's observations evenly. A row's copies may go to different folds."""
     counts = whole_numbers(
-        counts * (weights_of(rows) > 0), "Cross-validation", "give cv a fold for each row"
+        counts * (weights_of(rows) > 0), "Cross-validation", "Give cv a fold for each row"
     )
     if not n_folds <= counts.sum() < 1e9:
         raise DataError(f"{counts.sum():,} observations cannot be dealt into {n_folds:,} folds.")

@@ -15,6 +15,7 @@ _FLAT = 1e-9  # a curvature of the mean loss, along columns of size 1
 FAR = 8  # a distance along such columns
 PATIENCE = 100  # steps, by which a loss that levels off has done so
 _MOST_RETRACED = 40
+_FOLLOWED = 1e-5  # the error of a direction that Newton's method was heading in, at best
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Limit:
             yield direction if self.to_user is None else self.to_user @ direction
 
     @property
+    def is_exact(self) -> bool:
+        """If not, `finite` is far out already, and a long way further would move tied rows too."""
+        return self.tolerance < _FOLLOWED
+
+    @property
     def status(self) -> Status:
         return Status.SEPARATED if self.direction.any() else Status.RANK_DEFICIENT
 
@@ -106,7 +112,7 @@ def find_limit(
         heading = next((d for d in candidates if np.abs(d).max() > 1 and is_level(d)), None)
     if heading is None and not unseen.size:
         return None
-    return _limit(problem, theta, 0 * theta if heading is None else heading, unseen, 1e-5)
+    return _limit(problem, theta, 0 * theta if heading is None else heading, unseen, _FOLLOWED)
 
 
 def find_valley(

@@ -262,11 +262,13 @@ def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:
         slopes = np.nan_to_num(estimand.linearised(limit.far)[1], posinf=0, neginf=0)
         drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
         directions = np.stack([limit.direction, *limit.other_directions()])
-        points = limit.finite + np.multiply.outer([1e2, 1e4, 1e6], directions)
+        distances = [1e2, 1e4, 1e6] if limit.is_exact else [4, 16, 64]
+        points = limit.finite + np.multiply.outer(distances, directions)
         values = estimand.values(points.reshape(-1, len(limit.finite)))
         near, further, furthest = values.reshape(3, len(directions), -1)
         first, second = np.abs(further - near), np.abs(furthest - further)
-        settled = np.where(first <= 1e-8 * (1 + np.abs(near)), near, furthest)
+        stays = (first <= 1e-8 * (1 + np.abs(near))) | (drift == 0) & (not limit.is_exact)
+        settled = np.where(stays, near, furthest)
         grows = (drift != 0) & (second > 0.05 * first + 1e-6)
         ends = np.where(grows, (furthest - further) * np.inf, settled)
     # A risk that has reached 0 or 1 has no slope left to show that another direction changes it.

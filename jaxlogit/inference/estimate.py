@@ -52,7 +52,8 @@ class Estimate:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
         counts = (int(problem.free.sum()), float(mean_loss), int(end.n_steps), problem.outcomes)
         columns = (problem.aliased, _null(problem))
-        return cls(solved.coef, root, cov_kind, *columns, *counts, data.sample, satterthwaite)
+        coef = np.where(np.isnan(fixed := problem.model.fixed), solved.coef, fixed)
+        return cls(coef, root, cov_kind, *columns, *counts, data.sample, satterthwaite)
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """Of each row's variance: infinite for the normal, and NaN if it has no valid error."""

@@ -57,7 +57,10 @@ def population(
     if strata is not None:
         of_cluster = of_clusters(unit, strata)
         if np.any(of_cluster[unit] != strata):
-            raise DataError("A cluster spans several strata. Give strata that hold whole clusters.")
+            raise DataError(
+                "A cluster spans several strata. Give strata that hold whole clusters or, if they "
+                "are numbered within strata, both columns: cluster=['stratum', 'cluster']."
+            )
         strata = of_cluster
     return _varied(Population(rows, np.ones(len(labels)), unit, strata))
 

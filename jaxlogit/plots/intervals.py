@@ -34,6 +34,7 @@ def forest(
     ax: Axes | None = None,
 ) -> Axes:
     """Odds ratios and their intervals on a log axis. Arguments as for `odds_ratios`.
+    With `loss="poisson"` they are risk ratios.
 
     A bootstrap's intervals are drawn under the fit's own, which `fit_method` chooses. An interval
     that reaches zero or infinity ends in an arrow. `labels` renames columns, terms and levels,
@@ -71,7 +72,8 @@ def forest(
     beside = ax.secondary_yaxis("right")
     beside.set_yticks(list(figures), list(figures.values()), fontsize="small")
     beside.tick_params(length=0, pad=7)
-    ax.set_xlabel(f"Odds ratio, with its {canvas.percent(level)} interval")
+    ratio = str(first.columns[0]).replace("_", " ")
+    ax.set_xlabel(f"{ratio.capitalize()}, with its {canvas.percent(level)} interval")
     canvas.legend(ax, entries, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return ax
 
@@ -124,7 +126,8 @@ def bootstrap_distribution(
 def _odds_ratios(
     result: Fit | Bootstrap, method: str | None, level: float, per: Mapping[str, float] | None
 ) -> dict[str, pd.DataFrame]:
-    table = result.odds_ratios(method, level, per)
+    ratios = result.risk_ratios if result._fitted.model.family.is_log_linear else result.odds_ratios
+    table = ratios(method, level, per)
     if isinstance(result, Fit):
         return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
     return {f"Bootstrap, {_named(method or result._default)}": table}

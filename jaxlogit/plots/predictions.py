@@ -76,7 +76,10 @@ def probability_curve(
     what = canvas.literal(f"P({names.outcome} = {fit.classes[1]})") if has_event else "Probability"
     interval = f", with its {canvas.percent(level)} interval" if has_band else ""
     xlabel = canvas.literal(names.variable(column), 60)
-    ax.set(xlabel=xlabel, ylabel=what + interval, ylim=(-0.02, 1.02))
+    if data.model.family.outcome.is_number and data.model.family.scale != "odds":
+        ax.set(xlabel=xlabel, ylabel=canvas.literal(f"Mean of {names.outcome}") + interval)
+    else:
+        ax.set(xlabel=xlabel, ylabel=what + interval, ylim=(-0.02, 1.02))
     classes = [""] if has_event else list(map(str, fit.classes))
     curve = _Curve(lines, classes, _settings(names, held, offset), data.model.formula, label)
     vars(ax)["_curves"] = [*curves, curve]

@@ -215,3 +215,10 @@ def test_a_deviation_that_the_rows_do_not_bound_has_an_open_interval():
     y = rng.random(45) < expit(x + 2 * rng.normal(size=15)[group])
     fit = jl.fit("y ~ x + (1 | g)", pd.DataFrame({"y": y, "x": x, "g": group}))
     assert fit.conf_int("profile", terms="sd(Intercept|g)")["upper"].item() == np.inf
+
+
+def test_fits_with_other_quadratures_are_not_compared():
+    toenail = jl.datasets.toenail()[:400]
+    laplace = jl.fit("outcome ~ month + (1 | ID)", toenail, nodes=1)
+    with pytest.raises(jl.DataError, match="nodes"):
+        laplace.compare(jl.fit("outcome ~ month + treatment + (1 | ID)", toenail, nodes=9))

@@ -296,3 +296,45 @@ def test_a_compiled_mean_can_be_pickled():
 def test_fits_with_other_fixed_values_are_not_pooled():
     with pytest.raises(jl.DataError, match="fixed values"):
         jl.pool([jl.fit("low ~ age + smoke", BIRTHS, fixed={"smoke": value}) for value in (0, 1)])
+
+
+def binomial(z, y, trials):
+    return trials * jax.nn.softplus(z) - y * z
+
+
+def test_risks_count_the_trials_that_a_loss_takes():
+    table = pd.DataFrame(
+        {"x": [0, 0, 1, 1] * 3, "t": [0, 1] * 6, "n": [200, 200, 5, 5] * 3, "k": [20, 40, 3, 4] * 3}
+    )
+    plain, own = (jl.fit("k ~ x + t", table, trials="n", loss=f) for f in ("logistic", binomial))
+    assert own.risks("t").risks["risk"].tolist() == approx(plain.risks("t").risks["risk"].tolist())
+    rows = np.tile([0, 0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 11], (2, 1))
+    drawn = own.bootstrap(indices=rows).risks("t", method="percentile").risks["lower"]
+    alone = jl.fit("k ~ x + t", table.iloc[rows[0]], trials="n").risks("t").risks["risk"]
+    assert drawn.tolist() == approx(alone.tolist(), rel=1e-4)
+
+
+def with_guessing(z, y, guess, lapse):
+    p = guess + (1 - guess - lapse) * jax.nn.sigmoid(z)
+    return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
+
+
+def test_resamples_of_a_curve_with_a_rate_on_its_bound():
+    x, counts = np.repeat(np.arange(-3.0, 4), 20), np.repeat([5, 4, 8, 12, 17, 20, 20], 20)
+    rates = {"guess": jl.Parameter(0.2, (0, 0.6)), "lapse": jl.Parameter(0.02, (0, 0.3))}
+    fit = jl.fit(x[:, None], np.arange(140) % 20 < counts, loss=with_guessing, parameters=rates)
+    assert fit.bootstrap(50, kind="parametric").conf_int().notna().all(axis=None)
+    # The curve becomes a step at x = 1, where it keeps the 17 of 20 that were seen.
+    step = [[20 * i] * k + [20 * i + 19] * (20 - k) for i, k in enumerate([7, 7, 7, 6, 17, 20, 20])]
+    limits = fit.bootstrap(indices=[np.ravel(step)] * 2).predict_interval(
+        [[1]], method="percentile"
+    )
+    assert limits["lower"].item() == approx(17 / 20, abs=1e-3)
+
+
+def test_a_saturated_poisson_fit_answers_as_the_logistic_one():
+    births = jl.datasets.birthwt()
+    poisson, logistic = (jl.fit("low ~ smoke", births, loss=f) for f in ("poisson", "logistic"))
+    scores = [fit.validate(5)["apparent"].tolist() for fit in (poisson, logistic)]
+    assert scores[0] == approx(scores[1], abs=1e-6)
+    assert poisson.risk_ratios(of="smoke")["risk_ratio"].item() == approx(30 / 74 / (29 / 115))

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from pytest import approx
 
@@ -96,3 +97,23 @@ def test_unlike_fits_are_refused(copies, formulas, options, message):
 def test_copies_of_other_lengths_are_refused(copies):
     with pytest.raises(jl.DataError, match="189 and 188 complete rows"):
         jl.pool(jl.fit(FORMULA, data) for data in (copies[0], copies[1][1:]))
+
+
+def test_loaded_fits_and_other_functions_are_checked_too(tmp_path):
+    births, loaded = jl.datasets.birthwt(), []
+    for shift in (0, 0, 1):
+        jl.fit("low ~ scale(lwt)", births.assign(lwt=births.lwt + shift)).save(tmp_path / "m.json")
+        loaded.append(jl.load(tmp_path / "m.json"))
+    assert jl.pool(loaded[:2]).coef.tolist() == approx(loaded[0].coef.tolist())
+    with pytest.raises(jl.DataError, match="centres"):
+        jl.pool(loaded[1:])
+    losses = [lambda z, y, k=k: jl.losses.logistic(k * z, y) for k in (1, 2)]
+    with pytest.raises(jl.DataError, match="losses"):
+        jl.pool(jl.fit("low ~ age", births, loss=loss) for loss in losses)
+
+
+def test_a_variance_of_zero_in_one_copy_leaves_no_pooled_interval():
+    g = np.arange(200) // 20
+    copies = [pd.DataFrame({"g": g, "y": np.arange(200) % 20 < k}) for k in (10, 2 + g * 1.7)]
+    limits = jl.pool(jl.fit("y ~ 1 + (1 | g)", copy) for copy in copies).conf_int()
+    assert limits.isna().all(axis=1).tolist() == [False, True]
