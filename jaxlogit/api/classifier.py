@@ -63,8 +63,7 @@ def attempt(
     model = options.specify(dataset, family, penalty)
     options.check_solver(Solver(method), model, dataset)
     solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
-    is_default = solver.is_newton and tol is None and (max_steps is None or max_steps >= 100)
-    solved = hessian_free.solve(model, block, start) if is_default else None
+    solved = hessian_free.solve(model, dataset.blocks, solver, start)
     solved = solved or solve(set_up(model, dataset.blocks), solver, start)
 
     coef = model.by_predictor(solved.coef).T.copy()

@@ -19,6 +19,7 @@ from jaxlogit.data.survey import prepare_survey
 from jaxlogit.data.suspects import cause_of_separation, separating_values
 from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
 from jaxlogit.families.joint import Joint
+from jaxlogit.fitting import hessian_free
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.joint import JointProblem, set_up_any
 from jaxlogit.fitting.limits import Limit
@@ -120,8 +121,10 @@ def fit(
     if devices is not None:
         options.check_devices(devices, specified, dataset)
     start = options.initial_coef(init, specified, dataset)
-    problem = set_up_any(specified, single_trials(dataset.blocks))
-    return finish(dataset, solve(problem, method, start, devices=devices), kind)
+    blocks = single_trials(dataset.blocks)
+    solved = None if devices else hessian_free.solve(specified, blocks, method, start)
+    solved = solved or solve(set_up_any(specified, blocks), method, start, devices=devices)
+    return finish(dataset, solved, kind)
 
 
 def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:

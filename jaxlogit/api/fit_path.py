@@ -9,6 +9,7 @@ import pandas as pd
 from jaxlogit.api import options
 from jaxlogit.api.fit import finish, require_estimate
 from jaxlogit.api.result import Fit
+from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import L1, L2, ElasticNet
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import single_trials, split_trials, take, weights_of
@@ -17,7 +18,7 @@ from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import scores
 from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import folds, path
+from jaxlogit.fitting import folds, hessian_free, path
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.runtime.memory import require_memory
@@ -138,7 +139,10 @@ def fit_path(
     n_fits = len(alphas) * (1 if held_out is None else 1 + len(held_out))
     require_memory(24.0 * n_fits * null.size, "this path", "Ask for fewer alphas.")
 
-    problem = set_up(replace(specified, penalty=penalty(alphas[-1])), blocks)
+    # If the weakest ridge can do without Hessians, so can the others.
+    weakest = replace(specified, penalty=penalty(alphas[-1]))
+    pilot = hessian_free.solve(weakest, blocks, Solver())
+    problem = set_up(weakest, blocks) if pilot is None else pilot.problem
     training = weights_of(problem.block)[None]
     if held_out is not None:
         training = np.vstack([training, np.maximum(training - held_out, 0)])
@@ -162,6 +166,7 @@ def fit_path(
     start = coefs[np.argmax(alphas == alpha), 0]
     if groups is not None:
         dataset = _clustered(dataset, groups)
+    chosen = replace(chosen, as_wide=problem.model.as_wide)
     fit = finish(dataset, solve(replace(problem, model=chosen), init=start), None)
     fitted = fit._fitted
     coef = pd.DataFrame(

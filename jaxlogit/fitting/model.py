@@ -34,6 +34,7 @@ class Model:
     formula: str | None = None
     has_offset: bool = False
     offset_column: str | None = None  # lets prediction find the offset in new rows
+    as_wide: bool = False  # for a smaller ridge, once it is known to be quick without a Hessian
 
     @property
     def intercept(self) -> bool:
@@ -75,11 +76,8 @@ class Model:
 
     @property
     def is_wide(self) -> bool:
-        return (
-            isinstance(self.penalty, Shrinkage)
-            and self.size > MOST_FORMED
-            and not self.family.layout
-        )
+        is_large = self.as_wide or self.size > MOST_FORMED
+        return is_large and isinstance(self.penalty, Shrinkage) and not self.family.layout
 
     @property
     def is_ridge(self) -> bool:

@@ -74,7 +74,7 @@ class Problem:
             X = Factored.of(self.block.X, self.basis, self.levels)
             return self._with_rows((rows_of(self.model, X, self.block),))
         small = self.n_rows * self.model.width <= COPIED_CELLS and not self.by_products
-        if self.is_dense and (small or self.model.is_firth):
+        if isinstance(self.blocks, tuple) and (small or self.model.is_firth):
             return self.whole()
         rows = Lazily(self._chunks, self.blocks)
         # Chunks of an array are only views, so they are cheap to keep between passes.

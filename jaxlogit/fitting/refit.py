@@ -37,6 +37,7 @@ from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 Weighting = Callable[[range], np.ndarray]  # the weights of the numbered refits: refits × rows
 
 _MOST_PATTERNS = 16
+_MOST_MADE_DENSE = 200  # coefficients of a sparse X
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,9 @@ def refit(
 
     with serial_blas(), progress(n_refits, "Refitting") as advance:
         quasi_newton, cells = _quasi_newton(start, variances, devices), Cells.of(start)
-        length = (
-            batch_size * len(devices or [0]) if batch_size else _batch_length(problem, n_refits)
-        )
-        runs, waiting = (
-            (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length)),
-            [],
-        )
+        usual, waiting = _batch_length(problem, n_refits, quasi_newton is not None), []
+        length = batch_size * len(devices or [0]) if batch_size else usual
+        runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
         # Processes must enter collective operations in the same order, which rules out threads.
         for count, limits, later, unproven in (map if devices else in_threads)(run, runs):
             for member, limit in limits.items():
@@ -222,16 +219,22 @@ def newton_bytes(problem: Problem) -> float:
     return 8.0 * (12 * cells + 8 * size**2)
 
 
-def _is_smooth(problem: Problem) -> bool:
-    """Whether one fixed, smooth penalty serves every refit, as quasi-Newton steps need."""
-    model = problem.model
+def _suits_quasi_newton(problem: Problem, devices: Sequence[Any] | None) -> bool:
+    """Its steps need one fixed, smooth penalty for every refit, and a dense copy of X."""
+    model, n, size = problem.model, problem.n_rows, problem.model.size
     is_fixed = problem.shares_columns and problem.spread is None
-    return is_fixed and not (model.has_l1 or model.is_firth or model.is_wide)
+    if not is_fixed or model.has_l1 or model.is_firth or (model.is_wide and not model.as_wide):
+        return False
+    if not problem.is_dense:
+        return size <= _MOST_MADE_DENSE and n * model.width <= 2**24 and not problem.levels
+    # The Hessian of its last step against a few dozen products.
+    is_cheaper = size * (min(n, 12 * size) + size) < 300 * n
+    return is_cheaper or bool(devices) or not problem.by_products
 
 
-def _batch_length(problem: Problem, n_refits: int) -> int:
+def _batch_length(problem: Problem, n_refits: int, is_tiled: bool) -> int:
     share, size = -(-n_refits // n_workers()), problem.model.size
-    if not (_is_smooth(problem) and problem.is_dense):
+    if not is_tiled:
         return min(share, max(int(2**25 // newton_bytes(problem)), 1))
     tile = tile_shape(problem.n_rows, problem.model.family.n_predictors)[0]
     fits = int(2**25 // (4 * problem.n_rows + 40 * size**2 + 20_000))
@@ -245,12 +248,13 @@ def _quasi_newton(
     start: Solved, variances: np.ndarray, devices: Sequence[Any] | None
 ) -> QuasiNewton | None:
     problem, hessian = start.problem, start.end.here.hessian
-    if not (_is_smooth(problem) and problem.is_dense):
+    if not _suits_quasi_newton(problem, devices):
         return None
     # Some coefficient may rest on the lightest rows alone, so theirs set the standard error.
     weights = weights_of(problem.block)
     least = np.min(variances[weights > 0] / weights[weights > 0])
-    if not problem.model.family.has_odds:  # then it depends on outcomes that may not be the fit's
+    # Without odds, it depends on outcomes that may not be the fit's.
+    if hessian is None or not problem.model.family.has_odds:
         hessian = expand_at(problem.objective, start.theta, 2).hessian
     with np.errstate(all="ignore"):
         return QuasiNewton(problem, start.theta, hessian, least * weights, devices)

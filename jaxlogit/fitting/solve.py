@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jaxlogit.core import curvature, drivers, linear, newton, working_set
 from jaxlogit.core.bordered import Bordered
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivatives
+from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.products import expand_by_levels, expand_by_products
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
@@ -34,6 +35,7 @@ QUADRATURE_ERROR = 1e-3  # in standard errors
 WELL_CONDITIONED = 1e-8
 CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
+LEAST_SEEN = 1e-5  # below this share of a tolerance, steps are lost in rounding
 _NEWTON = Solver()
 
 
@@ -197,8 +199,18 @@ def run_newton(
         tolerance = tolerance or WITHOUT_ERRORS
         if objective.l1 is not None:
             return working_set.minimize(objective, theta, max_steps, tolerance)
+        tolerance *= share_seen(objective)
         end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_by_products)
     return end._replace(here=end.here._replace(hessian=None))
+
+
+def share_seen(objective: Objective) -> float:
+    """How much of the error a step of conjugate gradients is sure to show, under a ridge.
+
+    Where only a faint penalty tells columns apart, a large error has a gradient too small to see.
+    """
+    strength = cast(Ridge, objective.penalty).strength
+    return float(np.clip(1e3 * strength.min(initial=1, where=strength > 0), LEAST_SEEN, 1))
 
 
 def expand_at(objective: Objective, theta: np.ndarray, order: int) -> Quadratic:
