@@ -37,7 +37,7 @@ from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 Weighting = Callable[[range], np.ndarray]  # the weights of the numbered refits: refits × rows
 
 _MOST_PATTERNS = 16
-_MOST_MADE_DENSE = 200  # coefficients of a sparse X
+_MOST_MADE_DENSE = 2**24  # cells of a sparse X
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,15 @@ def refit(
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
         tolerance = None
+    if (hessian := _hessian_to_share(start)) is not None:  # or a good part of it, under BFGS
+        tolerance = 10 * rough**2
 
     def by_newton(members: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Refit some members, and hand back those that are still unproven."""
         if not len(members):
             return members, weights
         steps = FIRST_STEPS if quasi_newton is None else FIRST_STEPS // 4
-        end = newton_refits(problem, weights, theta, steps, tolerance)
+        end = newton_refits(problem, weights, theta, steps, tolerance, hessian)
         refits.finite[members] = problem.basis.to_user(end.coef)
         unproven = ~is_proven(problem.model, problem.free, end)
         return members[unproven], weights[unproven]
@@ -165,14 +167,22 @@ def _without_cells(cells: Cells, weights: np.ndarray, tolerance: float) -> dict[
 
 
 def newton_refits(
-    problem: Problem, weights: np.ndarray, theta: np.ndarray, max_steps: int, tolerance: Any = None
+    problem: Problem,
+    weights: np.ndarray,
+    theta: np.ndarray,
+    max_steps: int,
+    tolerance: Any = None,
+    hessian: np.ndarray | None = None,
 ) -> newton.State:
-    """Newton's method for each row of weights, from one start or from its own."""
+    """For each row of weights, from one start or from its own. Given a `hessian`, it is BFGS."""
     thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
     with np.errstate(all="ignore"):
         objective = problem.under(weights)
         if objective.held is None:
-            return newton_batch(problem, objective, thetas, max_steps, tolerance)
+            each = (
+                None if hessian is None else np.broadcast_to(hessian, (len(thetas), *hessian.shape))
+            )
+            return newton_batch(problem, objective, thetas, max_steps, tolerance, each)
         thetas -= curvature.times(objective.held, thetas)
         end = newton_batch(problem, objective, thetas, max_steps, tolerance)
         # Held directions may have no curvature, which is no fault in the minimum.
@@ -226,10 +236,24 @@ def _suits_quasi_newton(problem: Problem, devices: Sequence[Any] | None) -> bool
     if not is_fixed or model.has_l1 or model.is_firth or (model.is_wide and not model.as_wide):
         return False
     if not problem.is_dense:
-        return size <= _MOST_MADE_DENSE and n * model.width <= 2**24 and not problem.levels
+        return n * model.width <= _MOST_MADE_DENSE and not (problem.levels or problem.by_products)
     # The Hessian of its last step against a few dozen products.
     is_cheaper = size * (min(n, 12 * size) + size) < 300 * n
     return is_cheaper or bool(devices) or not problem.by_products
+
+
+def _hessian_to_share(start: Solved) -> np.ndarray | None:
+    """A tall lasso's or standardised ridge's: every refit's is near it, and dearer than ten passes.
+
+    The penalty must hold every slope, since BFGS could not show that a refit is separated.
+    """
+    problem, model, hessian = start.problem, start.problem.model, start.end.here.hessian
+    is_held = (
+        model.has_l1 or problem.spread is not None
+    ) and model.unpenalised.sum() <= model.intercept
+    is_tall = model.size >= 30 and problem.n_rows >= 12 * model.size
+    is_plain = problem.shares_columns and model.is_convex and isinstance(hessian, np.ndarray)
+    return hessian if is_held and is_tall and is_plain else None
 
 
 def _batch_length(problem: Problem, n_refits: int, is_tiled: bool) -> int:

@@ -283,3 +283,15 @@ def test_the_folds_of_a_large_path_score_as_fits_of_their_own(n, p):
         fit = jl.fit(X[folds != 1], y[folds != 1], penalty=jl.L1(alpha))
         expected = jl.evaluate(y[folds == 1], fit.predict_proba(X[folds == 1])).log_loss
         assert path.fold_scores.loc[alpha, 1] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("penalty", [jl.L1(0.004), jl.ElasticNet(0.002, 0.5), jl.L2(0.01, True)])
+def test_resamples_that_share_a_hessian_are_their_own_fits(storage, penalty):
+    X, y = simulate(900, 40)
+    X[:, 0] = np.arange(900) < 6  # its curvature differs much from one resample to the next
+    indices = np.random.default_rng(0).integers(0, 900, (6, 900))
+    found = jl.fit(storage(X), y, penalty=penalty).bootstrap(indices=indices).coef
+    expected = [jl.fit(X[rows], y[rows], penalty=penalty).coef for rows in indices]
+    errors = np.abs(found.to_numpy() - expected) / jl.fit(X, y, penalty="firth").se.to_numpy()
+    assert errors.max() < 1e-4

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from scipy.special import expit
+from scipy.stats import norm
 from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
@@ -73,6 +74,16 @@ def test_only_a_faint_penalty_tells_two_columns_apart(n_blank, alpha):
     X = sparse.hstack([X, sparse.csr_array((len(y), n_blank))]).tocsr() if n_blank else X
     coef = jl.fit(X, y, penalty=jl.L2(alpha)).coef.to_numpy()
     assert coef[111] == pytest.approx(3 * coef[1], rel=1e-4)  # the least sum of squares
+
+
+def test_probit():
+    X, y = problem(300, 320)
+    fit = jl.fit(X, y, loss="probit", penalty=jl.L2(0.05))
+    assert fit._fitted.model.as_wide
+    signs, coef = 2 * y - 1, fit.coef.to_numpy()
+    margins = signs * (coef[0] + X @ coef[1:])
+    scores = signs * norm.pdf(margins) / norm.cdf(margins)
+    np.testing.assert_allclose(scores @ X / len(y), 0.05 * coef[1:], rtol=0, atol=1e-8)
 
 
 def test_debiased_intervals_and_influence_are_those_of_newtons_method():
