@@ -10,6 +10,7 @@ all come from these functions by autodiff, so each is spelled for its *derivativ
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -178,6 +179,22 @@ def _label_smoothing(epsilon: float, z: Scalar, y: Scalar) -> Scalar:
     return logistic(z, (1 - epsilon) * y + epsilon / 2)
 
 
+def _in_one_piece(function: Callable[[Scalar], Any]) -> Callable[[Scalar], Any]:
+    """Autodiff finds its derivatives in its one argument, and only then applies the chain rule.
+
+    Otherwise XLA repeats all of it for each entry of a Hessian over several predictors.
+    """
+    whole = jax.custom_jvp(function)
+
+    @whole.defjvp
+    def chain_rule(primals: tuple, tangents: tuple) -> tuple:
+        slopes = _in_one_piece(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1])(*primals)
+        return whole(*primals), jax.tree.map(lambda slope: slope * tangents[0], slopes)
+
+    return whole
+
+
+@_in_one_piece
 def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     """log Φ(−distance) and log Φ(distance), for a distance of at least zero."""
     tail = erfc(distance / math.sqrt(2)) / 2
