@@ -277,6 +277,17 @@ def test_a_basis_with_redundant_columns_prints_and_saves(terms, tmp_path):
     assert len(fit.odds_ratios()) == 2
 
 
+def test_profiles_of_single_terms_are_kept_for_any_choice_of_them(tmp_path):
+    fit, other = (jl.fit("low ~ age + lwt + smoke", jl.datasets.birthwt()) for _ in range(2))
+    fit.conf_int("profile", terms="smoke"), fit.conf_int("profile", terms=["age", "smoke"])
+    fit.save(tmp_path / "model.json")
+    loaded, whole = jl.load(tmp_path / "model.json"), other.conf_int("profile")
+    np.testing.assert_allclose(loaded.conf_int("profile", terms="age"), whole.loc[["age"]], 1e-6)
+    with pytest.raises(jl.DataError, match="needs the fitted rows"):
+        loaded.conf_int("profile", terms="lwt")
+    np.testing.assert_allclose(fit.conf_int("profile"), whole, 1e-6)
+
+
 def test_a_file_object_is_no_path():
     with pytest.raises(jl.DataError, match="path"):
         jl.load(io.StringIO())

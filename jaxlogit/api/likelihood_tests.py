@@ -1,5 +1,6 @@
 """Likelihood figures and tests of a fit."""
 
+import json
 from dataclasses import replace
 from typing import cast
 
@@ -113,22 +114,18 @@ def profile_intervals(
     require_plain_likelihood(fitted, "profile interval")
     model, name = fitted.model, f"profile {float(level)!r}"
     name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
-    if name in fitted.figures:
-        return fitted.figures[name][chosen]
-
-    def find() -> np.ndarray:
-        present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
+    limits = np.full((len(chosen), 2), np.nan)
+    for key, kept in fitted.figures.items():  # for all the coefficients, or for a list of them
+        if (parts := key.partition(" of "))[0] == name:
+            limits[json.loads(parts[2]) if parts[2] else slice(None)] = kept
+    present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
+    if new := np.flatnonzero(chosen & present & np.isnan(limits[:, 0])).tolist():
         solved = fitted.solution("A profile interval, unlike method='wald',")
-        limits = np.full((len(chosen), 2), np.nan)
-        rows = model.functionals[chosen & present]
-        limits[chosen & present] = profile.profile_limits(
-            solved, rows, _cutoffs(fitted, rows, level, is_default)
-        )
-        return np.clip(limits + fitted.coef[:, None], *model.bounds.T[..., None])[chosen]
-
-    return fitted.figure(
-        name if chosen.all() else f"{name} of {np.flatnonzero(chosen).tolist()}", find
-    ).copy()
+        rows = model.functionals[new]
+        moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
+        limits[new] = np.clip(moves + fitted.coef[new, None], *model.bounds[new].T[..., None])
+        fitted.figures[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
+    return limits[chosen]
 
 
 def is_profiled(fitted: Fitted, rows: np.ndarray, method: str | None) -> bool:

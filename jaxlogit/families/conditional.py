@@ -1,5 +1,6 @@
 """Matched sets: the exact likelihood of which rows had the events, given how many did."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +56,9 @@ class Conditional(Joint, Binary):
         useful = (events > 0) & (events < sets.sizes)
         lengths = np.maximum(2 ** np.ceil(np.log2(sets.sizes)).astype(int), 2) * useful
         # Each length is compiled, which takes longer than some padding does.
-        if lengths.max() ** 1.5 * useful.sum() < 1e5:
-            lengths = max(lengths.max(), 4) * useful
+        for short, long in itertools.pairwise(np.union1d(lengths[useful], max(lengths.max(), 4))):
+            if np.sum(lengths == short) * (long**1.5 - short**1.5) < 1e5:
+                lengths[lengths == short] = long
         loss = Partial(_one_event if np.all(events[useful] == 1) else losses.conditional)
         for units, rows, real in sets.by_length(lengths):
             shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
