@@ -63,7 +63,7 @@ def attempt(
     model = options.specify(dataset, family, penalty)
     options.check_solver(Solver(method), model, dataset)
     solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
-    solved = hessian_free.solve(model, dataset.blocks, solver, start)
+    solved = hessian_free.solve(model, dataset.blocks, solver, start, is_final=True)
     solved = solved or solve(set_up(model, dataset.blocks), solver, start)
 
     coef = model.by_predictor(solved.coef).T.copy()

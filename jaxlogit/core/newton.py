@@ -78,6 +78,7 @@ def advance(
 ) -> State:
     """Move to the trial point or shorten the step, given the objective `there`."""
     moved, eps = trial - state.point, np.finfo(trial.dtype).eps
+    noise = eps ** (0.6 if there.hessian is None else 0.37)  # BFGS's steps may shrink slowly
     if there.hessian is None:
         change = there.gradient - state.here.gradient
         there = there._replace(hessian=curvature.secant_update(state.here.hessian, moved, change))
@@ -90,7 +91,7 @@ def advance(
     length = choose(accepted, length, state.length / 2)
 
     # Steps shrink quadratically near a minimum. Small ones that have stopped shrinking are noise.
-    only_noise_left = (size <= eps**0.37) & (size > state.size / 2)
+    only_noise_left = (size <= noise) & (size > state.size / 2)
     arrived = (size <= (eps**0.5 if tolerance is None else tolerance)) | only_noise_left
     status = first_that_holds(
         (~(abs(here.value + size) < np.inf), Status.NOT_FINITE),

@@ -104,7 +104,9 @@ def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
     far = distance * (0.1 if isinstance(hessian, curvature.Products) else 0)
     share = each(xp.maximum(far, limits.eps ** (2 / 3)))
-    extra = xp.where(_is_flat(diagonal, scale), scale**2, share * diagonal)
+    # A column that no row uses gets so little that one step takes it to zero.
+    least = xp.where(abs(coef) * scale**2 > l1 / 2, l1 / abs(2 * coef), scale**2)
+    extra = xp.where(_is_flat(diagonal, scale), least, share * diagonal)
     penalised = l1 > 16 * limits.eps * abs(diagonal) / scale
     return xp.where(penalised, extra, 0)
 

@@ -34,9 +34,16 @@ _SMALL = 100  # coefficients: a Hessian of fewer costs only a few passes
 
 
 def solve(
-    model: Model, blocks: Blocks, solver: Solver, init: np.ndarray | None = None
+    model: Model,
+    blocks: Blocks,
+    solver: Solver,
+    init: np.ndarray | None = None,
+    is_final: bool = False,
 ) -> Solved | None:
-    """None where Newton's method with its Hessian is the better way, or another was asked for."""
+    """None where Newton's method with its Hessian is the better way, or another was asked for.
+
+    Unless the result `is_final`, refits will go by products, so this solve must show that they can.
+    """
     is_default = solver.is_newton and solver.tol is None
     is_default = is_default and (solver.max_steps is None or solver.max_steps >= 100)
     is_held = model.is_ridge and model.unpenalised.sum() <= model.intercept
@@ -45,7 +52,8 @@ def solve(
         return None
     X = next(iter(blocks)).X
     (n, width), size = X.shape, model.size
-    if size < _SMALL or size**2 * (n + size) < 2e7:
+    by_secants = size > width + 1 and size**2 < 100 * n and not is_sparse(X)  # a tall softmax
+    if size < _SMALL or size**2 * (n + size) < 2e7 or (by_secants and not is_final):
         return None
     problem = set_up(replace(model, as_wide=True), blocks)
     if problem.basis.needs_a_copy or not problem.outcomes.all():
@@ -55,13 +63,15 @@ def solve(
         return None
     theta = first_guess(problem) if init is None else problem.start_at(init)
     with serial_blas(), contextlib.suppress(TooManyProducts):
-        if size > width + 1 and size**2 < 100 * n and not is_sparse(X):
+        if by_secants:
             theta = newton.minimize(objective, theta, 10, 0.03, _rough_hessian(problem, theta)).coef
-            end = newton.minimize(objective, theta, 60, CONFIRMED, _rough_hessian(problem, theta))
+            end = newton.minimize(
+                objective, theta, 60, seen * CONFIRMED, _rough_hessian(problem, theta)
+            )
         else:
-            # Twice the products that cost as much as a Hessian.
+            # Twice the products that cost as much as a Hessian, which batches get for less.
             most = 20 + size**2 * (X.size / width + size) / (8 * X.size + 1e6)
-            evaluate = functools.partial(expand_by_products, most=most)
+            evaluate = functools.partial(expand_by_products, most=most if is_final else 0.6 * most)
             tolerance = seen * WITHOUT_ERRORS
             end = newton.minimize(objective, theta, FIRST_STEPS, tolerance, None, evaluate)
         if not end.status:

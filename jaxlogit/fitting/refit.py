@@ -97,8 +97,8 @@ def refit(
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
         tolerance = None
-    if (hessian := _hessian_to_share(start)) is not None:  # or a good part of it, under BFGS
-        tolerance = 10 * rough**2
+    if (hessian := _hessian_to_share(start)) is not None:
+        tolerance = rough**2  # BFGS can leave ten times its last step, in a rare column
 
     def by_newton(members: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Refit some members, and hand back those that are still unproven."""
@@ -251,7 +251,7 @@ def _hessian_to_share(start: Solved) -> np.ndarray | None:
     is_held = (
         model.has_l1 or problem.spread is not None
     ) and model.unpenalised.sum() <= model.intercept
-    is_tall = model.size >= 30 and problem.n_rows >= 12 * model.size
+    is_tall = model.size >= 30 and problem.n_rows >= max(12 * model.size, 2000)
     is_plain = problem.shares_columns and model.is_convex and isinstance(hessian, np.ndarray)
     return hessian if is_held and is_tall and is_plain else None
 

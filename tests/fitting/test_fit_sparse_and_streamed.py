@@ -288,10 +288,22 @@ def test_the_folds_of_a_large_path_score_as_fits_of_their_own(n, p):
 @pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("penalty", [jl.L1(0.004), jl.ElasticNet(0.002, 0.5), jl.L2(0.01, True)])
 def test_resamples_that_share_a_hessian_are_their_own_fits(storage, penalty):
-    X, y = simulate(900, 40)
-    X[:, 0] = np.arange(900) < 6  # its curvature differs much from one resample to the next
-    indices = np.random.default_rng(0).integers(0, 900, (6, 900))
+    X, y = simulate(2000, 40)
+    rng = np.random.default_rng(0)
+    X[:, :10] = np.arange(2000)[:, None] % 400 == np.arange(10)  # their curvature varies much
+    indices = rng.integers(0, 2000, (25, 2000))
     found = jl.fit(storage(X), y, penalty=penalty).bootstrap(indices=indices).coef
     expected = [jl.fit(X[rows], y[rows], penalty=penalty).coef for rows in indices]
     errors = np.abs(found.to_numpy() - expected) / jl.fit(X, y, penalty="firth").se.to_numpy()
     assert errors.max() < 1e-4
+
+
+@pytest.mark.parametrize("n_columns", [5, 40, 300])
+@pytest.mark.parametrize("alpha", [1e-5, 1e-7])
+def test_a_lasso_drops_a_column_that_its_resample_lacks(n_columns, alpha):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(2500, n_columns)), rng.integers(0, 2, 2500)
+    X[:, 0], y[:2] = np.arange(2500) < 2, 0
+    fit = jl.fit(X, y, penalty=jl.L1(alpha))
+    assert fit.coef.iloc[1] < -3
+    assert (fit.bootstrap(indices=rng.integers(2, 2500, (3, 2500))).coef.iloc[:, 1] == 0).all()

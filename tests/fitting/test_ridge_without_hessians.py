@@ -56,7 +56,7 @@ def test_softmax(shape, tmp_path):
         return model.fit(X[rows], y[rows])
 
     fit = jl.fit(X, y, loss="softmax", penalty=jl.L2(0.01))
-    assert fit._fitted.model.as_wide
+    assert fit._fitted.model.as_wide == sparse.issparse(X)
     fit.save(tmp_path / "model.json")
     for each in (fit, jl.load(tmp_path / "model.json")):
         np.testing.assert_allclose(each.predict_proba(X), peer(slice(None)).predict_proba(X), 1e-6)
