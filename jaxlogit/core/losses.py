@@ -194,6 +194,7 @@ def _in_one_piece(function: Callable[[Scalar], Any]) -> Callable[[Scalar], Any]:
     return whole
 
 
+@jax.jit  # so that a loss which uses it is quick to trace again
 @_in_one_piece
 def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     """log Φ(−distance) and log Φ(distance), for a distance of at least zero."""

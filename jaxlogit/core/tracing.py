@@ -45,7 +45,8 @@ def as_pytree(function: Callable[..., Any], role: str | None, *examples: Any) ->
     code, jaxpr = getattr(origin, "__code__", None), closed.jaxpr
     program = _Program(code, (str(jaxpr), *_embedded(jaxpr)), jaxpr)
     # Tracing the rules takes far longer than a fit, and that of the built-in losses never changes.
-    if re.search(r"custom_[jv]{2}p\w*\[(?!\s*name=_log1p_to_one\b)", program.fingerprint[0]):
+    built_in = "_log1p_to_one|_log_normal_areas"
+    if re.search(rf"custom_[jv]{{2}}p\w*\[(?!\s*name=({built_in})\b)", program.fingerprint[0]):
         rules = _derivative_rules(program, closed.consts, examples)
         program = replace(program, fingerprint=program.fingerprint + rules)
     # A copy, since the caller may change its own array while the result is still in use.
