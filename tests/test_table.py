@@ -147,3 +147,11 @@ def test_matched_ordinal_and_mixed_models_are_so_in_both_columns(formula, option
     for model, terms in (("crude", "C(induced)"), ("adjusted", "noise + C(induced)")):
         expected = jl.fit(formula.format(terms), data, **options).odds_ratios(method).iloc[-1]
         np.testing.assert_allclose(figures(report, ("C(induced)", "2"), model), expected, 1e-5)
+
+
+def test_a_table_of_data_too_large_to_copy():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.integers(0, 2, (420_000, 6)), columns=list("yabcde"))
+    table = jl.odds_ratio_table("y ~ .", data, terms="a").table
+    (none, only_y), (only_a, both) = pd.crosstab(data["a"], data["y"]).to_numpy()
+    assert table["crude_odds_ratio"].iloc[1] == pytest.approx(none * both / (only_a * only_y))

@@ -17,6 +17,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, expand_at
 from jaxlogit.inference.estimate import Estimate
 from jaxlogit.inference.imputations import BarnardRubin
+from jaxlogit.runtime.precision import in_float64
 
 T = TypeVar("T")
 
@@ -130,6 +131,7 @@ class Fitted:
             return block._replace(X=block.X.toarray())
         return block
 
+    @in_float64
     def _require_unchanged(self) -> None:
         """A large X is the caller's own memory. Parquet files check themselves as they are read."""
         assert self.solved is not None
