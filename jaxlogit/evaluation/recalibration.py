@@ -8,10 +8,12 @@ from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, Rows
 from jaxlogit.evaluation import scores
 from jaxlogit.families.lookup import family_of
+from jaxlogit.runtime.precision import in_float64
 
 MEASURES = ("auc", "brier", "calibration_slope")
 
 
+@in_float64
 def recalibrate(
     columns: np.ndarray,
     y: np.ndarray,

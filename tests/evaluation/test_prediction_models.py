@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
@@ -89,3 +90,14 @@ def test_intervals_cover_for_true_probabilities():
         _, lower, upper = jl.evaluate(rng.random(150) < p, p).table[-4:].to_numpy().T
         covered.append((lower < [1, 0, 0, 1]) & (upper > [1, 0, 0, 1]))
     assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.04)
+
+
+def test_the_calibration_line_has_double_precision():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=300)
+    y = (rng.random(300) < expit(0.3 + 0.7 * z)) * 1
+    found = jl.evaluate(y, expit(z))
+    expected = sm.Logit(y, sm.add_constant(z)).fit(disp=False, tol=1e-14).params
+    np.testing.assert_allclose(
+        [found.calibration_intercept, found.calibration_slope], expected, 1e-9
+    )
