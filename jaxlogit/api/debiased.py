@@ -33,7 +33,7 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
     if data.weight_kind == "sampling":
         trials = data.n_rows if block.trials is None else block.trials.sum()
         outcomes = outcomes / outcomes.sum() * trials
-    if outcomes.sum() <= size or (fitted.model.is_wide and not fitted.model.as_wide):
+    if outcomes.sum() <= size or fitted.model.is_too_wide:
         return f"its {size:,} coefficients are too many to debias"
     is_plain = family.is_likelihood and cluster is None and data.weight_kind != "sampling"
     is_plain = is_plain and data.strata is None

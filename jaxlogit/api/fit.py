@@ -170,17 +170,19 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
 def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> Exception:
     is_main = model.is_effect | np.isin(model.labels, ["Intercept"])
     is_own = isinstance(model.family, Joint) and model.family.structure.parameters
+    endless = (
+        f"loss keeps falling as {listing(terms, limit=12)} {'grow' if terms[1:] else 'grows'} "
+        "without end, so there is no finite estimate."
+    )
     if terms and is_own and not np.isin(model.labels, terms)[is_main].any():
         return SeparationError(
-            f"The loss keeps falling as {listing(terms, limit=12)} "
-            f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
+            f"The {endless} "
             "A simpler model may fit as well: leave it out, hold it with fixed=, or bound it.",
             terms,
         )
     if terms:
         return SeparationError(
-            f"The data are separated: the loss keeps falling as {listing(terms, limit=12)} "
-            f"{'grow' if terms[1:] else 'grows'} without end, so there is no finite estimate. "
+            f"The data are separated: the {endless} "
             f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or "
             "bounds.",
             terms,

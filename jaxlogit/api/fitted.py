@@ -136,7 +136,7 @@ class Fitted:
         """A large X is the caller's own memory. Parquet files check themselves as they are read."""
         assert self.solved is not None
         problem, end, _ = self.solved
-        if not isinstance(problem.blocks, tuple) or problem.block.X.size < COPY_BELOW_CELLS:
+        if not problem.is_in_memory or problem.block.X.size < COPY_BELOW_CELLS:
             return
         afresh = replace(problem).objective  # without any copy that it has cached
         here = expand_at(afresh, end.point, 1)

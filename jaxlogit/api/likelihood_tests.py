@@ -92,7 +92,7 @@ def _fitted_null_loss(fitted: Fitted) -> float:
     bare = Lazily(
         lambda blocks: (b._replace(X=np.empty((len(b.y), 0))) for b in blocks), problem.blocks
     )
-    blocks = tuple(bare) if isinstance(problem.blocks, tuple) else bare
+    blocks = tuple(bare) if problem.is_in_memory else bare
     solved = solve(set_up(replace(model, penalty=None, unpenalised=np.ones(1, bool)), blocks))
     if solved.status:
         raise ConvergenceError(f"The null model did not converge. {solved.status.advice}")

@@ -46,7 +46,7 @@ def solve(
     """
     is_default = solver.is_newton and solver.tol is None
     is_default = is_default and (solver.max_steps is None or solver.max_steps >= 100)
-    is_held = model.is_ridge and model.unpenalised.sum() <= model.intercept
+    is_held = model.is_ridge and model.penalises_every_slope
     is_plain = model.is_convex and model.family.layout is None and isinstance(blocks, tuple)
     if not (is_default and is_held and is_plain):
         return None

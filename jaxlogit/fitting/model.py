@@ -75,9 +75,18 @@ class Model:
         return self.family.is_monotone and not self.is_firth and bool(self.unpenalised.any())
 
     @property
-    def is_wide(self) -> bool:
-        is_large = self.as_wide or self.size > MOST_FORMED
+    def penalises_every_slope(self) -> bool:
+        return bool(self.unpenalised.sum() <= self.intercept)
+
+    @property
+    def is_too_wide(self) -> bool:
+        """Whether its Hessian is never formed."""
+        is_large = self.size > MOST_FORMED
         return is_large and isinstance(self.penalty, Shrinkage) and not self.family.layout
+
+    @property
+    def is_wide(self) -> bool:
+        return self.is_too_wide or (self.as_wide and isinstance(self.penalty, Shrinkage))
 
     @property
     def is_ridge(self) -> bool:

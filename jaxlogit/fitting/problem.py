@@ -46,6 +46,10 @@ class Problem:
         return self.outcomes.sum()
 
     @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self.blocks, tuple)
+
+    @property
     def block(self) -> Block:
         """All the rows, when they are in memory."""
         assert isinstance(self.blocks, tuple)
@@ -54,13 +58,15 @@ class Problem:
     @property
     def is_dense(self) -> bool:
         """Whether the rows are one array in memory."""
-        return isinstance(self.blocks, tuple) and not is_sparse(self.block.X)
+        return self.is_in_memory and not is_sparse(self.block.X)
 
     @property
     def by_products(self) -> bool:
         """Whether the solver goes without the whole Hessian."""
-        in_memory, model = isinstance(self.blocks, tuple), self.model
-        return model.is_wide or (model.has_l1 and model.size > WORKING_SET_FROM and in_memory)
+        model = self.model
+        return model.is_wide or (
+            model.has_l1 and model.size > WORKING_SET_FROM and self.is_in_memory
+        )
 
     @functools.cached_property
     def levels(self) -> Split | None:
@@ -74,11 +80,11 @@ class Problem:
             X = Factored.of(self.block.X, self.basis, self.levels)
             return self._with_rows((rows_of(self.model, X, self.block),))
         small = self.n_rows * self.model.width <= COPIED_CELLS and not self.by_products
-        if isinstance(self.blocks, tuple) and (small or self.model.is_firth):
+        if self.is_in_memory and (small or self.model.is_firth):
             return self.whole()
         rows = Lazily(self._chunks, self.blocks)
         # Chunks of an array are only views, so they are cheap to keep between passes.
-        keep = self.by_products or (isinstance(self.blocks, tuple) and not self.basis.needs_a_copy)
+        keep = self.by_products or (self.is_in_memory and not self.basis.needs_a_copy)
         return self._with_rows(ThreadedChunks(list(rows) if keep else rows))
 
     def whole(self) -> Objective:

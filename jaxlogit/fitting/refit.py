@@ -176,13 +176,11 @@ def newton_refits(
 ) -> newton.State:
     """For each row of weights, from one start or from its own. Given a `hessian`, it is BFGS."""
     thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
+    hessians = None if hessian is None else np.broadcast_to(hessian, (len(thetas), *hessian.shape))
     with np.errstate(all="ignore"):
         objective = problem.under(weights)
         if objective.held is None:
-            each = (
-                None if hessian is None else np.broadcast_to(hessian, (len(thetas), *hessian.shape))
-            )
-            return newton_batch(problem, objective, thetas, max_steps, tolerance, each)
+            return newton_batch(problem, objective, thetas, max_steps, tolerance, hessians)
         thetas -= curvature.times(objective.held, thetas)
         end = newton_batch(problem, objective, thetas, max_steps, tolerance)
         # Held directions may have no curvature, which is no fault in the minimum.
@@ -233,7 +231,7 @@ def _suits_quasi_newton(problem: Problem, devices: Sequence[Any] | None) -> bool
     """Its steps need one fixed, smooth penalty for every refit, and a dense copy of X."""
     model, n, size = problem.model, problem.n_rows, problem.model.size
     is_fixed = problem.shares_columns and problem.spread is None
-    if not is_fixed or model.has_l1 or model.is_firth or (model.is_wide and not model.as_wide):
+    if not is_fixed or model.has_l1 or model.is_firth or model.is_too_wide:
         return False
     if not problem.is_dense:
         return n * model.width <= _MOST_MADE_DENSE and not (problem.levels or problem.by_products)
@@ -248,9 +246,7 @@ def _hessian_to_share(start: Solved) -> np.ndarray | None:
     The penalty must hold every slope, since BFGS could not show that a refit is separated.
     """
     problem, model, hessian = start.problem, start.problem.model, start.end.here.hessian
-    is_held = (
-        model.has_l1 or problem.spread is not None
-    ) and model.unpenalised.sum() <= model.intercept
+    is_held = (model.has_l1 or problem.spread is not None) and model.penalises_every_slope
     is_tall = model.size >= 30 and problem.n_rows >= max(12 * model.size, 2000)
     is_plain = problem.shares_columns and model.is_convex and isinstance(hessian, np.ndarray)
     return hessian if is_held and is_tall and is_plain else None

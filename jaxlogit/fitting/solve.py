@@ -226,7 +226,7 @@ def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
     """
     converged, hessian = end.status == Status.CONVERGED.value, end.here.hessian
     if hessian is None:
-        return converged & (model.unpenalised.sum() <= model.intercept)
+        return converged & model.penalises_every_slope
     loose = free & model.by_coefficient(model.unpenalised)  # a penalty holds the others in place
     if not loose.any():
         return converged
@@ -319,6 +319,6 @@ def _head_start(
     pilot = run_newton(problem.on(rank.sample_rows(problem.blocks, size)), theta, 10, tolerance=0.1)
     if not is_proven(problem.model, problem.free, pilot):
         return theta
-    if not isinstance(problem.blocks, tuple):  # reading a stream costs more than its Hessian
+    if not problem.is_in_memory:  # reading a stream costs more than its Hessian
         return pilot.coef
     return run_newton(problem, pilot.coef, 25, 2 * tolerance, pilot.here.hessian).coef

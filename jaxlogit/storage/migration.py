@@ -133,7 +133,7 @@ def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **k
     parts = {name: getattr(setup, name) for name in same}
     problem = Problem(model, free=np.ravel(setup.free)[order], **parts)
     theta = np.ravel(theta)[order]
-    if isinstance(problem.blocks, tuple):
+    if problem.is_in_memory:
         here = expand_at(problem.objective, theta, 1 if problem.by_products else 2)
     else:  # The files may be gone, and the model must open all the same.
         hessian = None if hessian is None else np.asarray(hessian)[np.ix_(order, order)]
