@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from jaxlogit.api.report import Report, number
+from jaxlogit.reports.report import Report, number
 
 LABELS = [
     "<script>alert(1)</script>",

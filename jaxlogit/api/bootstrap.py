@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import options, resamples
-from jaxlogit.api.debiased import debiased
-from jaxlogit.api.estimands import Effects
-from jaxlogit.api.report import Report
-from jaxlogit.api.resamples import Recipe, count_endings, on_population
-from jaxlogit.api.summary import summarise
+from jaxlogit.api.effects import Effects
+from jaxlogit.checks import require_choice, require_level
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.inference import covariance, effects, expansion, intervals
+from jaxlogit.inference.covariance import sandwich
+from jaxlogit.inference.effects import estimands
 from jaxlogit.inference.influence import weight_derivative
-from jaxlogit.inference.schemes import Population
+from jaxlogit.inference.resamples import expansion, intervals, plans
+from jaxlogit.inference.resamples.debiased import debiased
+from jaxlogit.inference.resamples.plans import Recipe, count_endings, on_population
+from jaxlogit.inference.resamples.schemes import Population
+from jaxlogit.reports.report import Report
+from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches
@@ -171,7 +173,7 @@ class Bootstrap(Effects):
         return weight_derivative(on_population(self._fitted, self._group))
 
     @functools.cached_property
-    def _sandwiches(self) -> covariance.Corrected | None:
+    def _sandwiches(self) -> sandwich.Corrected | None:
         """None where BCa covers as it is: for counts of observations that weigh the same."""
         fitted, group = self._fitted, self._group
         is_sampled = fitted.estimate.sample.weight_kind == "sampling"
@@ -182,9 +184,9 @@ class Bootstrap(Effects):
         return expansion.sandwiches(on_population(fitted, group), group, is_sampled)
 
     def _method(self, method: str | None, level: float) -> str:
-        options.require_level(level)
+        require_level(level)
         choices = intervals.METHODS + ("debiased",) * self._fitted.model.is_shrunk
-        options.require_choice(self._default if method is None else method, "method", choices)
+        require_choice(self._default if method is None else method, "method", choices)
         if method in (None, "debiased") and self._refusal:
             raise DataError(self._refusal)
         return method or self._default
@@ -201,22 +203,26 @@ class Bootstrap(Effects):
         return intervals.interval(self._draws, estimates, level, method, 0 * estimates)
 
     def _infer(
-        self, estimand: effects.Estimand, method: str | None, level: float, rows_vary: bool = False
+        self,
+        estimand: estimands.Estimand,
+        method: str | None,
+        level: float,
+        rows_vary: bool = False,
     ) -> pd.DataFrame:
         fitted, method = self._fitted, self._method(method, level)
         if method == "debiased":
             assert not isinstance(self._debiased, str)
             return self._debiased._infer(estimand, "wald", level, rows_vary)
-        value, slopes, by_row = effects.linearised(estimand, fitted.estimate.coef, rows_vary)
+        value, slopes, by_row = estimands.linearised(estimand, fitted.estimate.coef, rows_vary)
         require_memory(
             24.0 * value.size * self.n_resamples, "these intervals", "Ask for fewer at a time."
         )
         shares = direct = None
         if by_row is not None and self._recipe is not None:
-            shares = resamples.row_shares(fitted, self._group, self._recipe)
+            shares = plans.row_shares(fitted, self._group, self._recipe)
             if method == "bca" and self._recipe.kind != "parametric":
-                direct = resamples.effects_on_population(fitted, self._group, by_row)
-        draws = effects.resampled_values(estimand, self._refits, shares)
+                direct = plans.effects_on_population(fitted, self._group, by_row)
+        draws = estimands.resampled_values(estimand, self._refits, shares)
         unbounded, known = np.isinf(draws).any(axis=0), np.ma.masked_invalid(draws)
         se = np.where(unbounded, np.inf, np.ma.filled(known.std(axis=0, ddof=1), np.nan))
         if method == "bca":

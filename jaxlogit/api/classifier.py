@@ -19,6 +19,7 @@ from jaxlogit.fitting import hessian_free
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.specification import specify
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -60,7 +61,7 @@ def attempt(
             f"{task.n_classes} classes. Use loss='logistic', or OneVsRestClassifier."
         )
     penalty = ElasticNet(task.alpha, task.l1_ratio) if task.l1_ratio else L2(task.alpha)
-    model = options.specify(dataset, family, penalty)
+    model = specify(dataset, family, penalty)
     options.check_solver(Solver(method), model, dataset)
     solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
     solved = hessian_free.solve(model, dataset.blocks, solver, start, is_final=True)

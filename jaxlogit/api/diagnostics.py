@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import resamples
-from jaxlogit.api.fitted import Fitted
-from jaxlogit.api.prediction import row_index
 from jaxlogit.data.chunks import split_trials, sum_by, weights_of
 from jaxlogit.errors import DataError
 from jaxlogit.inference import influence
-from jaxlogit.inference.schemes import Population
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.prediction import row_index
+from jaxlogit.inference.resamples import plans
+from jaxlogit.inference.resamples.schemes import Population
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +63,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
     labelled = functools.partial(pd.DataFrame, index=index, columns=fitted.model.index)
 
     rates = influence.weight_derivatives(
-        resamples.on_population(fitted, group), fitted.model.functionals
+        plans.on_population(fitted, group), fitted.model.functionals
     )
     effects = labelled(sum_by(source, rates * group.copy_weights[:, None], n) + fitted.blank)
 
@@ -75,8 +75,8 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
                 np.maximum(group.counts - (np.arange(n) == np.array(numbers)[:, None]), 0)
             )
 
-        plan = resamples.Plan(group, without, n, "leave one out")
-        refits = resamples.run(fitted, plan, variation=1 / group.counts.sum())
+        plan = plans.Plan(group, without, n, "leave one out")
+        refits = plans.run(fitted, plan, variation=1 / group.counts.sum())
         refitted = labelled(refits.linear(fitted.model.reported) + fitted.blank)
     if model.family.has_expected_information and model.family.has_event and not model.is_shrunk:
         is_sampled = fitted.estimate.sample.weight_kind == "sampling"

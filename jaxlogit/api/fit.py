@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.api import options
-from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
 from jaxlogit.api.structure import Likelihood
 from jaxlogit.core.drivers import Solver
@@ -25,7 +24,10 @@ from jaxlogit.fitting.joint import JointProblem, set_up_any
 from jaxlogit.fitting.limits import Limit
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, solve
-from jaxlogit.inference.estimate import Estimate
+from jaxlogit.fitting.specification import specify
+from jaxlogit.inference.covariance.kinds import covariance_kind
+from jaxlogit.inference.estimates import Estimate
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
@@ -114,8 +116,8 @@ def fit(
         cluster=cluster,
         **likelihood.reading(is_newton and isinstance(penalty, Shrinkage | None)),
     )
-    specified = options.specify(dataset, likelihood.family(dataset), penalty)
-    kind = options.covariance_kind(cov, specified, dataset)
+    specified = specify(dataset, likelihood.family(dataset), penalty)
+    kind = covariance_kind(cov, specified, dataset)
     method = Solver(solver, batch_size, max_steps, tol, seed)
     options.check_solver(method, specified, dataset)
     if devices is not None:

@@ -9,18 +9,20 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
-from jaxlogit.api.labels import Labels
-from jaxlogit.api.resamples import count_endings
+from jaxlogit.checks import require_level
 from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import take, weights_of
+from jaxlogit.data.chunks import require_dense, take, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.lookup import family_of
+from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import wald
+from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.stacked import solve_stacked
+from jaxlogit.reports.labels import Labels
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches, in_threads
@@ -54,7 +56,7 @@ class Fits(Stored):
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """Wald intervals. The result's `["lower"]` and `["upper"]` are each shaped as `coef`."""
         self._require_wald(method)
-        options.require_level(level)
+        require_level(level)
         coef = self.coef
         limits = wald.limits(coef.to_numpy(), self.se.to_numpy(), np.asarray(self._df), level)
         sides = (pd.DataFrame(limits[..., j], coef.index, coef.columns) for j in (0, 1))
@@ -133,7 +135,7 @@ def fit_many(
         dataset, index, members = _stacked(model, data, labels, per_row)
     else:
         dataset, index, members = _grouped(model, data, by, labels | per_row)
-    specified = options.specify(dataset, family, penalty)
+    specified = specify(dataset, family, penalty)
     if specified.is_wide:
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
 
@@ -200,7 +202,7 @@ def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.I
 
 def _grouped(model: Any, data: Any, by: Any, keywords: dict) -> tuple[Dataset, pd.Index, Iterator]:
     dataset = prepare(model, data, also_required=[by] if isinstance(by, str) else [], **keywords)
-    options.require_dense(dataset, "fit_many")
+    require_dense(dataset, "fit_many")
     block: Block = next(iter(dataset.blocks))
     codes, names = pd.factorize(
         column_values(by, dataset.frame, dataset.n_rows, "by", kept=dataset.kept), sort=True

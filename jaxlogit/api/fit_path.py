@@ -9,10 +9,11 @@ import pandas as pd
 from jaxlogit.api import options
 from jaxlogit.api.fit import finish, require_estimate
 from jaxlogit.api.result import Fit
+from jaxlogit.checks import require_choice, require_count, require_fraction
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import L1, L2, ElasticNet
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import single_trials, split_trials, take, weights_of
+from jaxlogit.data.chunks import require_in_memory, single_trials, split_trials, take, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
@@ -21,6 +22,7 @@ from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting import folds, hessian_free, path
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.specification import per_column, specify
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches, in_threads
@@ -93,9 +95,9 @@ def fit_path(
     >>> float(path.fit.coef["skin"])
     0.0
     """
-    options.require_choice(score, "score", SCORES)
-    options.require_choice(rule, "rule", ("best", "1se"))
-    options.require_count(seed, "seed", least=0)
+    require_choice(score, "score", SCORES)
+    require_choice(rule, "rule", ("best", "1se"))
+    require_count(seed, "seed", least=0)
     if cv is None and (groups is not None or (score, rule, seed) != ("log_loss", "best", 0)):
         raise DataError("groups, score, rule and seed are for cross-validation, but cv is None.")
     family = family_of(loss)
@@ -116,8 +118,8 @@ def fit_path(
         needs={"may_be_sparse": True},
         also_required=[value for value in (groups, cv) if isinstance(value, str)],
     )
-    options.require_in_memory(dataset, "fit_path")
-    factors = options.per_column(factors, dataset, "factors")
+    require_in_memory(dataset, "fit_path")
+    factors = per_column(factors, dataset, "factors")
     if not factors.any():
         raise DataError("No term is penalised, so there is no path. Use jl.fit.")
 
@@ -127,7 +129,7 @@ def fit_path(
         return ElasticNet(alpha * by_term, l1_ratio, standardize)
 
     blocks = single_trials(dataset.blocks)
-    specified = options.specify(dataset, family, penalty(1))
+    specified = specify(dataset, family, penalty(1))
     problem = set_up(replace(specified, penalty=L1(factors, standardize)), blocks)
     null = path.null_fit(problem)
     if isinstance(null, Solved):
@@ -162,7 +164,7 @@ def fit_path(
         alpha = best if rule == "best" else one_se
 
     alike = bool(np.all(factors[int(specified.intercept) :] == 1))
-    chosen = options.specify(dataset, family, penalty(alpha, 1.0) if alike else penalty(alpha))
+    chosen = specify(dataset, family, penalty(alpha, 1.0) if alike else penalty(alpha))
     start = coefs[np.argmax(alphas == alpha), 0]
     if groups is not None:
         dataset = _clustered(dataset, groups)
@@ -193,10 +195,10 @@ def _choose(alphas: np.ndarray, cost: np.ndarray, se: np.ndarray) -> tuple[float
 
 def _alphas(alphas: Any, min_ratio: float | None, largest: float, problem: Problem) -> np.ndarray:
     if np.ndim(alphas) == 0:
-        options.require_count(alphas, "alphas")
+        require_count(alphas, "alphas")
         if min_ratio is None:
             min_ratio = 0.01 if problem.n_rows <= len(problem.scale) else 1e-4
-        options.require_fraction(min_ratio, "min_ratio")
+        require_fraction(min_ratio, "min_ratio")
         if not largest > 1e-300:
             raise DataError(
                 "No penalised column is related to the outcome: every slope stays zero."
@@ -224,7 +226,7 @@ def _held_out(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.ndarray:
             raise DataError("cv already gives each row its fold, so leave out groups.")
         held_out = folds.from_labels(codes(cv, "cv"), weights_of(rows))
     else:
-        options.require_count(cv, "cv", least=2)
+        require_count(cv, "cv", least=2)
         together = rows.cluster if groups is None else codes(groups, "groups")
         counts = weights_of(rows) if dataset.weight_kind == "frequency" else trials
         generator = np.random.default_rng(seed)

@@ -9,18 +9,19 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
 from jaxlogit.data.chunks import spaced_rows, with_intercept
 from jaxlogit.data.further import JointDesign
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.joint import Joint
-from jaxlogit.inference import imputations, wald
-from jaxlogit.inference.between_groups import BetweenGroups
-from jaxlogit.inference.effects import Estimand
-from jaxlogit.inference.imputations import BarnardRubin
-from jaxlogit.inference.satterthwaite import Satterthwaite
+from jaxlogit.inference import wald
+from jaxlogit.inference.covariance import imputations
+from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.imputations import BarnardRubin
+from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.effects.estimands import Estimand
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.precision import in_float64
 
 

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import diagnostics, options, prediction, resamples, wald_tests
-from jaxlogit.api import likelihood_tests as likelihood
-from jaxlogit.api import optimism as validation
+from jaxlogit.api import diagnostics
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.estimands import Effects
-from jaxlogit.api.report import Report
-from jaxlogit.api.scales import labels
-from jaxlogit.api.summary import summarise
+from jaxlogit.api.effects import Effects
+from jaxlogit.checks import require_level
 from jaxlogit.errors import DataError
-from jaxlogit.inference import wald
-from jaxlogit.inference.effects import Estimand, Linear, linearised, row_shares
-from jaxlogit.inference.row_means import with_sampled_rows
+from jaxlogit.evaluation import optimism as validation
+from jaxlogit.inference import prediction, wald, wald_tests
+from jaxlogit.inference.effects.estimands import Estimand, Linear, linearised, row_shares
+from jaxlogit.inference.effects.row_means import with_sampled_rows
+from jaxlogit.inference.effects.scales import labels
+from jaxlogit.inference.likelihood import ratio_tests as likelihood
+from jaxlogit.inference.resamples import plans
+from jaxlogit.reports.report import Report
+from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -117,7 +119,7 @@ class Fit(Effects):
                 f"method must be 'wald' or 'profile', not {method!r}. "
                 "Percentile, basic and BCa intervals come from fit.bootstrap()."
             )
-        options.require_level(level)
+        require_level(level)
         chosen, limits = fitted.chosen(terms), bounds * np.nan
         profiled = chosen & (likelihood.profiled(fitted) if method is None else method == "profile")
         if (chosen & ~profiled).any():
@@ -224,11 +226,11 @@ class Fit(Effects):
         fitted = self._fitted
         if indices is None:
             count = 2000 if n_resamples is None else n_resamples
-            plan = resamples.drawn(fitted, count, seed, kind, strata, cluster)
+            plan = plans.drawn(fitted, count, seed, kind, strata, cluster)
         else:
-            resamples.require_only_indices(n_resamples, seed, kind, strata, cluster)
-            plan = resamples.given(fitted.rows("The bootstrap"), indices)
-        refits = resamples.run(fitted, plan, batch_size, devices)
+            plans.require_only_indices(n_resamples, seed, kind, strata, cluster)
+            plan = plans.given(fitted.rows("The bootstrap"), indices)
+        refits = plans.run(fitted, plan, batch_size, devices)
         return Bootstrap(fitted, self, plan.group, refits, plan.scheme, plan.recipe)
 
     @in_float64
@@ -299,7 +301,7 @@ class Fit(Effects):
                 f"A fit gives 'wald' intervals here, not {method!r}. A linear contrast has a "
                 "'profile' too, and the others need fit.bootstrap()."
             )
-        options.require_level(level)
+        require_level(level)
         value, slopes, by_row = linearised(estimand, estimate.coef, rows_vary)
         se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
         if by_row is not None:

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import options, resamples
-from jaxlogit.api.report import Report, interval, number
 from jaxlogit.api.result import Fit
+from jaxlogit.checks import require_choice, require_count, require_level
 from jaxlogit.core.status import Status
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, DataWarning, SeparationError, warn
-from jaxlogit.inference import expansion, intervals, schemes
+from jaxlogit.inference.resamples import expansion, intervals, plans, schemes
+from jaxlogit.reports.report import Report, interval, number
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches
@@ -43,7 +43,7 @@ class Resampled(Stored):
 
     @property
     def counts(self) -> dict[str, int]:
-        return resamples.count_endings(self.status)
+        return plans.count_endings(self.status)
 
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """By "bca" (the default), "percentile" or "basic"."""
@@ -72,8 +72,8 @@ class Resampled(Stored):
         return pd.DataFrame(values, self.estimate.index, pd.Index(["lower", "upper"]))
 
     def _interval(self, method: str | None, level: float) -> intervals.Interval:
-        options.require_level(level)
-        options.require_choice(method := method or "bca", "method", intervals.METHODS)
+        require_level(level)
+        require_choice(method := method or "bca", "method", intervals.METHODS)
         draws, estimates = self.values.to_numpy(), self.estimate.to_numpy()
         is_bayesian = self.scheme.startswith("bayesian")
         found = intervals.interval(draws, estimates, level, method, self._shape[0], is_bayesian)
@@ -177,18 +177,18 @@ def _plan(
     kind: str,
     strata: Any,
     cluster: Any,
-) -> resamples.Plan:
+) -> plans.Plan:
     n, frame = len(data), data if isinstance(data, pd.DataFrame) else None
     if n < 2:
         raise DataError("The bootstrap needs two rows or more.")
     block = Block(np.arange(n)[:, None] * 1.0, np.zeros(n))
     if indices is not None:
-        resamples.require_only_indices(n_resamples, seed, kind, strata, cluster)
-        return resamples.given(block, indices)
+        plans.require_only_indices(n_resamples, seed, kind, strata, cluster)
+        return plans.given(block, indices)
     count = 2000 if n_resamples is None else n_resamples
-    options.require_count(count, "n_resamples")
-    options.require_count(seed, "seed", least=0)
-    options.require_choice(kind, "kind", ("cases", "bayesian"))
+    require_count(count, "n_resamples")
+    require_count(seed, "seed", least=0)
+    require_choice(kind, "kind", ("cases", "bayesian"))
 
     def labels(values: Any, role: str) -> np.ndarray | None:
         values = crossed(values, frame, role) if names_columns(values, frame) else values
@@ -198,9 +198,7 @@ def _plan(
     if group.strata is not None and np.bincount(group.strata).min() < 2:
         raise DataError("A stratum with one cluster or row never varies. Merge it with another.")
     draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
-    return resamples.Plan(
-        group, draw(group, seed), count, resamples.scheme_name(kind, strata, cluster)
-    )
+    return plans.Plan(group, draw(group, seed), count, plans.scheme_name(kind, strata, cluster))
 
 
 def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:

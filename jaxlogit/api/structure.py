@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.api import options
+from jaxlogit.checks import require_count
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import single_trials, weights_of
+from jaxlogit.data.chunks import require_dense, single_trials, weights_of
 from jaxlogit.data.further import JointDesign, main_design
+from jaxlogit.data.groups import require_nested
 from jaxlogit.errors import DataError
 from jaxlogit.families import lookup
 from jaxlogit.families.family import Family
@@ -111,7 +112,7 @@ class Likelihood:
         if is_binary and not (further or within or self.fixed):
             return None
 
-        options.require_dense(dataset, "This model")
+        require_dense(dataset, "This model")
         block: Block = next(iter(single_trials(dataset.blocks)))
         if within:
             _check_groups(dataset, block, effects)
@@ -161,7 +162,7 @@ class Likelihood:
 def _check_nodes(nodes: Any, effects: int) -> None:
     if not effects:
         raise DataError("nodes= is for random effects, as in 'y ~ x + (1 | group)'.")
-    options.require_count(nodes, "nodes")
+    require_count(nodes, "nodes")
     if nodes > (most := min(int(_MOST_NODES ** (1 / effects)), 300)):
         raise DataError(f"nodes can be at most {most} here. Leave it out to have it chosen.")
 
@@ -178,7 +179,7 @@ def _check_groups(dataset: Dataset, block: Block, effects: int) -> None:
             "survey does. Leave out the survey's design, or fit the rows with cluster=."
         )
     if block.cluster is not None:
-        options.require_nested(block, block.cluster, "cluster")
+        require_nested(block, block.cluster, "cluster")
 
 
 def _examples(block: Block) -> tuple[float, ...]:

@@ -10,14 +10,9 @@ import pandas as pd
 
 from jaxlogit.api import options
 from jaxlogit.api.fit import finish, fit
-from jaxlogit.api.fitted import Fitted
-from jaxlogit.api.labels import Labels
-from jaxlogit.api.report import Report, interval, number, p_value
 from jaxlogit.api.result import Fit
-from jaxlogit.api.scales import checked_units
 from jaxlogit.api.structure import Likelihood
-from jaxlogit.api.summary import describe_errors, describe_outcome, describe_rows
-from jaxlogit.api.wald_tests import joint_tests_of
+from jaxlogit.checks import require_choice, require_level
 from jaxlogit.core.penalties import Firth
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.further import JointDesign, main_design
@@ -25,7 +20,14 @@ from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.fitting.joint import set_up_any
 from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.specification import named_penalty, specify
+from jaxlogit.inference.effects.scales import checked_units
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing, nearest
+from jaxlogit.reports.labels import Labels
+from jaxlogit.reports.report import Report, interval, number, p_value
+from jaxlogit.reports.summary import describe_errors, describe_outcome, describe_rows
 from jaxlogit.runtime.precision import in_float64
 
 _FIGURES = ("odds_ratio", "lower", "upper", "p")
@@ -85,12 +87,12 @@ def odds_ratio_table(
     """
     if not isinstance(formula, str):
         raise DataError("The table needs a formula first, as in ('y ~ age + sex', data).")
-    if penalty is not None and not isinstance(options.named_penalty(penalty), Firth):
+    if penalty is not None and not isinstance(named_penalty(penalty), Firth):
         raise DataError("The table takes no penalty but jl.Firth(): others have no valid errors.")
     method = ("wald" if penalty is None else "profile") if method is None else method
-    options.require_choice(method, "method", ("wald", "profile"))
-    options.require_choice(loss, "loss", ("logistic", "conditional", "ordinal"))
-    options.require_level(level)
+    require_choice(method, "method", ("wald", "profile"))
+    require_choice(loss, "loss", ("logistic", "conditional", "ordinal"))
+    require_level(level)
     try:
         whole = fit(
             formula,
@@ -261,7 +263,7 @@ def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
     data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
     within = data.within if whole.family.given == "conditional" else None
     family = Likelihood(whole.family.given, within=within).family(data)
-    problem = set_up_any(options.specify(data, family, whole.penalty), single_trials(blocks))
+    problem = set_up_any(specify(data, family, whole.penalty), single_trials(blocks))
     return finish(data, solve(problem), fitted.estimate.cov_kind)
 
 

@@ -29,7 +29,7 @@ def check_plot(request: Request) -> None:
 
 
 def draw(request: Request, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
-    from jaxlogit.plots import forest
+    from jaxlogit.plots.intervals import forest
 
     _pyplot()
     methods: dict[str, Any] = {"method": request.fit_method}
@@ -40,7 +40,8 @@ def draw(request: Request, result: Any, per: Mapping[str, float], wording: dict[
 
 
 def draw_evaluation(request: Request, result: Any) -> None:
-    from jaxlogit.plots import calibration, decision_curve, roc
+    from jaxlogit.evaluation.thresholds import decision_curve, roc
+    from jaxlogit.plots.evaluation import calibration
 
     figure, axes = _pyplot().subplots(1, 3, figsize=(12.5, 4.2), layout="constrained")
     for plot, ax in zip((calibration, roc, decision_curve), axes, strict=True):

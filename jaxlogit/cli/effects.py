@@ -6,16 +6,16 @@ from typing import Any
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.fit_many import Fits
-from jaxlogit.api.labels import Labels
-from jaxlogit.api.report import Report, number, p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.cli import inputs
 from jaxlogit.cli.request import Request, UsageError
 from jaxlogit.cli.streams import decoded
 from jaxlogit.errors import DataError
+from jaxlogit.inference.effects.counterfactuals import FittedRows
 from jaxlogit.names import listing, match_case
+from jaxlogit.reports.labels import Labels
+from jaxlogit.reports.report import Report, number, p_value
 
 
 def tables(request: Request, source: Fit | Bootstrap, data: pd.DataFrame) -> dict[str, Report]:

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.likelihood_tests import has_null_model
-from jaxlogit.api.report import Report, as_csv, number
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.request import Request
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.result import Evaluation
+from jaxlogit.inference.likelihood.ratio_tests import has_null_model
+from jaxlogit.reports.report import Report, as_csv, number
 
 
 def render(report: Report, format: str) -> str:

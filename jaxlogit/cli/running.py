@@ -9,9 +9,7 @@ import pandas as pd
 
 from jaxlogit.api.fit import fit
 from jaxlogit.api.fit_many import fit_many
-from jaxlogit.api.labels import Labels
 from jaxlogit.api.pool import pool
-from jaxlogit.api.prediction import offset_columns, predictors
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import effects, inputs, output
@@ -23,7 +21,9 @@ from jaxlogit.data.frames import column_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
+from jaxlogit.inference.prediction import offset_columns, predictors
 from jaxlogit.names import listing, match_name, nearest
+from jaxlogit.reports.labels import Labels
 
 
 def run_fit(request: Request) -> None:

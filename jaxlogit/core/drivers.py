@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.core import first_order, newton
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.implicit import as_solution
 from jaxlogit.core.objective import Objective, Rows, expand, l1_value, row_derivatives
+from jaxlogit.core.solvers import first_order, newton
 from jaxlogit.core.status import RUNNING, Status
 from jaxlogit.core.whitening import for_each_predictor, whiten
 

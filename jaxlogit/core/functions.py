@@ -14,7 +14,7 @@ from jaxlogit.core.drivers import Solution, Solver, Trace
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.objective import Objective, Rows, expand
-from jaxlogit.core.whole import Model
+from jaxlogit.core.traced_objective import Model
 from jaxlogit.runtime.forks import refuse_forked_jax
 from jaxlogit.runtime.tiles import run_whole
 

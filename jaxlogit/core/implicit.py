@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.core import curvature, linear
+from jaxlogit.core import linear
 from jaxlogit.core.objective import Objective, expand
-from jaxlogit.core.proximal import in_model
+from jaxlogit.core.solvers import curvature
+from jaxlogit.core.solvers.proximal import in_model
 
 
 @jax.custom_jvp

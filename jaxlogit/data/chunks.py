@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.data.blocks import Block
+from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.resources import n_workers
 
@@ -141,3 +141,14 @@ def whole_numbers(
             f"{what} counts observations, so freq_weights must be whole numbers. {remedy}."
         )
     return whole.astype(np.int64)
+
+
+def require_in_memory(dataset: Dataset, what: str) -> None:
+    if not isinstance(dataset.blocks, tuple):
+        raise DataError(f"{what} needs the rows in memory. Load them with jl.read_table.")
+
+
+def require_dense(dataset: Dataset, what: str) -> None:
+    require_in_memory(dataset, what)
+    if is_sparse(next(iter(dataset.blocks)).X):
+        raise DataError(f"{what} needs a dense X. Pass X.toarray() if that fits in memory.")

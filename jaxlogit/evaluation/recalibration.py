@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import expit
 
-from jaxlogit.core import newton
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, Rows
+from jaxlogit.core.solvers import newton
 from jaxlogit.evaluation import scores
 from jaxlogit.families.lookup import family_of
 from jaxlogit.runtime.precision import in_float64

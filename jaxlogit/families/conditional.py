@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core import losses
-from jaxlogit.core.linked import Linked
+from jaxlogit.core.units.designs import Linked
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import single_trials, weights_of
 from jaxlogit.errors import DataError

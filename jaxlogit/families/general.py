@@ -12,8 +12,8 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jax.tree_util import Partial
 
-from jaxlogit.core.linked import Linked
 from jaxlogit.core.parameters import Parameter
+from jaxlogit.core.units.designs import Linked
 from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.chunks import weights_of
 from jaxlogit.errors import DataError

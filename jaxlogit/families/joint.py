@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from jax.tree_util import Partial
 
-from jaxlogit.core.linked import Run
 from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.parameters import Parameter
+from jaxlogit.core.units.designs import Run
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import weights_of, whole_numbers
 from jaxlogit.errors import DataError

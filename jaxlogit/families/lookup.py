@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from jaxlogit.core import losses
 from jaxlogit.core.likelihood import log_probabilities
-from jaxlogit.core.whole import ORDINAL
+from jaxlogit.core.traced_objective import ORDINAL
 from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.core.integrated import Integrated
 from jaxlogit.core.likelihood import log_probabilities
+from jaxlogit.core.units.quadrature import Integrated
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import sum_by, weights_of, with_intercept
 from jaxlogit.errors import DataError, SeparationError

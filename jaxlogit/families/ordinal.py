@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from scipy.special import logit, ndtri
 
 from jaxlogit.core import losses
-from jaxlogit.core.linked import Linked
+from jaxlogit.core.units.designs import Linked
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import sum_by, weights_of
 from jaxlogit.errors import DataError, warn

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.core import curvature, penalties
+from jaxlogit.core import penalties
+from jaxlogit.core.solvers import curvature
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import (
     Blocks,

@@ -4,11 +4,11 @@ import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.control import choose, dot, each
-from jaxlogit.core.curvature import add_diagonal
 from jaxlogit.core.losses import LOGISTIC
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, Rows
 from jaxlogit.core.penalties import Ridge
+from jaxlogit.core.solvers.curvature import add_diagonal
 
 
 def discriminant_start(objective: Objective, null: np.ndarray) -> np.ndarray:

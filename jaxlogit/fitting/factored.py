@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.core.bordered import Bordered, Split
 from jaxlogit.core.matrix import Dense, Matrix
+from jaxlogit.core.solvers.bordered import Bordered, Split
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, is_sparse, weights_of
 from jaxlogit.fitting.basis import Basis

@@ -10,12 +10,12 @@ from typing import cast
 
 import numpy as np
 
-from jaxlogit.core import curvature, newton
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.products import TooManyProducts, expand_by_products
+from jaxlogit.core.solvers import curvature, newton
+from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_by_products
 from jaxlogit.data.chunks import Blocks, is_sparse, spaced_rows
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, rows_of, set_up

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxlogit.core import curvature, newton
 from jaxlogit.core.objective import Objective, expand
+from jaxlogit.core.solvers import curvature, newton
 from jaxlogit.core.status import Status
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import is_unbounded, project

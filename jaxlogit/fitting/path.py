@@ -5,8 +5,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxlogit.core import newton
 from jaxlogit.core.penalties import Shrinkage
+from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import chosen_columns, take
 from jaxlogit.errors import ConvergenceError, SeparationError

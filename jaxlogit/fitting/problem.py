@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxlogit.core import penalties
-from jaxlogit.core.bordered import Split
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.objective import Objective, Rows, SmoothPenalty, with_blocks
+from jaxlogit.core.solvers.bordered import Split
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
 from jaxlogit.fitting.basis import Basis

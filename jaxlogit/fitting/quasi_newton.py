@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.control import each
-from jaxlogit.core.curvature import restrict
 from jaxlogit.core.matrix import Dense, block_gram
 from jaxlogit.core.objective import Rows, row_derivatives
+from jaxlogit.core.solvers.curvature import restrict
 from jaxlogit.fitting.problem import Problem, rows_of
 from jaxlogit.fitting.rank import triangle
 from jaxlogit.fitting.reweighting import TiledRows

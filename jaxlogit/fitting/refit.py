@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.core import curvature, newton
 from jaxlogit.core.control import select
 from jaxlogit.core.objective import Objective
+from jaxlogit.core.solvers import curvature, newton
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import take, weights_of
-from jaxlogit.fitting.cells import Cells
 from jaxlogit.fitting.divergence import Settled, settle
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
 from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.pure_levels import Cells
 from jaxlogit.fitting.quasi_newton import QuasiNewton
 from jaxlogit.fitting.reweighting import tile_shape
 from jaxlogit.fitting.separation import CLEAR

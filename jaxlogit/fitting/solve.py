@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxlogit.core import curvature, drivers, linear, newton, working_set
-from jaxlogit.core.bordered import Bordered
+from jaxlogit.core import drivers, linear
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivatives
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.products import expand_by_levels, expand_by_products
+from jaxlogit.core.solvers import curvature, newton, working_set
+from jaxlogit.core.solvers.bordered import Bordered
+from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_by_products
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, weights_of

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.core import firth, linear, penalties
-from jaxlogit.core.curvature import restrict
 from jaxlogit.core.objective import Objective, expand, row_derivatives
-from jaxlogit.core.proximal import in_model
+from jaxlogit.core.solvers.curvature import restrict
+from jaxlogit.core.solvers.proximal import in_model
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of, with_intercept
 from jaxlogit.families.joint import group_numbers
 from jaxlogit.fitting import by_row
 from jaxlogit.fitting.joint import JointProblem
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance import model_root
+from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.runtime.memory import require_memory
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxlogit.core import newton
 from jaxlogit.core.control import select
 from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective
+from jaxlogit.core.solvers import newton
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import split_trials, take, weights_of
 from jaxlogit.fitting.basis import Basis
@@ -15,7 +15,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import penalties_in, rows_of
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, is_proven
-from jaxlogit.inference import covariance
+from jaxlogit.inference.covariance import sandwich
 
 
 def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
@@ -48,8 +48,8 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
             if is_corrected:
-                trials = covariance.observations([kept], False, model.family.n_predictors)
-                root, _, found = covariance.corrected(settled.solved, trials, None, "CR2", None)
+                trials = sandwich.observations([kept], False, model.family.n_predictors)
+                root, _, found = sandwich.corrected(settled.solved, trials, None, "CR2", None)
                 se[i] = np.linalg.norm(model.reported(root), axis=0)
                 df[i] = found.df(model.functionals)
             else:
@@ -107,7 +107,7 @@ def _set_up(model: Model, batch: Block) -> tuple[Objective, Basis, np.ndarray]:
 def _errors(
     model: Model, objective: Objective, end: newton.State, basis: Basis, rows: Block
 ) -> np.ndarray:
-    root = covariance.model_root(model.family, objective, end)
+    root = sandwich.model_root(model.family, objective, end)
     if not model.family.is_likelihood:
-        root = covariance.sandwich_root(model.family, basis, [rows], end.coef, root)
+        root = sandwich.sandwich_root(model.family, basis, [rows], end.coef, root)
     return np.linalg.norm(model.reported(basis.to_user(root)), axis=-2)

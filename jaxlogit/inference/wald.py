@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, fdtrc, ndtr, stdtr
 
-from jaxlogit.inference.estimate import Estimate
-from jaxlogit.inference.intervals import critical_value
+from jaxlogit.inference.estimates import Estimate
+from jaxlogit.inference.resamples.intervals import critical_value
 
 
 class JointTest(NamedTuple):

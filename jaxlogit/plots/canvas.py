@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxlogit.api.report import printable
 from jaxlogit.errors import DataError
+from jaxlogit.reports.report import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

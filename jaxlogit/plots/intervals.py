@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.labels import Labels
-from jaxlogit.api.report import p_value
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
 from jaxlogit.plots import canvas
+from jaxlogit.reports.labels import Labels
+from jaxlogit.reports.report import p_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxlogit.api.counterfactuals import FittedRows
-from jaxlogit.api.estimands import Effects
-from jaxlogit.api.labels import Labels
+from jaxlogit.api.effects import Effects
 from jaxlogit.errors import DataError
+from jaxlogit.inference.effects.counterfactuals import FittedRows
 from jaxlogit.plots import canvas
+from jaxlogit.reports.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxlogit.api.fit_path import Path
-from jaxlogit.api.labels import Labels
 from jaxlogit.errors import DataError
 from jaxlogit.plots import canvas
+from jaxlogit.reports.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.labels import Labels
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing
 from jaxlogit.plots import canvas
 from jaxlogit.plots.scenarios import Scenarios
+from jaxlogit.reports.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

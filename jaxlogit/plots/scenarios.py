@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api.counterfactuals import FittedRows
 from jaxlogit.api.result import Fit
 from jaxlogit.data import frames
 from jaxlogit.errors import DataError
+from jaxlogit.inference.effects.counterfactuals import FittedRows
 
 
 class Scenarios(FittedRows):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.api.options import custom_penalty
 from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.lookup import family_of, structured_family
 from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.specification import custom_penalty
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage.values import newer
 

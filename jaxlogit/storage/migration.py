@@ -14,6 +14,8 @@ from typing import Any
 
 # Where the contents of each module went. None: its classes survive only as their attributes.
 _MOVED = {
+    "api.estimands": "api.effects",
+    "api.report": "reports.report",
     "data.arrays": "data.matrices",
     "data.dataset": "data.blocks",
     "data.design": "data.formulas.design",
@@ -26,24 +28,32 @@ _MOVED = {
     "data.response": "data.responses",
     "data.tables": "data.complete_rows",
     "inference.basis": "fitting.basis",
+    "inference.estimate": None,
     "inference.limits": None,
     "inference.rank": None,
     "inference.refit": None,
-    "inference.resampling": "inference.schemes",
+    "inference.resampling": "inference.resamples.schemes",
     "inference.rows": "data.chunks",
     "inference.separation": None,
     "inference.setup": None,
     "model": "api",
     "model.bootstrap": "api.bootstrap",
     "model.diagnostics": "api.diagnostics",
-    "model.effects": "api.estimands",
+    "model.effects": "api.effects",
     "model.fitted": None,
     "model.fitting": "api.fit",
     "model.many": "api.fit_many",
     "model.path": "api.fit_path",
-    "model.report": "api.report",
+    "model.report": "reports.report",
     "model.result": "api.result",
 }
+
+
+class _Fields(tuple):
+    """A NamedTuple of the time, as its values."""
+
+    def __new__(cls, *values: Any) -> "_Fields":
+        return super().__new__(cls, values)
 
 
 class _RetiredModules:
@@ -69,8 +79,9 @@ def _find(module: str, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
     if (module, name) == ("model.fitted", "_load"):
-        _divert_old_estimates()  # a pickle names this function before any of its arguments
         return _fitted
+    if module == "inference.estimate":
+        return _Fields
     if (home := _MOVED[module]) is None:
         return SimpleNamespace
     found = getattr(importlib.import_module(f"jaxlogit.{home}"), name)
@@ -91,16 +102,6 @@ def _turning_into(kind: Any) -> type:
     return Old
 
 
-def _divert_old_estimates() -> None:
-    """A tuple was then `inference.estimate.Estimate`, and today another class has that name."""
-    from jaxlogit.inference.estimate import Estimate
-
-    def new(cls: type, *parts: Any, **named: Any) -> Any:
-        return parts if parts and type(parts[0]) is SimpleNamespace else object.__new__(cls)
-
-    Estimate.__new__ = staticmethod(new)  # pyright: ignore[reportAttributeAccessIssue]
-
-
 def _order(model: Any) -> Any:
     """Coefficients went column after column, and now go predictor after predictor."""
     import numpy as np
@@ -117,14 +118,14 @@ def _fitted(version: int, state: dict[str, Any]) -> Any:
 def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **kept: Any) -> Any:
     import numpy as np
 
-    from jaxlogit.api.fitted import Fitted
-    from jaxlogit.api.options import specify
-    from jaxlogit.core.newton import State
     from jaxlogit.core.objective import Quadratic
+    from jaxlogit.core.solvers.newton import State
     from jaxlogit.families.lookup import family_of
     from jaxlogit.fitting.problem import Problem
     from jaxlogit.fitting.solve import Solved, expand_at
-    from jaxlogit.inference.estimate import Estimate
+    from jaxlogit.fitting.specification import specify
+    from jaxlogit.inference.estimates import Estimate
+    from jaxlogit.inference.fitted import Fitted
 
     setup, theta, value, hessian, status, n_steps, _ = found
     model = specify(dataset, family_of(loss), penalty)

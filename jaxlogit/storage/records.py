@@ -18,15 +18,14 @@ import numpy as np
 from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.fit_path import Path
-from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.pool import Pooled
-from jaxlogit.api.resamples import Recipe
 from jaxlogit.api.result import Fit
 from jaxlogit.api.statistic import Resampled
-from jaxlogit.core import losses, newton, penalties
-from jaxlogit.core.bordered import Bordered, Split
+from jaxlogit.core import losses, penalties
 from jaxlogit.core.objective import Quadratic
 from jaxlogit.core.parameters import Parameter
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.bordered import Bordered, Split
 from jaxlogit.data import blocks, chunks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
@@ -42,12 +41,14 @@ from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.between_groups import BetweenGroups
-from jaxlogit.inference.estimate import Estimate
-from jaxlogit.inference.imputations import BarnardRubin
-from jaxlogit.inference.leverage import Spectra
-from jaxlogit.inference.satterthwaite import Satterthwaite
-from jaxlogit.inference.schemes import Population
+from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.imputations import BarnardRubin
+from jaxlogit.inference.covariance.leverage import Spectra
+from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.estimates import Estimate
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.resamples.plans import Recipe
+from jaxlogit.inference.resamples.schemes import Population
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage import functions, trimming
 from jaxlogit.storage.values import VALUES, Form, form, newer

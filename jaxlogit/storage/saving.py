@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxlogit import __version__
-from jaxlogit.api.fitted import Fitted
 from jaxlogit.api.result import Fit
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import CustomPenalty
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.storage import records
 from jaxlogit.storage.syntax import allowed
 from jaxlogit.storage.values import Form, form

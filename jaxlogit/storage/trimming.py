@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api.fitted import Fitted
 from jaxlogit.data import snapshots
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import FormulaBlocks
 from jaxlogit.data.matrices import ArrayDesign
+from jaxlogit.inference.fitted import Fitted
 
 
 def within(value: Any, kind: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxlogit import losses
-from jaxlogit.inference.sampler import split_mix
+from jaxlogit.inference.resamples.sampler import split_mix
 
 
 def expit(z):

@@ -11,7 +11,7 @@ from support import BIRTHWT, simulate
 
 import jaxlogit as jl
 from jaxlogit.data.blocks import Block
-from jaxlogit.inference import schemes as resampling
+from jaxlogit.inference.resamples import schemes as resampling
 
 B, N = 4000, 12
 ROWS = Block(np.arange(N * 1.0)[:, None], np.arange(N) % 2.0)

@@ -7,7 +7,7 @@ from scipy.special import expit
 from support import R, simulate, textbook_newton
 
 import jaxlogit as jl
-from jaxlogit.inference.intervals import METHODS, interval
+from jaxlogit.inference.resamples.intervals import METHODS, interval
 
 
 def test_the_patients_of_the_lessons():

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from support import R, simulate, textbook_newton
 
 import jaxlogit as jl
-from jaxlogit.api import resamples
+from jaxlogit.inference.resamples import plans
 
 MEASURES = ("leverage", "cooks_distance", "deviance_residual", "pearson_residual")
 
@@ -83,7 +83,7 @@ def test_validation_of_birthwt_is_near_that_of_rms(birth_fit):
 def test_optimism_is_harrells(float64):
     X, y = simulate(189, 3)
     fit, gaps = jl.fit(X, y), []
-    counts = np.asarray(resamples.drawn(fit._fitted, 130, 0).weighting(range(130)), float)
+    counts = np.asarray(plans.drawn(fit._fitted, 130, 0).weighting(range(130)), float)
     for w in counts[:, :189]:
         coef, _ = textbook_newton(X, y, w)
         z = coef[0] + X @ coef[1:]

@@ -1,0 +1,182 @@
+"""The Newton step under an L1 penalty: the minimum of a quadratic plus Σ l1·|b|.
+
+While every coefficient keeps its sign, the penalty is linear and the minimum is one linear solve.
+So: guess the support, solve on it, drop what crosses zero, admit what wants to leave zero, and
+repeat. The model never rises, and the zeros are exact.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
+from jaxlogit.core.solvers import curvature
+
+
+class Lasso(NamedTuple):
+    """What a step depends on, apart from the Hessian. Each has an entry for every coefficient."""
+
+    coef: Array
+    gradient: Array
+    l1: Array
+    free: Array
+    scale: Array
+
+
+class _Search(NamedTuple):
+    point: Array
+    slope: Array  # of the quadratic, at `point`
+    support: Array
+    is_bold: Array  # until pruning the support has once led uphill
+    residual: Array  # how far `point` is from the minimum, as the length of its subgradient
+    rounds: Array
+
+
+class _Attempt(NamedTuple):
+    step: Array
+    is_true: Array
+    failed: Array
+    damping: Array  # for the next attempt
+
+
+def in_model(coef: Array, l1: Array, free: Array) -> Array:
+    """The free coefficients that the penalty does not hold at zero."""
+    return free & ((coef != 0) | (l1 == 0))
+
+
+def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
+    """The smallest subgradient of the penalised objective. It is zero exactly at the optimum."""
+    xp = namespace(coef)
+    return gradient + xp.where(
+        coef == 0, -xp.minimum(xp.maximum(gradient, -l1), l1), l1 * xp.sign(coef)
+    )
+
+
+def direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
+    """The step, and whether it is the true one: not damped, and not cut short.
+
+    A minimum needs positive curvature only on its support: outside, the penalty has its kink. So
+    the Hessian is damped only if the search meets a support without it.
+    """
+    lasso = Lasso(*curvature.for_each_member(hessian, *lasso))
+    xp, zero = namespace(lasso.coef), 0 * dot(lasso.gradient, lasso.coef)
+
+    def again(last: _Attempt, *_: Any) -> Array:
+        return last.failed & (last.damping < np.inf)
+
+    def attempt(last: _Attempt, hessian: Any, lasso: Lasso) -> _Attempt:
+        (coef, gradient, l1, free, scale), damping = lasso, last.damping
+        distance = _distance(curvature.diagonal(hessian), lasso)
+        extra = _lift(hessian, lasso, distance) + each(damping) * scale**2
+        step, finished = _search(curvature.add_diagonal(hessian, extra), lasso, distance)
+        promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
+        failed = ~(promised < np.finfo(coef.dtype).eps)
+        more = curvature.more_damping(damping, hessian, free, scale)
+        return _Attempt(step, finished & ~failed & (damping == 0), failed, more)
+
+    untried = _Attempt(xp.full_like(lasso.coef, np.nan), zero != 0, zero == 0, zero)
+    return repeat(again, attempt, untried, hessian, lasso)[:2]
+
+
+def _distance(diagonal: Array, lasso: Lasso) -> Array:
+    """Roughly how far the optimum is, from the steps that each coefficient would take alone."""
+    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    steps = abs(scale * steepest(coef, gradient, l1) / diagonal)
+    steps = xp.where(free & ~_is_flat(diagonal, scale), steps, 0)
+    return xp.minimum(steps.max(axis=-1) / (1 + abs(scale * coef).max(axis=-1)), 0.1)
+
+
+def _is_flat(diagonal: Array, scale: Array) -> Array:
+    return abs(diagonal) / scale**2 <= 4 * np.finfo(diagonal.dtype).tiny ** 0.5
+
+
+def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
+    """More curvature for penalised coefficients, which leaves the optimum where it is.
+
+    L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
+    the support can outgrow the rank, and conjugate gradients would then crawl. For them the lift is
+    therefore large far away. It fades with the subgradient, which keeps convergence quadratic.
+
+    Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
+    Nor do those whose penalty is lost in the rounding of their gradient.
+    """
+    (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
+    diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
+    far = distance * (0.1 if isinstance(hessian, curvature.Products) else 0)
+    share = each(xp.maximum(far, limits.eps ** (2 / 3)))
+    # A column that no row uses gets so little that one step takes it to zero.
+    least = xp.where(abs(coef) * scale**2 > l1 / 2, l1 / abs(2 * coef), scale**2)
+    extra = xp.where(_is_flat(diagonal, scale), least, share * diagonal)
+    penalised = l1 > 16 * limits.eps * abs(diagonal) / scale
+    return xp.where(penalised, extra, 0)
+
+
+def _search(hessian: Any, lasso: Lasso, distance: Array) -> tuple[Array, Array]:
+    """The step, and whether the search for it finished. It is NaN where curvature fails."""
+    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    units = xp.where(free, abs(curvature.diagonal(hessian)) ** -0.5, 0)
+    violation = abs(steepest(coef, gradient, l1)) * units
+    rounding = 4 * np.finfo(coef.dtype).eps * _length(xp.minimum(l1, abs(gradient)) * units)
+    # Far from the optimum, the quadratic itself is only so accurate.
+    enough = (
+        xp.maximum(2 * curvature.accuracy(hessian), xp.minimum(30 * distance, 0.3))
+        * _length(violation)
+        + rounding
+    )
+
+    def unfinished(search: _Search, enough: Array, *_: Any) -> Array:
+        return ((search.residual > enough) & (search.rounds < 200)) | (search.rounds == 0)
+
+    support = _admit(in_model(coef, l1, free), violation)
+    rounds = xp.zeros(coef.shape[:-1], np.int32)[()]
+    start = _Search(coef, gradient, support, rounds == 0, _length(violation), rounds)
+    end = repeat(unfinished, _improve, start, enough, hessian, l1, units, scale)
+    return end.point - coef, end.residual <= enough
+
+
+def _improve(
+    search: _Search, _: Array, hessian: Any, l1: Array, units: Array, scale: Array
+) -> _Search:
+    (point, slope, support, is_bold, _, rounds), xp = search, namespace(search.point)
+    pull = steepest(point, slope, l1)
+    signs, leaving = xp.sign(xp.where(point == 0, -pull, point)), xp.where(support, 0, -point)
+    is_pruned = (leaving != 0).any(axis=-1)
+    rest = pull if xp is np and not is_pruned.any() else pull + curvature.times(hessian, leaving)
+    direction = leaving - curvature.solve_within(hessian, rest, support, scale)
+    closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
+    reaches_zero = xp.where(closing, -point / direction, np.inf)
+    first = reaches_zero.min(axis=-1)
+
+    # A bold round drops all that cross zero. Stopping at the first is slow, but always downhill.
+    length = each(xp.where(is_bold, 1, xp.minimum(first, 1)))
+    dropped = reaches_zero <= length
+    move = xp.where(dropped, -point, length * direction)
+    mapped = curvature.times(hessian, move)
+    change, is_minimum = dot(move, pull + mapped / 2), first > 1
+    is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
+    point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
+
+    support = choose(is_minimum & is_uphill, support | (point != 0), support & ~dropped)
+    violation = abs(steepest(point, slope, l1)) * units
+    residual, inside = _length(violation), _length(xp.where(support, violation, 0))
+    # Clipping cost little, and there is more to gain outside the support than within it.
+    is_near = (change < 0.45 * dot(direction, pull)) & ~is_pruned & (residual**2 > 2 * inside**2)
+    support = choose(is_minimum | is_near, _admit(support, violation), support)
+    return _Search(
+        point, slope, support, choose(is_minimum, ~is_uphill, is_bold), residual, rounds + 1
+    )
+
+
+def _admit(support: Array, violation: Array) -> Array:
+    """The support at most doubles, so that it seldom outgrows the rank of a wide X."""
+    xp, size = namespace(violation), support.shape[-1]
+    outside = xp.where(support, 0, violation)
+    if xp is np and np.count_nonzero(outside, axis=-1).max() <= 16:
+        return support | (outside > 0)
+    room = xp.minimum(xp.maximum(support.sum(axis=-1, keepdims=True), 16), size)
+    least = xp.take_along_axis(xp.sort(outside, axis=-1), size - room, axis=-1)
+    return support | ((outside > 0) & (outside >= least))
+
+
+def _length(vectors: Array) -> Array:
+    return dot(vectors, vectors) ** 0.5

@@ -1,0 +1,154 @@
+"""From a data set, a family and the `penalty` option to a checked model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.checks import as_number
+from jaxlogit.core import penalties
+from jaxlogit.core.arguments import on_flat
+from jaxlogit.core.penalties import Firth, Shrinkage
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import require_dense
+from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
+from jaxlogit.families.traits import traced
+from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.names import listing, position
+from jaxlogit.runtime.memory import require_memory
+
+
+def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
+    design, family = dataset.design, family.of(dataset.outcome)
+    unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
+    if family.layout is not None and (
+        isinstance(penalty, Firth) or getattr(penalty, "l1_ratio", 0)
+    ):
+        raise DataError(
+            "This model takes only smooth penalties: jl.L2(alpha), or a function of the "
+            "coefficients. L1 and Firth's are for binary and softmax models with nothing fixed."
+        )
+    if isinstance(penalty, Shrinkage):
+        alpha = per_column(penalty.alpha, dataset, "alpha")
+        alpha[_without_slope(family)] = 0
+        if not 0 <= as_number(penalty.l1_ratio) <= 1:
+            raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
+        unpenalised, note = alpha == 0, _describe(penalty)
+        penalty = replace(penalty, alpha=alpha) if alpha.any() else None
+    elif isinstance(penalty, Firth):
+        if not family.is_likelihood or dataset.weight_kind == "sampling":
+            raise DataError(
+                "Firth's penalty corrects a likelihood, so it works neither with sampling_weights "
+                "nor with a loss that is not one. Use jl.L2(alpha)."
+            )
+        require_dense(dataset, "Firth's penalty")
+        note = "Firth, with penalised likelihood-ratio p-values"
+    elif callable(penalty) and not isinstance(penalty, type):
+        (penalty, unpenalised), note = custom_penalty(penalty, family, len(design.names)), "custom"
+    elif penalty is not None:
+        raise DataError(
+            "penalty must be jl.L2(alpha), jl.L1(alpha), jl.ElasticNet(alpha, l1_ratio), "
+            f"jl.Firth() or a function of the coefficients, not {penalty!r}."
+        )
+    offset = (dataset.has_offset, dataset.offset_column)
+    model = Model(family, design, unpenalised, penalty, note, dataset.formula, *offset)
+
+    dense = int(unpenalised.sum()) * family.n_predictors if model.is_wide else model.size
+    remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
+    need = 80.0 * dense**2 + 24.0 * dense**3 * model.is_firth
+    require_memory(need, f"the Hessian of {dense:,} coefficients", remedy)
+    if model.is_wide and not isinstance(dataset.blocks, tuple):
+        require_memory(
+            8.0 * dataset.n_rows * model.width,
+            "a penalised fit with over 1,500 coefficients holds its rows in memory, and this one",
+            "Use fewer columns, or pass a sparse matrix.",
+        )
+    return model
+
+
+def named_penalty(penalty: Any) -> Any:
+    """Firth's is the one that has no setting, so its name is enough."""
+    return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
+
+
+def _without_slope(family: Family) -> list[int]:
+    """The columns of further intercepts, single parameters and random effects."""
+    layout = family.layout
+    if layout is None:
+        return []
+    further = [
+        j
+        for j, name in zip(layout.columns, layout.names, strict=True)
+        if name.endswith(":Intercept")
+    ]
+    return [*further, *layout.columns[layout.curved]]
+
+
+def _describe(penalty: Shrinkage) -> str:
+    by_term = np.ndim(penalty.alpha) or isinstance(penalty.alpha, Mapping)
+    alpha = "alpha by term" if by_term else f"alpha = {np.asarray(penalty.alpha, float):g}"
+    ratio = f", l1_ratio = {penalty.l1_ratio:g}" if 0 < penalty.l1_ratio < 1 else ""
+    return f"{type(penalty).__name__}, {alpha}{ratio}" + ", standardised" * penalty.standardize
+
+
+def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
+    """One number, one for each slope, or a mapping by term. What is not given gets zero."""
+    names, first = dataset.design.names, int(dataset.design.intercept)
+    spread = np.zeros(len(names))
+    try:
+        if isinstance(values, Mapping | pd.Series):
+            for name, value in values.items():
+                spread[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = value
+        elif np.ndim(values) == 0 or np.shape(values) == (len(names) - first,):
+            spread[first:] = values
+        elif np.shape(values) == (len(names),):
+            spread[:] = values
+        else:
+            raise DataError(
+                f"{role} has {np.size(values)} values, but there are {len(names) - first} slopes: "
+                f"{listing(names[first:])}."
+            )
+    except DataError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{role} must be made of numbers, not {values!r}.") from error
+    if not np.all(np.isfinite(spread) & (spread >= 0)):
+        raise DataError(f"{role} must be finite and not negative, but it is {values!r}.")
+    if first and spread[0]:
+        raise DataError(f"The intercept is never penalised, so its {role} must be 0.")
+    return spread
+
+
+def custom_penalty(penalty: Any, family: Family, width: int) -> tuple[CustomPenalty, np.ndarray]:
+    """The function as it is now, and the columns that it leaves free."""
+    shape = family.coef_shape(width)
+    function = on_flat(traced(penalty, "penalty", "(coef)", np.zeros(shape)), shape)
+    pattern = np.random.default_rng(0).normal(size=np.prod(shape))
+    points = np.outer([0.1, -1, 30], pattern)
+    if family.layout is not None:  # inside any bounds
+        (low, high), curved = family.layout.bounds.T, family.layout.curved
+        gap = np.minimum(high - low, 1) / 4
+        points[:, curved] = np.clip(points[:, curved], low + gap, high - gap)
+    values, slopes, _ = penalties.derivatives(function, points)
+    if not (np.isfinite(slopes).all() and np.isfinite(values).all()):
+        raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")
+    if family.layout is not None:
+        pulled = np.bincount(family.layout.columns, slopes.any(axis=0), width)
+        return CustomPenalty(penalty, function), pulled == 0
+    slopes = slopes.reshape(3, -1, width)
+    unpenalised, shifted = ~slopes.any(axis=(0, 1)), np.abs(slopes.sum(axis=1))
+    ignored = np.all(shifted <= 1e-13 * np.abs(slopes).sum(axis=1), axis=0)
+    if np.any(ignored & ~unpenalised):
+        raise DataError(
+            "This penalty ignores a shift of all classes, so the softmax has no unique minimum. "
+            "Add a term such as jnp.sum(coef.sum(axis=1) ** 2)."
+        )
+    return CustomPenalty(penalty, function), unpenalised
+
+
+def require_shared(model: Model, what: str) -> None:
+    if model.family.layout is not None:
+        raise DataError(f"{what} is for binary and softmax models only. Use jl.core for this one.")

@@ -1,0 +1,48 @@
+"""Which covariance a fit gets, from the `cov` option and from how its rows were sampled."""
+
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.errors import DataError
+from jaxlogit.fitting.model import Model
+from jaxlogit.inference.covariance import leverage, sandwich
+from jaxlogit.names import listing
+
+
+def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | None:
+    """Which covariance the fit has, if it has a valid one."""
+    if cov is not None and cov not in sandwich.KINDS:
+        raise DataError(f"cov must be one of {listing(sandwich.KINDS)}, not {cov!r}.")
+    if model.is_shrunk:
+        if cov is not None:
+            raise DataError(
+                "A penalised fit has no valid Wald errors. Leave out cov, and bootstrap."
+            )
+        return None
+    if dataset.strata is not None:
+        if cov not in (None, *leverage.POWERS):
+            raise DataError(
+                f"cov={cov!r} would ignore strata and fpc. Leave out cov, or use 'CR2'."
+            )
+        cov = cov or "survey"
+    needs_sandwich = {
+        "cluster": dataset.n_clusters is not None,
+        "sampling_weights": dataset.weight_kind == "sampling",
+        "a loss that is not a likelihood": not model.family.is_likelihood and cov != "model",
+    }
+    cause = next((name for name, applies in needs_sandwich.items() if applies), None)
+    is_few = needs_sandwich["cluster"] or needs_sandwich["sampling_weights"] or dataset.has_trials
+    kind = cov or (("CR2" if is_few else "HC0") if cause else "model")
+    if cause and kind == "model":
+        raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'CR2'.")
+    if model.is_firth and kind != "model":
+        raise DataError(
+            "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "
+            "rare categories if the data are separated."
+        )
+    if kind in ("HC2", "HC3") and (
+        not (model.family.has_event and model.family.has_expected_information) or dataset.n_clusters
+    ):
+        raise DataError(
+            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. "
+            f"Use 'CR{kind[2]}'."
+        )
+    return kind

@@ -1,0 +1,1 @@
+"""Functions of the coefficients: contrasts, odds ratios by value, risks and marginal effects."""

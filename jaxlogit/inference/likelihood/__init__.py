@@ -1,0 +1,1 @@
+"""What follows from a likelihood: deviances, profile intervals and likelihood-ratio tests."""

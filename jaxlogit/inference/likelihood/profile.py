@@ -1,0 +1,339 @@
+"""Profile-likelihood intervals and likelihood-ratio tests, from batches of constrained fits."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.core.control import each
+from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.status import Status
+from jaxlogit.errors import ConvergenceError
+from jaxlogit.fitting.joint import JointBasis, JointProblem
+from jaxlogit.fitting.limits import FAR
+from jaxlogit.fitting.refit import newton_batch
+from jaxlogit.fitting.solve import Solved, expand_at
+from jaxlogit.inference.covariance.sandwich import model_root
+
+_STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
+_WIDEST_EFFECT = 30  # past this deviation a chance is a step, which nodes cannot resolve
+
+
+class _Found(NamedTuple):
+    """Constrained minima. Distances are from the estimate, in standard errors."""
+
+    points: np.ndarray
+    value: np.ndarray
+    distance: np.ndarray
+    slope: np.ndarray  # of the value in the distance
+    is_minimum: np.ndarray
+
+
+def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
+    """How far below and above its estimate each linear function (row) can go, as rows × 2.
+
+    `cutoffs` has that shape too: the root of the rise in deviance at each limit.
+    """
+    layout, limits = solved.problem.model.family.layout, np.zeros((len(functionals), 2))
+    is_curved = np.zeros(len(functionals), bool)
+    if layout is not None:
+        is_curved = functionals[:, layout.curved].any(axis=1)
+    for kind, chosen in ((_Straight, ~is_curved), (_Curved, is_curved)):
+        if chosen.any():
+            profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
+            distances = _follow(solved, profiles, cutoffs[chosen].T.ravel())
+            below, above = np.split(distances * profiles.errors, 2)
+            limits[chosen] = np.column_stack([-below, above])
+    return limits
+
+
+def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
+    """The distance at which the deviance has risen to each target, or else the most there is.
+
+    Its square root is close to a straight line in the distance, so Newton's method on that takes a
+    few steps, for all limits at once.
+    """
+    total, least = solved.problem.total, solved.end.here.value
+    room, count = profiles.room, len(profiles.room)
+    inside, outside = np.zeros(count), np.full(count, np.inf)
+    limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
+    points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
+    distance, noise = np.minimum(targets, room), 1e-14 * total * abs(least)
+
+    def height_of(found: _Found) -> np.ndarray:
+        return np.sqrt(np.maximum(2 * total * (found.value - least), 1e-300))
+
+    is_doubtful = None
+    for _ in range(200):
+        if not len(i := np.flatnonzero(np.isnan(limits))):
+            return limits
+        found = profiles.minima(i, points[i], reached[i], distance[i])
+        height, target = height_of(found), targets[i]
+        # Rounding in the objective limits how finely the deviance can be told apart.
+        close = found.is_minimum & (np.abs(height - target) < 1e-6 + noise)
+        close |= outside[i] - inside[i] < 1e-8 * inside[i]
+        # A likelihood that is far from a parabola may have several optima. The best one counts.
+        if is_doubtful is None:
+            is_parabola = np.all(np.abs(height / target - 1) < 0.15)
+            is_doubtful = not (solved.problem.model.is_convex or is_parabola)
+        if is_doubtful:
+            doubts = np.flatnonzero(close)
+            bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
+            height, close[bettered], outside[i[bettered]] = height_of(found), False, np.inf
+
+        is_noise = _is_noise(solved, found.points, found.value)
+        within = (height < target) & ~is_noise  # whether or not it is the minimum
+        good, close = (found.is_minimum | within) & ~is_noise, close & ~is_noise
+        inside[i] = np.where(within, np.maximum(distance[i], inside[i]), inside[i])
+        outside[i] = np.where(good & ~within, distance[i], outside[i])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            step = (target - height) * height / (total * found.slope)
+        is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
+        is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
+        is_unresolved = _widest_effects(solved, found.points) > _WIDEST_EFFECT
+        is_far |= is_unresolved & ~(np.abs(step) < distance[i])
+        is_open = np.isinf(outside[i]) & np.where(
+            is_noise, distance[i] < 1.5 * reached[i], within & is_far
+        )
+        ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
+        limits[i] = np.where(close, ends, np.nan)
+        limits[i] = np.where(within & (distance[i] >= room[i]) | is_open, room[i], limits[i])
+
+        proposal = np.minimum(distance[i] + step, 3 * distance[i])
+        fallback = np.where(np.isfinite(outside[i]), (inside[i] + outside[i]) / 2, 2 * distance[i])
+        proposal = np.where((inside[i] < proposal) & (proposal < outside[i]), proposal, fallback)
+        shorter, j = (reached[i] + distance[i]) / 2, i[good]
+        points[j], reached[j], last[j] = found.points[good], distance[j], height[good]
+        distance[i] = np.minimum(np.where(good, proposal, shorter), room[i])
+    raise ConvergenceError("The profile likelihood cannot be followed. Use the bootstrap.")
+
+
+class _Straight:
+    """Profiles of linear functions of θ, which Newton's method holds exactly."""
+
+    def __init__(self, solved: Solved, functionals: np.ndarray) -> None:
+        root, functionals = _root(solved), _over_theta(solved, functionals)
+        self.solved, self.errors = solved, np.linalg.norm(functionals @ root, axis=1)
+        self.room = np.where(self.errors > 0, np.inf, 0)
+        with np.errstate(invalid="ignore"):
+            self.paths = functionals @ root @ root.T / self.errors[:, None]  # one error along each
+            normals = functionals / np.linalg.norm(functionals, axis=1, keepdims=True)
+        self.held = normals[:, :, None] * normals[:, None, :]
+
+    def is_free(self, targets: np.ndarray) -> np.ndarray:
+        return np.zeros(len(targets), bool)
+
+    def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
+        with np.errstate(all="ignore"):  # far out, a profile runs on as it has come
+            chords = (points - self.solved.theta) / reached[:, None]
+        paths = np.where(reached[:, None] > 4, chords, self.paths[i])
+        return self._from(i, points + (distance - reached)[:, None] * paths, distance)
+
+    def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
+        """Replace the doubtful minima by any lower ones, and say which."""
+        if not len(doubts):
+            return np.zeros(0, bool)
+        points, held = found.points[doubts], self.held[i[doubts]]
+        starts = _other_starts(self.solved, points, held)
+        tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
+        others = self._from(next(tiled), np.concatenate(starts), next(tiled))
+        is_lost = np.isnan(others.value) | _is_noise(self.solved, others.points, others.value)
+        values = np.where(is_lost, np.inf, others.value).reshape(len(starts), -1)
+        best = values.argmin(axis=0) * len(doubts) + np.arange(len(doubts))
+        lower = values.min(axis=0) < found.value[doubts] - gain
+        for own, other in zip(found, others, strict=True):
+            own[doubts[lower]] = other[best[lower]]
+        return lower
+
+    def _from(self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray) -> _Found:
+        end = _constrained(self.solved, starts, held=self.held[i])
+        slope = np.sum(end.here.gradient * self.paths[i], axis=1)
+        return _Found(end.coef, end.here.value, distance, slope, _is_minimum(self.solved, end))
+
+
+class _Curved:
+    """Profiles of single bounded coefficients. A stiff spring pulls each to where it is wanted,
+    and the minimum is then exact for wherever it comes to rest."""
+
+    def __init__(self, solved: Solved, functionals: np.ndarray) -> None:
+        problem, basis = solved.problem, solved.problem.basis
+        assert isinstance(basis, JointBasis)
+        layout, self.solved, self.basis = basis.family.layout, solved, basis
+        self.signs, own = functionals[:, layout.curved], solved.coef[layout.curved]
+        root = solved.tangent.to_user(_root(solved).T)
+        errors = np.linalg.norm(functionals @ root.T, axis=1)
+        inside = basis.to_user(problem.loosened(solved.theta))[layout.curved]
+        self.here = self.signs @ own
+        self.errors = np.where(errors > 0, errors, np.abs(self.signs @ inside - self.here))
+        with np.errstate(invalid="ignore"):
+            ends = np.nanmax(
+                self.signs[:, :, None] * layout.bounds,
+                (1, 2),
+                where=self.signs[..., None] != 0,
+                initial=-np.inf,
+            )
+        self.errors = np.where(self.errors > 0, np.minimum(self.errors, 1 + abs(self.here)), 1)
+        self.room = (ends - self.here) / self.errors
+        variances = np.maximum(errors, self.errors)[:, None] ** 2
+        self.tangents = functionals @ root.T @ _root(solved).T / variances * self.errors[:, None]
+        self.paths = functionals @ root.T @ root / variances
+        self.paths[:, layout.curved] = self.signs
+        self.paths *= self.errors[:, None]
+
+    def is_free(self, targets: np.ndarray) -> np.ndarray:
+        """A correlation can be anything, if the rows allow one of its deviations to be zero."""
+        solved, family = self.solved, self.basis.family
+        scales = np.abs(self.signs) @ family.scales_of_curved() > 0
+        if not scales.any():
+            return np.zeros(len(targets), bool)
+        used, total = scales.any(axis=0), solved.problem.total
+        falling = _Curved(solved, -np.eye(len(solved.theta))[family.layout.curved[used]])
+        rises = np.where(falling.room > 0, np.inf, 0)
+        if len(i := np.flatnonzero((falling.room > 0) & (falling.room < 2 * targets.max()))):
+            found = falling.minima(i, np.tile(solved.theta, (len(i), 1)), 0 * i, falling.room[i])
+            rises[i] = 2 * total * (found.value - solved.end.here.value)
+        return np.any(scales[:, used] & (rises < targets[:, None] ** 2), axis=1)
+
+    def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
+        problem, errors = self.solved.problem, self.errors[i]
+        stiffness = np.where(distance < self.room[i], 300, 3e4) / (problem.total * errors**2)
+        wanted = self.here[i] + distance * errors
+        spring = _Spring(problem.objective.penalty, self.basis, self.signs[i], wanted, stiffness)
+        further = (distance - reached)[:, None]
+        starts = problem.start_at(self.basis.to_user(points) + further * self.paths[i])
+        if self.basis.family.scales_of_curved().any():
+            # Far from a slope's zero, the deviations and correlation can move only together.
+            others, pulled = (
+                points + further * self.tangents[i],
+                problem.objective._replace(penalty=spring),
+            )
+            values = [expand_at(pulled, each_start, 0).value for each_start in (starts, others)]
+            starts = np.where((values[0] <= values[1])[:, None], starts, others)
+        end = _constrained(self.solved, starts, penalty=spring)
+        slack = wanted - np.vecdot(self.signs[i], self.basis.curve(end.point)[0])
+        value, slope = end.here.value - stiffness * slack**2 / 2, stiffness * slack * errors
+        return _Found(
+            end.coef, value, distance - slack / errors, slope, _is_minimum(self.solved, end)
+        )
+
+    def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
+        return np.zeros(len(doubts), bool)
+
+
+class _Spring(NamedTuple):
+    other: Any  # penalty
+    basis: JointBasis
+    signs: np.ndarray
+    wanted: np.ndarray
+    stiffness: np.ndarray
+
+    def select(self, members: Any) -> "_Spring":
+        return _Spring(self.other, self.basis, *(part[members] for part in self[2:]))
+
+    def expand(self, objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
+        curved, (values, slopes, bends) = self.basis.family.layout.curved, self.basis.curve(coef)
+        excess = np.vecdot(self.signs, values) - self.wanted
+        slope = np.einsum("...c,...ci->...i", self.signs, slopes)
+        bend = each(each(excess)) * np.einsum("...c,...cij->...ij", self.signs, bends)
+        gradient, hessian = np.zeros(coef.shape), np.zeros(coef.shape + coef.shape[-1:])
+        gradient[..., curved] = each(self.stiffness * excess) * slope
+        outer = slope[..., None] * slope[..., None, :]
+        hessian[..., curved[:, None], curved] = each(each(self.stiffness)) * (outer + bend)
+        return Quadratic(*(self.stiffness * excess**2 / 2, gradient, hessian)[: order + 1])
+
+
+def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
+    """The rise in deviance when each set of linear functions (rows) is held at zero."""
+    theta, root, starts, held, wald = solved.theta, _root(solved), [], [], []
+    for functionals in hypotheses:
+        rows = np.linalg.qr(_over_theta(solved, functionals).T)[0].T
+        # The nearest point that obeys the hypothesis, by the quadratic approximation.
+        shift = np.linalg.lstsq(rows @ root, rows @ theta)[0]
+        held.append(rows.T @ rows)
+        starts.append((theta - root @ shift) - held[-1] @ (theta - root @ shift))
+        wald.append(shift @ shift)
+
+    def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
+        end = _constrained(solved, starts, held=held)
+        rise = 2 * solved.problem.total * (end.here.value - solved.end.here.value)
+        is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
+        return np.where(is_sound, np.maximum(rise, 0), np.inf)
+
+    starts, held = np.stack(starts), np.stack(held)
+    found = rises(starts, held)
+    odd = (not solved.problem.model.is_convex) & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
+    if (doubts := np.isinf(found) | odd).any():
+        others = _other_starts(solved, starts[doubts], held[doubts])
+        again = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
+        found[doubts] = np.minimum(found[doubts], again.reshape(len(others), -1).min(axis=0))
+    if np.isinf(found).any():
+        raise ConvergenceError("A fit without one of the terms failed. Use wald_tests().")
+    return found
+
+
+def _other_starts(solved: Solved, points: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
+    """Under the same constraints: the points and the estimate stretched, and some draws."""
+    theta, free = solved.theta, solved.problem.free
+    kept, own = np.einsum("bij,bj->bi", held, points), held @ theta
+    ratio = np.clip(np.vecdot(kept, own) / (np.vecdot(own, own) + 1e-300), -30, 30)[:, None]
+    rests = [s * (points - kept) for s in _STRETCHES] + [theta - own, ratio * (theta - own)]
+    rng, root = np.random.default_rng(0), _root(solved)
+    for stretch in _STRETCHES[2:] * 4:
+        drawn = stretch * (theta + root @ rng.normal(size=root.shape[1]))
+        rests.append(drawn - held @ drawn)
+    return [np.where(free, kept + rest, theta) for rest in rests]
+
+
+def _root(solved: Solved) -> np.ndarray:
+    return model_root(solved.problem.model.family, solved.problem.objective, solved.end).T
+
+
+def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
+    problem = solved.problem
+    return functionals @ solved.tangent.matrix(problem.model.family.n_predictors) * problem.free
+
+
+def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newton.State:
+    """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
+    problem, hessians = solved.problem, None
+    if problem.model.is_firth and len(solved.theta) > 8:  # its Hessian costs as many gradients
+        hessians = np.tile(solved.end.here.hessian, (len(starts), 1, 1))
+    if _widest_effects(solved, starts).max() > max(6, 1.5 * _widest_effects(solved, solved.theta)):
+        assert isinstance(problem, JointProblem)
+        objective = problem.for_wide_effects()._replace(**constraint)
+    else:
+        objective = problem.objective._replace(**constraint)
+    return newton_batch(
+        problem, objective, problem.loosened(starts), newton.MAX_STEPS // 2, None, hessians
+    )
+
+
+def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
+    """Where a loss can level off, other coefficients may run to infinity and change nothing."""
+    is_flat = (end.status == Status.SINGULAR) | (end.status == Status.STALLED)
+    model = solved.problem.model
+    can_level_off = not (model.is_convex and model.family.is_monotone)
+    return (end.status == Status.CONVERGED) | (is_flat & can_level_off)
+
+
+def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Far out, a user's loss may subtract huge numbers, whose rounding looks like a good fit."""
+    problem, is_noise = solved.problem, np.zeros(len(points), bool)
+    is_far = np.abs(points - solved.theta).max(axis=1) > FAR
+    if isinstance(problem.model.family.given, str) or not is_far.any():
+        return is_noise
+    ahead, here, behind = (
+        expand_at(problem.objective, points[is_far] * (1 + shift), 0).value
+        for shift in (1e-7, 0, -1e-7)
+    )
+    is_rough = problem.total * np.abs(ahead + behind - 2 * here) > 1e-3
+    is_noise[is_far] = is_rough | (problem.total * (solved.end.here.value - values[is_far]) > 1e-3)
+    return is_noise
+
+
+def _widest_effects(solved: Solved, points: np.ndarray) -> np.ndarray:
+    """About the largest deviation of any random effect, on the scale of z."""
+    basis = solved.problem.basis
+    if not isinstance(basis, JointBasis) or basis.nodes is None:
+        return np.zeros(points.shape[:-1])
+    return np.abs(points[..., basis.family.layout.curved]).max(axis=-1)

@@ -1,0 +1,129 @@
+"""New rows as a fit sees them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data import frames
+from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.chunks import chunks, with_intercept
+from jaxlogit.data.levels import Levels
+from jaxlogit.data.per_row import column_values
+from jaxlogit.errors import DataError, warn
+from jaxlogit.families.mixed import Mixed
+from jaxlogit.files.written import as_codes
+from jaxlogit.fitting.model import Model
+from jaxlogit.inference.fitted import Fitted
+
+
+def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | None, pd.Index]:
+    """X, the offset and the index of `new`, or of the fitted rows if it is None."""
+    model, estimate = fitted.model, fitted.estimate
+    if offset is not None and (new is None or not model.has_offset):
+        raise DataError("offset belongs with new rows, for a model that was fitted with one.")
+    if new is None:
+        block = fitted.rows("Predicting the fitted rows")
+        assert fitted.data is not None
+        return block.X, block.offset, row_index(fitted.data)
+
+    new = frames.as_rows(new, [*predictors(model), *offset_columns(model)])
+    X = model.design.matrix(new)
+    n, frame = X.shape[0], frames.as_pandas(new) if frames.is_frame(new) else None
+    if model.has_offset:
+        offset = model.offset_column if offset is None else offset
+        if offset is None and model.design.offset is not None:
+            offset = model.design.offset.numbers(new)
+        if offset is None:
+            raise DataError("The model has an offset, so new rows need one too: pass offset=.")
+        if isinstance(offset, int | float | np.number):
+            offset = np.full(n, offset)
+        gaps = model.formula is not None
+        offset = column_values(offset, frame, n, "offset", numeric=True, allow_missing=gaps)
+    if estimate.aliased.any():
+        parts = (
+            with_intercept(part.X, model.intercept) for part in chunks([Block(X, np.zeros(n))])
+        )
+        if count := sum(np.sum(~estimate.is_estimable(part)) for part in parts):
+            warn(
+                f"{count:,} of the new rows break a relation between columns that held in every "
+                "fitted row. The data say nothing about them: redundant columns count as zero."
+            )
+    return X, offset, pd.RangeIndex(n) if frame is None else frame.index
+
+
+def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
+    """Each row's position among the groups with random effects, or −1. None if no row has one."""
+    family = fitted.model.family
+    if not isinstance(family, Mixed):
+        if population:
+            raise DataError("population= is for a model with random effects.")
+        return None
+    if population:
+        return None
+    if "random effects" not in fitted.figures:
+        raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
+    name, labels = str(family.structure.within), fitted.figures["random effects"][0]
+    rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
+    rows = frames.as_pandas(frames.as_rows(rows, predictors(fitted.model)))
+    if name not in rows.columns:
+        return None
+    levels, (codes, seen) = (
+        Levels(name, labels),
+        pd.factorize(as_codes(frames.column_of(rows, name))),
+    )
+    positions = (levels.position(label) for label in seen.tolist())
+    found = np.array([*(-1 if k is None else k for k in positions), -1])[codes]
+    return found if found.max(initial=-1) >= 0 else None
+
+
+def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | None) -> np.ndarray:
+    """What the link gives. A known group has its own effects, and any other the population's."""
+    model, coef, family = fitted.model, fitted.estimate.coef, fitted.model.family
+    if groups is None:
+        return family.log_chances(model.predictors(X, coef, offset))
+    assert isinstance(family, Mixed)
+    logs = family.given_effects(coef, X, offset, fitted.figures["random effects"][1][groups])
+    if (new := groups < 0).any():
+        logs = logs.copy()
+        logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
+    return logs
+
+
+def random_effects(fitted: Fitted) -> pd.DataFrame:
+    (labels, modes, errors), family = _of_mixed(fitted, "random effects"), fitted.model.family
+    assert isinstance(family, Mixed)
+    within, first = family.structure.within, family.structure.n_main
+    names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
+    names = names[: modes.shape[1]]
+    columns = pd.Index([*names, *(f"se({name})" for name in names)])
+    table = pd.DataFrame(np.hstack([modes, errors]), pd.Index(labels, name=within), columns)
+    try:
+        return table.sort_index()
+    except TypeError:  # numbers among text
+        return table
+
+
+def intraclass_correlation(fitted: Fitted) -> float:
+    return _of_mixed(fitted, "icc")
+
+
+def _of_mixed(fitted: Fitted, figure: str) -> Any:
+    if figure not in fitted.figures:
+        raise DataError("This needs one fit with a random term, as in 'y ~ x + (1 | group)'.")
+    return fitted.figures[figure]
+
+
+def row_index(data: Dataset) -> pd.Index:
+    return pd.RangeIndex(data.n_rows) if data.frame is None else data.frame.index
+
+
+def predictors(model: Model) -> list[str]:
+    """The data columns that the terms read."""
+    return list(dict.fromkeys(name for names in model.design.variables.values() for name in names))
+
+
+def offset_columns(model: Model) -> list[str]:
+    """The data columns that the offset reads."""
+    computed = model.design.offset
+    return [*filter(None, [model.offset_column])] if computed is None else [*computed.columns]

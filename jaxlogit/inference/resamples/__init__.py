@@ -1,0 +1,1 @@
+"""The bootstrap: drawing resamples, and turning their refits into intervals."""

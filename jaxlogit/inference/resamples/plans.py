@@ -1,0 +1,209 @@
+"""From the options of a bootstrap to its resamples and their refits."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.checks import require_choice, require_count
+from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.groups import require_nested
+from jaxlogit.data.per_row import column_values
+from jaxlogit.errors import DataError, warn
+from jaxlogit.families.joint import Joint
+from jaxlogit.fitting.refit import Refits, Weighting, refit
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.specification import require_shared
+from jaxlogit.inference.effects.estimands import Shares
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.resamples import schemes
+from jaxlogit.inference.resamples.schemes import Population
+
+KINDS = ("cases", "parametric", "bayesian")
+
+
+class Recipe(NamedTuple):
+    """Enough to draw the resamples again, since their weights are too many to keep."""
+
+    kind: str
+    seed: int = 0
+    cluster: np.ndarray | None = None  # of each fitted row, as codes
+    indices: np.ndarray | None = None
+
+
+class Plan(NamedTuple):
+    group: Population
+    weighting: Weighting
+    n_resamples: int
+    scheme: str  # as the summary names it
+    recipe: Recipe | None = None
+
+
+def drawn(
+    fitted: Fitted,
+    n_resamples: int,
+    seed: int,
+    kind: str = "cases",
+    strata: Any = None,
+    cluster: Any = None,
+) -> Plan:
+    require_count(n_resamples, "n_resamples")
+    require_count(seed, "seed", least=0)
+    require_choice(kind, "kind", KINDS)
+    block, dataset, model = fitted.rows("The bootstrap"), fitted.data, fitted.model
+    assert dataset is not None
+
+    if dataset.strata is not None:
+        if kind != "cases" or strata is not None or cluster is not None:
+            raise DataError(
+                "A survey is resampled as it was drawn: leave out kind, strata and cluster."
+            )
+        group = schemes.surveyed(block, dataset.weight_kind == "frequency", dataset.strata)
+        weighting, recipe = schemes.with_replacement(group, seed), Recipe(kind, seed, block.cluster)
+        return Plan(group, weighting, n_resamples, "rescaled, as the survey was drawn", recipe)
+
+    def labels(values: Any, role: str) -> np.ndarray:
+        if names_columns(values, dataset.frame):
+            values = crossed(values, dataset.frame, role)
+        return column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
+
+    strata = None if strata is None else labels(strata, "strata")
+    cluster = block.cluster if cluster is None else pd.factorize(labels(cluster, "cluster"))[0]
+    if block.group is not None and kind != "parametric":
+        cluster = block.group if cluster is None else cluster
+        require_nested(block, cluster, "cluster")
+    recipe = Recipe(kind, seed, cluster)
+    scheme = scheme_name(kind, strata, cluster)
+    if kind != "parametric":
+        group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
+        draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
+        return Plan(group, draw(group, seed), n_resamples, scheme, recipe)
+    if not model.family.is_likelihood:
+        raise DataError("Outcomes can be drawn only from a likelihood. Use kind='cases'.")
+    if scheme != kind or dataset.weight_kind == "sampling":
+        raise DataError(
+            "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
+            "ignore clusters, strata and sampling_weights. Use kind='cases'."
+        )
+    if model.family.outcome.is_number or model.family.mean is not None:
+        raise DataError(
+            "Outcomes are drawn only for events and classes, with no mean=. Use kind='cases'."
+        )
+    coef, simulate = fitted.estimate.coef, None
+    if block.group is not None and isinstance(model.family, Joint):
+        simulate = functools.partial(model.family.simulate, coef=coef, block=block)
+        simulate(np.random.default_rng(0))  # refuses now, if it cannot
+    chances = np.exp(model.family.log_chances(model.predictors(block.X, coef, block.offset))).T
+    if np.isnan(chances).any():
+        raise DataError(
+            "The nonparallel curves cross, so some chances are negative. Use kind='cases'."
+        )
+    group, weighting = schemes.parametric(block, chances, seed, simulate)
+    return Plan(group, weighting, n_resamples, scheme, recipe)
+
+
+def scheme_name(kind: str, strata: Any, cluster: Any) -> str:
+    return kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
+
+
+def require_only_indices(n_resamples: Any, seed: int, kind: str, strata: Any, cluster: Any) -> None:
+    if (n_resamples, seed, kind) != (None, 0, "cases") or strata is not None or cluster is not None:
+        raise DataError("indices fixes the resamples: leave out the options that draw them.")
+
+
+def given(block: Block, indices: Any) -> Plan:
+    if block.group is not None:
+        raise DataError("indices would split the groups of this likelihood. Draw them with seed=.")
+    indices = _checked_indices(indices, len(block.y))
+    group, weighting = schemes.by_index(block, indices)
+    return Plan(group, weighting, len(indices), "given indices", Recipe("given", indices=indices))
+
+
+def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
+    """The weight that each fitted row has in each resample."""
+    block, seed = fitted.rows("This effect"), recipe.seed
+    if recipe.kind == "parametric":  # it draws only outcomes, so the covariates are drawn apart
+        group = schemes.population(block, True, None, block.group)
+    if recipe.indices is not None:
+        weighting = schemes.by_index(block, recipe.indices)[1]
+    else:
+        draw = schemes.bayesian if recipe.kind == "bayesian" else schemes.with_replacement
+        weighting = draw(group, seed)
+    parts = schemes.composition(block, group)
+    parts = parts if block.size is None else (parts * block.size).tocsr()
+    return lambda numbers: np.ascontiguousarray(weighting(numbers) @ parts)
+
+
+def effects_on_population(fitted: Fitted, group: Population, effects: np.ndarray) -> np.ndarray:
+    """From the effects of the fitted rows' log weights to those of the weights that are drawn."""
+    block = fitted.rows("This effect")
+    weights = weights_of(block) * (1 if block.trials is None else block.trials)
+    return schemes.composition(block, group) @ (
+        effects / np.where(weights > 0, weights, 1)[:, None]
+    )
+
+
+def run(
+    fitted: Fitted,
+    plan: Plan,
+    batch_size: int | None = None,
+    devices: Sequence[Any] | None = None,
+    variation: float = 1.0,
+) -> Refits:
+    """`variation` is the variance of each unit's count, which sets how exactly to solve."""
+    group, weighting, n_refits, *_ = plan
+    if batch_size is not None:
+        require_count(batch_size, "batch_size")
+        batch_size = min(batch_size, n_refits)
+    if devices is not None:
+        require_shared(fitted.model, "Sharing resamples between devices")
+        fitted.rows("Sharing resamples between devices", dense=True)
+        if not len(devices):
+            raise DataError("devices needs at least one device.")
+    counts = group.counts if group.unit is None else group.counts[group.unit]
+    variances = variation * counts * group.copy_weights**2
+    refits = refit(
+        on_population(fitted, group), weighting, n_refits, variances, batch_size, devices
+    )
+    if failed := count_endings(refits.status)["failed"]:
+        warn(f"{failed:,} of {n_refits:,} refits did not converge. They are NaN, and left out.")
+    return refits
+
+
+def on_population(fitted: Fitted, group: Population) -> Solved:
+    assert fitted.solved is not None
+    problem = fitted.solved.problem
+    same = group.rows is problem.block
+    problem = problem if same else problem.on(group.rows)
+    if group.unit is None and group.rows.group is not None:
+        problem = replace(problem, simulates=True)
+    return fitted.solved._replace(problem=problem)
+
+
+def count_endings(status: np.ndarray) -> dict[str, int]:
+    named = (Status.CONVERGED, Status.SEPARATED, Status.RANK_DEFICIENT)
+    counts = {ending.name.lower(): int(np.sum(status == ending)) for ending in named}
+    return counts | {"failed": len(status) - sum(counts.values())}
+
+
+def _checked_indices(indices: Any, n_rows: int) -> np.ndarray:
+    wanted = f"indices must be resamples × rows, of whole numbers from 0 to {n_rows - 1:,}"
+    try:
+        indices = np.asarray(indices)
+    except ValueError as error:
+        raise DataError(f"{wanted}, but its rows differ in length.") from error
+    if indices.ndim != 2 or indices.dtype.kind not in "iu" or not indices.size:
+        raise DataError(f"{wanted}, not {indices.dtype} of shape {indices.shape}.")
+    if indices.shape[1] != n_rows:
+        raise DataError(
+            f"{wanted}. The fit used {n_rows:,} rows, but a resample has {indices.shape[1]:,}."
+        )
+    if indices.min() < 0 or indices.max() >= n_rows:
+        raise DataError(f"{wanted}, but they run from {indices.min()} to {indices.max()}.")
+    return indices.astype(np.min_scalar_type(n_rows))  # a copy, since the bootstrap keeps it

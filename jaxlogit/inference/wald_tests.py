@@ -1,0 +1,80 @@
+"""Joint tests of terms and of contrasts, under the fit's own covariance."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.errors import DataError
+from jaxlogit.inference import wald
+from jaxlogit.inference.effects.contrasts import as_estimand
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood.ratio_tests import term_hypotheses
+from jaxlogit.names import listing
+from jaxlogit.reports.labels import Labels
+from jaxlogit.runtime.precision import in_float64
+
+
+def term_tests(fitted: Fitted) -> pd.DataFrame:
+    hypotheses = term_hypotheses(fitted)
+    tests = [_test(fitted, rows @ fitted.estimate.coef, rows) for rows in hypotheses.values()]
+    return pd.DataFrame(tests, pd.Index(list(hypotheses)), _columns(fitted))
+
+
+@in_float64
+def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+    """As `term_tests`, for these terms. A penalised fit has none."""
+    terms = terms if fitted.estimate.root is not None else []
+
+    def find(term: str) -> np.ndarray:
+        if not _combinations(fitted, term):
+            return np.full(len(_columns(fitted)), np.nan)
+        return joint_test(fitted, term).to_numpy()
+
+    # They are kept, since a saved model may have too little to find their df again.
+    tests = [fitted.figure(f"joint test of {term}", partial(find, term)) for term in terms]
+    return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
+
+
+def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
+    """Odds ratios in which a spline's columns, which have none, become a row for its joint test."""
+    labels = Labels(fitted.model)
+    is_basis = np.array([labels.is_basis(key) for key in ratios.index], bool)
+    if not is_basis.any():
+        return ratios
+    terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
+    ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
+    ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
+    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
+    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
+
+
+def joint_test(fitted: Fitted, what: Any) -> pd.Series:
+    if isinstance(what, str | list | tuple):
+        parts = [what] if isinstance(what, str) else what
+        what = dict(enumerate(each for part in parts for each in _combinations(fitted, part)))
+        if parts and not what:
+            raise DataError(f"Every column of {listing(parts)} is redundant, so there is no test.")
+    values, slopes = as_estimand(fitted, what)[0].linearised(fitted.estimate.coef)
+    return pd.Series(_test(fitted, values, slopes), _columns(fitted), float)
+
+
+def _combinations(fitted: Fitted, part: Any) -> list[Any]:
+    """A term's name stands for each of its coefficients, which a redundant column lacks."""
+    model = fitted.model
+    if not isinstance(part, str):
+        return [part]
+    if part not in model.design.terms:
+        return [{part: 1}]
+    columns = np.isin(np.arange(model.width), model.design.terms[part])
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased)
+    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)]
+
+
+def _test(fitted: Fitted, values: np.ndarray, slopes: np.ndarray) -> tuple:
+    return wald.joint_test(fitted.estimate, fitted.root, values, slopes)[: len(_columns(fitted))]
+
+
+def _columns(fitted: Fitted) -> pd.Index:
+    return pd.Index(wald.JointTest._fields[: 3 + (fitted.estimate.satterthwaite is not None)])
