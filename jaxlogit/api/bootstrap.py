@@ -119,7 +119,7 @@ class Bootstrap(Effects):
 
     @functools.cached_property
     def _draws(self) -> np.ndarray:
-        return self._refits.linear(self._fitted.model.reported) + self._fitted.blank
+        return self._refits.linear(self._fitted.model.reported) + self._fitted.nan_if_aliased
 
     @property
     def _cells_for_each_value(self) -> int:

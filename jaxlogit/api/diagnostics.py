@@ -65,7 +65,9 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
     rates = influence.weight_derivatives(
         plans.on_population(fitted, group), fitted.model.functionals
     )
-    effects = labelled(sum_by(source, rates * group.copy_weights[:, None], n) + fitted.blank)
+    effects = labelled(
+        sum_by(source, rates * group.copy_weights[:, None], n) + fitted.nan_if_aliased
+    )
 
     refitted = table = None
     if leave_one_out:
@@ -77,7 +79,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> Influence:
 
         plan = plans.Plan(group, without, n, "leave one out")
         refits = plans.run(fitted, plan, variation=1 / group.counts.sum())
-        refitted = labelled(refits.linear(fitted.model.reported) + fitted.blank)
+        refitted = labelled(refits.linear(fitted.model.reported) + fitted.nan_if_aliased)
     if model.family.has_expected_information and model.family.has_event and not model.is_shrunk:
         is_sampled = fitted.estimate.sample.weight_kind == "sampling"
         unit = float(weights[weights > 0].mean()) if is_sampled else 1.0

@@ -21,7 +21,7 @@ from jaxlogit.families.joint import Joint
 from jaxlogit.fitting import hessian_free
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.joint import JointProblem, set_up_any
-from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.fitting.specification import specify
@@ -148,7 +148,7 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         terms = list(
             itertools.compress(model.labels, model.reported(diverging(model, solved.cone) * 1.0))
         )
-        if isinstance(solved.cone, Limit):
+        if isinstance(solved.cone, Recession):
             raise _without_limit(model, solved.cone, terms, separating_values(dataset, terms))
         remedy = cause_of_separation(dataset, terms) or separating_values(dataset, terms) + (
             "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
@@ -169,7 +169,7 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         )
 
 
-def _without_limit(model: Model, limit: Limit, terms: list[str], cause: str) -> Exception:
+def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str) -> Exception:
     is_main = model.is_effect | np.isin(model.labels, ["Intercept"])
     is_own = isinstance(model.family, Joint) and model.family.structure.parameters
     endless = (

@@ -172,7 +172,7 @@ def fit_path(
     fit = finish(dataset, solve(replace(problem, model=chosen), init=start), None)
     fitted = fit._fitted
     coef = pd.DataFrame(
-        fitted.model.reported(coefs[:, 0]) + fitted.blank, index, fitted.model.index
+        fitted.model.reported(coefs[:, 0]) + fitted.nan_if_aliased, index, fitted.model.index
     )
     return Path(coef, table, by_fold, score, best, one_se, alpha, fit)
 

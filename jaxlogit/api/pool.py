@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxlogit.api.result import Fit
 from jaxlogit.data.chunks import spaced_rows, with_intercept
-from jaxlogit.data.further import JointDesign
+from jaxlogit.data.further import MultiPredictorDesign
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.joint import Joint
@@ -145,7 +145,7 @@ def _has_same_columns(one: Fitted, other: Fitted) -> bool:
 
 def _learned(design: Any) -> list[str]:
     """What its transforms took from the rows, to ten digits."""
-    if isinstance(design, JointDesign):
+    if isinstance(design, MultiPredictorDesign):
         parts = design.main, *(each.design for each in design.further)
         return [each for part in parts for each in _learned(part)]
     with np.printoptions(precision=10, threshold=sys.maxsize):

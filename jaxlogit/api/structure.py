@@ -12,7 +12,7 @@ from jaxlogit.checks import require_count
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import require_dense, single_trials, weights_of
-from jaxlogit.data.further import JointDesign, main_design
+from jaxlogit.data.further import MultiPredictorDesign, main_design
 from jaxlogit.data.groups import require_nested
 from jaxlogit.errors import DataError
 from jaxlogit.families import lookup
@@ -104,7 +104,7 @@ class Likelihood:
     def _structure(self, dataset: Dataset) -> Structure | None:
         name, takes_trials = lookup.name_of(self.loss), lookup.takes_trials(self.loss)
         design, within, is_ordinal = dataset.design, dataset.within, name in lookup.ORDINAL
-        further = design.further if isinstance(design, JointDesign) else ()
+        further = design.further if isinstance(design, MultiPredictorDesign) else ()
         effects = len(further[0].names) if further and not self.parameters else 0
         if self.nodes is not None:
             _check_nodes(self.nodes, effects)

@@ -15,7 +15,7 @@ from jaxlogit.api.structure import Likelihood
 from jaxlogit.checks import require_choice, require_level
 from jaxlogit.core.penalties import Firth
 from jaxlogit.data.chunks import single_trials
-from jaxlogit.data.further import JointDesign, main_design
+from jaxlogit.data.further import MultiPredictorDesign, main_design
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.fitting.joint import set_up_any
@@ -256,8 +256,8 @@ def _crude_fit(fitted: Fitted, positions: list[int]) -> Fit:
     block, whole = fitted.rows("The table"), fitted.model
     names, first = tuple(whole.design.names[j] for j in positions), int(whole.intercept)
     design: Any = ArrayDesign(len(positions), whole.intercept, names)
-    if isinstance(whole.design, JointDesign):
-        design = JointDesign(design, whole.design.further)
+    if isinstance(whole.design, MultiPredictorDesign):
+        design = MultiPredictorDesign(design, whole.design.further)
         positions = [*positions, *range(len(whole.design.main.names), whole.width)]
     blocks = (block._replace(X=block.X[:, np.array(positions) - first]),)
     data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
@@ -323,7 +323,7 @@ def _notes(
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
     if fitted.model.family.layout is not None:
         name, within = fitted.model.family.name, fitted.dataset("The table").within
-        name = "mixed" if isinstance(fitted.model.design, JointDesign) else name
+        name = "mixed" if isinstance(fitted.model.design, MultiPredictorDesign) else name
         notes.append(f"Every model is {name}{f', with groups by {within}' if within else ''}.")
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")

@@ -14,7 +14,7 @@ from jaxlogit.core.drivers import Solution, Solver, Trace
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.objective import Objective, Rows, expand
-from jaxlogit.core.traced_objective import Model
+from jaxlogit.core.traced_objective import Arguments
 from jaxlogit.runtime.forks import refuse_forked_jax
 from jaxlogit.runtime.tiles import run_whole
 
@@ -46,8 +46,8 @@ def objective(
     >>> round(float(objective(jnp.zeros(2), X, y)), 4)  # ln 2
     0.6931
     """
-    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    return run_whole(drivers.value, *_built(model, coef)[:2])
+    arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    return run_whole(drivers.value, *_built(arguments, coef)[:2])
 
 
 def gradient(
@@ -64,8 +64,8 @@ def gradient(
     trials: ArrayLike | None = None,
 ) -> Array:
     """The gradient that the solvers use. An L1 penalty adds alpha·sign(b)."""
-    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    built, at, shaped = _built(model, coef)
+    arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, at, shaped = _built(arguments, coef)
     return shaped(run_whole(_gradient, built, at))
 
 
@@ -83,8 +83,8 @@ def hessian(
     trials: ArrayLike | None = None,
 ) -> Array:
     """The Hessian that the solvers use, shaped as `jax.hessian` shapes it."""
-    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    built, at, shaped = _built(model, coef)
+    arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, at, shaped = _built(arguments, coef)
     order = shaped(np.arange(at.size))
     matrix = run_whole(expand, built, at).hessian
     return matrix[order.ravel()][:, order.ravel()].reshape(order.shape * 2)
@@ -117,10 +117,10 @@ def solve(
     >>> round(float(solve(X, y).coef[0]), 4)  # ln 3
     1.0986
     """
-    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    built, start, shaped = _built(model, init, solving=True)
+    arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, start, shaped = _built(arguments, init, solving=True)
     method = _checked(Solver(solver, batch_size, max_steps, tol, seed), built)
-    is_custom = model.is_plain and loss_function(loss) not in losses.BY_NAME.values()
+    is_custom = arguments.is_plain and loss_function(loss) not in losses.BY_NAME.values()
     found = run_whole(drivers.solve, built, start, method, is_custom=is_custom)
     return found._replace(coef=shaped(found.coef))
 
@@ -143,19 +143,21 @@ def trace(
     seed: int = 0,
 ) -> Trace:
     """Take exactly `steps` steps, and record the coefficients and the objective after each."""
-    model = Model(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    built, start, shaped = _built(model, init, solving=True)
+    arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
+    built, start, shaped = _built(arguments, init, solving=True)
     method = _checked(Solver(solver, batch_size, seed=seed), built)
     found = run_whole(drivers.trace, built, start, method, steps=steps)
     return found._replace(coef=shaped(found.coef))
 
 
-def _built(model: Model, coef: Any, solving: bool = False) -> tuple[Objective, Array, Callable]:
+def _built(
+    arguments: Arguments, coef: Any, solving: bool = False
+) -> tuple[Objective, Array, Callable]:
     """The objective, the flat coefficients, and the way back to the caller's."""
     refuse_forked_jax()
-    if not model.is_plain:
-        return model.build(coef, solving)
-    built, flat, shape = build(coef, *model[:6])
+    if not arguments.is_plain:
+        return arguments.build(coef, solving)
+    built, flat, shape = build(coef, *arguments[:6])
     return built, flat, lambda flat: unflatten(flat, shape)
 
 

@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         return sums.reshape(*sums.shape[:-2], -1)
 
     def expand(self, loss: Loss, coef: Array, total: Array, order: int) -> Quadratic:
-        """These rows' part of the mean loss. `Linked` and `Integrated` units answer this too."""
+        """These rows' part of the mean loss. The other kernels answer this too."""
         losses, residuals, weights = row_derivatives(loss, self.predictors(coef), self.y, order)
         shares = self.weights / each(total)
         return Quadratic(
@@ -95,14 +95,14 @@ class Objective(NamedTuple):
     scale: Array  # a typical |x| for each coefficient, which puts steps in units of z
     penalty: SmoothPenalty | None = None
     l1: Array = None  # the factor of each |b|
-    held: Array = None  # the projection on the linear functions of b that may not change
+    constraint_projection: Array = None  # on the linear functions of b that may not change
 
     def select(self, members: Array) -> "Objective":
         free, scale, l1 = (select_if_batched(a, members, 1) for a in (self[3], self[4], self.l1))
         blocks = self.blocks
         if isinstance(blocks, tuple) or np.ndim(self.total):  # or else a stream would be held
             blocks = with_blocks(blocks, [rows.select(members) for rows in blocks])
-        total, held = select_if_batched(self.total, members, 0), self.held
+        total, held = select_if_batched(self.total, members, 0), self.constraint_projection
         penalty = None if self.penalty is None else self.penalty.select(members)
         held = select_if_batched(held, members, 2)
         return Objective(blocks, total, self.loss, free, scale, penalty, l1, held)

@@ -24,7 +24,7 @@ from jaxlogit.core.tracing import as_pytree
 ORDINAL = {"ordinal": losses.logistic, "ordinal_probit": losses.probit}
 
 
-class Whole(NamedTuple):
+class TracedObjective(NamedTuple):
     function: Partial
 
     def expand(self, loss: Any, coef: Array, total: Any, order: int) -> Quadratic:
@@ -32,7 +32,7 @@ class Whole(NamedTuple):
         return Quadratic(*(derivative(coef) for derivative in derivatives[: order + 1]))
 
 
-class Model(NamedTuple):
+class Arguments(NamedTuple):
     """The arguments of `jl.core`'s functions."""
 
     X: Any
@@ -99,7 +99,10 @@ class Model(NamedTuple):
         for i, p in numbers.items() if solving else ():
             coef = coef.at[i].set(p.free(coef[i], 0.1))
         columns = jnp.hstack([jnp.ones((len(X), edges[0]), X.dtype), X, *designs]).T
-        blocks, free = (Whole(as_pytree(objective, "loss", coef)),), jnp.ones(len(coef), bool)
+        blocks, free = (
+            (TracedObjective(as_pytree(objective, "loss", coef)),),
+            jnp.ones(len(coef), bool),
+        )
         return Objective(blocks, 1.0, None, free, column_scale(columns, len(coef))), coef, natural  # pyright: ignore
 
     def _n_thresholds(self, coef: Any) -> int:

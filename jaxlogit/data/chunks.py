@@ -12,7 +12,7 @@ from jaxlogit.runtime.resources import n_workers
 
 Blocks = Iterable[Block]
 
-CHUNK_CELLS = 1 << 20  # 8 MB: a chunk is still in the cache when it is needed a second time
+CHUNK_ENTRIES = 1 << 20  # 8 MB: a chunk is still in the cache when it is needed a second time
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def _run_of(block: Block, start: int, stop: int) -> Block:
 def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
-        size = max(4096, 1 << (CHUNK_CELLS // (p + n_predictors**2)).bit_length() >> 1)
+        size = max(4096, 1 << (CHUNK_ENTRIES // (p + n_predictors**2)).bit_length() >> 1)
         if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
-            size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_CELLS))
+            size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_ENTRIES))
         if n <= size or block.group is not None:
             yield block
         else:

@@ -12,7 +12,7 @@ from jaxlogit.files.written import holds_numerals
 from jaxlogit.names import repeated_name, unknown_column
 
 # Smaller inputs are copied, so that changing them later cannot change a fit.
-COPY_BELOW_CELLS = 2_000_000
+COPY_BELOW_ENTRIES = 2_000_000
 
 Kind = Literal["number", "label", "time", "complex"]
 _NUMBER_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}

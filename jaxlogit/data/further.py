@@ -41,7 +41,7 @@ class Further(NamedTuple):
 
 
 @dataclass(frozen=True)
-class JointDesign:
+class MultiPredictorDesign:
     main: Design
     further: tuple[Further, ...]
 
@@ -100,7 +100,7 @@ class JointDesign:
 
 def main_design(design: Design) -> Design:
     """That of the formula's own terms."""
-    return design.main if isinstance(design, JointDesign) else design
+    return design.main if isinstance(design, MultiPredictorDesign) else design
 
 
 def with_further(dataset: Dataset, further: tuple[Further, ...]) -> Dataset:
@@ -108,7 +108,7 @@ def with_further(dataset: Dataset, further: tuple[Further, ...]) -> Dataset:
         return dataset
     if not isinstance(dataset.blocks, tuple) or is_sparse(dataset.blocks[0].X):
         raise DataError("Parameters and random effects need the rows in memory, and a dense X.")
-    design, (block,) = JointDesign(dataset.design, further), dataset.blocks
+    design, (block,) = MultiPredictorDesign(dataset.design, further), dataset.blocks
     require_distinct(design.names[design.intercept :], design.intercept)
     rows = None if dataset.frame is None else frames.as_pandas(dataset.frame)
     return replace(dataset, design=design, blocks=(block._replace(X=design.beside(block.X, rows)),))

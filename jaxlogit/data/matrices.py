@@ -14,7 +14,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.names import require_distinct
 from jaxlogit.runtime.memory import require_memory
 
-_SCAN_CELLS = 2**18
+_SCAN_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def as_matrix(X: Any) -> Any:
         raise DataError(f"X must have rows and columns, but its shape is {X.shape}.")
     if not np.can_cast(X.dtype, np.float64, "same_kind"):
         return frame_matrix(pd.DataFrame(X).add_prefix("x"))
-    X = X.astype(np.float64, copy=X.size < frames.COPY_BELOW_CELLS)
+    X = X.astype(np.float64, copy=X.size < frames.COPY_BELOW_ENTRIES)
     _require_finite(X)
     return X
 
@@ -114,7 +114,7 @@ def has_plain_numbers(frame: pd.DataFrame) -> bool:
 def frame_matrix(frame: pd.DataFrame) -> np.ndarray:
     """A frame of numbers as a matrix: a view where pandas holds a large one in one piece."""
     if has_plain_numbers(frame):
-        X = frame.to_numpy(np.float64, copy=bool(frame.size < frames.COPY_BELOW_CELLS))
+        X = frame.to_numpy(np.float64, copy=bool(frame.size < frames.COPY_BELOW_ENTRIES))
         _require_finite(X, frame.columns.tolist(), frame.index)
         return X
     X = empty_matrix(*frame.shape)
@@ -144,7 +144,7 @@ def _as_csr(X: Any) -> Any:
         raise DataError("X holds complex numbers. Use their real part or their modulus.")
     if X.ndim == 1:
         X = X.reshape((-1, 1))
-    X = csr_array(X, dtype=np.float64, copy=X.nnz < frames.COPY_BELOW_CELLS)
+    X = csr_array(X, dtype=np.float64, copy=X.nnz < frames.COPY_BELOW_ENTRIES)
     if not X.has_canonical_format:
         X = X.tocsc().tocsr()  # a sorted copy, sooner than by sorting
         X.sum_duplicates()
@@ -169,7 +169,7 @@ def _first_not_finite(X: np.ndarray) -> tuple[int, int] | None:
         with np.errstate(all="ignore"):
             if cells @ cells < np.inf:
                 return None
-    step = max(1, _SCAN_CELLS // max(1, X.shape[1]))
+    step = max(1, _SCAN_ENTRIES // max(1, X.shape[1]))
     for start in range(0, len(X), step):
         finite = np.isfinite(X[start : start + step])
         if not finite.all():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.frames import COPY_BELOW_CELLS
+from jaxlogit.data.frames import COPY_BELOW_ENTRIES
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing
 
@@ -17,13 +17,13 @@ _SPARE_BYTES_A_ROW = 32
 
 def snapshot(frame: pd.DataFrame, read: Iterable[str]) -> pd.DataFrame:
     """Of a large table, the columns that are `read`, and some that could be strata or clusters."""
-    if frame.size < COPY_BELOW_CELLS:
+    if frame.size < COPY_BELOW_ENTRIES:
         return frame.copy()
     wanted = frame.columns.isin(list(read))
     costs = np.full(len(wanted), np.inf)
     costs[~wanted] = _bytes_a_row(frame.iloc[:64].loc[:, ~wanted])
     cheapest = np.argsort(costs, kind="stable")
-    budget = max(_SPARE_BYTES_A_ROW, 8 * COPY_BELOW_CELLS / len(frame))
+    budget = max(_SPARE_BYTES_A_ROW, 8 * COPY_BELOW_ENTRIES / len(frame))
     wanted[cheapest[np.cumsum(costs[cheapest]) <= budget]] = True
     own = frame.loc[:, wanted].copy()
     if not wanted.all():
@@ -33,7 +33,7 @@ def snapshot(frame: pd.DataFrame, read: Iterable[str]) -> pd.DataFrame:
 
 def snapshot_beside(frame: pd.DataFrame, X: np.ndarray, columns: Sequence[str]) -> pd.DataFrame:
     """Where `columns` are X itself, which is the fit's own or is checked before each use."""
-    if frame.size < COPY_BELOW_CELLS:
+    if frame.size < COPY_BELOW_ENTRIES:
         return frame.copy()
     is_other = ~frame.columns.isin(list(columns))
     whole = {k: dtype for k, dtype in frame.dtypes.loc[~is_other].items() if dtype.kind in "biu"}

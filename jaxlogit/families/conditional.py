@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core import losses
-from jaxlogit.core.units.designs import Linked
+from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import single_trials, weights_of
 from jaxlogit.errors import DataError
@@ -50,7 +50,7 @@ class Conditional(Joint, Binary):
         varies = np.abs(X[weights > 0]).max(axis=0) > _ROUNDING * np.abs(block.X).max(axis=0)
         return block._replace(X=X * varies, weights=weights)
 
-    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
         sets, offset, runs = Sets.of(block), offset_of(block), []
         events = np.add.reduceat(block.y[sets.rows], sets.starts)
         useful = (events > 0) & (events < sets.sizes)
@@ -64,9 +64,9 @@ class Conditional(Joint, Binary):
             shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
             differences = columns[:, rows] - columns[:, rows[:1]]
             runs += self.run(loss, [0], differences, block.y[rows] * real, shifts, units).cut()
-        return Linked(tuple(runs), np.ones(len(lengths)))
+        return UnitDesigns(tuple(runs), np.ones(len(lengths)))
 
-    def figures(self, units: Linked, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
+    def figures(self, units: UnitDesigns, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
         rows = self.informative(next(iter(single_trials(data.blocks))))
         constant = ~rows.X[weights_of(rows) > 0].any(axis=0)
         return {

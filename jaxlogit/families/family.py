@@ -23,18 +23,18 @@ class Layout(NamedTuple):
     """Where each coefficient acts, unless there is simply one for each predictor and column."""
 
     names: tuple[str, ...]
-    cells: np.ndarray  # predictors × columns: the coefficient there, or −1
+    places: np.ndarray  # predictors × columns: the coefficient there, or −1
     signs: np.ndarray  # with which each acts
     segments: Sequence[list[int]]  # runs of columns. Each may be mixed with those before it
-    curved: np.ndarray = np.zeros(0, int)  # the coefficients that are not linear in the solver's
+    bounded: np.ndarray = np.zeros(0, int)  # the coefficients that are not linear in the solver's
     bounds: np.ndarray = np.zeros((0, 2))  # of those
-    later: np.ndarray | None = None  # the coefficients that wait for the others to be fitted
+    second_stage: np.ndarray | None = None  # the coefficients that wait for the others to be fitted
 
     @property
     def columns(self) -> np.ndarray:
         """That of each coefficient."""
-        columns, used = np.empty(len(self.names), int), self.cells >= 0
-        columns[self.cells[used]] = np.nonzero(used)[1]
+        columns, used = np.empty(len(self.names), int), self.places >= 0
+        columns[self.places[used]] = np.nonzero(used)[1]
         return columns
 
 

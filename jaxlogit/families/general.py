@@ -13,7 +13,7 @@ from jax.scipy.special import gammaln
 from jax.tree_util import Partial
 
 from jaxlogit.core.parameters import Parameter
-from jaxlogit.core.units.designs import Linked
+from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.chunks import weights_of
 from jaxlogit.errors import DataError
@@ -43,15 +43,20 @@ class General(Joint, Binary):
         widths = [1 if isinstance(p, Parameter) else p for p in kinds]
         spans = list(zip(kinds, itertools.pairwise(np.cumsum([0, *widths])), strict=True))
         segments = tuple(list(range(*span)) for p, span in spans if not isinstance(p, Parameter))
-        curved = np.array([span[0] for p, span in spans if isinstance(p, Parameter)], int)
+        bounded = np.array([span[0] for p, span in spans if isinstance(p, Parameter)], int)
         bounds = np.reshape([p.bounds for p in self.numbers], (-1, 2))
-        later = np.arange(sum(widths)) >= widths[0]
-        parts = {"segments": segments, "curved": curved, "bounds": bounds, "later": later}
+        second_stage = np.arange(sum(widths)) >= widths[0]
+        parts = {
+            "segments": segments,
+            "bounded": bounded,
+            "bounds": bounds,
+            "second_stage": second_stage,
+        }
         return plain_layout(self.structure, widths, **parts)
 
     def start(self, totals: np.ndarray) -> np.ndarray:
         coef = super().start(totals)
-        coef[self.layout.curved] = [p.init for p in self.numbers]
+        coef[self.layout.bounded] = [p.init for p in self.numbers]
         return coef
 
     def natural(self, axes: np.ndarray) -> Partial:
@@ -60,18 +65,18 @@ class General(Joint, Binary):
     def free(self, natural: np.ndarray, axes: np.ndarray, margin: float) -> np.ndarray:
         return np.stack([p.free(natural[..., i], margin) for i, p in enumerate(self.numbers)], -1)
 
-    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
         y = np.stack([block.y] if block.size is None else [block.y, block.size])
         offset, everything = offset_of(block), range(self.n_predictors)
         if block.group is None:
             loss, units = self._solving(self.loss), np.arange(len(offset))
             run = self.run(loss, everything, columns, y, offset, units)
-            return Linked(tuple(run.cut()), weights_of(block))
+            return UnitDesigns(tuple(run.cut()), weights_of(block))
         sets, runs = Sets.of(block), []
         for units, rows, _ in sets.by_length(sets.sizes):
             loss, own = self._solving(self._of_size(len(rows))), y[:, rows].reshape(-1, len(units))
             runs += self.run(loss, everything, columns[:, rows], own, offset[rows], units).cut()
-        return Linked(tuple(runs), np.ones(len(sets.sizes)))
+        return UnitDesigns(tuple(runs), np.ones(len(sets.sizes)))
 
     def _solving(self, loss: Partial) -> Partial:
         kinds = tuple(p for _, p in self.structure.parameters)

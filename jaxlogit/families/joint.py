@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 
 from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.parameters import Parameter
-from jaxlogit.core.units.designs import Run
+from jaxlogit.core.units.designs import SimilarUnits
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import weights_of, whole_numbers
 from jaxlogit.errors import DataError
@@ -52,14 +52,14 @@ class Joint(Family):
     @functools.cached_property
     def fixed(self) -> np.ndarray:
         """The value at which each coefficient is held, or NaN."""
-        names, _, _, _, curved, bounds, _ = self.layout
+        names, _, _, _, bounded, bounds, _ = self.layout
         values = np.full(len(names), np.nan)
         for name, value in self.structure.fixed:
             values[position(name, names)] = value
-        outside = (values[curved] < bounds[:, 0]) | (values[curved] > bounds[:, 1])
+        outside = (values[bounded] < bounds[:, 0]) | (values[bounded] > bounds[:, 1])
         if outside.any():
-            raise DataError(f"fixed holds {names[curved[outside][0]]!r} outside its bounds.")
-        if self.structure.effects > 1 and not np.isnan(values[curved]).all():
+            raise DataError(f"fixed holds {names[bounded[outside][0]]!r} outside its bounds.")
+        if self.structure.effects > 1 and not np.isnan(values[bounded]).all():
             raise DataError(
                 "With several random effects, their deviations and correlations cannot be fixed. "
                 "Leave an effect out of the formula, and compare the two fits."
@@ -71,14 +71,14 @@ class Joint(Family):
 
     @abc.abstractmethod
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Any:
-        """`Linked` or `Integrated`, from the solver's columns × rows."""
+        """`UnitDesigns` or `AdaptiveQuadrature`, from the solver's columns × rows."""
 
     def start(self, totals: np.ndarray) -> np.ndarray:
         """A first guess at the coefficients, from the total weight of each outcome."""
         return np.zeros(len(self.layout.names))
 
     def natural(self, axes: np.ndarray) -> Partial:
-        """From the solver's free coordinates to the coefficients at `layout.curved`.
+        """From the solver's free coordinates to the coefficients at `layout.bounded`.
 
         The solver's columns are the design's times `axes`.
         """
@@ -88,9 +88,9 @@ class Joint(Family):
         """The inverse, kept some `margin` from any bound."""
         raise NotImplementedError
 
-    def scales_of_curved(self) -> np.ndarray:
-        """Curved × curved: for each, the others without which it has no meaning."""
-        return np.zeros((len(self.layout.curved),) * 2)
+    def scales_of_bounded(self) -> np.ndarray:
+        """Curved × bounded: for each, the others without which it has no meaning."""
+        return np.zeros((len(self.layout.bounded),) * 2)
 
     def informative(self, block: Block) -> Block:
         """The rows as far as they can tell coefficients apart."""
@@ -116,7 +116,7 @@ class Joint(Family):
         raise DataError("New outcomes cannot be drawn for this model's groups. Use kind='cases'.")
 
     def _anchored(self) -> np.ndarray:
-        return np.zeros(len(self.layout.cells), bool)
+        return np.zeros(len(self.layout.places), bool)
 
     def coef_shape(self, width: int) -> tuple[int, ...]:
         return (len(self.layout.names),)
@@ -135,18 +135,18 @@ class Joint(Family):
         y: Any,
         offset: Any,
         units: Any,
-    ) -> Run:
+    ) -> SimilarUnits:
         """Some predictors of some rows. Given columns × rows × groups, of each group's rows."""
-        cells, signs = self.layout.cells[list(predictors)], self.layout.signs
+        cells, signs = self.layout.places[list(predictors)], self.layout.signs
         places = np.unique(cells[cells >= 0])
-        moves = np.zeros((len(cells), len(places), *columns.shape[1:]))
+        jacobian = np.zeros((len(cells), len(places), *columns.shape[1:]))
         for k, j in np.argwhere(cells >= 0):
-            moves[k, np.searchsorted(places, cells[k, j])] = signs[cells[k, j]] * columns[j]
+            jacobian[k, np.searchsorted(places, cells[k, j])] = signs[cells[k, j]] * columns[j]
         shifts = np.zeros((len(cells), *columns.shape[1:]))
         shifts[self.takes_offset[list(predictors)]] = offset
         if columns.ndim == 3:
-            moves = moves.swapaxes(1, 2).reshape(-1, len(places), len(units))
-        return Run(loss, places, moves, y, shifts.reshape(-1, len(units)), units)
+            jacobian = jacobian.swapaxes(1, 2).reshape(-1, len(places), len(units))
+        return SimilarUnits(loss, places, jacobian, y, shifts.reshape(-1, len(units)), units)
 
 
 def plain_layout(structure: Structure, widths: Sequence[int], **parts: Any) -> Layout:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core.likelihood import log_probabilities
-from jaxlogit.core.units.quadrature import Integrated
+from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import sum_by, weights_of, with_intercept
 from jaxlogit.errors import DataError, SeparationError
@@ -42,13 +42,15 @@ class Mixed(Joint, Binary):
         p, q, size = self.structure.n_main, self.structure.effects, len(self.structure.columns)
         bounds = np.array([(0, np.inf)] * q + [(-1, 1)] * (size - p - q))
         segments, widths = (list(range(p)), list(range(p, p + q))), [p] + [1] * (size - p)
-        curved = np.arange(p, size)
-        return plain_layout(self.structure, widths, segments=segments, curved=curved, bounds=bounds)
+        bounded = np.arange(p, size)
+        return plain_layout(
+            self.structure, widths, segments=segments, bounded=bounded, bounds=bounds
+        )
 
     def start(self, totals: np.ndarray) -> np.ndarray:
         coef = super().start(totals)
         coef[0] = self.structure.intercept * np.log(totals[1] / totals[0])
-        coef[self.layout.curved] = np.nan  # as large as the solver's own columns
+        coef[self.layout.bounded] = np.nan  # as large as the solver's own columns
         return coef
 
     def informative(self, block: Block) -> Block:
@@ -81,11 +83,11 @@ class Mixed(Joint, Binary):
         nodes = self.structure.nodes
         return _NODES[self.structure.effects] if nodes is None else [nodes]
 
-    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Integrated:
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> AdaptiveQuadrature:
         p, q, is_exact = self.structure.n_main, self.structure.effects, not self.structure.nodes
         parts = (columns[:p], columns[p : p + q], block.y, offset_of(block))
         group, weights = group_numbers(block), weights_of(block)
-        return Integrated.of(parts, group, weights, self.loss, nodes, is_exact)
+        return AdaptiveQuadrature.of(parts, group, weights, self.loss, nodes, is_exact)
 
     def natural(self, axes: np.ndarray) -> Partial:
         return Partial(_deviations_and_correlations, self._own(axes))
@@ -97,15 +99,15 @@ class Mixed(Joint, Binary):
         root = turns * np.sqrt(np.maximum(sizes, margin**2))[..., None, :]
         return np.asarray(np.linalg.qr(root.mT, "r")).mT[..., *np.tril_indices(q)]
 
-    def scales_of_curved(self) -> np.ndarray:
-        q, scales = self.structure.effects, super().scales_of_curved()
+    def scales_of_bounded(self) -> np.ndarray:
+        q, scales = self.structure.effects, super().scales_of_bounded()
         for deviations in np.tril_indices(q, -1):
             scales[np.arange(q, len(scales)), deviations] = 1
         return scales
 
     def covariance(self, natural: np.ndarray) -> np.ndarray:
         """Of the random effects, from the last of the coefficients."""
-        q, own = self.structure.effects, natural[..., -len(self.layout.curved) :]
+        q, own = self.structure.effects, natural[..., -len(self.layout.bounded) :]
         correlations, (a, b) = np.ones((*own.shape[:-1], q, q)), np.tril_indices(q, -1)
         correlations[..., a, b] = correlations[..., b, a] = own[..., q:]
         return own[..., :q, None] * correlations * own[..., None, :q]
@@ -127,7 +129,9 @@ class Mixed(Joint, Binary):
         binary = replace(self, link=self.link.args[0])
         return binary.log_chances((z if offset is None else z + offset)[None])
 
-    def figures(self, units: Integrated, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
+    def figures(
+        self, units: AdaptiveQuadrature, theta: Any, coef: Any, axes: Any, data: Dataset
+    ) -> dict:
         (modes, roots), own, (block,) = units.effects(theta), self._own(axes), data.blocks
         assert block.group is not None
         weights = weights_of(block) * (1 if block.trials is None else block.trials)

@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from scipy.special import logit, ndtri
 
 from jaxlogit.core import losses
-from jaxlogit.core.units.designs import Linked
+from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import sum_by, weights_of
 from jaxlogit.errors import DataError, warn
@@ -57,7 +57,7 @@ class Ordinal(Joint, Softmax):
         coef[: len(cuts)] = cuts
         return coef
 
-    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Linked:
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
         order, last = np.argsort(block.y, kind="stable"), self.n_outcomes - 1
         edges = np.searchsorted(block.y[order], range(1, last + 1))
         offset, runs = offset_of(block), []
@@ -66,7 +66,7 @@ class Ordinal(Joint, Softmax):
             loss = self.loss if len(around) == 1 else Partial(_inner_level, self.loss)
             y = np.full((1, len(rows)), float(level > 0))
             runs += self.run(loss, around, columns[:, rows], y, offset[rows], rows).cut()
-        return Linked(tuple(runs), weights_of(block))
+        return UnitDesigns(tuple(runs), weights_of(block))
 
     def ties(self, block: Block, weights: np.ndarray) -> np.ndarray | None:
         """A level with no rows has no chance, so the thresholds around it meet."""
@@ -77,7 +77,7 @@ class Ordinal(Joint, Softmax):
         together = run[:, :, None] == run[:, None, :]
         apart = np.eye(len(run.T)) - together / together.sum(axis=2, keepdims=True)
         held = np.zeros((len(run), *[len(self.layout.names)] * 2))
-        for places in self.layout.cells.T[[0, *self.structure.nonparallel]]:
+        for places in self.layout.places.T[[0, *self.structure.nonparallel]]:
             held[:, places[:, None], places] = apart
         return held if weights.ndim == 2 else held[0]
 

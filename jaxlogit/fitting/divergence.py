@@ -8,16 +8,16 @@ import numpy as np
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.fitting import rank
-from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, is_unbounded
 from jaxlogit.fitting.solve import Solved, solve
 
 
-def diverging(model: Model, cone: Cone | Limit) -> np.ndarray:
+def diverging(model: Model, cone: Cone | Recession) -> np.ndarray:
     """Which coefficients have no finite estimate."""
-    if isinstance(cone, Limit):
+    if isinstance(cone, Recession):
         return cone.direction != 0
     moves = np.zeros(model.size, bool)
     moves[_places(model, cone).ravel()] = is_unbounded(cone.to_user(), cone.null, cone.tolerance)
@@ -30,40 +30,40 @@ def _places(model: Model, cone: Cone) -> np.ndarray:
     return positions[~model.family.anchored][:, cone.span.leveller.columns]
 
 
-class Settled(NamedTuple):
+class LimitingEstimate(NamedTuple):
     status: Status
     finite: np.ndarray  # NaN if the solver failed
-    limit: Limit | None = None  # None if `finite` is the whole estimate
+    limit: Recession | None = None  # None if `finite` is the whole estimate
     solved: Solved | None = None  # the fit that gave `finite`
     cone: Cone | None = None
 
     @classmethod
-    def at(cls, limit: Limit) -> "Settled":
+    def at(cls, limit: Recession) -> "LimitingEstimate":
         return cls(limit.status, limit.finite, limit)
 
 
 def settle(
-    model: Model, block: Block, leave_out: np.ndarray | None = None, found: Limit | None = None
-) -> Settled:
+    model: Model, block: Block, leave_out: np.ndarray | None = None, found: Recession | None = None
+) -> LimitingEstimate:
     """The one rescue: the exact test, and then the fit of whatever these rows leave finite.
 
     `found` is where Newton's method is known to end if the rows are not separated.
     """
     nothing, K = np.full(model.size, np.nan), model.family.n_outcomes
     if not len(block.y):
-        return Settled(Status.RANK_DEFICIENT, nothing)
+        return LimitingEstimate(Status.RANK_DEFICIENT, nothing)
     problem = set_up(model, (block,), leave_out)
     columns = model.unpenalised if leave_out is None else model.unpenalised & ~leave_out
     cone = find_cone((block,), model.intercept, columns, K, model.can_separate)
     if not cone.directions and cone.span.kept.all():
         if found is not None:
-            return Settled.at(found)
+            return LimitingEstimate.at(found)
         solved = solve(problem, known_finite=True)
-        if isinstance(solved.cone, Limit):
-            return Settled.at(solved.cone)
+        if isinstance(solved.cone, Recession):
+            return LimitingEstimate.at(solved.cone)
         if solved.status:
-            return Settled(solved.status, nothing)
-        return Settled(solved.status, solved.coef, None, solved)
+            return LimitingEstimate(solved.status, nothing)
+        return LimitingEstimate(solved.status, solved.coef, None, solved)
 
     constraints = cone.constraints(block)
     separated = cone.is_separated(constraints)
@@ -81,7 +81,7 @@ def settle(
         rest = (model.family.without(block, separated),)
         solved = solve(replace(problem, blocks=rest, free=free), known_finite=True)
         if solved.status:
-            return Settled(solved.status, nothing)
+            return LimitingEstimate(solved.status, nothing)
         finite = solved.coef
 
     edges = constraints[separated]
@@ -100,6 +100,6 @@ def settle(
     sizes = np.abs(span.leveller.to_user()).sum(axis=1)
     rounding[places.ravel()] = np.kron(classes, np.outer(sizes, error))
     in_cone = (to_user, cone.null, cone.tolerance, edges @ cone.null, direction @ cone.null)
-    limit = Limit(finite, to_user @ direction, flat, rounding, *in_cone)
+    limit = Recession(finite, to_user @ direction, flat, rounding, *in_cone)
     status = Status.SEPARATED if cone.directions else Status.RANK_DEFICIENT
-    return Settled(status, finite, limit, solved, cone)
+    return LimitingEstimate(status, finite, limit, solved, cone)

@@ -13,7 +13,7 @@ from jaxlogit.fitting.centred import Centred, sparse_product
 from jaxlogit.fitting.model import Model
 
 _FEW_LEVELS = 100
-_COPIED_CELLS = 1 << 24
+_COPIED_ENTRIES = 1 << 24
 
 
 def find_levels(model: Model, blocks: Blocks, center: np.ndarray) -> Split | None:
@@ -67,7 +67,7 @@ class Factored(NamedTuple):
         levels, rest = X[:, split.levels - first], X[:, split.others[first:] - first]
         levels.data /= basis.scale[split.levels][levels.indices]
         own = Basis(*(part[split.others] for part in basis[:3]))
-        is_small = X.shape[0] * len(split.others) <= _COPIED_CELLS or own.needs_a_copy
+        is_small = X.shape[0] * len(split.others) <= _COPIED_ENTRIES or own.needs_a_copy
         return cls(split, levels, Dense(own.columns(rest)) if is_small else Centred(rest, own))
 
     @property

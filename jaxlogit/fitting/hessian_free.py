@@ -15,7 +15,7 @@ from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers import curvature, newton
-from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_by_products
+from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_matrix_free
 from jaxlogit.data.chunks import Blocks, is_sparse, spaced_rows
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, rows_of, set_up
@@ -71,7 +71,7 @@ def solve(
         else:
             # Twice the products that cost as much as a Hessian, which batches get for less.
             most = 20 + size**2 * (X.size / width + size) / (8 * X.size + 1e6)
-            evaluate = functools.partial(expand_by_products, most=most if is_final else 0.6 * most)
+            evaluate = functools.partial(expand_matrix_free, most=most if is_final else 0.6 * most)
             tolerance = seen * WITHOUT_ERRORS
             end = newton.minimize(objective, theta, FIRST_STEPS, tolerance, None, evaluate)
         if not end.status:

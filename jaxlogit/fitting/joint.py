@@ -66,34 +66,34 @@ class JointBasis(NamedTuple):
         return self.family.units(self.columns(block.X), block, self.nodes)
 
     def to_user(self, theta: np.ndarray) -> np.ndarray:
-        coef, (curved, bounds) = theta @ self.T.T, self.family.layout[4:6]
-        if len(curved):
+        coef, (bounded, bounds) = theta @ self.T.T, self.family.layout[4:6]
+        if len(bounded):
             values, slopes, _ = self.curve(theta)
             near = _ON_BOUND * np.linalg.norm(slopes, axis=-1) + 1e-15 * np.abs(values)
             for bound in bounds.T:  # one that a tiny step in θ would reach
                 values = np.where(np.abs(values - bound) <= near, bound, values)
-            coef[..., curved] = values
+            coef[..., bounded] = values
         return coef
 
     def curve(self, theta: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The curved coefficients, with two derivatives in their own coordinates."""
-        own = np.atleast_2d(theta)[:, self.family.layout.curved].T
+        """The bounded coefficients, with two derivatives in their own coordinates."""
+        own = np.atleast_2d(theta)[:, self.family.layout.bounded].T
         parts = (np.moveaxis(a, -1, 0) for a in by_row(_expansion, self.natural, own))
         return tuple(parts if theta.ndim == 2 else (part[0] for part in parts))
 
     def from_user(self, coef: np.ndarray, margin: float = 0.0) -> np.ndarray:
-        curved, raw = self.family.layout.curved, coef.copy()
-        if len(curved):
-            raw[..., curved] = self.family.free(coef[..., curved], self.mixing, margin)
+        bounded, raw = self.family.layout.bounded, coef.copy()
+        if len(bounded):
+            raw[..., bounded] = self.family.free(coef[..., bounded], self.mixing, margin)
         return np.linalg.solve(self.T, raw.T).T
 
     def tangent(self, theta: np.ndarray) -> Tangent:
         """A coefficient on its bound does not move, nor does one that it leaves undefined."""
-        T, (curved, bounds) = self.T.copy(), self.family.layout[4:6]
-        if len(curved):
-            slopes, values = self.curve(theta)[1], self.to_user(theta)[curved]
+        T, (bounded, bounds) = self.T.copy(), self.family.layout[4:6]
+        if len(bounded):
+            slopes, values = self.curve(theta)[1], self.to_user(theta)[bounded]
             still = (values[:, None] == bounds).any(axis=1) | (np.abs(slopes).max(axis=1) > 1e30)
-            T[np.ix_(curved, curved)] = np.where(still[:, None], 0, slopes)
+            T[np.ix_(bounded, bounded)] = np.where(still[:, None], 0, slopes)
         return Tangent(T)
 
 
@@ -126,7 +126,10 @@ class JointProblem(Problem):
             units = units._replace(weights=weights[..., one] / weights_of(block)[one])
         if spread is not None:
             spread = standard_deviations(self.blocks, self.model.intercept, weights)
-        parts = {"penalty": self._penalty(spread), "held": self.family.ties(block, weights)}
+        parts = {
+            "penalty": self._penalty(spread),
+            "constraint_projection": self.family.ties(block, weights),
+        }
         return self.objective._replace(blocks=(units,), total=weights.sum(axis=-1), **parts)
 
     def start_at(self, coef: np.ndarray) -> np.ndarray:
@@ -141,22 +144,22 @@ class JointProblem(Problem):
         theta = self.start_at(self.family.start(self.outcomes))
         if self.block.offset is not None and self.model.intercept:
             layout = self.family.layout
-            intercepts = layout.cells[self.family.takes_offset, 0]
+            intercepts = layout.places[self.family.takes_offset, 0]
             if np.all(intercepts >= 0) and self.free[intercepts].all():
                 theta[intercepts] -= rank.middle(self.block.offset) * layout.signs[intercepts]
         return theta
 
-    def loosened(self, theta: np.ndarray) -> np.ndarray:
-        curved = self.family.layout.curved
-        if not len(curved):
+    def off_the_boundary(self, theta: np.ndarray) -> np.ndarray:
+        bounded = self.family.layout.bounded
+        if not len(bounded):
             return theta
         values, mixing = self.basis.curve(theta)[0], self.basis.mixing
         inside, own = (self.family.free(values, mixing, margin) for margin in (MARGIN, 0))
         moved, loose = theta.copy(), np.abs(inside - own).max(axis=-1, keepdims=True) > 1e-9
-        moved[..., curved] = np.where(loose & self.free[curved], inside, theta[..., curved])
+        moved[..., bounded] = np.where(loose & self.free[bounded], inside, theta[..., bounded])
         return moved
 
-    def finer(self) -> "JointProblem | None":
+    def refined(self) -> "JointProblem | None":
         counts = list(self.family.node_counts())
         more = counts[counts.index(self.basis.nodes) + 1 :]
         return replace(self, basis=self.basis._replace(nodes=more[0])) if more else None
@@ -175,9 +178,9 @@ class JointProblem(Problem):
     def _penalty(self, spread: np.ndarray | None) -> Any:
         penalty, basis = self.model.penalty, self.basis
         if isinstance(penalty, CustomPenalty):
-            curved, function = self.family.layout.curved, penalty.traced
-            if len(curved):
-                function = Partial(_of_natural, function, basis.natural, curved)
+            bounded, function = self.family.layout.bounded, penalty.traced
+            if len(bounded):
+                function = Partial(_of_natural, function, basis.natural, bounded)
             return penalties.Smooth(function, basis.T)  # pyright: ignore[reportArgumentType]
         if not isinstance(penalty, penalties.Shrinkage):
             return None
@@ -211,11 +214,11 @@ def set_up_any(model: Model, blocks: Blocks) -> Problem:
     )
     # Whatever the columns' mixing does to a predictor, the coefficients that it reads must do.
     T, mixing = basis.T, basis.mixing
-    for cells in layout.cells:
+    for cells in layout.places:
         places, used = cells[cells >= 0], np.flatnonzero(cells >= 0)
         signs = layout.signs[places]
         T[np.ix_(places, places)] = mixing[np.ix_(used, used)] * signs * signs[:, None]
-    T[layout.curved] = np.eye(model.size)[layout.curved]
+    T[layout.bounded] = np.eye(model.size)[layout.bounded]
 
     standardize = getattr(model.penalty, "standardize", False)
     spread = standard_deviations((block,), model.intercept) if standardize else None
@@ -242,5 +245,7 @@ def _expansion(natural: Partial, free: jax.Array) -> tuple:
     return natural(free), jax.jacfwd(natural)(free), jax.jacfwd(jax.jacfwd(natural))(free)
 
 
-def _of_natural(penalty: Partial, natural: Partial, curved: jax.Array, raw: jax.Array) -> jax.Array:
-    return penalty(raw.at[curved].set(natural(raw[curved])))
+def _of_natural(
+    penalty: Partial, natural: Partial, bounded: jax.Array, raw: jax.Array
+) -> jax.Array:
+    return penalty(raw.at[bounded].set(natural(raw[bounded])))

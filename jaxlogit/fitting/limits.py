@@ -19,7 +19,7 @@ _FOLLOWED = 1e-5  # the error of a direction that Newton's method was heading in
 
 
 @dataclass(frozen=True)
-class Limit:
+class Recession:
     """The fit as `finite + t·direction`, for t → ∞. Every vector is over the flat coefficients."""
 
     finite: np.ndarray
@@ -32,7 +32,7 @@ class Limit:
     edges: np.ndarray  # the separated rows, within that span
     heading: np.ndarray  # `direction`, likewise
 
-    def drift(self, functionals: np.ndarray) -> np.ndarray:
+    def limits_of(self, functionals: np.ndarray) -> np.ndarray:
         """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
         drift = np.zeros(len(functionals))
         inside = functionals if self.to_user is None else functionals @ self.to_user
@@ -79,7 +79,7 @@ class Limit:
 
 def find_limit(
     problem: Problem, objective: Objective, start: np.ndarray, end: newton.State
-) -> Limit | None:
+) -> Recession | None:
     """What Newton's method was heading for, if the loss has gone flat where it stopped.
 
     A direction that was flat from the start is one that the rows cannot see. Along another the
@@ -88,7 +88,11 @@ def find_limit(
     theta, free, value = end.point, objective.free, end.here.value
     if not np.isfinite(end.here.hessian).all() or not np.isfinite(value):
         return None
-    loose = np.eye(len(theta)) if objective.held is None else np.eye(len(theta)) - objective.held
+    loose = (
+        np.eye(len(theta))
+        if objective.constraint_projection is None
+        else np.eye(len(theta)) - objective.constraint_projection
+    )
 
     def flat_axes(hessian: np.ndarray, among: np.ndarray) -> np.ndarray:
         sizes, axes = np.linalg.eigh(among.T @ curvature.restrict(hessian, free) @ among)
@@ -117,7 +121,7 @@ def find_limit(
 
 def find_valley(
     problem: Problem, objective: Objective, start: np.ndarray, end: newton.State
-) -> Limit | None:
+) -> Recession | None:
     """Why Newton's method gave up, if it was in a valley that `find_limit` cannot follow.
 
     The valley may be curved, or the loss or its quadrature may lose its digits further out.
@@ -160,13 +164,13 @@ def _first_idle_step(objective: Objective, start: np.ndarray, n_steps: int) -> n
 
 def _limit(
     problem: Problem, theta: np.ndarray, heading: np.ndarray, unseen: np.ndarray, tolerance: float
-) -> Limit:
+) -> Recession:
     """From directions in θ: the one that runs off, or zero, and columns that change nothing."""
     heading = heading * (abs(heading) > tolerance * abs(heading).max())
     T = problem.basis.tangent(theta).matrix(problem.model.family.n_predictors)
     cone = heading[:, None] / np.linalg.norm(heading) if heading.any() else unseen[:, :0]
     ray = np.ones((cone.shape[1],) * 2)
-    return Limit(
+    return Recession(
         finite=problem.basis.to_user(theta),
         direction=T @ heading * is_unbounded(T, cone, tolerance),
         flat=T @ unseen,

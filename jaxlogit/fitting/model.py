@@ -104,14 +104,14 @@ class Model:
         """The last axis as predictors × columns."""
         if (layout := self.family.layout) is None:
             return coef.reshape(*coef.shape[:-1], self.family.n_predictors, self.width)
-        return np.where(layout.cells < 0, 0, (coef * layout.signs)[..., layout.cells])
+        return np.where(layout.places < 0, 0, (coef * layout.signs)[..., layout.places])
 
     def from_predictors(self, slopes: np.ndarray) -> np.ndarray:
         """The transpose: from derivatives by predictor and column to those by coefficient."""
         flat = slopes.reshape(*slopes.shape[:-2], -1)
         if (layout := self.family.layout) is None:
             return flat
-        cells = layout.cells.ravel()
+        cells = layout.places.ravel()
         order = np.argsort(cells, kind="stable")
         starts = np.searchsorted(cells[order], np.arange(self.size))
         return np.add.reduceat(flat[..., order], starts, axis=-1) * layout.signs
@@ -131,7 +131,7 @@ class Model:
         if (layout := self.family.layout) is None:
             return np.kron(self.family.reporting, rows)
         used, found = rows.any(axis=0), []
-        for cells in np.unique(layout.cells[:, used], axis=0):
+        for cells in np.unique(layout.places[:, used], axis=0):
             if np.all(cells >= 0):
                 found.append(np.zeros((len(rows), self.size)))
                 found[-1][:, cells] = rows[:, used] * np.isnan(self.fixed[cells])
@@ -150,7 +150,7 @@ class Model:
         """Of each reported coefficient."""
         bounds, layout = np.tile([-np.inf, np.inf], (len(self.is_effect), 1)), self.family.layout
         if layout is not None:
-            bounds[layout.curved] = layout.bounds
+            bounds[layout.bounded] = layout.bounds
         return bounds
 
     def reported(self, coef: Any) -> Any:

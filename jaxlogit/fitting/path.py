@@ -53,7 +53,7 @@ def follow(
     """
     path, known = (
         _Path(problem, strengths, weights),
-        _knots(strengths, 2 if problem.by_products else 4),
+        _knots(strengths, 2 if problem.is_matrix_free else 4),
     )
     everyone, theta = np.arange(len(weights)), problem.start_at(start)
     with serial_blas(), progress(len(strengths), "Following the path") as advance:
@@ -95,7 +95,7 @@ class _Path:
     def keep_hessians(self, stage: int) -> None:
         """A fold's is that of all the rows, less that of the few that it holds out."""
         problem, theta = self.problem, self.thetas[stage, 0]
-        if problem.n_rows * problem.model.size**2 < _DEAR_HESSIAN or problem.by_products:
+        if problem.n_rows * problem.model.size**2 < _DEAR_HESSIAN or problem.is_matrix_free:
             return
         if self.hessians and np.abs(theta - self.thetas[max(self.hessians), 0]).max() < 0.02:
             return
@@ -154,7 +154,7 @@ class _Path:
             if not end.status.any():
                 return end
             guesses = end.coef
-        is_quadratic = stages[0] and not problem.by_products  # and the first is the proof
+        is_quadratic = stages[0] and not problem.is_matrix_free  # and the first is the proof
         tolerance = _SCORED if is_rough else _REPORTED if is_quadratic else None
         return run_newton(problem, guesses, 2 * FIRST_STEPS, tolerance, None, objective)
 

@@ -23,7 +23,7 @@ from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.runtime.devices import shard
 from jaxlogit.runtime.tiles import pad, padded_size
 
-COPIED_CELLS = 1 << 18  # a larger X is centred as it is used, and never copied
+COPIED_ENTRIES = 1 << 18  # a larger X is centred as it is used, and never copied
 WORKING_SET_FROM = 256  # coefficients, under L1
 
 
@@ -61,7 +61,7 @@ class Problem:
         return self.is_in_memory and not is_sparse(self.block.X)
 
     @property
-    def by_products(self) -> bool:
+    def is_matrix_free(self) -> bool:
         """Whether the solver goes without the whole Hessian."""
         model = self.model
         return model.is_wide or (
@@ -79,12 +79,12 @@ class Problem:
         if self.levels:
             X = Factored.of(self.block.X, self.basis, self.levels)
             return self._with_rows((rows_of(self.model, X, self.block),))
-        small = self.n_rows * self.model.width <= COPIED_CELLS and not self.by_products
+        small = self.n_rows * self.model.width <= COPIED_ENTRIES and not self.is_matrix_free
         if self.is_in_memory and (small or self.model.is_firth):
             return self.whole()
         rows = Lazily(self._chunks, self.blocks)
         # Chunks of an array are only views, so they are cheap to keep between passes.
-        keep = self.by_products or (self.is_in_memory and not self.basis.needs_a_copy)
+        keep = self.is_matrix_free or (self.is_in_memory and not self.basis.needs_a_copy)
         return self._with_rows(ThreadedChunks(list(rows) if keep else rows))
 
     def whole(self) -> Objective:
@@ -129,11 +129,11 @@ class Problem:
         shift = model.by_predictor(theta * model.anchored).sum(axis=-2)
         return (theta - model.by_coefficient(shift)) * self.free
 
-    def loosened(self, theta: np.ndarray) -> np.ndarray:
+    def off_the_boundary(self, theta: np.ndarray) -> np.ndarray:
         """A start near θ that is clear of any bound."""
         return theta
 
-    def finer(self) -> "Problem | None":
+    def refined(self) -> "Problem | None":
         """The same with a more exact quadrature, if it has one that can be refined."""
         return None
 
@@ -146,7 +146,7 @@ class Problem:
         return Objective(blocks, self.total, model.family.loss, self.free, scale, *penalty)
 
     def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
-        basis, wide = self.basis, self.by_products
+        basis, wide = self.basis, self.is_matrix_free
         copied = basis.rotation is not None or (basis.needs_a_copy and not self.model.is_wide)
         for chunk in chunks(blocks, wide, self.model.family.n_predictors):
             X: Matrix = Centred(chunk.X, basis)

@@ -11,14 +11,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from jaxlogit.fitting.factored import longest_run
-from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.solve import Solved
 
 _FEW = 10  # levels. Fewer are lost in few patterns, which the rescue remembers
 
 
-class Cells(NamedTuple):
+class PureLevels(NamedTuple):
     """A factor's levels, and last the rows that have none of them."""
 
     places: np.ndarray  # of the levels' coefficients
@@ -29,7 +29,7 @@ class Cells(NamedTuple):
     theta: np.ndarray
 
     @classmethod
-    def of(cls, start: Solved) -> "Cells | None":
+    def of(cls, start: Solved) -> "PureLevels | None":
         problem, model, n = start.problem, start.problem.model, start.problem.n_rows
         is_plain = model.penalty is None and model.family.has_event and model.can_separate
         if not (is_plain and model.intercept and model.size > _FEW):
@@ -68,7 +68,7 @@ class Cells(NamedTuple):
         free[:, self.places] = is_kept
         return free
 
-    def limits(self, signs: np.ndarray, coefs: np.ndarray) -> Iterator[Limit]:
+    def limits(self, signs: np.ndarray, coefs: np.ndarray) -> Iterator[Recession]:
         for own, coef in zip(signs, coefs, strict=True):
             is_pure = np.abs(own) == 1
             rays, flat = (
@@ -76,4 +76,4 @@ class Cells(NamedTuple):
                 self.directions[:, np.isnan(own)],
             )
             cone = (None, rays, 1e-12, np.eye(len(rays.T)), np.ones(len(rays.T)))
-            yield Limit(coef, rays.sum(axis=1), flat, 1e-12 * np.abs(flat), *cone)
+            yield Recession(coef, rays.sum(axis=1), flat, 1e-12 * np.abs(flat), *cone)

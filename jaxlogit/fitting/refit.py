@@ -12,11 +12,11 @@ from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import curvature, newton
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import take, weights_of
-from jaxlogit.fitting.divergence import Settled, settle
+from jaxlogit.fitting.divergence import LimitingEstimate, settle
 from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
+from jaxlogit.fitting.limits import PATIENCE, Recession, find_limit, find_valley
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.pure_levels import Cells
+from jaxlogit.fitting.pure_levels import PureLevels
 from jaxlogit.fitting.quasi_newton import QuasiNewton
 from jaxlogit.fitting.reweighting import tile_shape
 from jaxlogit.fitting.separation import CLEAR
@@ -44,13 +44,13 @@ _MOST_MADE_DENSE = 2**24  # cells of a sparse X
 class Refits:
     finite: np.ndarray  # refits × coefficients; NaN where the solver failed
     status: np.ndarray
-    limits: dict[int, Limit]  # for the refits that are separated or rank-deficient
+    limits: dict[int, Recession]  # for the refits that are separated or rank-deficient
 
     @classmethod
     def of(cls, coef: np.ndarray) -> "Refits":
         return cls(coef, np.zeros(len(coef), np.int8), {})
 
-    def record(self, member: int, settled: Settled) -> None:
+    def record(self, member: int, settled: LimitingEstimate) -> None:
         self.status[member], self.finite[member] = settled.status, settled.finite
         if settled.limit is not None:
             self.limits[member] = settled.limit
@@ -61,7 +61,7 @@ class Refits:
         functionals = apply(np.eye(self.finite.shape[1])).T if self.limits else np.zeros(0)
         for i, limit in self.limits.items():
             if id(limit.edges) not in drifts:  # refits with one pattern share their cone
-                drifts[id(limit.edges)] = limit.drift(functionals)
+                drifts[id(limit.edges)] = limit.limits_of(functionals)
             values[i] += drifts[id(limit.edges)]
         return values
 
@@ -86,14 +86,14 @@ def refit(
     `variances` says how much each row's weight varies, and so what a standard error is.
     """
     problem, n = start.problem, start.problem.n_rows
-    theta = problem.loosened(start.theta)
+    theta = problem.off_the_boundary(start.theta)
     require_memory(40.0 * n_refits * (len(theta) + 1), f"{n_refits:,} refits", "Ask for fewer.")
     devices = devices or accelerator(n * n_refits)
     refits, rescue = Refits.of(np.empty((n_refits, len(theta)))), Rescue(problem, theta)
 
     # The last step squares the error, to less than 1e-4 of a standard error.
     tolerance = rough = min(4e-3 * (variances.sum() / problem.total**2) ** 0.25, 1e-3)
-    if problem.by_products:  # or else it leaves a fiftieth of it
+    if problem.is_matrix_free:  # or else it leaves a fiftieth of it
         tolerance = min(tolerance, 1e-5)
     elif problem.shares_columns and problem.is_dense and not problem.model.has_l1:
         tolerance = None
@@ -110,7 +110,7 @@ def refit(
         unproven = ~is_proven(problem.model, problem.free, end)
         return members[unproven], weights[unproven]
 
-    def run(numbers: range) -> tuple[int, dict[int, Limit], tuple, tuple]:
+    def run(numbers: range) -> tuple[int, dict[int, Recession], tuple, tuple]:
         members, weights, left = (
             np.asarray(numbers),
             weighting(numbers),
@@ -134,14 +134,14 @@ def refit(
             refits.record(int(members[i]), settled)
 
     with serial_blas(), progress(n_refits, "Refitting") as advance:
-        quasi_newton, cells = _quasi_newton(start, variances, devices), Cells.of(start)
+        quasi_newton, cells = _quasi_newton(start, variances, devices), PureLevels.of(start)
         usual, waiting = _batch_length(problem, n_refits, quasi_newton is not None), []
         length = batch_size * len(devices or [0]) if batch_size else usual
         runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
         # Processes must enter collective operations in the same order, which rules out threads.
         for count, limits, later, unproven in (map if devices else in_threads)(run, runs):
             for member, limit in limits.items():
-                refits.record(member, Settled.at(limit))
+                refits.record(member, LimitingEstimate.at(limit))
             settle_all(*unproven)
             waiting.append(later)
             advance(count)
@@ -149,7 +149,9 @@ def refit(
     return refits
 
 
-def _without_cells(cells: Cells, weights: np.ndarray, tolerance: float) -> dict[int, Limit]:
+def _without_cells(
+    cells: PureLevels, weights: np.ndarray, tolerance: float
+) -> dict[int, Recession]:
     """The limits of the refits that lose some cells, and have a finite estimate without them."""
     problem, theta, signs, found = cells.problem, cells.theta, cells.signs(weights), {}
     members = np.flatnonzero(signs.any(axis=1) & (signs == 0).any(axis=1))
@@ -179,12 +181,12 @@ def newton_refits(
     hessians = None if hessian is None else np.broadcast_to(hessian, (len(thetas), *hessian.shape))
     with np.errstate(all="ignore"):
         objective = problem.under(weights)
-        if objective.held is None:
+        if objective.constraint_projection is None:
             return newton_batch(problem, objective, thetas, max_steps, tolerance, hessians)
-        thetas -= curvature.times(objective.held, thetas)
+        thetas -= curvature.times(objective.constraint_projection, thetas)
         end = newton_batch(problem, objective, thetas, max_steps, tolerance)
         # Held directions may have no curvature, which is no fault in the minimum.
-        gradient, hessian = newton.holding(objective.held, *end.here[1:])
+        gradient, hessian = newton.holding(objective.constraint_projection, *end.here[1:])
         return end._replace(here=end.here._replace(gradient=gradient, hessian=hessian))
 
 
@@ -218,7 +220,7 @@ def newton_bytes(problem: Problem) -> float:
     )
     if problem.levels:
         return 8.0 * (12 * cells + (problem.n_rows + 8 * size) * len(problem.levels.others))
-    if problem.by_products:
+    if problem.is_matrix_free:
         return 8.0 * (12 * cells + 24 * size)
     if problem.model.is_firth:
         return 8.0 * (
@@ -234,10 +236,12 @@ def _suits_quasi_newton(problem: Problem, devices: Sequence[Any] | None) -> bool
     if not is_fixed or model.has_l1 or model.is_firth or model.is_too_wide:
         return False
     if not problem.is_dense:
-        return n * model.width <= _MOST_MADE_DENSE and not (problem.levels or problem.by_products)
+        return n * model.width <= _MOST_MADE_DENSE and not (
+            problem.levels or problem.is_matrix_free
+        )
     # The Hessian of its last step against a few dozen products.
     is_cheaper = size * (min(n, 12 * size) + size) < 300 * n
-    return is_cheaper or bool(devices) or not problem.by_products
+    return is_cheaper or bool(devices) or not problem.is_matrix_free
 
 
 def _hessian_to_share(start: Solved) -> np.ndarray | None:
@@ -284,7 +288,7 @@ def _quasi_newton(
 class _Pattern:
     """The one direction that separated an earlier refit."""
 
-    limit: Limit
+    limit: Recession
     free: np.ndarray  # the coefficients that its other rows determine
     tied: np.ndarray  # for every row of the data
     separated: np.ndarray
@@ -302,10 +306,10 @@ class Rescue:
         self.problem, self.theta = problem, theta
         self.patterns: list[_Pattern] = []
 
-    def settle(self, weights: np.ndarray) -> Iterator[tuple[int, Settled]]:
+    def settle(self, weights: np.ndarray) -> Iterator[tuple[int, LimitingEstimate]]:
         problem, left, tried = self.problem, list(range(len(weights))), 0
         family, limits = problem.model.family, {}
-        if left and not ((family.is_convex and family.is_monotone) or problem.by_products):
+        if left and not ((family.is_convex and family.is_monotone) or problem.is_matrix_free):
             ends = dict(enumerate(self._run_on(weights)))
             limits = {i: end.limit for i, end in ends.items()}
             if not problem.shares_columns:  # then there is no exact test to try
@@ -323,7 +327,7 @@ class Rescue:
             self._remember(settled)
             yield member, settled
 
-    def _run_on(self, weights: np.ndarray) -> Iterator[Settled]:
+    def _run_on(self, weights: np.ndarray) -> Iterator[LimitingEstimate]:
         """Follow Newton's method until it arrives, or the loss has levelled off."""
         problem = self.problem
         ends, objective = (
@@ -332,15 +336,21 @@ class Rescue:
         )
         for i in range(len(weights)):
             end, own = select(ends, i), select(objective, i)
-            start = self.theta if own.held is None else self.theta - own.held @ self.theta
+            start = (
+                self.theta
+                if own.constraint_projection is None
+                else self.theta - own.constraint_projection @ self.theta
+            )
             status = Status(int(unless_singular(end, problem.free)))
             at = (problem, own, start, end._replace(status=status))
             if limit := find_limit(*at) or find_valley(*at):
-                yield Settled.at(limit)
+                yield LimitingEstimate.at(limit)
                 continue
-            yield Settled(status, problem.basis.to_user(end.coef) + (np.nan if status else 0))
+            yield LimitingEstimate(
+                status, problem.basis.to_user(end.coef) + (np.nan if status else 0)
+            )
 
-    def _remember(self, settled: Settled) -> None:
+    def _remember(self, settled: LimitingEstimate) -> None:
         (_, _, limit, solved, cone), problem = settled, self.problem
         if limit is None or solved is None or cone is None or len(self.patterns) >= _MOST_PATTERNS:
             return
@@ -354,7 +364,9 @@ class Rescue:
         margins = (2 * block.y - 1) * moves
         self.patterns.append(_Pattern(limit, solved.problem.free, tied, separated, margins))
 
-    def _along(self, pattern: _Pattern, weights: np.ndarray) -> Iterator[tuple[int, Settled]]:
+    def _along(
+        self, pattern: _Pattern, weights: np.ndarray
+    ) -> Iterator[tuple[int, LimitingEstimate]]:
         """If the direction separates some of a refit's rows, and the tied ones have a finite
         estimate of everything else, then it is the only direction, and that is the limit."""
         present = weights > 0
@@ -370,4 +382,4 @@ class Rescue:
         for i, coef in zip(members[proven], rest.basis.to_user(end.coef)[proven], strict=True):
             stretch = max(1, 1 / pattern.margins[present[i] & pattern.separated].min())
             limit = replace(pattern.limit, finite=coef, direction=stretch * pattern.limit.direction)
-            yield i, Settled(Status.SEPARATED, coef, limit)
+            yield i, LimitingEstimate(Status.SEPARATED, coef, limit)

@@ -13,7 +13,7 @@ from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivative
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers import curvature, newton, working_set
 from jaxlogit.core.solvers.bordered import Bordered
-from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_by_products
+from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, weights_of
@@ -23,7 +23,7 @@ from jaxlogit.fitting.conditioning import rotate
 from jaxlogit.fitting.discriminant import discriminant_start
 from jaxlogit.fitting.factored import pure_levels
 from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.limits import PATIENCE, Limit, find_limit, find_valley
+from jaxlogit.fitting.limits import PATIENCE, Recession, find_limit, find_valley
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import Cone, find_cone
@@ -43,7 +43,7 @@ _NEWTON = Solver()
 class Solved(NamedTuple):
     problem: Problem
     end: newton.State  # over θ. A problem that goes by products leaves no Hessian
-    cone: Cone | Limit | None = None  # the evidence, if there is no finite estimate
+    cone: Cone | Recession | None = None  # the evidence, if there is no finite estimate
 
     @property
     def theta(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class Solved(NamedTuple):
 
     @property
     def status(self) -> Status:
-        if isinstance(self.cone, Limit):
+        if isinstance(self.cone, Recession):
             return self.cone.status
         return Status.SEPARATED if self.cone else Status(int(self.end.status))
 
@@ -84,7 +84,7 @@ def solve(
     is_left_to_us = init is None and solver.is_newton and solver.max_steps is None
     if is_left_to_us and model.intercept and problem.basis.rotation is None:
         theta = discriminant_start(problem.objective, theta)
-    if problem.is_dense and not problem.by_products:
+    if problem.is_dense and not problem.is_matrix_free:
         devices = devices or accelerator(problem.n_rows * model.width)
     first = solver._replace(max_steps=min(budget, FIRST_STEPS)) if solver.is_newton else solver
     if devices or not solver.is_newton:
@@ -107,18 +107,18 @@ def solve(
             return Solved(problem, end, cone)
     if not solver.is_newton:
         return Solved(problem, end)
-    if not ((model.family.is_convex and model.family.is_monotone) or problem.by_products):
+    if not ((model.family.is_convex and model.family.is_monotone) or problem.is_matrix_free):
         further = run_newton(problem, end.point, max(min(budget, PATIENCE) - int(end.n_steps), 0))
         if limit := find_limit(problem, problem.objective, theta, further):
             return Solved(problem, further, limit)
     problem, end, _ = _reconditioned(Solved(problem, end), budget, solver.tol)
     if solver.tol is not None:  # The last step was not negligible, so `here` is out of date.
-        here = expand_at(problem.objective, end.coef, 1 if problem.by_products else 2)
+        here = expand_at(problem.objective, end.coef, 1 if problem.is_matrix_free else 2)
         end = end._replace(point=end.coef, here=here, step=0 * end.step)
     return Solved(problem, end)
 
 
-def _along_pure_levels(problem: Problem, end: newton.State) -> Limit | None:
+def _along_pure_levels(problem: Problem, end: newton.State) -> Recession | None:
     """A level with one outcome proves separation, where the exact test would take minutes."""
     if not problem.levels or problem.model.penalty is not None:
         return None
@@ -126,18 +126,18 @@ def _along_pure_levels(problem: Problem, end: newton.State) -> Limit | None:
     if not direction.any():
         return None
     none, finite = np.zeros((len(direction), 0)), problem.basis.to_user(end.coef)
-    return Limit(finite, direction, none, none, none, none[:0], 0, none[:0], np.zeros(0))
+    return Recession(finite, direction, none, none, none, none[:0], 0, none[:0], np.zeros(0))
 
 
 def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) -> Solved:
     """With a quadrature, refine it until the estimate moves by next to nothing."""
     start = problem.first_guess() if init is None else problem.start_at(init)
-    theta, later, steps = start, problem.family.layout.later, 0
-    if init is None and later is not None and later.any():
-        early = problem.objective._replace(free=problem.free & ~later)
+    theta, second_stage, steps = start, problem.family.layout.second_stage, 0
+    if init is None and second_stage is not None and second_stage.any():
+        early = problem.objective._replace(free=problem.free & ~second_stage)
         end = run_newton(problem, theta, 15, 1e-2, objective=early)
         theta = end.coef if end.status == Status.CONVERGED else theta
-    is_refined, before = problem.finer() is not None, None
+    is_refined, before = problem.refined() is not None, None
     rough = min(0.3 / problem.total**0.5, 3e-3)  # the last step squares it
     while True:
         limit = min(budget - steps, FIRST_STEPS if is_refined else budget)
@@ -149,20 +149,20 @@ def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) 
                 return solved._replace(cone=found)
             end = end._replace(n_steps=steps, status=unless_singular(end, problem.free))
             solved = Solved(problem, end)
-            if solved.status and problem.finer() is None:
+            if solved.status and problem.refined() is None:
                 return Solved(problem, end, find_valley(problem, problem.objective, start, end))
         if not is_refined:
             return solved
         if before is not None and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
             return solved
-        if (finer := problem.finer()) is None:
+        if (refined := problem.refined()) is None:
             raise ConvergenceError(
                 f"The estimate still moves with {problem.basis.nodes} nodes for each random "
                 "effect, whose variances must be very large. Leave out a slope, or accept a rule "
                 "with nodes=."
             )
         before = None if solved.status else solved
-        problem, theta = finer, problem.loosened(end.point) if solved.status else end.coef
+        problem, theta = refined, problem.off_the_boundary(end.point) if solved.status else end.coef
 
 
 def _moved(before: Solved, after: Solved) -> float:
@@ -193,15 +193,17 @@ def run_newton(
     objective = problem.objective if objective is None else objective
     tiny = problem.n_rows * theta.size * theta.shape[-1] < 2e5  # BLAS starts no threads for it
     with contextlib.nullcontext() if tiny else serial_blas():
-        if not problem.by_products:
-            by_levels = problem.levels and hessian is None and objective.held is None
+        if not problem.is_matrix_free:
+            by_levels = (
+                problem.levels and hessian is None and objective.constraint_projection is None
+            )
             evaluate = expand_by_levels if by_levels else expand
             return newton.minimize(objective, theta, max_steps, tolerance, hessian, evaluate)
         tolerance = tolerance or WITHOUT_ERRORS
         if objective.l1 is not None:
             return working_set.minimize(objective, theta, max_steps, tolerance)
         tolerance *= share_seen(objective)
-        end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_by_products)
+        end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_matrix_free)
     return end._replace(here=end.here._replace(hessian=None))
 
 
@@ -252,7 +254,7 @@ def _reconditioned(solved: Solved, budget: int, tolerance: float | None) -> Solv
         proven = is_proven(problem.model, problem.free, solved.end)
         if proven or steps >= budget or solved.status == Status.NOT_FINITE:
             break
-        problem = problem if problem.by_products else _rotated_to_curvature(solved)
+        problem = problem if problem.is_matrix_free else _rotated_to_curvature(solved)
         theta = problem.start_at(solved.coef)
         end = run_newton(problem, theta, min(budget - steps, 2 * FIRST_STEPS), tolerance)
         solved = Solved(problem, end._replace(n_steps=steps + end.n_steps))
@@ -312,7 +314,7 @@ def _head_start(
     if (
         n * theta.size**2 < 2e7
         or 2 * size > n
-        or problem.by_products
+        or problem.is_matrix_free
         or problem.levels
         or solver.max_steps is not None
     ):

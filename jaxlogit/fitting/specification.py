@@ -84,7 +84,7 @@ def _without_slope(family: Family) -> list[int]:
         for j, name in zip(layout.columns, layout.names, strict=True)
         if name.endswith(":Intercept")
     ]
-    return [*further, *layout.columns[layout.curved]]
+    return [*further, *layout.columns[layout.bounded]]
 
 
 def _describe(penalty: Shrinkage) -> str:
@@ -129,9 +129,9 @@ def custom_penalty(penalty: Any, family: Family, width: int) -> tuple[CustomPena
     pattern = np.random.default_rng(0).normal(size=np.prod(shape))
     points = np.outer([0.1, -1, 30], pattern)
     if family.layout is not None:  # inside any bounds
-        (low, high), curved = family.layout.bounds.T, family.layout.curved
+        (low, high), bounded = family.layout.bounds.T, family.layout.bounded
         gap = np.minimum(high - low, 1) / 4
-        points[:, curved] = np.clip(points[:, curved], low + gap, high - gap)
+        points[:, bounded] = np.clip(points[:, bounded], low + gap, high - gap)
     values, slopes, _ = penalties.derivatives(function, points)
     if not (np.isfinite(slopes).all() and np.isfinite(values).all()):
         raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")

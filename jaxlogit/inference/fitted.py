@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import require_dense, require_in_memory
-from jaxlogit.data.frames import COPY_BELOW_CELLS
+from jaxlogit.data.frames import COPY_BELOW_ENTRIES
 from jaxlogit.data.matrices import require_room
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
@@ -31,14 +31,14 @@ class Fitted:
     figures: dict[str, Any] = field(default_factory=dict)  # found from the rows, and kept
 
     @functools.cached_property
-    def blank(self) -> np.ndarray:
+    def nan_if_aliased(self) -> np.ndarray:
         """Zero for each reported coefficient, or NaN where its column is redundant."""
         return self.model.by_reported(np.where(self.estimate.aliased, np.nan, 0))
 
     @property
     def coef(self) -> np.ndarray:
         """As reported."""
-        return self.model.reported(self.estimate.coef) + self.blank
+        return self.model.reported(self.estimate.coef) + self.nan_if_aliased
 
     @property
     def root(self) -> np.ndarray:
@@ -53,8 +53,8 @@ class Fitted:
     def df(self) -> np.ndarray:
         """Of each reported coefficient. NaN where it has no error."""
         if self.estimate.satterthwaite is None:
-            return np.inf + self.blank
-        return self.estimate.df(self.model.functionals) + self.blank
+            return np.inf + self.nan_if_aliased
+        return self.estimate.df(self.model.functionals) + self.nan_if_aliased
 
     @property
     def se(self) -> np.ndarray:
@@ -70,7 +70,7 @@ class Fitted:
         if model.family.layout is None:
             return np.False_
         on_bound = (self.estimate.coef[:, None] == model.bounds).any(axis=1)
-        is_still = root is not None and ~root.any(axis=0) & ~np.isnan(self.blank)
+        is_still = root is not None and ~root.any(axis=0) & ~np.isnan(self.nan_if_aliased)
         return ~np.isnan(model.fixed) | on_bound | is_still
 
     @property
@@ -80,7 +80,7 @@ class Fitted:
 
     def chosen(self, terms: Any) -> np.ndarray:
         """Which reported coefficients belong to some terms, or have those names themselves."""
-        chosen = np.full(len(self.blank), terms is None)
+        chosen = np.full(len(self.nan_if_aliased), terms is None)
         if terms is not None:
             chosen[Labels(self.model).chosen(list(self.model.index), terms)] = True
         return chosen
@@ -136,7 +136,7 @@ class Fitted:
         """A large X is the caller's own memory. Parquet files check themselves as they are read."""
         assert self.solved is not None
         problem, end, _ = self.solved
-        if not problem.is_in_memory or problem.block.X.size < COPY_BELOW_CELLS:
+        if not problem.is_in_memory or problem.block.X.size < COPY_BELOW_ENTRIES:
             return
         afresh = replace(problem).objective  # without any copy that it has cached
         here = expand_at(afresh, end.point, 1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.factors import CategoryFactor, Factor
-from jaxlogit.data.further import JointDesign, main_design
+from jaxlogit.data.further import MultiPredictorDesign, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.names import listing, nearest
@@ -35,7 +35,7 @@ class Labels:
         self.terms = {term: self._named(term, term) for term in design.terms}
         self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
         self._variables: dict[str, str] = {}
-        further = design.further if isinstance(design, JointDesign) else ()
+        further = design.further if isinstance(design, MultiPredictorDesign) else ()
         predictors = [(each.design, f"{each.prefix}:") for each in further if each.prefix]
         for part, prefix in [(main_design(design), ""), *predictors]:
             if isinstance(part, FormulaDesign):

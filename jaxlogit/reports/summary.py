@@ -207,7 +207,7 @@ def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
         )
     if fitted.model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
-    if (determined := np.isnan(fitted.df) & ~np.isnan(fitted.blank)).any():
+    if (determined := np.isnan(fitted.df) & ~np.isnan(fitted.nan_if_aliased)).any():
         names = np.array(fitted.model.labels)[determined].tolist()
         notes.append(f"Determined by single clusters, and so with no error: {listing(names, str)}")
     if fitted.estimate.aliased.any():
@@ -225,7 +225,7 @@ def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
     drawn = f"{resamples.n_resamples:,} resamples ({resamples.scheme})"
     notes = [f"Bootstrap: {drawn}, {', '.join(endings)}"]
     draws = resamples._draws
-    unknown = np.isnan(draws) & ~np.isnan(fitted.blank)
+    unknown = np.isnan(draws) & ~np.isnan(fitted.nan_if_aliased)
     for text, marks in (
         ("Infinite, and counted in the tails", np.isinf(draws)),
         ("Undetermined, and left out", unknown),

@@ -135,7 +135,7 @@ def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **k
     problem = Problem(model, free=np.ravel(setup.free)[order], **parts)
     theta = np.ravel(theta)[order]
     if problem.is_in_memory:
-        here = expand_at(problem.objective, theta, 1 if problem.by_products else 2)
+        here = expand_at(problem.objective, theta, 1 if problem.is_matrix_free else 2)
     else:  # The files may be gone, and the model must open all the same.
         hessian = None if hessian is None else np.asarray(hessian)[np.ix_(order, order)]
         here = Quadratic(np.float64(value), 0 * theta, hessian)
@@ -150,15 +150,15 @@ def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **k
 
 
 def _refits(old: Any, model: Any) -> Any:
-    from jaxlogit.fitting.limits import Limit
+    from jaxlogit.fitting.limits import Recession
     from jaxlogit.fitting.refit import Refits
 
     order, by_coefficient = _order(model), ("finite", "direction", "flat", "rounding", "to_user")
 
-    def limit(was: Any) -> Limit:
+    def limit(was: Any) -> Recession:
         parts = {name: getattr(was, name)[order] for name in by_coefficient}
         cone = {"null": was.cone.null, "tolerance": was.cone.tolerance}
-        return Limit(**parts, **cone, edges=was.edges, heading=was.heading)
+        return Recession(**parts, **cone, edges=was.edges, heading=was.heading)
 
     finite = old.finite.reshape(len(old.status), -1)[:, order]
     return Refits(finite, old.status, {i: limit(was) for i, was in old.limits.items()})

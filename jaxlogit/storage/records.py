@@ -29,14 +29,14 @@ from jaxlogit.core.solvers.bordered import Bordered, Split
 from jaxlogit.data import blocks, chunks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
-from jaxlogit.data.further import Further, JointDesign
+from jaxlogit.data.further import Further, MultiPredictorDesign
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.families.family import Family
 from jaxlogit.families.joint import Structure
 from jaxlogit.files import parquet
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.joint import JointBasis, JointProblem
-from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
@@ -92,7 +92,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "family": form(Family, functions.family_parts, functions.traced_family),
     "structure": record(Structure),
     "parameter": record(Parameter),
-    "joint design": record(JointDesign),
+    "joint design": record(MultiPredictorDesign),
     "further": record(Further),
     "between groups": record(BetweenGroups),
     "outcome": record(blocks.Outcome),
@@ -138,7 +138,7 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "population": record(Population),
     "recipe": record(Recipe),
     "refits": record(Refits),
-    "limit": record(Limit),
+    "limit": record(Recession),
     "path": record(Path),
     "fits": record(Fits),
     "lazily": record(chunks.Lazily),

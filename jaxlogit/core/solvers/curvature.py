@@ -15,7 +15,7 @@ from jaxlogit.core.solvers.bordered import Bordered
 
 @register_dataclass
 @dataclass(frozen=True)
-class Products:
+class MatrixFree:
     """A Hessian that is never formed: v ↦ through_rows(weights, v) + ridge·v."""
 
     through_rows: Callable[[Any, np.ndarray], np.ndarray] = field(metadata={"static": True})
@@ -33,11 +33,11 @@ class Definite(NamedTuple):
 
 
 def diagonal(hessian: Any) -> Array:
-    return hessian.rough_diagonal if isinstance(hessian, Products) else linear.diagonal(hessian)
+    return hessian.rough_diagonal if isinstance(hessian, MatrixFree) else linear.diagonal(hessian)
 
 
 def times(hessian: Any, vector: Array) -> Array:
-    if isinstance(hessian, Products):
+    if isinstance(hessian, MatrixFree):
         return hessian.through_rows(hessian.weights, vector) + hessian.ridge * vector
     return product(vector[..., None, :], hessian)[..., 0, :]
 
@@ -54,7 +54,7 @@ def restrict(matrix: Array, free: Array) -> Array:
 
 
 def add_diagonal(hessian: Any, extra: Array) -> Any:
-    if isinstance(hessian, Products):
+    if isinstance(hessian, MatrixFree):
         return replace(
             hessian, ridge=hessian.ridge + extra, rough_diagonal=diagonal(hessian) + extra
         )
@@ -93,7 +93,7 @@ def _least_pivots(matrix: Array, scale: Array) -> Array:
 
 def make_definite(hessian: Any, free: Array, scale: Array) -> Definite:
     """Add a multiple of diag(scale²), so that a step goes downhill where curvature is negative."""
-    if isinstance(hessian, Products):
+    if isinstance(hessian, MatrixFree):
         return Definite(hessian, None, np.float64(0))
     matrix = restrict(hessian, free)
     pivots = diagonal(matrix)
@@ -127,14 +127,14 @@ def for_each_member(hessian: Any, *vectors: Array) -> tuple[Array, ...]:
 def solve(hessian: Any, rhs: Array, free: Array, factor: Array) -> Array:
     """d with H·d = rhs among the free coordinates, and zero in the others."""
     rhs = namespace(rhs).where(free, rhs, 0)
-    if isinstance(hessian, Products):
+    if isinstance(hessian, MatrixFree):
         return _conjugate_gradients(hessian, rhs, *for_each_member(hessian, free))
     return factor.cho_solve(rhs) if isinstance(factor, Bordered) else linear.cho_solve(factor, rhs)
 
 
 def solve_within(hessian: Any, rhs: Array, support: Array, scale: Array) -> Array:
     """`solve` with no factor at hand. NaN unless the Hessian is definite on the support."""
-    if isinstance(hessian, Products):
+    if isinstance(hessian, MatrixFree):
         return solve(hessian, rhs, support, None)
     if isinstance(hessian, np.ndarray) and rhs.shape[-1] > 2 * linear.SMALL:
         return _solve_each(hessian, rhs, support, scale)
@@ -160,7 +160,7 @@ def _solve_each(hessian: np.ndarray, rhs: np.ndarray, support: np.ndarray, scale
 
 def accuracy(hessian: Any) -> float:
     """The share of the right-hand side that `solve` may leave. Newton's next step mends it."""
-    return 0.02 if isinstance(hessian, Products) else float(np.finfo(hessian.dtype).eps) ** 0.5
+    return 0.02 if isinstance(hessian, MatrixFree) else float(np.finfo(hessian.dtype).eps) ** 0.5
 
 
 def secant_update(hessian: Array, step: Array, change: Array) -> Array:
@@ -180,11 +180,11 @@ class _Descent(NamedTuple):
     left: Array  # iterations
 
 
-def _conjugate_gradients(hessian: Products, rhs: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _conjugate_gradients(hessian: MatrixFree, rhs: np.ndarray, free: np.ndarray) -> np.ndarray:
     def unfinished(descent: _Descent, enough: Array, *_: Any) -> Array:
         return (descent.size > enough) & (descent.left > 0)
 
-    def step(descent: _Descent, _: Array, hessian: Products, free: np.ndarray) -> _Descent:
+    def step(descent: _Descent, _: Array, hessian: MatrixFree, free: np.ndarray) -> _Descent:
         solution, residual, direction, size, left = descent
         mapped = times(hessian, direction) * free
         curvature = dot(direction, mapped)

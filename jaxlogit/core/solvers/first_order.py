@@ -20,7 +20,7 @@ class Minibatches(NamedTuple):
     key: Array
 
 
-class State(NamedTuple):
+class Progress(NamedTuple):
     coef: Array
     memory: Any  # the optimizer's own
     n_steps: Array
@@ -28,14 +28,14 @@ class State(NamedTuple):
     anchor_gradient: Array
 
 
-def start(optimizer: Any, coef: Array) -> State:
+def start(optimizer: Any, coef: Array) -> Progress:
     memory = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), optimizer.init(coef))
-    return State(coef, memory, jnp.int32(0), coef, jnp.zeros_like(coef))
+    return Progress(coef, memory, jnp.int32(0), coef, jnp.zeros_like(coef))
 
 
 def advance(
-    optimizer: Any, objective: Objective, state: State, batches: Minibatches | None
-) -> State:
+    optimizer: Any, objective: Objective, state: Progress, batches: Minibatches | None
+) -> Progress:
     """One update."""
     import optax  # slow to load, and Newton's method never needs it
 
@@ -71,10 +71,10 @@ def minimize(
     # A Hessian costs about as much as one gradient for each coefficient.
     between_checks = max(10, coef.size) * (1 if batches is None else _epoch(batches))
 
-    def run_and_check(carry: tuple[State, newton.State]) -> tuple[State, newton.State]:
+    def run_and_check(carry: tuple[Progress, newton.State]) -> tuple[Progress, newton.State]:
         stop = jnp.minimum(carry[0].n_steps + between_checks, max_steps)
 
-        def step(inner: tuple[State, Array]) -> tuple[State, Array]:
+        def step(inner: tuple[Progress, Array]) -> tuple[Progress, Array]:
             # L-BFGS divides zero by zero once it has converged: keep the last finite point.
             after = advance(optimizer, objective, inner[0], batches)
             finite = jnp.all(jnp.isfinite(after.coef))
@@ -105,8 +105,8 @@ def _epoch(batches: Minibatches) -> Array:
 
 
 def _draw_batch(
-    objective: Objective, state: State, batches: Minibatches
-) -> tuple[State, Objective, Array]:
+    objective: Objective, state: Progress, batches: Minibatches
+) -> tuple[Progress, Objective, Array]:
     """Random rows, and their gradient's error at an anchor that moves once an epoch.
 
     Subtracting that error (SVRG; Johnson and Zhang, 2013) makes the noise vanish at the optimum,

@@ -17,21 +17,21 @@ from jaxlogit.core.objective import (
     with_blocks,
 )
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.solvers.curvature import Products
+from jaxlogit.core.solvers.curvature import MatrixFree
 
 
 class TooManyProducts(Exception):
     """It would have been quicker to form the Hessian."""
 
 
-def expand_by_products(
+def expand_matrix_free(
     objective: Objective, coef: np.ndarray, order: int, most: float = np.inf
 ) -> Quadratic:
     """With the Hessian as v ↦ Xᵀ(W·(X·v)), which may be called `most` times."""
     value, gradient, weights, ridge = _expand(objective, coef)
     typical = np.sum([np.einsum("...kkn->...k", part) for part in weights], axis=0)
     diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
-    hessian = Products(_Through(objective.blocks, most), weights, ridge, diagonal)
+    hessian = MatrixFree(_Through(objective.blocks, most), weights, ridge, diagonal)
     return Quadratic(value, gradient, hessian)
 
 

@@ -110,8 +110,8 @@ def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array
         return proximal.direction(
             proximal.Lasso(coef, gradient, objective.l1, free, scale), hessian
         )
-    if objective.held is not None:
-        gradient, hessian = holding(objective.held, gradient, hessian)
+    if objective.constraint_projection is not None:
+        gradient, hessian = holding(objective.constraint_projection, gradient, hessian)
     matrix, factor, damping = curvature.make_definite(hessian, free, scale)
     return -curvature.solve(matrix, gradient, free, factor), damping == 0
 

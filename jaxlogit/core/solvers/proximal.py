@@ -102,7 +102,7 @@ def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     """
     (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
     diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
-    far = distance * (0.1 if isinstance(hessian, curvature.Products) else 0)
+    far = distance * (0.1 if isinstance(hessian, curvature.MatrixFree) else 0)
     share = each(xp.maximum(far, limits.eps ** (2 / 3)))
     # A column that no row uses gets so little that one step takes it to zero.
     least = xp.where(abs(coef) * scale**2 > l1 / 2, l1 / abs(2 * coef), scale**2)

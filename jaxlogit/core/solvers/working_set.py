@@ -13,7 +13,7 @@ from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.objective import Objective, Rows, each_block, expand, with_blocks
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers import newton
-from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_by_products
+from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_matrix_free
 from jaxlogit.core.solvers.proximal import in_model
 from jaxlogit.core.status import RUNNING, Status
 from jaxlogit.runtime.threads import batches
@@ -52,7 +52,7 @@ def minimize(
         if most == np.inf or (most > usual and not is_stiff):
             try:
                 evaluate = functools.partial(
-                    expand_by_products, most=max(2 * most, _USUAL_PRODUCTS)
+                    expand_matrix_free, most=max(2 * most, _USUAL_PRODUCTS)
                 )
                 return _solved(narrow, coef, places, *limits, None, evaluate)
             except TooManyProducts:

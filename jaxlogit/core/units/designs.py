@@ -17,32 +17,34 @@ from jaxlogit.runtime.tiles import by_row
 _WHOLE_UP_TO = 8  # predictors. A wider unit's Hessian is found only along the coefficients
 
 
-class Run(NamedTuple):
+class SimilarUnits(NamedTuple):
     """Units of one shape, which read the same coefficients. They are the last axis."""
 
     loss: Loss
     places: np.ndarray  # of those coefficients
-    moves: np.ndarray  # ∂z/∂coefficient, as predictors × coefficients × units
+    jacobian: np.ndarray  # ∂z/∂coefficient, as predictors × coefficients × units
     y: np.ndarray
     offset: np.ndarray
     units: np.ndarray  # their positions among all the units
 
-    def cut(self) -> list["Run"]:
+    def cut(self) -> list["SimilarUnits"]:
         """In pieces that stay in the cache. Wide units are slow, so a few pieces fill the cores."""
-        K, P, n = self.moves.shape
+        K, P, n = self.jacobian.shape
         size = max(2**18 // (K * P), 64)
         size = min(size, max(2**13 // (K * P), -(-n // 4))) if K > _WHOLE_UP_TO else size
         pieces = (slice(start, start + size) for start in range(0, len(self.units), size))
-        return [Run(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces]
+        return [
+            SimilarUnits(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces
+        ]
 
     def derivatives(self, coef: np.ndarray, order: int) -> Quadratic:
-        """Of each unit in z. A wide unit's Hessian comes multiplied by `moves`."""
-        z = (coef[..., self.places] @ self.moves).swapaxes(0, -2) + self.offset
-        K, P, n = self.moves.shape
+        """Of each unit in z. A wide unit's Hessian comes multiplied by `jacobian`."""
+        z = (coef[..., self.places] @ self.jacobian).swapaxes(0, -2) + self.offset
+        K, P, n = self.jacobian.shape
         if K <= _WHOLE_UP_TO:
             return row_derivatives(self.loss, z, self.y, max(order, 2))
         count = P if order == 2 else 1
-        directions = self.moves[:, :count].reshape(K, -1)
+        directions = self.jacobian[:, :count].reshape(K, -1)
         found = by_row(_along, self.loss, np.tile(z, count), np.tile(self.y, count), directions)
         return Quadratic(
             found[0][..., :n], found[1][..., :n], found[2].reshape(*z.shape[:-1], -1, n)
@@ -59,42 +61,44 @@ class Run(NamedTuple):
             value = parts[0].sum(axis=-1)
         if order == 0:
             return Quadratic(value)
-        gradient = (parts[1].swapaxes(0, -2) @ self.moves.mT if shares.ndim + coef.ndim > 2
-                    else np.vecdot(parts[1][:, None], self.moves)).sum(axis=0)  # fmt: skip
+        gradient = (parts[1].swapaxes(0, -2) @ self.jacobian.mT if shares.ndim + coef.ndim > 2
+                    else np.vecdot(parts[1][:, None], self.jacobian)).sum(axis=0)  # fmt: skip
         return Quadratic(value, gradient, self._hessian(parts[2]) if order == 2 else None)
 
     def _hessian(self, weights: np.ndarray) -> np.ndarray:
-        K, P, n = self.moves.shape
+        K, P, n = self.jacobian.shape
         if K > _WHOLE_UP_TO:
-            return (self.moves @ weights.mT).sum(axis=-3)
+            return (self.jacobian @ weights.mT).sum(axis=-3)
         if weights.ndim == 3 or len(weights) < P or P * P * n > 2**22:
-            return (self.moves @ np.einsum("...kln,lpn->...kpn", weights, self.moves).mT).sum(-3)
+            return (self.jacobian @ np.einsum("...kln,lpn->...kpn", weights, self.jacobian).mT).sum(
+                -3
+            )
         half = np.zeros((len(weights), P * P))  # for a large batch, multiply out the pairs once
         for k, m in zip(*np.triu_indices(K), strict=True):
-            pairs = (self.moves[k, :, None] * self.moves[m]).reshape(P * P, n)
+            pairs = (self.jacobian[k, :, None] * self.jacobian[m]).reshape(P * P, n)
             half += weights[:, k, m] @ pairs.T / (1 + (k == m))
         half = half.reshape(-1, P, P)
         return half + half.mT
 
 
-class Linked(NamedTuple):
-    runs: tuple[Run, ...]
+class UnitDesigns(NamedTuple):
+    runs: tuple[SimilarUnits, ...]
     weights: np.ndarray  # of each unit
 
     @property
     def cells(self) -> int:
         """About how many numbers an evaluation holds at once, for each member of a batch."""
-        sizes = (run.moves.shape for run in self.runs)
+        sizes = (run.jacobian.shape for run in self.runs)
         return max((n * K * (K if K <= _WHOLE_UP_TO else P) for K, P, n in sizes), default=1)
 
-    def select(self, members: Array) -> "Linked":
+    def select(self, members: Array) -> "UnitDesigns":
         return self._replace(weights=select_if_batched(self.weights, members, 1))
 
     def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
         shares = self.weights / each(total)
         shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
         sums = [np.zeros(shape) for shape in shapes[: order + 1]]
-        is_wide = any(len(run.moves) > _WHOLE_UP_TO for run in self.runs)
+        is_wide = any(len(run.jacobian) > _WHOLE_UP_TO for run in self.runs)
         each_run = in_threads if is_wide or self.weights.shape[-1] > 2000 * len(self.runs) else map
         if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):  # as refits start
             coef = coef[0]
@@ -107,21 +111,21 @@ class Linked(NamedTuple):
     def by_unit(self, coef: np.ndarray, axes: np.ndarray, order: int) -> tuple[Any, Any]:
         """Along the rows of `axes`: each unit's gradient, and factors of its Hessian."""
         n, k = len(self.weights), len(axes)
-        rank = max(min(run.moves.shape[:2]) for run in self.runs) * (order == 2)
+        rank = max(min(run.jacobian.shape[:2]) for run in self.runs) * (order == 2)
         scores, factors = np.zeros((k, n)), np.zeros((rank, k, n))
         for run in self.runs:
             _, residuals, weights = run.derivatives(coef, order)
             own = axes[:, run.places]
-            scores[:, run.units] = own @ np.einsum("kn,kpn->pn", residuals, run.moves)
+            scores[:, run.units] = own @ np.einsum("kn,kpn->pn", residuals, run.jacobian)
             if order < 2:
                 continue
-            K, P, _ = run.moves.shape
+            K, P, _ = run.jacobian.shape
             if min(_WHOLE_UP_TO, P) >= K:
-                roots = np.einsum("rkn,kpn->rpn", curvature_roots(weights), run.moves)
+                roots = np.einsum("rkn,kpn->rpn", curvature_roots(weights), run.jacobian)
             else:
                 if K <= _WHOLE_UP_TO:
-                    weights = np.einsum("kln,lpn->kpn", weights, run.moves)
-                roots = curvature_roots(np.einsum("kpn,kqn->pqn", run.moves, weights))[-K:]
+                    weights = np.einsum("kln,lpn->kpn", weights, run.jacobian)
+                roots = curvature_roots(np.einsum("kpn,kqn->pqn", run.jacobian, weights))[-K:]
             factors[: len(roots), :, run.units] = own @ roots
         return scores, factors
 

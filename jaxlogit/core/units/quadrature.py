@@ -25,7 +25,7 @@ from jaxlogit.core.units.designs import curvature_roots
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import by_row
 
-_CELLS = 1 << 17  # rows × nodes at a time
+_ENTRIES = 1 << 17  # rows × nodes at a time
 _DIFFERENCE = 1e-5
 
 
@@ -60,7 +60,7 @@ class Groups(NamedTuple):
         return (self.sums @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
 
-class Integrated(NamedTuple):
+class AdaptiveQuadrature(NamedTuple):
     parts: tuple[Groups, ...]
     weights: np.ndarray  # of each group's loss
     repeats: np.ndarray  # of each row within its group
@@ -76,10 +76,10 @@ class Integrated(NamedTuple):
         repeats: np.ndarray,
         loss: Loss,
         *rule: Any,
-    ) -> "Integrated":
+    ) -> "AdaptiveQuadrature":
         """`columns` holds X, Z, y and the offset. A row whose `group` is negative is left out."""
         rows = np.argsort(group, kind="stable")[np.count_nonzero(group < 0) :]
-        size = max(_CELLS // len(_rule(rule[0], len(columns[1]))[1]), 1)
+        size = max(_ENTRIES // len(_rule(rule[0], len(columns[1]))[1]), 1)
         cuts = np.unique(np.searchsorted(group[rows], group[rows[size::size]]))
         parts = (Groups.of(*columns, group, some) for some in np.split(rows, cuts[cuts > 0]))
         return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, *rule)
@@ -88,7 +88,7 @@ class Integrated(NamedTuple):
     def cells(self) -> int:
         return len(self.weights) + self.repeats.shape[-1]
 
-    def select(self, members: Array) -> "Integrated":
+    def select(self, members: Array) -> "AdaptiveQuadrature":
         weights, repeats = (select_if_batched(a, members, 1) for a in self[1:3])
         return self._replace(weights=weights, repeats=repeats)
 
@@ -112,7 +112,7 @@ class Integrated(NamedTuple):
             return found + ([at.hessian(weights)] if order == 2 and self.is_exact else [])
 
         count = len(_rule(self.nodes, self.parts[0].Z.shape[1])[1])
-        runs = batches(len(points), max(len(part.y) for part in self.parts) * count, _CELLS)
+        runs = batches(len(points), max(len(part.y) for part in self.parts) * count, _ENTRIES)
         found = list(in_threads(lambda job: of_part(*job), itertools.product(self.parts, runs)))
         sums = [
             np.concatenate([sum(job[k] for job in found[i :: len(runs)]) for i in range(len(runs))])
@@ -164,7 +164,7 @@ class Integrated(NamedTuple):
 class _Posterior:
     """Each group's distribution of u, on its nodes u = m + C·t."""
 
-    def __init__(self, whole: Integrated, part: Groups, points: np.ndarray) -> None:
+    def __init__(self, whole: AdaptiveQuadrature, part: Groups, points: np.ndarray) -> None:
         (p, q), self.part, self.loss = (part.X.shape[1], part.Z.shape[1]), part, whole.loss
         self.triangle, self.L = np.tril_indices(q), np.zeros((len(points), q, q))
         self.L[:, *self.triangle] = points[:, p:]

@@ -22,8 +22,8 @@ from jaxlogit.names import require_distinct
 # Factors by position, each with whether it leaves out its reference. Their columns multiply.
 Product = tuple[tuple[int, bool], ...]
 
-_NAME_CELLS = 20  # a coefficient's name takes as much memory as this many rows
-_SPARSE_COLUMNS, _SPARSE_CELLS = 100, 1 << 18  # a smaller design is as quick when dense
+_NAME_ENTRIES = 20  # a coefficient's name takes as much memory as this many rows
+_SPARSE_COLUMNS, _SPARSE_ENTRIES = 100, 1 << 18  # a smaller design is as quick when dense
 _MOST_CROSSED = 14  # categories in one term: 15 would give at least 32,768 cells
 
 
@@ -158,11 +158,11 @@ def learn_design(
     products = tuple(itertools.chain(*layout))
     width = sum(math.prod(len(factors[i].suffixes(cut)) for i, cut in each) for each in products)
     n_rows = max(rows.chunk_sizes)
-    if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_CELLS:
+    if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_ENTRIES:
         filled = sum(math.prod(factors[i].filled(cut) for i, cut in each) for each in products)
         sparse = 5 * filled < width
         n_rows = math.ceil(4 * n_rows * filled / width) if sparse else n_rows
-    require_room(n_rows + _NAME_CELLS, width)
+    require_room(n_rows + _NAME_ENTRIES, width)
 
     names = ["Intercept"] if intercept else []
     positions, variables, parts = {}, {}, {}

@@ -13,7 +13,7 @@ from jaxlogit.runtime.memory import require_memory
 _MAX_DF, _MAX_DEGREE = 1000, 100
 
 
-class Basis(dict[Any, Any]):
+class SplineColumns(dict[Any, Any]):
     """Columns that add up to one, so that beside an intercept the first is left out."""
 
     spans_intercept = True
@@ -78,7 +78,7 @@ def cubic(name: str, x: Any, df: Any = None, *args: Any, _counts: Any = None, **
         free = spline(x, df and df + 1, *args, **more | {"constraints": None, "_state": {}})
         more["constraints"] = np.array([[Repeated(c, _counts).mean() for c in free.values()]])
     columns = spline(x, df, *args, **more)
-    return Basis(columns) if state.get("constraints") is None else columns
+    return SplineColumns(columns) if state.get("constraints") is None else columns
 
 
 def ns(
@@ -105,7 +105,7 @@ def ns(
     basis = splines(inside) + (x - inside)[:, None] * splines(inside, 1)
     # The combinations with no curvature at either end.
     natural = np.linalg.qr(splines([low, high], 2).T, mode="complete")[0][:, 2:]
-    return (Basis if intercept else dict)(enumerate((basis @ natural).T, 1))
+    return (SplineColumns if intercept else dict)(enumerate((basis @ natural).T, 1))
 
 
 def _natural_knots(rows: Repeated, df: Any, knots: Any, intercept: bool, boundary: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from jaxlogit.core.units.designs import curvature_roots
-from jaxlogit.core.units.quadrature import Integrated
+from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 
@@ -24,7 +24,7 @@ class BetweenGroups(NamedTuple):
     @classmethod
     def of(cls, solved: Solved, root: np.ndarray) -> "BetweenGroups | None":
         problem, (units,) = solved.problem, solved.problem.objective.blocks
-        if not isinstance(units, Integrated):
+        if not isinstance(units, AdaptiveQuadrature):
             return None
         within = curvature_roots(units.within_information(solved.theta)[..., None])[..., 0]
         bread = model_root(problem.model.family, problem.objective, solved.end)

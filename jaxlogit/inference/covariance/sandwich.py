@@ -30,7 +30,7 @@ from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
 from jaxlogit.inference.covariance.units import Units, copies_of, units_of
 
 KINDS = ("model", "HC0", "HC1", "HC2", "HC3", *leverage.POWERS)
-_KEPT_CELLS = 1 << 24  # between passes over clusters. More are computed again for each
+_KEPT_ENTRIES = 1 << 24  # between passes over clusters. More are computed again for each
 
 Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, and each row's copies
 
@@ -138,7 +138,7 @@ def corrected(
     if n_clusters is None:
         found = leverage.adjust_units(units, power, strata)
     else:
-        small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_CELLS
+        small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_ENTRIES
         units = list(units) if small else units
         found = leverage.adjust_clusters(units, n_clusters, k, power, strata)
     back = solved.tangent.to_user(back)

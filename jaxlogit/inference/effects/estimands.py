@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.fitting.limits import Limit
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.runtime.threads import batches, in_threads
@@ -256,11 +256,13 @@ def _shares(mean: RowMean, resampled: Shares | None, numbers: range) -> np.ndarr
         return weights / weights.sum(axis=1, keepdims=True)
 
 
-def _limit_of(estimand: Estimand, limit: Limit) -> np.ndarray:
+def _limit_of(estimand: Estimand, limit: Recession) -> np.ndarray:
     """NaN where the value depends on what the rows leave open."""
     with np.errstate(all="ignore"):
         slopes = np.nan_to_num(estimand.linearised(limit.far)[1], posinf=0, neginf=0)
-        drift = limit.drift(np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0))
+        drift = limit.limits_of(
+            np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0)
+        )
         directions = np.stack([limit.direction, *limit.other_directions()])
         distances = [1e2, 1e4, 1e6] if limit.is_exact else [4, 16, 64]
         points = limit.finite + np.multiply.outer(distances, directions)

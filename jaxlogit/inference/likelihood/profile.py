@@ -35,10 +35,10 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
     `cutoffs` has that shape too: the root of the rise in deviance at each limit.
     """
     layout, limits = solved.problem.model.family.layout, np.zeros((len(functionals), 2))
-    is_curved = np.zeros(len(functionals), bool)
+    is_bounded = np.zeros(len(functionals), bool)
     if layout is not None:
-        is_curved = functionals[:, layout.curved].any(axis=1)
-    for kind, chosen in ((_Straight, ~is_curved), (_Curved, is_curved)):
+        is_bounded = functionals[:, layout.bounded].any(axis=1)
+    for kind, chosen in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
         if chosen.any():
             profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
             distances = _follow(solved, profiles, cutoffs[chosen].T.ravel())
@@ -146,12 +146,12 @@ class _Straight:
         return lower
 
     def _from(self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray) -> _Found:
-        end = _constrained(self.solved, starts, held=self.held[i])
+        end = _constrained(self.solved, starts, constraint_projection=self.held[i])
         slope = np.sum(end.here.gradient * self.paths[i], axis=1)
         return _Found(end.coef, end.here.value, distance, slope, _is_minimum(self.solved, end))
 
 
-class _Curved:
+class _Bounded:
     """Profiles of single bounded coefficients. A stiff spring pulls each to where it is wanted,
     and the minimum is then exact for wherever it comes to rest."""
 
@@ -159,10 +159,10 @@ class _Curved:
         problem, basis = solved.problem, solved.problem.basis
         assert isinstance(basis, JointBasis)
         layout, self.solved, self.basis = basis.family.layout, solved, basis
-        self.signs, own = functionals[:, layout.curved], solved.coef[layout.curved]
+        self.signs, own = functionals[:, layout.bounded], solved.coef[layout.bounded]
         root = solved.tangent.to_user(_root(solved).T)
         errors = np.linalg.norm(functionals @ root.T, axis=1)
-        inside = basis.to_user(problem.loosened(solved.theta))[layout.curved]
+        inside = basis.to_user(problem.off_the_boundary(solved.theta))[layout.bounded]
         self.here = self.signs @ own
         self.errors = np.where(errors > 0, errors, np.abs(self.signs @ inside - self.here))
         with np.errstate(invalid="ignore"):
@@ -177,17 +177,17 @@ class _Curved:
         variances = np.maximum(errors, self.errors)[:, None] ** 2
         self.tangents = functionals @ root.T @ _root(solved).T / variances * self.errors[:, None]
         self.paths = functionals @ root.T @ root / variances
-        self.paths[:, layout.curved] = self.signs
+        self.paths[:, layout.bounded] = self.signs
         self.paths *= self.errors[:, None]
 
     def is_free(self, targets: np.ndarray) -> np.ndarray:
         """A correlation can be anything, if the rows allow one of its deviations to be zero."""
         solved, family = self.solved, self.basis.family
-        scales = np.abs(self.signs) @ family.scales_of_curved() > 0
+        scales = np.abs(self.signs) @ family.scales_of_bounded() > 0
         if not scales.any():
             return np.zeros(len(targets), bool)
         used, total = scales.any(axis=0), solved.problem.total
-        falling = _Curved(solved, -np.eye(len(solved.theta))[family.layout.curved[used]])
+        falling = _Bounded(solved, -np.eye(len(solved.theta))[family.layout.bounded[used]])
         rises = np.where(falling.room > 0, np.inf, 0)
         if len(i := np.flatnonzero((falling.room > 0) & (falling.room < 2 * targets.max()))):
             found = falling.minima(i, np.tile(solved.theta, (len(i), 1)), 0 * i, falling.room[i])
@@ -201,7 +201,7 @@ class _Curved:
         spring = _Spring(problem.objective.penalty, self.basis, self.signs[i], wanted, stiffness)
         further = (distance - reached)[:, None]
         starts = problem.start_at(self.basis.to_user(points) + further * self.paths[i])
-        if self.basis.family.scales_of_curved().any():
+        if self.basis.family.scales_of_bounded().any():
             # Far from a slope's zero, the deviations and correlation can move only together.
             others, pulled = (
                 points + further * self.tangents[i],
@@ -231,14 +231,14 @@ class _Spring(NamedTuple):
         return _Spring(self.other, self.basis, *(part[members] for part in self[2:]))
 
     def expand(self, objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
-        curved, (values, slopes, bends) = self.basis.family.layout.curved, self.basis.curve(coef)
+        bounded, (values, slopes, bends) = self.basis.family.layout.bounded, self.basis.curve(coef)
         excess = np.vecdot(self.signs, values) - self.wanted
         slope = np.einsum("...c,...ci->...i", self.signs, slopes)
         bend = each(each(excess)) * np.einsum("...c,...cij->...ij", self.signs, bends)
         gradient, hessian = np.zeros(coef.shape), np.zeros(coef.shape + coef.shape[-1:])
-        gradient[..., curved] = each(self.stiffness * excess) * slope
+        gradient[..., bounded] = each(self.stiffness * excess) * slope
         outer = slope[..., None] * slope[..., None, :]
-        hessian[..., curved[:, None], curved] = each(each(self.stiffness)) * (outer + bend)
+        hessian[..., bounded[:, None], bounded] = each(each(self.stiffness)) * (outer + bend)
         return Quadratic(*(self.stiffness * excess**2 / 2, gradient, hessian)[: order + 1])
 
 
@@ -254,7 +254,7 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
         wald.append(shift @ shift)
 
     def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
-        end = _constrained(solved, starts, held=held)
+        end = _constrained(solved, starts, constraint_projection=held)
         rise = 2 * solved.problem.total * (end.here.value - solved.end.here.value)
         is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
         return np.where(is_sound, np.maximum(rise, 0), np.inf)
@@ -304,7 +304,7 @@ def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newto
     else:
         objective = problem.objective._replace(**constraint)
     return newton_batch(
-        problem, objective, problem.loosened(starts), newton.MAX_STEPS // 2, None, hessians
+        problem, objective, problem.off_the_boundary(starts), newton.MAX_STEPS // 2, None, hessians
     )
 
 
@@ -336,4 +336,4 @@ def _widest_effects(solved: Solved, points: np.ndarray) -> np.ndarray:
     basis = solved.problem.basis
     if not isinstance(basis, JointBasis) or basis.nodes is None:
         return np.zeros(points.shape[:-1])
-    return np.abs(points[..., basis.family.layout.curved]).max(axis=-1)
+    return np.abs(points[..., basis.family.layout.bounded]).max(axis=-1)

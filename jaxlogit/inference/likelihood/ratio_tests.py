@@ -118,7 +118,7 @@ def profile_intervals(
     for key, kept in fitted.figures.items():  # for all the coefficients, or for a list of them
         if (parts := key.partition(" of "))[0] == name:
             limits[json.loads(parts[2]) if parts[2] else slice(None)] = kept
-    present = ~np.isnan(fitted.blank) & np.isnan(model.fixed[: len(chosen)])
+    present = ~np.isnan(fitted.nan_if_aliased) & np.isnan(model.fixed[: len(chosen)])
     if new := np.flatnonzero(chosen & present & np.isnan(limits[:, 0])).tolist():
         solved = fitted.solution("A profile interval, unlike method='wald',")
         rows = model.functionals[new]
@@ -141,13 +141,13 @@ def profile_contrasts(
     require_plain_likelihood(fitted, "profile interval")
     solved, model = fitted.solution("A profile interval, unlike method='wald',"), fitted.model
     layout, p = model.family.layout, np.full(len(rows), np.nan)
-    is_curved = rows[:, [] if layout is None else layout.curved].any(axis=1)
-    if (is_curved & ~_is_single(rows)).any() or rows[:, ~np.isnan(model.fixed)].any():
+    is_bounded = rows[:, [] if layout is None else layout.bounded].any(axis=1)
+    if (is_bounded & ~_is_single(rows)).any() or rows[:, ~np.isnan(model.fixed)].any():
         raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
     limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
         solved, rows, _cutoffs(fitted, rows, level, is_default)
     )
-    if (tested := ~is_curved & rows.any(axis=1)).any():
+    if (tested := ~is_bounded & rows.any(axis=1)).any():
         p[tested] = chdtrc(1, _ratios(fitted, list(rows[tested, None])))
     return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
 
@@ -169,7 +169,7 @@ def coefficient_tests(fitted: Fitted) -> np.ndarray:
     """The p-value of a likelihood-ratio test for each coefficient."""
 
     def find() -> np.ndarray:
-        p, present = fitted.blank.copy(), ~np.isnan(fitted.blank)
+        p, present = fitted.nan_if_aliased.copy(), ~np.isnan(fitted.nan_if_aliased)
         p[present] = chdtrc(1, _ratios(fitted, list(fitted.model.functionals[present, None, :])))
         return p
 
@@ -216,7 +216,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
         wider = replace(model, family=family)
         if wider.size > model.size:
             problem = set_up_any(wider, solved.problem.blocks)
-            start, cells = np.zeros(wider.size), family.layout.cells  # pyright: ignore
+            start, cells = np.zeros(wider.size), family.layout.places  # pyright: ignore
             start[cells] = model.by_predictor(solved.coef) * family.layout.signs[cells]  # pyright: ignore
             found = solve(problem, init=start)
             rise = 2 * problem.total * (solved.end.here.value - found.end.here.value)

@@ -30,7 +30,7 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
     block, family = fitted.rows("Debiasing")._replace(cluster=cluster), fitted.model.family
     n_clusters = None if cluster is None else int(cluster.max()) + 1
     data = replace(fitted.dataset("Debiasing"), blocks=(block,), n_clusters=n_clusters)
-    size, outcomes = len(fitted.blank), fitted.estimate.outcomes
+    size, outcomes = len(fitted.nan_if_aliased), fitted.estimate.outcomes
     if data.weight_kind == "sampling":
         trials = data.n_rows if block.trials is None else block.trials.sum()
         outcomes = outcomes / outcomes.sum() * trials
