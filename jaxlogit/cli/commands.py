@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from jaxlogit import __version__
-from jaxlogit.cli import options as o
+from jaxlogit.cli import declarations as o
 from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.drawing import check_plot
-from jaxlogit.cli.request import Request
+from jaxlogit.cli.invocation import Invocation
 from jaxlogit.cli.startup import load_library
 from jaxlogit.cli.streams import write
 
@@ -110,10 +110,10 @@ def fit(
       jaxlogit fit trial.xlsx "status ~ dose" --event cured --penalty firth
       jaxlogit fit births.csv "low ~ age" --predict new.csv --format csv
     """
-    request = _start(**locals())
+    asked = _start(**locals())
     from jaxlogit.cli.running import run_fit
 
-    run_fit(request)
+    run_fit(asked)
 
 
 @app.command()
@@ -155,10 +155,10 @@ def table(
       jaxlogit table births.csv "low ~ lwt + race + smoke" --per lwt=10
       jaxlogit table births.csv "low ~ lwt + race + smoke" --format latex > table.tex
     """
-    request = _start(**locals())
+    asked = _start(**locals())
     from jaxlogit.cli.running import run_table
 
-    run_table(request)
+    run_table(asked)
 
 
 @app.command()
@@ -187,10 +187,10 @@ def many(
     Example:
       jaxlogit many births.csv "low ~ smoke + lwt" race --format csv
     """
-    request = _start(**locals())
+    asked = _start(**locals())
     from jaxlogit.cli.running import run_many
 
-    run_many(request)
+    run_many(asked)
 
 
 @app.command()
@@ -214,10 +214,10 @@ def predict(
       jaxlogit fit births.csv "low ~ age + race + smoke" --save model.json
       jaxlogit predict model.json new.csv --threshold 0.3 --format csv
     """
-    request = _start(**locals())
+    asked = _start(**locals())
     from jaxlogit.cli.running import run_predict
 
-    run_predict(request)
+    run_predict(asked)
 
 
 @app.command()
@@ -243,20 +243,22 @@ def evaluate(
       jaxlogit fit train.csv "low ~ age + race + smoke" --save model.json
       jaxlogit evaluate model.json test.csv --plot curves.png
     """
-    request = _start(**locals())
+    asked = _start(**locals())
     from jaxlogit.cli.running import run_evaluate
 
-    run_evaluate(request)
+    run_evaluate(asked)
 
 
-def _start(context: typer.Context, **given: Any) -> Request:
-    request = Request(**{name: _plain(value) for name, value in given.items() if value is not None})
-    check_plot(request)
-    if request.save is not None:
-        require_writable(request, "--save", request.save)
+def _start(context: typer.Context, **given: Any) -> Invocation:
+    asked = Invocation(
+        **{name: _plain(value) for name, value in given.items() if value is not None}
+    )
+    check_plot(asked)
+    if asked.save is not None:
+        require_writable(asked, "--save", asked.save)
     if context.obj:  # The process is the command's own.
         load_library()
-    return request
+    return asked
 
 
 def _plain(value: Any) -> Any:

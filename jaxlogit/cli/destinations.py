@@ -5,12 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from jaxlogit.cli.request import Request, UsageError
+from jaxlogit.cli.invocation import Invocation, UsageError
 
 
-def require_writable(request: Request, option: str, name: str) -> None:
+def require_writable(asked: Invocation, option: str, name: str) -> None:
     path = Path(os.path.expanduser(name))
-    for source in (request.file, request.predict):
+    for source in (asked.file, asked.predict):
         with contextlib.suppress(OSError):
             # Links and redirections reach one file by several names.
             if source and os.path.samestat(

@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.result import Fit
-from jaxlogit.cli.request import Request
+from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.result import Evaluation
 from jaxlogit.inference.likelihood.ratio_tests import has_null_model
@@ -36,19 +36,19 @@ def render_all(report: Report, further: Mapping[str, Report], format: str) -> st
     return as_csv(pd.concat(tables, names=["measure"]).reset_index())
 
 
-def prediction_report(predictions: pd.DataFrame, request: Request) -> Report:
+def prediction_report(predictions: pd.DataFrame, asked: Invocation) -> Report:
     cells = [("row", *predictions.columns)]
-    if request.format != "csv":  # which takes the unrounded table
+    if asked.format != "csv":  # which takes the unrounded table
         for row, *chances, label in predictions.itertuples():
             shown = ("" if math.isnan(p) else number(p, 4) for p in chances)
             cells.append((str(row), *shown, "" if label is None else str(label)))
-    name = request.predict or request.file
+    name = asked.predict or asked.file
     source = "standard input" if name == "-" else name
     return Report(predictions, (f"Predictions for {source}",), tuple(cells))
 
 
 def fit_document(
-    request: Request,
+    asked: Invocation,
     formula: str,
     fit: Fit,
     resamples: Bootstrap | None,
@@ -60,7 +60,7 @@ def fit_document(
     default = "profile" if fit._fitted.model.is_firth else "wald"
     document = {
         "formula": formula,
-        "loss": request.loss,
+        "loss": asked.loss,
         **({"classes": fit.classes} if not family.has_event else {}),
         **({"event": fit.classes[1]} if family.has_event and not family.outcome.is_number else {}),
         "n_rows": fit.n_rows,
@@ -70,27 +70,27 @@ def fit_document(
             {name: _by_term(table, name) for name in ("df", "missing_information") if name in table}
         ),
         "per": per,
-        "level": request.confidence,
-        "interval": None if request.is_shrunk else request.fit_method or default,
+        "level": asked.confidence,
+        "interval": None if asked.is_shrunk else asked.fit_method or default,
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
     if "icc" in fitted.figures:
         document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
-        if not request.is_shrunk:
+        if not asked.is_shrunk:
             names = fit.coef.index[np.isfinite(fitted.model.bounds[:, 0])]
-            limits = fit.conf_int(request.fit_method, request.confidence, terms=names)
+            limits = fit.conf_int(asked.fit_method, asked.confidence, terms=names)
             document["variance_limits"] = records(limits.rename_axis("term"))
-    is_plain = fitted.estimate.sample.weight_kind != "sampling" and request.imputation is None
+    is_plain = fitted.estimate.sample.weight_kind != "sampling" and asked.imputation is None
     if is_plain and fitted.is_likelihood:
         names = ["loglik", "deviance", *["null_deviance"] * has_null_model(fitted)]
-        names += [] if request.is_shrunk else ["aic", "bic"]
+        names += [] if asked.is_shrunk else ["aic", "bic"]
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:
         document["bootstrap"] = {
             "n_resamples": resamples.n_resamples,
-            "seed": request.seed or 0,
-            "interval": (request.bootstrap_method or resamples._default)
+            "seed": asked.seed or 0,
+            "interval": (asked.bootstrap_method or resamples._default)
             if "bootstrap_lower" in table
             else None,
             **resamples.counts,
@@ -102,11 +102,11 @@ def fit_document(
     return document | {"heading": report.heading, "notes": report.notes}
 
 
-def table_document(request: Request, report: Report) -> dict[str, Any]:
+def table_document(asked: Invocation, report: Report) -> dict[str, Any]:
     rows = records(report.table)
     return {
         "heading": report.heading,
-        "level": request.confidence,
+        "level": asked.confidence,
         "rows": rows,
         "joint_tests": [] if report.joint_tests is None else records(report.joint_tests),
         "notes": report.notes,

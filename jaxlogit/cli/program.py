@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlogit.cli.commands import app
-from jaxlogit.cli.request import UsageError
+from jaxlogit.cli.invocation import UsageError
 from jaxlogit.cli.streams import prepare_streams, tell
 from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError

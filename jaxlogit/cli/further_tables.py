@@ -9,7 +9,7 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.result import Fit
 from jaxlogit.cli import inputs
-from jaxlogit.cli.request import Request, UsageError
+from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import decoded
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.counterfactuals import FittedRows
@@ -18,33 +18,31 @@ from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.report import Report, number, p_value
 
 
-def tables(request: Request, source: Fit | Bootstrap, data: pd.DataFrame) -> dict[str, Report]:
+def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> dict[str, Report]:
     """By their keys in JSON."""
     fit, found = source if isinstance(source, Fit) else source.fit, {}
-    if request.tests:
+    if asked.tests:
         table = fit.wald_tests().rename_axis("term")
-        named = Labels(fit._fitted.model, inputs.wording(request, data)["labels"])
+        named = Labels(fit._fitted.model, inputs.wording(asked, data)["labels"])
         found["tests"] = replace(_report(table.rename(index=named.of), "Wald tests"), table=table)
-    if request.parallel_tests:
+    if asked.parallel_tests:
         table = fit.parallel_tests().rename_axis("term")
         found["parallel_tests"] = _report(table, "Likelihood-ratio tests of parallel slopes")
-    if names := [match_case(decoded(name), data.columns) for name in request.joint_test]:
+    if names := [match_case(decoded(name), data.columns) for name in asked.joint_test]:
         table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
-    if not (request.of or request.risks):
+    if not (asked.of or asked.risks):
         return found
 
     rows = FittedRows(fit._with_rows, "--of and --risks")
-    of = inputs.column(request, "of", data)
-    by, exposures = (inputs.columns(request, option, data) for option in ("by", "risks"))
-    at = _values(request, rows, data, [*exposures, *([of, *by] if of else [])])
-    method = request.bootstrap_method if request.bootstrap else request.fit_method
-    interval: dict[str, Any] = {"method": method, "level": request.confidence}
-    title = (
-        f", with {100 * request.confidence:g}% {'bootstrap ' * bool(request.bootstrap)}intervals"
-    )
+    of = inputs.column(asked, "of", data)
+    by, exposures = (inputs.columns(asked, option, data) for option in ("by", "risks"))
+    at = _values(asked, rows, data, [*exposures, *([of, *by] if of else [])])
+    method = asked.bootstrap_method if asked.bootstrap else asked.fit_method
+    interval: dict[str, Any] = {"method": method, "level": asked.confidence}
+    title = f", with {100 * asked.confidence:g}% {'bootstrap ' * bool(asked.bootstrap)}intervals"
     if of is not None:
-        reference = None if request.against is None else _value(rows, of, decoded(request.against))
+        reference = None if asked.against is None else _value(rows, of, decoded(asked.against))
         groups = {name: at.get(name) for name in by}
         table = source.odds_ratios(of=of, by=groups, at=at.get(of), reference=reference, **interval)
         found["odds_ratios_of"] = _report(table, f"Odds ratios of {of}{title}")
@@ -73,10 +71,10 @@ def of_many(fits: Fits, level: float) -> Report:
 
 
 def _values(
-    request: Request, rows: FittedRows, data: pd.DataFrame, used: list[str]
+    asked: Invocation, rows: FittedRows, data: pd.DataFrame, used: list[str]
 ) -> dict[str, list[Any]]:
     at: dict[str, list[Any]] = {}
-    for text in request.at:
+    for text in asked.at:
         typed, _, written = decoded(text).partition("=")
         if (name := inputs.named(typed.strip(), "at", data)) not in used:
             raise UsageError(

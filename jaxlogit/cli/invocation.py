@@ -14,7 +14,7 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class Invocation:
     """The options by name. None stands for one that was not given."""
 
     file: str
@@ -129,7 +129,7 @@ def _refuse(wrong: object, message: str) -> None:
         raise UsageError(message)
 
 
-def _check_model(asked: Request) -> None:
+def _check_model(asked: Invocation) -> None:
     _refuse(
         asked.model is None and "~" in asked.file[1:] and "~" not in asked.formula,
         "The file comes first, and then the formula in quotes.",
@@ -159,7 +159,7 @@ def _check_model(asked: Request) -> None:
     )
 
 
-def _check_intervals(asked: Request) -> None:
+def _check_intervals(asked: Invocation) -> None:
     _refuse(not 0 < asked.confidence < 1, "--level must be between 0 and 1, as in --level 0.95.")
     _refuse(
         set(asked.interval) - {asked.fit_method, asked.bootstrap_method},
@@ -208,7 +208,7 @@ def _check_intervals(asked: Request) -> None:
         )
 
 
-def _check_effects(asked: Request) -> None:
+def _check_effects(asked: Invocation) -> None:
     _refuse(asked.against is not None and not asked.of, "--against needs --of COLUMN.")
     _refuse(
         (asked.by or asked.at) and not (asked.of or asked.risks),
@@ -229,7 +229,7 @@ def _check_effects(asked: Request) -> None:
     )
 
 
-def _check_outputs(asked: Request) -> None:
+def _check_outputs(asked: Invocation) -> None:
     _refuse(
         asked.units and asked.loss in ("probit", "cloglog", "ordinal_probit"),
         f"--per scales odds ratios, which --loss {asked.loss} does not have.",
