@@ -1,12 +1,14 @@
 """The commands and their help."""
 
-from enum import Enum
+from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
 
 from jaxlogit import __version__
-from jaxlogit.cli import declarations as o
+from jaxlogit.cli import declarations as declared
+from jaxlogit.cli.declaring import Declaration
 from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.drawing import check_plot
 from jaxlogit.cli.invocation import Invocation
@@ -45,62 +47,42 @@ def _root(
     """
 
 
-@app.command()
-def fit(
-    context: typer.Context,
-    file: o.File,
-    formula: o.Formula,
-    bootstrap: o.Bootstrap = None,
-    seed: o.Seed = None,
-    interval: o.Interval = None,
-    level: o.Level = None,
-    per: o.Per = None,
-    label: o.Label = None,
-    term: o.Term = None,
-    tests: o.Tests = False,
-    joint_test: o.JointTest = None,
-    of: o.Of = None,
-    against: o.Against = None,
-    risks: o.Risks = None,
-    by: o.By = None,
-    at: o.At = None,
-    imputation: o.Imputation = None,
-    loss: o.Loss = o.Losses.logistic,
-    levels: o.Levels = None,
-    nonparallel: o.Nonparallel = None,
-    parallel_tests: o.ParallelTests = False,
-    within: o.Within = None,
-    nodes: o.Nodes = None,
-    fixed: o.Fixed = None,
-    event: o.Event = None,
-    reference: o.Reference = None,
-    trials: o.Trials = None,
-    offset: o.Offset = None,
-    freq_weights: o.FreqWeights = None,
-    weights: o.Weights = None,
-    sampling_weights: o.SamplingWeights = None,
-    cluster: o.Cluster = None,
-    strata: o.Strata = None,
-    fpc: o.Fpc = None,
-    subset: o.Subset = None,
-    cov: o.Cov = None,
-    penalty: o.Penalty = None,
-    alpha: o.Alpha = None,
-    l1_ratio: o.L1Ratio = None,
-    standardize: o.Standardize = False,
-    max_steps: o.MaxSteps = None,
-    format: o.Format = o.Formats.text,
-    plot: o.Plot = None,
-    save: o.Save = None,
-    predict: o.Predict = None,
-    population: o.Population = False,
-    threshold: o.Threshold = None,
-    decimal: o.Decimal = None,
-    separator: o.Separator = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
+def _command(*groups: list[Declaration]) -> Callable[[Callable[[Invocation], None]], Any]:
+    """Make a command that takes these groups of options, which its help lists in this order."""
+    parameters = [Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    parameters += [each.parameter() for group in groups for each in group]
+
+    def register(run: Callable[[Invocation], None]) -> Any:
+        def start(context: typer.Context, **parsed: Any) -> None:
+            asked = Invocation(parsed)
+            check_plot(asked)
+            if asked.output.save is not None:
+                require_writable(asked, "--save", asked.output.save)
+            if context.obj:  # The process is the command's own.
+                load_library()
+            run(asked)
+
+        # Typer finds a command's options in its signature.
+        vars(start)["__signature__"] = Signature(parameters)
+        return app.command(run.__name__, help=run.__doc__)(start)
+
+    return register
+
+
+@_command(
+    declared.SourceOptions.options("file", "formula"),
+    declared.IntervalOptions.options(),
+    declared.TermOptions.options(),
+    declared.EffectOptions.options(),
+    declared.SourceOptions.options("imputation"),
+    declared.LikelihoodOptions.options(),
+    declared.SamplingOptions.options(),
+    declared.PenaltyOptions.options(),
+    declared.SolverOptions.options(),
+    declared.OutputOptions.options(),
+    declared.ReadingOptions.options(),
+)
+def fit(asked: Invocation) -> None:
     """Fit a model, and print its odds ratios with their intervals.
 
     \b
@@ -110,44 +92,24 @@ def fit(
       jaxlogit fit trial.xlsx "status ~ dose" --event cured --penalty firth
       jaxlogit fit births.csv "low ~ age" --predict new.csv --format csv
     """
-    asked = _start(**locals())
     from jaxlogit.cli.running import run_fit
 
     run_fit(asked)
 
 
-@app.command()
-def table(
-    context: typer.Context,
-    file: o.File,
-    formula: o.Formula,
-    interval: o.TableInterval = None,
-    level: o.Level = None,
-    per: o.Per = None,
-    label: o.Label = None,
-    term: o.Term = None,
-    loss: o.TableLoss = o.TableLosses.logistic,
-    levels: o.Levels = None,
-    within: o.Within = None,
-    event: o.Event = None,
-    trials: o.Trials = None,
-    offset: o.Offset = None,
-    freq_weights: o.FreqWeights = None,
-    weights: o.Weights = None,
-    sampling_weights: o.SamplingWeights = None,
-    cluster: o.Cluster = None,
-    strata: o.Strata = None,
-    fpc: o.Fpc = None,
-    subset: o.Subset = None,
-    cov: o.Cov = None,
-    penalty: o.TablePenalty = None,
-    format: o.Format = o.Formats.text,
-    decimal: o.Decimal = None,
-    separator: o.Separator = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
+@_command(
+    declared.SourceOptions.options("file", "formula"),
+    declared.Variants.options("interval"),
+    declared.IntervalOptions.options("level"),
+    declared.TermOptions.options(),
+    declared.Variants.options("loss"),
+    declared.LikelihoodOptions.options("levels", "within", "event", "trials", "offset"),
+    declared.SamplingOptions.options(),
+    declared.Variants.options("penalty"),
+    declared.OutputOptions.options("format"),
+    declared.ReadingOptions.options(),
+)
+def table(asked: Invocation) -> None:
     """Print crude and adjusted odds ratios side by side.
 
     \b
@@ -155,58 +117,37 @@ def table(
       jaxlogit table births.csv "low ~ lwt + race + smoke" --per lwt=10
       jaxlogit table births.csv "low ~ lwt + race + smoke" --format latex > table.tex
     """
-    asked = _start(**locals())
     from jaxlogit.cli.running import run_table
 
     run_table(asked)
 
 
-@app.command()
-def many(
-    context: typer.Context,
-    file: o.File,
-    formula: o.Formula,
-    groups: o.Groups,
-    level: o.Level = None,
-    loss: o.Loss = o.Losses.logistic,
-    event: o.Event = None,
-    reference: o.Reference = None,
-    trials: o.Trials = None,
-    offset: o.Offset = None,
-    freq_weights: o.FreqWeights = None,
-    format: o.Format = o.Formats.text,
-    decimal: o.Decimal = None,
-    separator: o.Separator = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
+@_command(
+    declared.SourceOptions.options("file", "formula", "groups"),
+    declared.IntervalOptions.options("level"),
+    declared.LikelihoodOptions.options("loss", "event", "reference", "trials", "offset"),
+    declared.SamplingOptions.options("freq_weights"),
+    declared.OutputOptions.options("format"),
+    declared.ReadingOptions.options(),
+)
+def many(asked: Invocation) -> None:
     """Fit the model to each group of rows, with intervals and p-values.
 
     \b
     Example:
       jaxlogit many births.csv "low ~ smoke + lwt" race --format csv
     """
-    asked = _start(**locals())
     from jaxlogit.cli.running import run_many
 
     run_many(asked)
 
 
-@app.command()
-def predict(
-    context: typer.Context,
-    model: o.Model,
-    file: o.File,
-    threshold: o.Threshold = None,
-    population: o.Population = False,
-    format: o.Format = o.Formats.text,
-    decimal: o.Decimal = None,
-    separator: o.Separator = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
+@_command(
+    declared.SourceOptions.options("model", "file"),
+    declared.OutputOptions.options("threshold", "population", "format"),
+    declared.ReadingOptions.options(),
+)
+def predict(asked: Invocation) -> None:
     """Predict the outcome for each row of a file, from a saved model.
 
     \b
@@ -214,28 +155,20 @@ def predict(
       jaxlogit fit births.csv "low ~ age + race + smoke" --save model.json
       jaxlogit predict model.json new.csv --threshold 0.3 --format csv
     """
-    asked = _start(**locals())
     from jaxlogit.cli.running import run_predict
 
     run_predict(asked)
 
 
-@app.command()
-def evaluate(
-    context: typer.Context,
-    model: o.Model,
-    file: o.File,
-    outcome: o.Outcome = None,
-    freq_weights: o.FreqWeights = None,
-    level: o.Level = None,
-    format: o.Format = o.Formats.text,
-    plot: o.EvaluationPlot = None,
-    decimal: o.Decimal = None,
-    separator: o.Separator = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
+@_command(
+    declared.SourceOptions.options("model", "file", "outcome"),
+    declared.SamplingOptions.options("freq_weights"),
+    declared.IntervalOptions.options("level"),
+    declared.OutputOptions.options("format"),
+    declared.Variants.options("plot"),
+    declared.ReadingOptions.options(),
+)
+def evaluate(asked: Invocation) -> None:
     """Score a saved model's predictions against the outcomes in a file.
 
     \b
@@ -243,25 +176,6 @@ def evaluate(
       jaxlogit fit train.csv "low ~ age + race + smoke" --save model.json
       jaxlogit evaluate model.json test.csv --plot curves.png
     """
-    asked = _start(**locals())
     from jaxlogit.cli.running import run_evaluate
 
     run_evaluate(asked)
-
-
-def _start(context: typer.Context, **given: Any) -> Invocation:
-    asked = Invocation(
-        **{name: _plain(value) for name, value in given.items() if value is not None}
-    )
-    check_plot(asked)
-    if asked.save is not None:
-        require_writable(asked, "--save", asked.save)
-    if context.obj:  # The process is the command's own.
-        load_library()
-    return asked
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(map(_plain, value))
-    return value.value if isinstance(value, Enum) else value

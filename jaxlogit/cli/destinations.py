@@ -10,7 +10,7 @@ from jaxlogit.cli.invocation import Invocation, UsageError
 
 def require_writable(asked: Invocation, option: str, name: str) -> None:
     path = Path(os.path.expanduser(name))
-    for source in (asked.file, asked.predict):
+    for source in (asked.source.file, asked.output.predict):
         with contextlib.suppress(OSError):
             # Links and redirections reach one file by several names.
             if source and os.path.samestat(

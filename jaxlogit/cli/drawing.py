@@ -14,14 +14,15 @@ _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff")
 
 
 def check_plot(asked: Invocation) -> None:
-    if asked.plot is None:
+    plot, loss = asked.output.plot, asked.likelihood.loss
+    if plot is None:
         return
-    path = Path(os.path.expanduser(asked.plot))
-    require_writable(asked, "--plot", asked.plot)
+    path = Path(os.path.expanduser(plot))
+    require_writable(asked, "--plot", plot)
     if path.suffix[1:].lower() not in _FORMATS:
         raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
-    if asked.loss in ("probit", "cloglog"):
-        raise UsageError(f"--plot draws odds ratios, which --loss {asked.loss} does not have.")
+    if loss in ("probit", "cloglog"):
+        raise UsageError(f"--plot draws odds ratios, which --loss {loss} does not have.")
     try:
         import matplotlib  # noqa: F401
     except ImportError:
@@ -32,10 +33,11 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
     from jaxlogit.plots.intervals import forest
 
     _pyplot()
-    methods: dict[str, Any] = {"method": asked.fit_method}
-    if asked.bootstrap:
-        methods = {"method": asked.bootstrap_method, "fit_method": asked.fit_method}
-    ax = forest(result, level=asked.confidence, per=per or None, **methods, **wording)
+    intervals = asked.intervals
+    methods: dict[str, Any] = {"method": intervals.fit_method}
+    if intervals.bootstrap:
+        methods = {"method": intervals.bootstrap_method, "fit_method": intervals.fit_method}
+    ax = forest(result, level=intervals.level, per=per or None, **methods, **wording)
     _save(ax.figure, asked)
 
 
@@ -59,7 +61,7 @@ def _pyplot() -> Any:
 
 
 def _save(figure: Any, asked: Invocation) -> None:
-    path = Path(os.path.expanduser(str(asked.plot)))
+    path = Path(os.path.expanduser(str(asked.output.plot)))
     picture = io.BytesIO()  # A failure to draw leaves an earlier plot as it was.
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
     _pyplot().close(figure)

@@ -19,30 +19,34 @@ from jaxlogit.reports.report import Report, number, p_value
 
 
 def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> dict[str, Report]:
-    """By their keys in JSON."""
-    fit, found = source if isinstance(source, Fit) else source.fit, {}
-    if asked.tests:
+    """The tables that were asked for, by their keys in JSON."""
+    effects, intervals = asked.effects, asked.intervals
+    fit = source if isinstance(source, Fit) else source.fit
+    found = {}
+    if effects.tests:
         table = fit.wald_tests().rename_axis("term")
         named = Labels(fit._fitted.model, inputs.wording(asked, data)["labels"])
         found["tests"] = replace(_report(table.rename(index=named.of), "Wald tests"), table=table)
-    if asked.parallel_tests:
+    if asked.likelihood.parallel_tests:
         table = fit.parallel_tests().rename_axis("term")
         found["parallel_tests"] = _report(table, "Likelihood-ratio tests of parallel slopes")
-    if names := [match_case(decoded(name), data.columns) for name in asked.joint_test]:
+    if names := [match_case(decoded(name), data.columns) for name in effects.joint_test]:
         table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
-    if not (asked.of or asked.risks):
+    if not (effects.of or effects.risks):
         return found
 
     rows = FittedRows(fit._with_rows, "--of and --risks")
-    of = inputs.column(asked, "of", data)
-    by, exposures = (inputs.columns(asked, option, data) for option in ("by", "risks"))
+    of = inputs.column(effects.of, "of", data)
+    by = [inputs.named(typed, "by", data) for typed in effects.by]
+    exposures = [inputs.named(typed, "risks", data) for typed in effects.risks]
     at = _values(asked, rows, data, [*exposures, *([of, *by] if of else [])])
-    method = asked.bootstrap_method if asked.bootstrap else asked.fit_method
-    interval: dict[str, Any] = {"method": method, "level": asked.confidence}
-    title = f", with {100 * asked.confidence:g}% {'bootstrap ' * bool(asked.bootstrap)}intervals"
+    method = intervals.bootstrap_method if intervals.bootstrap else intervals.fit_method
+    interval: dict[str, Any] = {"method": method, "level": intervals.level}
+    kind = "bootstrap intervals" if intervals.bootstrap else "intervals"
+    title = f", with {100 * intervals.level:g}% {kind}"
     if of is not None:
-        reference = None if asked.against is None else _value(rows, of, decoded(asked.against))
+        reference = None if effects.against is None else _value(rows, of, decoded(effects.against))
         groups = {name: at.get(name) for name in by}
         table = source.odds_ratios(of=of, by=groups, at=at.get(of), reference=reference, **interval)
         found["odds_ratios_of"] = _report(table, f"Odds ratios of {of}{title}")
@@ -74,7 +78,7 @@ def _values(
     asked: Invocation, rows: FittedRows, data: pd.DataFrame, used: list[str]
 ) -> dict[str, list[Any]]:
     at: dict[str, list[Any]] = {}
-    for text in asked.at:
+    for text in asked.effects.at:
         typed, _, written = decoded(text).partition("=")
         if (name := inputs.named(typed.strip(), "at", data)) not in used:
             raise UsageError(

@@ -6,7 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from jaxlogit.cli.invocation import Invocation, UsageError
+from jaxlogit.cli.declarations import COLUMN, DECLARED, FIT_KEYWORDS
+from jaxlogit.cli.declaring import flag_of
+from jaxlogit.cli.invocation import Invocation, UsageError, name_and_number
 from jaxlogit.cli.streams import decoded
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.suspects import with_likely_cause
@@ -14,18 +16,22 @@ from jaxlogit.errors import DataError
 from jaxlogit.files.reading import File
 from jaxlogit.names import match_case, match_name, unknown_column
 
-_PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights")
+# Of several unknown columns, those of these options are reported last, in this order.
+_MATCHED_LAST = ("weights", "strata", "fpc", "within")
 
 
-def read_data(asked: Invocation) -> pd.DataFrame:
-    sheet = None if asked.sheet is None else decoded(asked.sheet)
-    return File.open(asked.file).table(_is_used(asked), sheet=sheet, **_reading(asked))
+def read_data(asked: Invocation, marks: Iterable[str] = ()) -> pd.DataFrame:
+    """The command's FILE. `marks` stand for missing values unless --missing is given."""
+    sheet = None if asked.reading.sheet is None else decoded(asked.reading.sheet)
+    return File.open(asked.source.file).table(
+        _is_used(asked), sheet=sheet, **_reading(asked, marks)
+    )
 
 
 def read_new(asked: Invocation, columns: Iterable[str]) -> pd.DataFrame:
     """The --predict file, read with those of the data's options that its format takes."""
     try:
-        file = File.open(str(asked.predict))
+        file = File.open(str(asked.output.predict))
         options = {name: value for name, value in _reading(asked).items() if file.takes(name)}
         new = file.table(_is_used(asked), **options)
     except DataError as error:
@@ -41,74 +47,92 @@ def read_new(asked: Invocation, columns: Iterable[str]) -> pd.DataFrame:
 
 def _is_used(asked: Invocation) -> Callable[[str], bool]:
     """Whether the command may need a column. A doubt about any other need not stop it."""
-    names = (*_PER_ROW, "weights", "strata", "fpc", "subset", "imputation", "groups", "within")
-    options = (getattr(asked, name) or "" for name in names)
-    typed = decoded(" ".join([asked.formula, *options, *asked.cluster, *asked.by])).casefold()
+    source = asked.source
+    texts = [
+        source.formula,
+        source.imputation,
+        source.groups,
+        asked.sampling.subset,
+        *asked.effects.by,
+    ]
+    for name, value in (asked.likelihood.given | asked.sampling.given | asked.solver.given).items():
+        if DECLARED[name].metavar == COLUMN:
+            texts += value if isinstance(value, list) else [value]
+    typed = decoded(" ".join(text for text in texts if text)).casefold()
     has_dot = bool(re.search(r"(?<![\w)`])\.(?!\w)", typed))
     return lambda name: (
         has_dot or bool(re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", typed))
     )
 
 
-def _reading(asked: Invocation) -> dict[str, Any]:
-    options = {name: getattr(asked, name) for name in ("decimal", "separator", "encoding")}
-    return options | {"missing": list(map(decoded, asked.missing)) or None}
+def _reading(asked: Invocation, marks: Iterable[str] = ()) -> dict[str, Any]:
+    """The options for reading that apply to the data and to the --predict file alike."""
+    options = {name: value for name, value in asked.reading.given.items() if name != "sheet"}
+    return options | {"missing": [decoded(mark) for mark in asked.reading.missing or marks] or None}
 
 
 def formula_for(asked: Invocation, data: pd.DataFrame) -> str:
-    return match_case(decoded(asked.formula), data.columns)
+    return match_case(decoded(str(asked.source.formula)), data.columns)
 
 
-def column(asked: Invocation, option: str, data: pd.DataFrame) -> str | None:
-    typed = getattr(asked, option)
+def column(typed: str | None, option: str, data: pd.DataFrame) -> str | None:
+    """The column that an option names, or None if the option was left out."""
     return None if typed is None else named(typed, option, data)
-
-
-def columns(asked: Invocation, option: str, data: pd.DataFrame) -> list[str]:
-    return [named(typed, option, data) for typed in getattr(asked, option)]
 
 
 def named(typed: str, option: str, data: pd.DataFrame) -> str:
     name = match_name(decoded(typed), data.columns)
     if name not in data.columns:
-        error = unknown_column(name, list(data.columns), "--" + option.replace("_", "-"))
+        error = unknown_column(name, list(data.columns), flag_of(option))
         raise with_likely_cause(error, data)
     return name
 
 
-def model_keywords(asked: Invocation, data: pd.DataFrame) -> dict[str, Any]:
-    """What `fit` and `odds_ratio_table` both take."""
-    keywords: dict[str, Any] = {option: column(asked, option, data) for option in _PER_ROW}
-    names = columns(asked, "cluster", data)
-    keywords["cluster"] = names[0] if len(names) == 1 else names or None
-    if (name := column(asked, "weights", data)) is not None:
-        values: Any = column_of(data, name).dropna()
-        # Survey weights taken for counts would give errors that are far too small.
-        if values.dtype.kind == "f" and (values % 1 > 0).any():
-            raise DataError(
-                f"--weights takes whole counts, but {name!r} has fractions. Use --sampling-weights "
-                "for survey weights, or --freq-weights if they do stand for repeated rows."
-            )
-        keywords["freq_weights"] = name
-    if asked.is_survey:
-        keywords |= {option: column(asked, option, data) for option in ("strata", "fpc")}
-    if asked.subset is not None:
-        keywords["subset"] = match_case(decoded(asked.subset), data.columns)
-    event = None if asked.event is None else decoded(asked.event)
-    levels = [decoded(level) for level in asked.levels]
-    levels = [level.strip() for level in levels[0].split(",")] if len(levels) == 1 else levels
-    keywords |= {"levels": levels or None, "within": column(asked, "within", data)}
-    return keywords | {"loss": asked.loss, "event": event, "cov": asked.cov}
+def fit_keywords(asked: Invocation, data: pd.DataFrame) -> dict[str, Any]:
+    """The likelihood, sampling and solver options that were given, as keywords of `jl.fit`."""
+    given = asked.likelihood.given | asked.sampling.given | asked.solver.given
+    if not asked.sampling.is_survey:  # Any strata are then only the bootstrap's.
+        given = {name: value for name, value in given.items() if name not in ("strata", "fpc")}
+    names = [*(name for name in FIT_KEYWORDS if name not in _MATCHED_LAST), *_MATCHED_LAST]
+    keywords = {name: _for_fit(name, given[name], data) for name in names if name in given}
+    if "weights" in keywords:
+        keywords["freq_weights"] = keywords.pop("weights")
+    return keywords
 
 
-def family_keywords(asked: Invocation, data: pd.DataFrame) -> dict[str, Any]:
-    """What only `fit` takes."""
-    terms = [match_case(decoded(term), data.columns) for term in asked.nonparallel]
-    return {
-        "nonparallel": terms or None,
-        "nodes": asked.nodes,
-        "fixed": {match_case(name, data.columns): value for name, value in asked.held} or None,
-    }
+def _for_fit(option: str, typed: Any, data: pd.DataFrame) -> Any:
+    """An option's value as `jl.fit` takes it, with names spelled as in the data."""
+    match option:
+        case "levels":
+            levels = [decoded(level) for level in typed]
+            return [level.strip() for level in levels[0].split(",")] if len(levels) == 1 else levels
+        case "nonparallel":
+            return [match_case(decoded(term), data.columns) for term in typed]
+        case "fixed":
+            usage = "--fixed takes a coefficient and a number, as in --fixed age=0"
+            pairs = [name_and_number(text, usage, may_be_zero=True) for text in typed]
+            return {match_case(name, data.columns): value for name, value in pairs}
+        case "subset":
+            return match_case(decoded(typed), data.columns)
+        case "weights":
+            return _whole_counts(named(typed, option, data), data)
+    if DECLARED[option].metavar != COLUMN:
+        return decoded(typed) if isinstance(typed, str) else typed
+    if isinstance(typed, str):
+        return named(typed, option, data)
+    names = [named(each, option, data) for each in typed]
+    return names[0] if len(names) == 1 else names
+
+
+def _whole_counts(name: str, data: pd.DataFrame) -> str:
+    """Survey weights taken for counts would give errors that are far too small."""
+    values: Any = column_of(data, name).dropna()
+    if values.dtype.kind == "f" and (values % 1 > 0).any():
+        raise DataError(
+            f"--weights takes whole counts, but {name!r} has fractions. Use --sampling-weights "
+            "for survey weights, or --freq-weights if they do stand for repeated rows."
+        )
+    return name
 
 
 def units(asked: Invocation, data: pd.DataFrame, names: Iterable[str]) -> dict[str, float]:
@@ -134,6 +158,11 @@ def wording(asked: Invocation, data: pd.DataFrame) -> dict[str, Any]:
         )
 
     # An equals sign within brackets belongs to the name, as in ns(age, df=3)=Age.
-    pairs = (re.split(r"=(?![^(\[]*[)\]])", decoded(text), maxsplit=1) for text in asked.label)
+    pairs = (
+        re.split(r"=(?![^(\[]*[)\]])", decoded(text), maxsplit=1) for text in asked.terms.label
+    )
     labels = {respelled(name): "".join(text).strip() for name, *text in pairs}
-    return {"labels": labels, "terms": [respelled(decoded(term)) for term in asked.term] or None}
+    return {
+        "labels": labels,
+        "terms": [respelled(decoded(term)) for term in asked.terms.term] or None,
+    }

@@ -38,11 +38,11 @@ def render_all(report: Report, further: Mapping[str, Report], format: str) -> st
 
 def prediction_report(predictions: pd.DataFrame, asked: Invocation) -> Report:
     cells = [("row", *predictions.columns)]
-    if asked.format != "csv":  # which takes the unrounded table
+    if asked.output.format != "csv":  # which takes the unrounded table
         for row, *chances, label in predictions.itertuples():
             shown = ("" if math.isnan(p) else number(p, 4) for p in chances)
             cells.append((str(row), *shown, "" if label is None else str(label)))
-    name = asked.predict or asked.file
+    name = asked.output.predict or asked.source.file
     source = "standard input" if name == "-" else name
     return Report(predictions, (f"Predictions for {source}",), tuple(cells))
 
@@ -56,11 +56,12 @@ def fit_document(
     per: Mapping[str, float],
 ) -> dict[str, Any]:
     table, fitted, family = report.table, fit._fitted, fit._fitted.model.family
+    intervals, is_shrunk = asked.intervals, asked.penalty.is_shrunk
     ratio = family.ratio or "odds_ratio"
     default = "profile" if fit._fitted.model.is_firth else "wald"
     document = {
         "formula": formula,
-        "loss": asked.loss,
+        "loss": asked.likelihood.loss,
         **({"classes": fit.classes} if not family.has_event else {}),
         **({"event": fit.classes[1]} if family.has_event and not family.outcome.is_number else {}),
         "n_rows": fit.n_rows,
@@ -70,27 +71,28 @@ def fit_document(
             {name: _by_term(table, name) for name in ("df", "missing_information") if name in table}
         ),
         "per": per,
-        "level": asked.confidence,
-        "interval": None if asked.is_shrunk else asked.fit_method or default,
+        "level": intervals.level,
+        "interval": None if is_shrunk else intervals.fit_method or default,
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
     if "icc" in fitted.figures:
         document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
-        if not asked.is_shrunk:
+        if not is_shrunk:
             names = fit.coef.index[np.isfinite(fitted.model.bounds[:, 0])]
-            limits = fit.conf_int(asked.fit_method, asked.confidence, terms=names)
+            limits = fit.conf_int(intervals.fit_method, intervals.level, terms=names)
             document["variance_limits"] = records(limits.rename_axis("term"))
-    is_plain = fitted.estimate.sample.weight_kind != "sampling" and asked.imputation is None
+    is_plain = fitted.estimate.sample.weight_kind != "sampling" and asked.source.imputation is None
     if is_plain and fitted.is_likelihood:
-        names = ["loglik", "deviance", *["null_deviance"] * has_null_model(fitted)]
-        names += [] if asked.is_shrunk else ["aic", "bic"]
+        names = ["loglik", "deviance"]
+        names += ["null_deviance"] if has_null_model(fitted) else []
+        names += [] if is_shrunk else ["aic", "bic"]
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:
         document["bootstrap"] = {
             "n_resamples": resamples.n_resamples,
-            "seed": asked.seed or 0,
-            "interval": (asked.bootstrap_method or resamples._default)
+            "seed": intervals.seed,
+            "interval": (intervals.bootstrap_method or resamples._default)
             if "bootstrap_lower" in table
             else None,
             **resamples.counts,
@@ -103,11 +105,10 @@ def fit_document(
 
 
 def table_document(asked: Invocation, report: Report) -> dict[str, Any]:
-    rows = records(report.table)
     return {
         "heading": report.heading,
-        "level": asked.confidence,
-        "rows": rows,
+        "level": asked.intervals.level,
+        "rows": records(report.table),
         "joint_tests": [] if report.joint_tests is None else records(report.joint_tests),
         "notes": report.notes,
     }

@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlogit.cli.commands import app
+from jaxlogit.cli.declarations import DECLARED
 from jaxlogit.cli.invocation import UsageError
 from jaxlogit.cli.streams import prepare_streams, tell
 from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
 
-_REPEATABLE = {"--per", "--interval", "--method", "--missing", "--label", "--term"}
-_REPEATABLE |= {"--cluster", "--joint-test", "--risks", "--by", "--at"}
-_REPEATABLE |= {"--nonparallel", "--fixed", "--levels"}
+_REPEATABLE = {flag for each in DECLARED.values() if each.is_repeatable for flag in each.flags}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

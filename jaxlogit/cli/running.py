@@ -1,7 +1,6 @@
 """What the commands do, with everything that can be refused done before the bootstrap."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from jaxlogit.api.pool import pool
 from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output
+from jaxlogit.cli.declarations import PenaltyOptions
 from jaxlogit.cli.drawing import draw, draw_evaluation
 from jaxlogit.cli.invocation import Invocation, UsageError
-from jaxlogit.cli.streams import decoded, write
+from jaxlogit.cli.streams import write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.per_row import column_values
@@ -28,21 +28,16 @@ from jaxlogit.reports.labels import Labels
 
 def run_fit(asked: Invocation) -> None:
     data = inputs.read_data(asked)
-    new = None if asked.predict is None else inputs.read_new(asked, data.columns)
-    formula, strata = inputs.formula_for(asked, data), inputs.column(asked, "strata", data)
+    new = None if asked.output.predict is None else inputs.read_new(asked, data.columns)
+    formula = inputs.formula_for(asked, data)
+    strata = inputs.column(asked.sampling.strata, "strata", data)
     fit_to = functools.partial(
-        fit,
-        formula,
-        penalty=_penalty(asked),
-        reference=None if asked.reference is None else decoded(asked.reference),
-        max_steps=asked.max_steps,
-        **inputs.family_keywords(asked, data),
-        **inputs.model_keywords(asked, data),
+        fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
     )
-    numbering = inputs.column(asked, "imputation", data)
+    numbering = inputs.column(asked.source.imputation, "imputation", data)
     model = fit_to(data) if numbering is None else pool(map(fit_to, _copies(data, numbering)))
     slopes = [name for name in model.coef.index if name != "Intercept"]
-    if not slopes and (asked.per or asked.plot):
+    if not slopes and (asked.terms.per or asked.output.plot):
         raise DataError("The model has no predictor, so no odds ratio for --per or --plot.")
     per = inputs.units(asked, data, slopes)
     for name in (name for name in per if name not in slopes):
@@ -50,20 +45,22 @@ def run_fit(asked: Invocation) -> None:
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
     predictions = None if new is None else _predictions(asked, model, new)
 
-    resamples, level, wording = None, asked.confidence, inputs.wording(asked, data)
-    if asked.bootstrap:
+    intervals, wording = asked.intervals, inputs.wording(asked, data)
+    level, fit_method = intervals.level, intervals.fit_method
+    resamples = None
+    if intervals.bootstrap:
         named = Labels(model._fitted.model, wording["labels"])
         named.chosen(list(model._fitted.model.index), wording["terms"])
-        strata = None if asked.is_survey else strata
-        resamples = model.bootstrap(asked.bootstrap, seed=asked.seed or 0, strata=strata)
-        method = asked.bootstrap_method
-        report = resamples.summary(method, level, per, fit_method=asked.fit_method, **wording)
+        strata = None if asked.sampling.is_survey else strata
+        resamples = model.bootstrap(intervals.bootstrap, seed=intervals.seed, strata=strata)
+        method = intervals.bootstrap_method
+        report = resamples.summary(method, level, per, fit_method=fit_method, **wording)
     else:
-        report = model.summary(asked.fit_method, level, per, **wording)
+        report = model.summary(fit_method, level, per, **wording)
 
     further = further_tables.tables(asked, model if resamples is None else resamples, data)
 
-    if asked.format == "json":
+    if asked.output.format == "json":
         document = output.fit_document(asked, formula, model, resamples, report, per)
         document |= {key: output.records(each.table) for key, each in further.items()}
         if predictions is not None:
@@ -72,13 +69,13 @@ def run_fit(asked: Invocation) -> None:
     else:
         if predictions is not None:
             further["predictions"] = output.prediction_report(predictions, asked)
-        text = output.render_all(report, further, asked.format)
-    if asked.save is not None:
-        if asked.missing:  # so that a mark such as -99 is never predicted from
-            model._fitted.figures["missing marks"] = tuple(asked.missing)
-        model.save(asked.save)
-    write(text, as_file=asked.format != "text")
-    if asked.plot is not None:
+        text = output.render_all(report, further, asked.output.format)
+    if asked.output.save is not None:
+        if asked.reading.missing:  # so that a mark such as -99 is never predicted from
+            model._fitted.figures["missing marks"] = tuple(asked.reading.missing)
+        model.save(asked.output.save)
+    write(text, as_file=asked.output.format != "text")
+    if asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
 
 
@@ -94,28 +91,23 @@ def _copies(data: pd.DataFrame, numbering: str) -> list[pd.DataFrame]:
 
 def run_many(asked: Invocation) -> None:
     data = inputs.read_data(asked)
-    given = {k: v for k, v in inputs.model_keywords(asked, data).items() if v is not None}
-    fits = fit_many(
-        inputs.formula_for(asked, data),
-        data,
-        by=inputs.column(asked, "groups", data),
-        reference=None if asked.reference is None else decoded(asked.reference),
-        **given,
-    )
-    report = further_tables.of_many(fits, asked.confidence)
-    if asked.format == "json":
+    keywords = inputs.fit_keywords(asked, data)
+    by = inputs.column(asked.source.groups, "groups", data)
+    fits = fit_many(inputs.formula_for(asked, data), data, by=by, **keywords)
+    report = further_tables.of_many(fits, asked.intervals.level)
+    if asked.output.format == "json":
         text = output.as_json({**fits.counts, "rows": output.records(report.table)})
     else:
-        text = output.render(report, asked.format)
-    write(text, as_file=asked.format != "text")
+        text = output.render(report, asked.output.format)
+    write(text, as_file=asked.output.format != "text")
 
 
 def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
     from jaxlogit.storage.saving import load
 
-    fit = load(str(asked.model))
+    fit = load(str(asked.source.model))
     model, marks = fit._fitted.model, fit._fitted.figures.get("missing marks", ())
-    new = inputs.read_data(replace(asked, missing=asked.missing or marks))
+    new = inputs.read_data(asked, marks)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}
@@ -125,12 +117,15 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
 def run_evaluate(asked: Invocation) -> None:
     fit, new = _saved_model_and_rows(asked)
     family = fit._fitted.model.family
-    if not family.has_event or (fit._fitted.estimate.sample.has_trials and not asked.outcome):
+    outcome, has_trials = asked.source.outcome, fit._fitted.estimate.sample.has_trials
+    if not family.has_event or (has_trials and not outcome):
         raise DataError("evaluate needs a model and an outcome with two values, one in each row.")
-    name = inputs.column(asked, "outcome", new) or family.outcome.name
+    name = inputs.column(outcome, "outcome", new) or family.outcome.name
     if name not in new.columns:
-        raise DataError(f"{asked.file} has no column {name!r}. Name the outcome with --outcome.")
-    y, weights = column_of(new, name), inputs.column(asked, "freq_weights", new)
+        file = asked.source.file
+        raise DataError(f"{file} has no column {name!r}. Name the outcome with --outcome.")
+    y = column_of(new, name)
+    weights = inputs.column(asked.sampling.freq_weights, "freq_weights", new)
     if not (known := y.notna().to_numpy()).all():
         warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
     new, y = new.loc[known], y.loc[known]
@@ -139,27 +134,27 @@ def run_evaluate(asked: Invocation) -> None:
         fit.predict_proba(new),
         event=fit.classes[1],
         weights=None if weights is None else column_of(new, weights),
-        level=asked.confidence,
+        level=asked.intervals.level,
     )
-    if asked.format == "json":
+    if asked.output.format == "json":
         text = output.as_json(output.evaluation_document(result))
     else:
-        text = output.render(output.evaluation_report(result), asked.format)
-    write(text, as_file=asked.format != "text")
-    if asked.plot is not None:
+        text = output.render(output.evaluation_report(result), asked.output.format)
+    write(text, as_file=asked.output.format != "text")
+    if asked.output.plot is not None:
         draw_evaluation(asked, result)
 
 
 def run_predict(asked: Invocation) -> None:
     fit, new = _saved_model_and_rows(asked)
-    if asked.threshold is not None and not fit._fitted.model.family.has_event:
+    if "threshold" in asked.output.given and not fit._fitted.model.family.has_event:
         raise UsageError("--threshold is for an outcome with two values.")
     predictions = _predictions(asked, fit, new)
-    if asked.format == "json":
+    if asked.output.format == "json":
         text = output.as_json({"predictions": output.records(predictions)})
     else:
-        text = output.render(output.prediction_report(predictions, asked), asked.format)
-    write(text, as_file=asked.format != "text")
+        text = output.render(output.prediction_report(predictions, asked), asked.output.format)
+    write(text, as_file=asked.output.format != "text")
 
 
 def run_table(asked: Invocation) -> None:
@@ -168,44 +163,41 @@ def run_table(asked: Invocation) -> None:
         inputs.formula_for(asked, data),
         data,
         per=inputs.units(asked, data, data.columns),
-        method=asked.fit_method,
-        level=asked.confidence,
-        penalty=_penalty(asked),
+        method=asked.intervals.fit_method,
+        level=asked.intervals.level,
+        penalty=_penalty(asked.penalty),
         **inputs.wording(asked, data),
-        **inputs.model_keywords(asked, data),
+        **inputs.fit_keywords(asked, data),
     )
-    if asked.format == "json":
+    if asked.output.format == "json":
         text = output.as_json(output.table_document(asked, report))
     else:
-        text = output.render(report, asked.format)
-    write(text, as_file=asked.format != "text")
+        text = output.render(report, asked.output.format)
+    write(text, as_file=asked.output.format != "text")
 
 
-def _penalty(asked: Invocation) -> Any:
-    match asked.penalty:
+def _penalty(options: PenaltyOptions) -> Any:
+    match options.penalty:
         case "firth":
             return Firth()
         case "l1":
-            return L1(asked.alpha, standardize=asked.standardize)
+            return L1(options.alpha, standardize=options.standardize)
         case "l2":
-            return L2(asked.alpha, standardize=asked.standardize)
+            return L2(options.alpha, standardize=options.standardize)
         case "elasticnet":
-            ratio = 0.5 if asked.l1_ratio is None else asked.l1_ratio
-            return ElasticNet(asked.alpha, ratio, standardize=asked.standardize)
+            return ElasticNet(options.alpha, options.l1_ratio, standardize=options.standardize)
     return None
 
 
 def _predictions(asked: Invocation, model: Fit, new: pd.DataFrame) -> pd.DataFrame:
     try:
-        chances = model.predict_proba(new, population=asked.population)
-        if model._fitted.model.family.outcome.is_number and asked.threshold is None:
+        chances = model.predict_proba(new, population=asked.output.population)
+        if model._fitted.model.family.outcome.is_number and "threshold" not in asked.output.given:
             return pd.DataFrame({"mean": chances}, new.index).rename_axis("row")
-        threshold = 0.5 if asked.threshold is None else asked.threshold
-        labels = model.predict(new, threshold, population=asked.population)
+        labels = model.predict(new, asked.output.threshold, population=asked.output.population)
     except DataError as error:
-        raise DataError(
-            f"In {asked.file if asked.model else 'the --predict file'}: {error}"
-        ) from None
+        file = asked.source.file if asked.source.model else "the --predict file"
+        raise DataError(f"In {file}: {error}") from None
     if isinstance(chances, pd.DataFrame):
         table = chances.add_prefix("probability_")
     else:

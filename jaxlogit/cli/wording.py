@@ -4,9 +4,11 @@ import ast
 import re
 import shlex
 
+from jaxlogit.cli.declarations import FIT_KEYWORDS
+from jaxlogit.cli.declaring import flag_of
+
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_KEYWORDS = "event|reference|trials|offset|cluster|strata|fpc|subset|cov|loss|missing"
-_KEYWORDS += "|within|levels|nonparallel|nodes|fixed"
+_KEYWORDS = "|".join([*FIT_KEYWORDS, "missing"])
 _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",
@@ -27,9 +29,8 @@ _PHRASES = {
     r"\blabels(?= has )": "--label",
     r"\bterms(?= has )": "--term",
     r"\bn_resamples\b": "--bootstrap",
-    r"\bmax_steps=?": "--max-steps",
-    r"\bfreq_weights\b=?": "--freq-weights",
-    r"\bsampling_weights\b=?": "--sampling-weights",
+    # A name with an underscore is no English word, so it is respelled even without "=".
+    **{rf"\b{name}\b=?": flag_of(name) for name in FIT_KEYWORDS if "_" in name},
 }
 # Quoted text is matched too, and kept: it is the user's own, whatever it looks like.
 _PARTS = re.compile(
@@ -53,7 +54,9 @@ def as_typed(message: str, command: str = "fit") -> str:
         if keyword is None:
             return match[0]
         only_in_fit = keyword == "loss" and not re.search("ordinal.$|conditional", value or "")
-        option = "jaxlogit fit " * (only_in_fit and command == "table") + f"--{keyword}"
+        option = (
+            f"jaxlogit fit --{keyword}" if only_in_fit and command == "table" else f"--{keyword}"
+        )
         if value is None:
             return option
         text = ast.literal_eval(value) if value.startswith(("'", '"')) else value
