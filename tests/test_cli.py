@@ -1,3 +1,4 @@
+import inspect
 import io
 import json
 import os
@@ -14,6 +15,7 @@ from support import BIRTHWT, R, assert_matches
 
 import jaxlogit as jl
 from jaxlogit.cli import main
+from jaxlogit.cli.declarations import DECLARED, FIT_KEYWORDS
 from jaxlogit.cli.wording import as_typed
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +53,16 @@ def test_the_manual_s_examples(example, capsys, monkeypatch):
     assert main(shlex.split(example)) == 0
     out, err = capsys.readouterr()
     assert out and not err
+
+
+def test_the_manual_names_every_option():
+    named = set(re.findall(r"--[\w-]+", (ROOT / "docs/command-line.md").read_text("utf-8")))
+    options = [each for each in DECLARED.values() if not each.is_argument]
+    assert {flag for each in options for flag in each.flags} <= named
+
+
+def test_fit_takes_every_forwarded_option():
+    assert set(FIT_KEYWORDS) <= set(inspect.signature(jl.fit).parameters)
 
 
 def test_the_main_job(run):
@@ -178,6 +190,8 @@ def test_the_table_as_json(result):
         ("--penalty l2 --alpha 1 --cluster id", "Add --bootstrap"),
         ("--penalty firth --cluster id", "not valid with --cluster"),
         ("--seed 0", "--seed needs --bootstrap"),
+        ("--penalty l2 --alpha 1 --level 0.95", "only from the bootstrap"),
+        ("--threshold 0.5", "needs --predict"),
         ("--interval bca", "needs --bootstrap"),
         ("--interval wald --method profile", "one of wald and profile"),
         ("--interval profile --cov HC1", "would ignore --cov HC1"),
