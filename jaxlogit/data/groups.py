@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.frames import first_row
-from jaxlogit.data.levels import Tally, is_non_label, near_duplicates, non_labels, truth_of
+from jaxlogit.data.levels import LabelCounter, is_non_label, near_duplicates, non_labels, truth_of
 from jaxlogit.errors import DataError
 from jaxlogit.files.written import as_codes
 
@@ -50,7 +50,7 @@ def group_labels(values: pd.Series, what: str) -> np.ndarray:
     if isinstance(values.dtype, pd.CategoricalDtype):
         return result
     if sum(isinstance(label, str) and truth_of(label) is not None for label in labels) > 1:
-        present, tally = values.notna().to_numpy(), Tally(what)
+        present, tally = values.notna().to_numpy(), LabelCounter(what)
         tally.add(values.loc[present])
         levels = tally.levels()
         labels = levels.labels

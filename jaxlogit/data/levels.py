@@ -125,7 +125,7 @@ def _spelling_among_others(label: Any) -> Any:
     return _folded(label) if is_word else label
 
 
-class Tally:
+class LabelCounter:
     """The labels of one column, counted over any number of chunks."""
 
     def __init__(self, name: str) -> None:
@@ -175,7 +175,7 @@ class Tally:
         """
         if self.declared:
             return
-        stray = {label: row for label, row in self.first_rows.items() if not _is_number(label)}
+        stray = {label: row for label, row in self.first_rows.items() if not _looks_numeric(label)}
         words = {label: self.counts[label] for label in stray}
         numbers = {label: count for label, count in self.counts.items() if label not in stray}
         as_category = f"If it is a category, write C({quoted(self.name)}) or make it a Categorical."
@@ -267,7 +267,7 @@ def _cells(rows: Mapping[Any, Any]) -> str:
     return listing(list(rows), lambda cell: f"{cell!r} in row {rows[cell]}", limit=3)
 
 
-def _is_number(label: Any) -> bool:
+def _looks_numeric(label: Any) -> bool:
     return _LOOKS_NUMERIC.fullmatch(str(label)) is not None
 
 
@@ -276,7 +276,7 @@ def _text_among(parts: Iterable[pd.Series]) -> dict[Any, Any]:
     for part in parts:
         rows: dict[Any, Any] = {}
         for row, cell in part.items():
-            if isinstance(cell, str) and not _is_number(cell):
+            if isinstance(cell, str) and not _looks_numeric(cell):
                 rows.setdefault(cell, row)
         if rows:
             return rows

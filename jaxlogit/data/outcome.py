@@ -4,7 +4,7 @@ from collections.abc import Collection, Set
 from dataclasses import replace
 from typing import Any
 
-from jaxlogit.data.levels import Levels, Tally, plain, truth_of
+from jaxlogit.data.levels import LabelCounter, Levels, plain, truth_of
 from jaxlogit.data.suspects import mistyped_label
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import DOUBTFUL_MARKS
@@ -13,9 +13,9 @@ from jaxlogit.names import listing, nearest
 _EVENT_CODINGS = ({0: False, 1: True}, {-1: False, 1: True}, {"0": False, "1": True})
 
 
-def outcome_levels(tally: Tally, multiclass: bool, event: Any, reference: Any) -> Levels:
+def outcome_levels(counter: LabelCounter, multiclass: bool, event: Any, reference: Any) -> Levels:
     """The labels as (non-event, event), or the classes with the reference first."""
-    levels = tally.levels()
+    levels = counter.levels()
     name, labels = levels.name, levels.labels
     if len(labels) == 1:
         raise DataError(
@@ -25,18 +25,18 @@ def outcome_levels(tally: Tally, multiclass: bool, event: Any, reference: Any) -
     if multiclass:
         first = 0 if reference is None else _position(reference, levels, "reference")
     elif len(labels) > 2:
-        raise _more_than_two(tally, levels)
+        raise _more_than_two(counter, levels)
     else:
         first = 1 - (_usual_event(levels) if event is None else _position(event, levels, "event"))
     return replace(levels, labels=(labels[first], *labels[:first], *labels[first + 1 :]))
 
 
-def ordered_levels(levels: Levels, tally: Tally, given: Any) -> Levels:
+def ordered_levels(levels: Levels, counter: LabelCounter, given: Any) -> Levels:
     """In the order that was given, that an ordered Categorical has, or that numbers have."""
     name, labels = levels.name, levels.labels
     if given is None:
-        if tally.declared and tally.is_ordered:
-            given = list(tally.declared)
+        if counter.declared and counter.is_ordered:
+            given = list(counter.declared)
         elif all(isinstance(label, int | float) for label in labels):
             given = sorted(labels)
         else:
@@ -98,9 +98,9 @@ def _readings(chosen: Any) -> list[Any]:
     return [chosen, number, bool(number)] if number in (0, 1) else [chosen, number]
 
 
-def _more_than_two(tally: Tally, levels: Levels) -> DataError:
+def _more_than_two(counter: LabelCounter, levels: Levels) -> DataError:
     counts = dict.fromkeys(levels.labels, 0)
-    for spelling, count in tally.counts.items():
+    for spelling, count in counter.counts.items():
         counts[levels.labels[levels.position(spelling) or 0]] += count
     by_count = sorted(counts.items(), key=lambda item: -item[1])
     shown = listing(by_count, lambda item: f"{item[0]!r} ({item[1]:,})", limit=10)

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.frames import as_numbers, require_present
 from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
-from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.data.levels import LabelCounter, Levels
 from jaxlogit.data.outcome import ordered_levels, outcome_levels
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import UNSAVED_FORMULA
@@ -157,7 +157,7 @@ def learn_response(
     chunks: Iterable[Values], name: str, request: Request, labels_as_given: bool = False
 ) -> Response:
     """Check every row, and find the outcome's labels and the clusters, in one pass."""
-    tally, weighted = Tally(name), Tally(name)
+    tally, weighted = LabelCounter(name), LabelCounter(name)
     clusters = _Clusters(request.describe("cluster"))
     n_rows, n_repeated, successes, failures = 0, 0.0, 0.0, 0.0
     groups = _Clusters(request.describe("within"), least=1)
@@ -283,7 +283,7 @@ def _require_both_outcomes(name: str, successes: float, failures: float) -> None
         )
 
 
-def _classes_with_weight(levels: Levels, weighted: Tally, is_ordered: bool) -> np.ndarray:
+def _classes_with_weight(levels: Levels, weighted: LabelCounter, is_ordered: bool) -> np.ndarray:
     """Only an ordered outcome can do without the others."""
     present = {levels.position(label) for label in weighted.counts}
     empty = [label for position, label in enumerate(levels.labels) if position not in present]

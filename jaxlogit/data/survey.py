@@ -36,7 +36,7 @@ def prepare_survey(
     if not is_survey and subset is None:
         return prepare(model, data, **options)
     is_formula = isinstance(model, str)
-    rows = _Rows(data if is_formula else model)
+    rows = _AllRows(data if is_formula else model)
     inside = np.ones(rows.n, bool) if subset is None else rows.chosen(subset)
     design = (strata, fpc, options.get("cluster")) if is_survey else ()
     options["also_required"] = [name for value in design for name in rows.names(value)]
@@ -71,7 +71,7 @@ def prepare_survey(
     return replace(dataset, blocks=(block,), strata=found)
 
 
-class _Rows:
+class _AllRows:
     """All of the caller's rows, before any is left out."""
 
     def __init__(self, table: Any) -> None:
@@ -142,7 +142,7 @@ def _evaluated(condition: str, frame: pd.DataFrame) -> Any:
 
 
 def _design(
-    rows: _Rows, strata: Any, fpc: Any, options: dict[str, Any]
+    rows: _AllRows, strata: Any, fpc: Any, options: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray | None, Strata]:
     """Each row's stratum, or −1 if it has no place in the design, and its cluster within that."""
     stratum, labels = pd.factorize(

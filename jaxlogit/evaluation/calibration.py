@@ -24,7 +24,7 @@ _KNOTS = {  # Harrell's quantiles, by their number. Two knots make a straight li
 }
 
 
-class Figure(NamedTuple):
+class Measure(NamedTuple):
     value: float
     reason: str | None = None  # why the value is not finite
     se: float = np.nan
@@ -34,37 +34,37 @@ class Figure(NamedTuple):
         return self.value - margin, self.value + margin
 
 
-_INFINITE_LOGIT = Figure(
+_INFINITE_LOGIT = Measure(
     np.nan,
     "Calibration slope and calibration in the large do not exist: they are fitted to logits, and "
     "the logit of a probability of exactly 0 or 1 is infinite. The calibration table is valid.",
 )
 
 
-def line(tally: Tally) -> tuple[Figure, Figure]:
+def line(tally: Tally) -> tuple[Measure, Measure]:
     """a and b in logit P(event) = a + b·logit(p). With b below 1, predictions are too extreme."""
-    z, unknown = logit(tally.probability), Figure(np.nan)
+    z, unknown = logit(tally.probability), Measure(np.nan)
     if not np.isfinite(z).all():
         return unknown, _INFINITE_LOGIT
     if z[0] == z[-1]:
         reason = "Calibration slope does not exist: the predictions are constant."
-        return unknown, Figure(np.nan, reason)
+        return unknown, Measure(np.nan, reason)
     # With a single predictor, separation is exactly the absence of overlap.
     of_events, of_others = z[tally.events > 0], z[tally.non_events > 0]
     separated = "Calibration slope is infinite: a threshold separates events from non-events."
     if of_others[-1] <= of_events[0]:
-        return unknown, Figure(np.inf, separated)
+        return unknown, Measure(np.inf, separated)
     if of_events[-1] <= of_others[0]:
-        return unknown, Figure(-np.inf, separated)
+        return unknown, Measure(-np.inf, separated)
     shares = tally.cases / tally.cases.sum()
     sd = np.sqrt(shares @ (z - (mean := shares @ z)) ** 2)
     X = np.stack([np.ones_like(z), (z - mean) / sd])
     values, errors = _fitted(X, None, tally, np.array([[1, -mean / sd], [0, 1 / sd]]))
-    intercept, slope = map(_figure, ("intercept", "slope"), values, errors)
+    intercept, slope = map(_measure, ("intercept", "slope"), values, errors)
     return intercept, slope
 
 
-def in_the_large(tally: Tally) -> Figure:
+def in_the_large(tally: Tally) -> Measure:
     """a in the fit of logit P(event) = a + logit(p). Below 0, the predictions are too high."""
     z = logit(tally.probability)
     if not np.isfinite(z).all():
@@ -76,16 +76,16 @@ def in_the_large(tally: Tally) -> Figure:
     ranked = Tally(tally.probability, events, tally.cases - events)
     shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax(ranked.non_events[::-1] > 0)]) / 2
     (value,), (se,) = _fitted(np.ones((1, len(z))), z + shift, ranked, np.ones((1, 1)))
-    return _figure("in the large", value + shift, se)
+    return _measure("in the large", value + shift, se)
 
 
-def log_observed_over_expected(tally: Tally) -> Figure:
+def log_observed_over_expected(tally: Tally) -> Measure:
     """With the error of a ratio of two means, which holds however wrong the predictions are."""
     observed, expected = tally.events.sum(), tally.cases @ tally.probability
     with np.errstate(divide="ignore", invalid="ignore"):
         scaled = tally.probability * observed / expected
         squares = tally.events @ (1 - scaled) ** 2 + tally.non_events @ scaled**2
-        return Figure(float(np.log(observed / expected)), se=np.sqrt(squares) / observed)
+        return Measure(float(np.log(observed / expected)), se=np.sqrt(squares) / observed)
 
 
 def curve(tally: Tally, knots: int | None, level: float) -> pd.DataFrame:
@@ -137,9 +137,9 @@ def _fitted(
     return wanted @ end.coef, np.sqrt(variances)
 
 
-def _figure(name: str, value: float, se: float) -> Figure:
+def _measure(name: str, value: float, se: float) -> Measure:
     reason = f"Calibration {name} is unknown: its fit did not converge."
-    return Figure(float(value), reason if np.isnan(value) else None, float(se))
+    return Measure(float(value), reason if np.isnan(value) else None, float(se))
 
 
 def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:

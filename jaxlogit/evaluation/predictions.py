@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
-from jaxlogit.data.levels import Levels, Tally
+from jaxlogit.data.levels import LabelCounter, Levels
 from jaxlogit.data.matrices import as_array
 from jaxlogit.data.outcome import outcome_levels
 from jaxlogit.data.per_row import as_series
@@ -69,9 +69,9 @@ def _length(values: Any, role: str) -> int:
 
 
 def _two_levels(outcome: pd.Series, event: Any) -> Levels:
-    tally = Tally("y")
-    tally.add(outcome)
-    labels = tally.levels().labels
+    counter = LabelCounter("y")
+    counter.add(outcome)
+    labels = counter.levels().labels
     if len(labels) > 2:
         swapped = all(isinstance(label, (int, float)) and 0 <= label <= 1 for label in labels)
         hint = (
@@ -80,7 +80,7 @@ def _two_levels(outcome: pd.Series, event: Any) -> Levels:
             else "Evaluate one class against the rest, by passing y == label."
         )
         raise DataError(f"y must have two different values, not {listing(labels)}. {hint}")
-    return outcome_levels(tally, multiclass=False, event=event, reference=None)
+    return outcome_levels(counter, multiclass=False, event=event, reference=None)
 
 
 def _columns(probability: Any) -> dict[Any, Any]:

@@ -23,7 +23,7 @@ _BATCH = 2**16  # cells
 _TO_INT, _TO_FLOAT = pc.CastOptions(pa.int64()), pc.CastOptions(pa.float64())
 
 
-class _Column(NamedTuple):
+class _TextColumn(NamedTuple):
     position: int
     cells: Any  # with the marks of gaps as nulls
     kind: Any  # how Arrow may cast it, or None if it needs a closer look
@@ -89,7 +89,7 @@ def _columns(
     gaps: Gaps | None,
     decimal: str | None,
     usual: str | None,
-) -> Iterator[_Column]:
+) -> Iterator[_TextColumn]:
     marks = STANDARD_MARKS if gaps is None else {"", *gaps.texts}
     letters = bytes({mark.encode()[0] for mark in marks if mark})
     n, step = len(rows), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
@@ -114,7 +114,7 @@ def _columns(
             stored = None if grid.stored is None else grid.stored[j, rows]
             stored = True if stored is not None and stored.sum() == n - own.null_count else stored
             kind, mark = _plain_kind(own, text, "." if stored is True else decimal, usual)
-            yield _Column(j, own, kind, mark, padded[k], text.isascii(), stored)
+            yield _TextColumn(j, own, kind, mark, padded[k], text.isascii(), stored)
 
 
 def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None) -> tuple[Any, str]:
@@ -130,7 +130,7 @@ def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None)
     return _TO_FLOAT if mark or signs or not text else _TO_INT, mark
 
 
-def _converted(columns: list[_Column]) -> dict[int, Any]:
+def _converted(columns: list[_TextColumn]) -> dict[int, Any]:
     """Those of these columns, all of one kind, that Arrow can read with no identifiers merging."""
     if not columns:
         return {}
@@ -149,14 +149,14 @@ def _converted(columns: list[_Column]) -> dict[int, Any]:
     return _converted(columns[:half]) | _converted(columns[half:]) if half else {}
 
 
-def _would_merge(column: _Column, numbers: Any) -> bool:
+def _would_merge(column: _TextColumn, numbers: Any) -> bool:
     if not (column.is_padded and column.kind is _TO_INT):
         return False
     is_long = pc.max(pc.abs(numbers)).as_py() >= 2**53
     return is_long or len(numbers.unique()) < len(column.cells.unique())
 
 
-def _examine(column: _Column, gaps: Gaps | None) -> Any:
+def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:
     """`_Numbers` if every cell is a number or a gap, and otherwise the column as text."""
     cells, stored = column.cells, column.stored
     if gaps is None and column.is_ascii:

@@ -21,7 +21,7 @@ DOUBTFUL_MARKS = {"-", "--", "–", "—", "none", "null", "missing", "unknown"}
 UNSAVED_FORMULA = "#NO VALUE saved with this formula: open the workbook in Excel and save it"
 
 # Numbers with one reading in every locale. 1,000 has two, and 00 or a long run of digits is a code.
-_PLAIN = r"[+−-]?(0([.,][0-9]*)?|[1-9][0-9]{0,14}([.,]([0-9]{0,2}|[0-9]{4,}))?)"
+_UNAMBIGUOUS = r"[+−-]?(0([.,][0-9]*)?|[1-9][0-9]{0,14}([.,]([0-9]{0,2}|[0-9]{4,}))?)"
 
 
 class Gaps(NamedTuple):
@@ -32,7 +32,7 @@ class Gaps(NamedTuple):
 
     def has(self, cell: str) -> bool:
         """Whether the cell is one of the marks, or another way to write its number."""
-        is_plain = self.values and re.fullmatch(_PLAIN, cell)
+        is_plain = self.values and re.fullmatch(_UNAMBIGUOUS, cell)
         return cell in self.texts or bool(is_plain and _value(cell) in self.values)
 
 
@@ -44,7 +44,7 @@ def gaps_from(missing: object) -> Gaps:
     for mark in marks:
         if isinstance(mark, str):
             gaps.texts.append(mark.strip())
-            if re.fullmatch(_PLAIN, mark.strip()):
+            if re.fullmatch(_UNAMBIGUOUS, mark.strip()):
                 gaps.values.append(_value(mark))
         elif isinstance(mark, numbers.Real) and not isinstance(mark, bool):
             gaps.texts.append(str(mark))

@@ -44,7 +44,7 @@ class Grid(NamedTuple):
         return np.array(self.cells.take(places.ravel()).to_pylist(), object).reshape(places.shape)
 
 
-class Layout(NamedTuple):
+class TablePlace(NamedTuple):
     names: dict[int, str]  # by position in the grid
     rows: np.ndarray
     row_names: list[str]  # the columns without a name on the left
@@ -68,7 +68,7 @@ def tidy_names(header: Iterable[str]) -> list[str]:
     return [" ".join(as_seen(cell).split()) or f"column_{j}" for j, cell in enumerate(header, 1)]
 
 
-def find_table(grid: Grid, source: str) -> Layout:
+def find_table(grid: Grid, source: str) -> TablePlace:
     if not len(grid.cells):
         raise empty(source)
     offsets, _ = buffers(grid.cells)
@@ -91,7 +91,9 @@ def find_table(grid: Grid, source: str) -> Layout:
         header = _aligned(grid, top, rows, filled, source)
     used = np.flatnonzero((header != "") | filled.any(axis=1)).tolist()
     names, first_named = tidy_names(header), np.argmax(header != "")
-    return Layout({j: names[j] for j in used}, rows, [names[j] for j in used if j < first_named])
+    return TablePlace(
+        {j: names[j] for j in used}, rows, [names[j] for j in used if j < first_named]
+    )
 
 
 def empty(source: str) -> DataError:

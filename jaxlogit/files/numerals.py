@@ -12,7 +12,7 @@ _PATTERNS = {
     rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[Ii]nf|Infinity)"
     for mark, other in (".,", ",.")
 }
-_PLAIN = {
+_TO_PLAIN = {
     mark: str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(other + _GROUPING + "+"))
     for mark, other in (".,", ",.")
 }
@@ -29,7 +29,7 @@ def readings(cell: str) -> dict[str, str]:
     >>> readings("1 234,5"), readings("1,234")
     ({',': '1234.5'}, {'.': '1234', ',': '1.234'})
     """
-    return {mark: cell.translate(_PLAIN[mark]) for mark, fits in _FITS.items() if fits(cell)}
+    return {mark: cell.translate(_TO_PLAIN[mark]) for mark, fits in _FITS.items() if fits(cell)}
 
 
 def are_well_filled(numbers: Mapping[Any, int], words: Mapping[Any, int]) -> bool:

@@ -13,7 +13,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.files.layout import Grid, pc
 
-Rows = list[list[Any]]
+SheetRows = list[list[Any]]
 
 
 def read_sheet(content: bytes, name: str, sheet: str | int | None) -> Grid:
@@ -22,7 +22,7 @@ def read_sheet(content: bytes, name: str, sheet: str | int | None) -> Grid:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         page = _choose_sheet(book, name, sheet)
-        rows: Rows = page.to_python(skip_empty_area=False, preserve_errors=True)
+        rows: SheetRows = page.to_python(skip_empty_area=False, preserve_errors=True)
         if content.startswith(b"PK"):
             _add_formats_and_formulas(rows, content, page.name)
         _fill_merged(rows, page.merged_cell_ranges)
@@ -67,7 +67,7 @@ def _is_more_than_a_note(row: list[Any]) -> bool:
     return len(row) - row.count("") > 1 or any(type(value) in (int, float) for value in row)
 
 
-def _fill_merged(rows: Rows, ranges: Any) -> None:
+def _fill_merged(rows: SheetRows, ranges: Any) -> None:
     """Each cell of a merged range gets its value. A title or a heading is not spread sideways."""
     for (top, left), (bottom, right) in ranges:
         if top < len(rows) and left < len(rows[top]):
@@ -77,7 +77,7 @@ def _fill_merged(rows: Rows, ranges: Any) -> None:
                     row[j] = rows[top][left]
 
 
-def _add_formats_and_formulas(rows: Rows, content: bytes, title: str) -> None:
+def _add_formats_and_formulas(rows: SheetRows, content: bytes, title: str) -> None:
     """What calamine does not report: percentages, and formulas that were never calculated."""
     from xml.etree.ElementTree import fromstring
     from zipfile import ZipFile

@@ -15,7 +15,7 @@ from jaxlogit.files.layout import tidy_names
 from jaxlogit.files.parquet import from_arrow, saved_index
 from jaxlogit.files.written import Written
 
-Labels = Mapping[Any, str]  # by code
+ValueLabels = Mapping[Any, str]  # by code
 
 
 def read_typed(
@@ -77,7 +77,7 @@ class _WholeReads(io.BytesIO):
         return b"" if size == 4 and len(data) < size else data
 
 
-def _read_stata(content: bytes) -> tuple[pd.DataFrame, dict[Any, Labels]]:
+def _read_stata(content: bytes) -> tuple[pd.DataFrame, dict[Any, ValueLabels]]:
     # pandas would apply the labels itself, but refuses a file in which two codes share one.
     reader: Any = pd.read_stata(_WholeReads(content), iterator=True, convert_categoricals=False)
     with reader:
@@ -87,7 +87,7 @@ def _read_stata(content: bytes) -> tuple[pd.DataFrame, dict[Any, Labels]]:
 
 def _read_with_readstat(
     content: bytes, kind: str, encoding: str | None
-) -> tuple[pd.DataFrame, dict[Any, Labels]]:
+) -> tuple[pd.DataFrame, dict[Any, ValueLabels]]:
     import pyreadstat
 
     read: Any = pyreadstat.read_sav
@@ -97,7 +97,7 @@ def _read_with_readstat(
     return table, about.variable_value_labels
 
 
-def _column(column: Any, labels: Labels, gaps: Gaps | None) -> Any:
+def _column(column: Any, labels: ValueLabels, gaps: Gaps | None) -> Any:
     holds = pd.api.types.infer_dtype(column)
     if holds == "decimal" and column.astype(float).nunique() == column.nunique():
         column = column.astype(float)
@@ -115,7 +115,7 @@ def _column(column: Any, labels: Labels, gaps: Gaps | None) -> Any:
     return _labelled(column, labels) if labels else column
 
 
-def _labelled(column: Any, labels: Labels) -> Any:
+def _labelled(column: Any, labels: ValueLabels) -> Any:
     """A category in the order of the codes. An age with a label on 99 is none: it becomes text."""
     codes = sorted(column.dropna().unique())
     if not any(code in labels for code in codes):

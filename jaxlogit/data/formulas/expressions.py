@@ -22,7 +22,7 @@ from jaxlogit.data.frames import (
     kind_of,
     require_columns,
 )
-from jaxlogit.data.levels import Levels, Tally, truth_of
+from jaxlogit.data.levels import LabelCounter, Levels, truth_of
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.memory import refuse_identifier
 
@@ -124,16 +124,16 @@ class Expression:
             declared = isinstance(sample.dtype, pd.CategoricalDtype)
             if kind_of(sample) != "label" or _is_handled(tree, alias, by_methods=not declared):
                 continue
-            tally = Tally(name)
+            counter = LabelCounter(name)
             for chunk in rows.chunks([name]):
-                tally.add(column_of(chunk, name).dropna())
-            tally.refuse_numbers_as_text(rows.dropped(name))
-            tally.refuse_non_labels()
+                counter.add(column_of(chunk, name).dropna())
+            counter.refuse_numbers_as_text(rows.dropped(name))
+            counter.refuse_non_labels()
             refuse_identifier(
-                name, len(tally.counts), np.inf, "Compute the term as a column first."
+                name, len(counter.counts), np.inf, "Compute the term as a column first."
             )
-            tally.refuse_near_duplicates()
-            levels = tally.levels()
+            counter.refuse_near_duplicates()
+            levels = counter.levels()
             dtype = pd.CategoricalDtype(levels.labels, sample.cat.ordered) if declared else None
             texts[name] = _Text(levels, dtype)
         return texts

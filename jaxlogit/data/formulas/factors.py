@@ -11,7 +11,7 @@ from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.transforms import Category
 from jaxlogit.data.frames import as_numbers, is_missing, kind_of
-from jaxlogit.data.levels import Levels, Tally, plain
+from jaxlogit.data.levels import LabelCounter, Levels, plain
 from jaxlogit.errors import DataError
 from jaxlogit.files.written import as_codes
 from jaxlogit.names import listing, nearest
@@ -187,12 +187,12 @@ def learn_factors(
 ) -> list[Factor]:
     """Learn each expression's transforms, and then the levels of all categories in one pass."""
     factors: dict[int, Factor] = {}
-    categories: dict[int, tuple[Expression, Category | None, Tally]] = {}
+    categories: dict[int, tuple[Expression, Category | None, LabelCounter]] = {}
     for i, unlearned in enumerate(expressions):
         expression, sample = learn_expression(unlearned, rows)
         if sample.category or (len(sample.columns) == 1 and kind_of(sample.first) == "label"):
             name = expression.category_column or expression.name
-            categories[i] = expression, sample.category, Tally(name)
+            categories[i] = expression, sample.category, LabelCounter(name)
         else:
             factors[i] = NumericFactor(expression, tuple(sample.columns), sample.spans_intercept)
             if kind_of(sample.first) != "number":  # refuse dates before any long pass
@@ -200,40 +200,40 @@ def learn_factors(
     if categories:
         columns = [name for expression, _, _ in categories.values() for name in expression.columns]
         for chunk in rows.chunks(columns):
-            for expression, _, tally in categories.values():
-                tally.add(as_codes(evaluate(expression, chunk).first))
-    for i, (expression, category, tally) in categories.items():
+            for expression, _, counter in categories.values():
+                counter.add(as_codes(evaluate(expression, chunk).first))
+    for i, (expression, category, counter) in categories.items():
         if category is None:
             column = expression.category_column
-            tally.refuse_numbers_as_text(() if column is None else rows.dropped(column))
-        factors[i] = _category(expression, category, _levels(tally, category, n_observations))
+            counter.refuse_numbers_as_text(() if column is None else rows.dropped(column))
+        factors[i] = _category(expression, category, _levels(counter, category, n_observations))
     return [factors[i] for i in range(len(expressions))]
 
 
-def _levels(tally: Tally, category: Category | None, n_observations: float) -> Levels:
-    tally.refuse_non_labels()
+def _levels(counter: LabelCounter, category: Category | None, n_observations: float) -> Levels:
+    counter.refuse_non_labels()
     remedy = "Leave it out of the model. If it marks groups of rows, pass it as cluster=."
-    refuse_identifier(tally.name, len(tally.counts), n_observations, remedy)
+    refuse_identifier(counter.name, len(counter.counts), n_observations, remedy)
     if category is None:
-        tally.refuse_near_duplicates()
-    levels = tally.levels()
+        counter.refuse_near_duplicates()
+    levels = counter.levels()
     if category is not None and category.levels is not None:
         found = ((levels.position(plain(label)), plain(label)) for label in category.levels)
         chosen = {i: v for i, v in found if i is not None}
         if others := [label for i, label in enumerate(levels.labels) if i not in chosen]:
-            raise DataError(f"{tally.name!r} also has {listing(others)}. Add them to levels=.")
+            raise DataError(f"{counter.name!r} also has {listing(others)}. Add them to levels=.")
         levels = replace(levels, labels=tuple(chosen.values()))
     if category is not None and category.reference is not None:
         labels, first = list(levels.labels), levels.position(plain(category.reference))
         if first is None:
             raise DataError(
-                f"{tally.name!r} has no level {category.reference!r} to be the reference. "
+                f"{counter.name!r} has no level {category.reference!r} to be the reference. "
                 f"Its levels are {listing(labels)}.{nearest(category.reference, labels)}"
             )
         levels = replace(levels, labels=(labels.pop(first), *labels))
     if len(levels.labels) == 1:
         raise DataError(
-            f"{tally.name!r} has one level only, {levels.labels[0]!r}, in the rows used, "
+            f"{counter.name!r} has one level only, {levels.labels[0]!r}, in the rows used, "
             "so it has no effect to estimate. Leave it out of the model."
         )
     return levels
