@@ -13,7 +13,7 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation.result import Evaluation
+from jaxlogit.evaluation.evaluation import Evaluation
 from jaxlogit.inference.likelihood.ratio_tests import has_null_model
 from jaxlogit.reports.report import Report, as_csv, number
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.derivatives.check_report import DerivativeReport, tabulate
 from jaxlogit.derivatives.comparison import Comparison, Place, judge
 from jaxlogit.derivatives.differences import EPSILON, bending_distance, slopes
 from jaxlogit.derivatives.explanations import explain
-from jaxlogit.derivatives.report import DerivativeReport, tabulate
 from jaxlogit.derivatives.subject import Subject
 from jaxlogit.errors import DataError
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation import calibration, scores
 from jaxlogit.evaluation.delong import METHODS, area, auc_interval
-from jaxlogit.evaluation.predictions import read_predictions
-from jaxlogit.evaluation.result import Evaluation
+from jaxlogit.evaluation.evaluation import Evaluation
+from jaxlogit.evaluation.scored_rows import read_predictions
 from jaxlogit.evaluation.tally import Tally, tally
 
 

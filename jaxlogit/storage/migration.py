@@ -27,6 +27,8 @@ _MOVED = {
     "data.parquet": "files.parquet",
     "data.response": "data.responses",
     "data.tables": "data.complete_rows",
+    "derivatives.report": "derivatives.check_report",
+    "evaluation.result": "evaluation.evaluation",
     "inference.basis": "fitting.basis",
     "inference.estimate": None,
     "inference.limits": None,

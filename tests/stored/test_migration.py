@@ -121,12 +121,25 @@ def test_other_results_print_the_figures_that_they_did(stored):
         *("core.drivers.Solution", "core.drivers.Trace", "core.status.Status"),
         *("core.penalties.L1", "core.penalties.Firth", "core.losses._focal"),
         *("core.losses._label_smoothing", "errors.SeparationError", "data.parquet.ParquetFiles"),
-        "derivatives.report.DerivativeReport",
     ],
 )
 def test_names_that_old_pickles_hold(name):
     module, _, attribute = f"jaxlogit.{name}".rpartition(".")
     assert pickle.Unpickler(io.BytesIO()).find_class(module, attribute).__name__ == attribute
+
+
+def test_reports_open_under_the_modules_that_they_had():
+    results = {
+        "derivatives.report": jl.check_derivatives(lambda x: x**3, 1.0, gradient=np.square),
+        "evaluation.result": jl.evaluate(BIRTHS.low, expit(1 - BIRTHS.lwt / 70)),
+    }
+    for module, result in results.items():
+        printed, today = str(result), type(result).__module__.encode()
+        # Protocol 2 names a class in a line of text, which can be rewritten.
+        old = pickle.dumps(result, 2).replace(today, f"jaxlogit.{module}".encode())
+        assert today not in old
+        assert type(loaded := pickle.loads(old)) is type(result)
+        assert str(loaded) == printed
 
 
 def test_a_new_process_needs_only_pickle():

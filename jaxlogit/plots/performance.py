@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation.result import Evaluation
+from jaxlogit.evaluation.evaluation import Evaluation
 from jaxlogit.plots import canvas
 
 if TYPE_CHECKING:
