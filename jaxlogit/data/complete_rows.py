@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import column_of, is_missing
 from jaxlogit.errors import DataError
+from jaxlogit.files.parquet import ParquetFiles
 from jaxlogit.files.written import missing_marks
 from jaxlogit.names import listing
 
@@ -19,23 +19,6 @@ Needs = tuple[tuple[str, ...], ...]
 
 # What pandas, R and readr call row names that were saved as a column.
 _ROW_NAMES = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1")
-
-
-class Table(Protocol):
-    @property
-    def columns(self) -> Sequence[str]: ...
-
-    @property
-    def n_rows(self) -> int: ...
-
-    @property
-    def row_names(self) -> Sequence[str]:
-        """The columns that only label the rows, and so are no predictors of `y ~ .`."""
-        ...
-
-    def chunks(self, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
-        """The rows in order, with at least `columns`, divided in the same way each time."""
-        ...
 
 
 @dataclass(frozen=True)
@@ -52,6 +35,7 @@ class MemoryTable:
 
     @property
     def row_names(self) -> Sequence[str]:
+        """The columns that only label the rows, and so are no predictors of `y ~ .`."""
         columns = self.columns
         names = [*filter(_ROW_NAMES.fullmatch, columns), *self.frame.attrs.get("row_names", ())]
         names += [name for name in columns[:1] if not name.strip()]
@@ -66,6 +50,10 @@ class MemoryTable:
         yield self.frame
 
 
+# Its `chunks` are the rows in order, with at least the columns asked for, divided alike each time.
+Table = MemoryTable | ParquetFiles
+
+
 class CompleteRows:
     """The rows of `table` that have the values they need. `columns` are all that are read."""
 
@@ -78,10 +66,7 @@ class CompleteRows:
         self.missing: Counter[str] = Counter()
         self.chunk_sizes: list[int] = []
         kept = np.ones(table.n_rows, bool)
-        start = 0
-        for chunk in table.chunks(columns):
-            complete = kept[start : start + len(chunk)]
-            start += len(chunk)
+        for chunk, complete in _marked_chunks(table, columns, kept):
             for names, missing in gaps_in(chunk, needs):
                 self.missing.update(dict.fromkeys(names, int(missing.sum())))
                 complete &= ~missing
@@ -113,24 +98,21 @@ class CompleteRows:
         return column_of(self.first_chunk, name)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
+        columns = list(dict.fromkeys(columns))
         if len(self.chunk_sizes) == 1:
             yield self.first_chunk
-            return
-        start = 0
-        for chunk in self.table.chunks(list(dict.fromkeys(columns))):
-            complete = None if self.kept is None else self.kept[start : start + len(chunk)]
-            start += len(chunk)
-            if complete is None or complete.any():
-                yield _subset(chunk, complete)
+        elif self.kept is None:
+            yield from self.table.chunks(columns)
+        else:
+            for chunk, complete in _marked_chunks(self.table, columns, self.kept):
+                if complete.any():
+                    yield _subset(chunk, complete)
 
     def dropped(self, name: str) -> Iterator[pd.Series]:
         """A column's cells in the incomplete rows. Nothing is read until they are asked for."""
-        if self.kept is None:
-            return
-        start = 0
-        for chunk in self.table.chunks([name]):
-            yield column_of(chunk, name).loc[~self.kept[start : start + len(chunk)]]
-            start += len(chunk)
+        if self.kept is not None:
+            for chunk, complete in _marked_chunks(self.table, [name], self.kept):
+                yield column_of(chunk, name).loc[~complete]
 
     def whole(self, columns: Sequence[str]) -> pd.DataFrame:
         parts = list(self.chunks(columns))
@@ -157,5 +139,15 @@ def require_rows(n_rows: int) -> None:
         raise DataError("The data has no rows.")
 
 
-def _subset(chunk: pd.DataFrame, rows: np.ndarray | None) -> pd.DataFrame:
-    return chunk if rows is None or rows.all() else chunk.loc[rows]
+def _marked_chunks(
+    table: Table, columns: Sequence[str], marks: np.ndarray
+) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+    """Each chunk, with a view of its own rows' `marks`."""
+    start = 0
+    for chunk in table.chunks(columns):
+        yield chunk, marks[start : start + len(chunk)]
+        start += len(chunk)
+
+
+def _subset(chunk: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
+    return chunk if rows.all() else chunk.loc[rows]

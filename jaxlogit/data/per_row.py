@@ -10,7 +10,6 @@ from jaxlogit.data.groups import group_labels
 from jaxlogit.data.matrices import as_array
 from jaxlogit.data.snapshots import refuse_left_out
 from jaxlogit.errors import DataError
-from jaxlogit.names import unknown_column
 
 
 def as_series(
@@ -24,8 +23,7 @@ def as_series(
                 "Pass the values themselves."
             )
         refuse_left_out(value, frame, role)
-        if value not in frame.columns:
-            raise unknown_column(value, frame.columns.tolist(), role)
+        frames.require_columns([value], frame.columns.tolist(), role)
         return frames.column_of(frame, value)
     series = _one_column(value, role)
     if len(series) != n_rows:
