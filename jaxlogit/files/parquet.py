@@ -1,5 +1,6 @@
 """Parquet files as a table that is read in chunks, for data larger than memory."""
 
+import contextlib
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -179,14 +180,20 @@ def _version(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _describe(path: Path, partition: dict[str, Any]) -> _File:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            schema, n_rows = file.schema_arrow, file.metadata.num_rows
+        with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as reader:
+            yield reader
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _describe(path: Path, partition: dict[str, Any]) -> _File:
+    with _opened(path) as reader:
+        schema, n_rows = reader.schema_arrow, reader.metadata.num_rows
     partition = {name: value for name, value in partition.items() if name not in schema.names}
     columns = (*schema.names, *partition)
     return _File(path, n_rows, columns, partition, _version(path), saved_index(schema))
@@ -201,19 +208,14 @@ def _require_readable(file: _File, columns: Sequence[str]) -> None:
 
 
 def _read(file: _File, columns: Sequence[str], batch_rows: int) -> Iterator[Any]:
-    import pyarrow.parquet as pq
-
     stored = [name for name in columns if name not in file.partition]
-    try:
-        with pq.ParquetFile(file.path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as reader:
-            for batch in reader.iter_batches(batch_rows, columns=stored):
-                table = pa.Table.from_batches([batch])
-                for name, value in file.partition.items():
-                    if name in columns:
-                        table = table.append_column(name, pa.repeat(value, len(batch)))
-                yield table
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(f"{file.path} cannot be read as Parquet: {error}") from error
+    with _opened(file.path) as reader:
+        for batch in reader.iter_batches(batch_rows, columns=stored):
+            table = pa.Table.from_batches([batch])
+            for name, value in file.partition.items():
+                if name in columns:
+                    table = table.append_column(name, pa.repeat(value, len(batch)))
+            yield table
 
 
 def _joined(tables: Sequence[Any], last: _File) -> Any:
