@@ -12,6 +12,8 @@ import pandas as pd
 from jaxlogit.derivatives.comparison import Finding, Verdict
 from jaxlogit.derivatives.explanations import entry_name
 
+_DIGITS = "{:.7g}"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DerivativeReport:
@@ -34,12 +36,12 @@ class DerivativeReport:
         return self.ok
 
     def __repr__(self) -> str:
-        table = self._shown().to_string(index=False, float_format=_number)
+        table = self._shown().to_string(index=False, float_format=_DIGITS.format)
         paragraphs = [textwrap.fill(text, 96) for text in self._paragraphs()]
         return "\n\n".join([self._headline(), table, *paragraphs])
 
     def _repr_html_(self) -> str:
-        table = self._shown().to_html(index=False, float_format=_number, border=0)
+        table = self._shown().to_html(index=False, float_format=_DIGITS.format, border=0)
         paragraphs = "".join(f"<p>{html.escape(text)}</p>" for text in self._paragraphs())
         return f"<div><p><strong>{self._headline()}</strong></p>{table}{paragraphs}</div>"
 
@@ -62,11 +64,10 @@ def tabulate(findings: dict[str, list[Finding]], labels: Sequence[str]) -> pd.Da
 def _row(name: str, finding: Finding, labels: Sequence[str]) -> dict[str, Any]:
     comparison = finding.comparison
     autodiff, numeric, hand = comparison.autodiff, comparison.numeric, comparison.hand
+    gap = autodiff - numeric.estimate
     if hand is None or hand.shape != autodiff.shape:
-        hand, gap = np.full(autodiff.shape, np.nan), autodiff - numeric.estimate
-    elif finding.verdict is Verdict.AUTODIFF_WRONG:
-        gap = autodiff - numeric.estimate
-    else:
+        hand = np.full(autodiff.shape, np.nan)
+    elif finding.verdict is not Verdict.AUTODIFF_WRONG:
         gap = hand - autodiff
     if finding.verdict is Verdict.KINK:
         gap = numeric.jump
@@ -82,7 +83,3 @@ def _row(name: str, finding: Finding, labels: Sequence[str]) -> dict[str, Any]:
         "verdict": str(finding.verdict),
         "ok": not finding.fails,
     }
-
-
-def _number(value: float) -> str:
-    return f"{value:.7g}"

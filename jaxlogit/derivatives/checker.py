@@ -82,7 +82,8 @@ class _Probe:
 
     def compare(self, formula: Callable[[Any], Any] | None, order: int) -> list[Comparison]:
         subject = self.subject
-        below, autodiff = (subject.value, subject.gradient, subject.hessian)[order - 1 : order + 1]
+        autodiff = subject.gradient if order == 1 else subject.hessian
+        below = subject.value if order == 1 else subject.gradient  # whose slopes estimate it
         central_size = self._size(autodiff, self.origin)
         comparisons = []
         for place, point in self.points.items():

@@ -113,15 +113,13 @@ class Finding:
 
 def judge(comparisons: list[Comparison], gradient: list[Finding] | None = None) -> list[Finding]:
     """Verdicts on one derivative at every point. For a Hessian, pass those on the gradient."""
-    verdicts = [comparison.verdict() for comparison in comparisons]
+    findings = [Finding(comparison, comparison.verdict()) for comparison in comparisons]
     # Noise excuses a formula only if it has been seen to be right. Zero and the given point,
     # often an optimum, do not count: many wrong formulas are right there.
-    proven = any(
-        verdict is Verdict.AGREE and comparison.place not in (Place.GIVEN, Place.ZERO, Place.FAR)
-        for comparison, verdict in zip(comparisons, verdicts, strict=True)
-    )
-    convicted = any(Finding(*pair).fails for pair in zip(comparisons, verdicts, strict=True))
-    if not proven and not convicted:
+    right_at = {f.comparison.place for f in findings if f.verdict is Verdict.AGREE}
+    proven = bool(right_at - {Place.GIVEN, Place.ZERO, Place.FAR})
+    verdicts = [finding.verdict for finding in findings]
+    if not proven and not any(finding.fails for finding in findings):
         verdicts = [Verdict.HAND_DIFFERS if v is Verdict.NOISY else v for v in verdicts]
     if gradient is not None:
         verdicts = _given_gradient(verdicts, gradient)

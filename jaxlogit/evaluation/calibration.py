@@ -22,6 +22,7 @@ _KNOTS = {  # Harrell's quantiles, by their number. Two knots make a straight li
     4: (0.05, 0.35, 0.65, 0.95),
     5: (0.05, 0.275, 0.5, 0.725, 0.95),
 }
+_CASES_FOR_MORE_KNOTS = (15, 100, 500)  # of the rarer outcome, for 3, 4 and 5 knots
 
 
 class Measure(NamedTuple):
@@ -96,7 +97,7 @@ def curve(tally: Tally, knots: int | None, level: float) -> pd.DataFrame:
     grid = np.linspace(p[0], p[-1], 200)
     # A tree's probabilities of 0 and 1 have no logit.
     x, at = (logit(p), logit(grid)) if p[0] > 0 and p[-1] < 1 else (p, grid)
-    most = 2 + int(np.searchsorted([15, 100, 500], rarer, "right"))
+    most = 2 + int(np.searchsorted(_CASES_FOR_MORE_KNOTS, rarer, "right"))
     for count in [knots] if knots else range(most, 1, -1):
         places = np.unique(Repeated(x, tally.cases).quantile(_KNOTS[count]))
         if not count == len(places) <= len(p):

@@ -10,7 +10,7 @@ METHODS = {"logit": "DeLong, logit scale", "delong": "DeLong"}
 
 def area(tally: Tally) -> float:
     """The AUC. With whole weights, nothing is rounded before the one division."""
-    _, events, others = tally
+    events, others = tally.events, tally.non_events
     return float(events @ (np.cumsum(others) - others / 2) / (events.sum() * others.sum()))
 
 
@@ -24,7 +24,7 @@ def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[flo
     the mean, over non-events, of the share of events that outrank each. The variances of those two
     means add.
     """
-    _, events, non_events = tally
+    events, non_events = tally.events, tally.non_events
     if min(events.sum(), non_events.sum()) <= 1:
         return np.nan, np.nan
     auc, event_variance = _mean_and_its_variance(_share_below(non_events), events)
@@ -43,13 +43,13 @@ def _score_limit(auc: float, m: float, n: float, z: float) -> float:
     """Newcombe's (2006) lower limit, for a perfect or constant ranking, whose variance seems zero.
 
     It is the AUC that lies z errors below the estimate, by Hanley and McNeil's variance at itself.
+    There are m events and n non-events.
     """
     low, high = 0.0, min(max(auc, 0.0), 1.0)
     for _ in range(60):
         a = (low + high) / 2
-        variance = (
-            a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
-        )
+        correlations = (1 - a) / (2 - a) + a / (1 + a)  # of two pairs that share a case
+        variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * correlations) / (m * n)
         low, high = (a, high) if (auc - a) ** 2 > z**2 * variance else (low, a)
     return float(low)
 

@@ -46,7 +46,8 @@ def evaluate(
         warn(f"Dropped {n_dropped:,} of {n_dropped + len(y):,} rows, which have no prediction.")
     counts = tally(y, probability, weights)
     interval = auc_interval(counts, level, auc_method)
-    slope, in_the_large = calibration.line(counts)[1], calibration.in_the_large(counts)
+    _, slope = calibration.line(counts)
+    in_the_large = calibration.in_the_large(counts)
     reasons = [_impossible(counts), _doubt(interval), slope.reason, in_the_large.reason]
     return Evaluation(
         log_loss=float(scores.log_loss(y, probability, weights)),

@@ -53,12 +53,12 @@ class Evaluation:
     @property
     def calibration_intercept(self) -> float:
         """Fitted together with the slope, as in R's rms. It is the error at a prediction of ½."""
-        return self._figures["calibration_intercept"][0]
+        return float(self.table.at["calibration_intercept", "estimate"])
 
     @property
     def observed_over_expected(self) -> float:
         """The events, over the sum of the probabilities."""
-        return self._figures["observed_over_expected"][0]
+        return self.table.at["observed_over_expected", "estimate"]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -129,21 +129,20 @@ class Evaluation:
         return rules.best_f1(self._tally)
 
     def __repr__(self) -> str:
-        rows = [f"{a:<25}{b:>9}  {c:<20}  {d}".rstrip() for a, b, c, d in self._cells()]
+        rows = ["{:<25}{:>9}  {:<20}  {}".format(*cells).rstrip() for cells in self._cells()]
         notes = [textwrap.fill(note, 96) for note in self.notes]
         return "\n\n".join([self._heading(), "\n".join(rows), *notes])
 
     def _repr_html_(self) -> str:
         left = 'style="text-align: left"'
-        rows = "".join(
-            f"<tr><th {left}>{a}</th><td>{b}</td><td {left}>{c}</td><td {left}>{d}</td></tr>"
-            for a, b, c, d in self._cells()
-        )
+        row = f"<tr><th {left}>{{}}</th><td>{{}}</td><td {left}>{{}}</td><td {left}>{{}}</td></tr>"
+        rows = "".join(row.format(*cells) for cells in self._cells())
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         return f"<div><p>{html.escape(self._heading())}</p><table>{rows}</table>{notes}</div>"
 
     @functools.cached_property
     def _figures(self) -> dict[str, tuple[float, float, float]]:
+        """The estimate, lower limit and upper limit of each figure."""
         intercept, slope = calibration.line(self._tally)
         fitted = {"slope": slope, "intercept": intercept}
         fitted["in_the_large"] = calibration.in_the_large(self._tally)
@@ -165,6 +164,7 @@ class Evaluation:
         )
 
     def _cells(self) -> list[tuple[str, str, str, str]]:
+        """Each row's title, estimate, interval and remark, under a row of headings."""
         rows = [("", "estimate", f"{100 * self.level:g}% interval", "")]
         for name, (value, lower, upper) in self._figures.items():
             title, remark = _SHOWN[name]

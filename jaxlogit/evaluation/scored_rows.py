@@ -45,8 +45,10 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Pred
     levels = _two_levels(outcome.loc[kept], event)
     y = levels.codes(outcome.loc[kept]).astype(np.float64)
     values = [_probabilities(numbers(column, "probability")) for column in columns.values()]
-    if len(values) == 2:
-        _require_complements(*values)
+    if len(values) == 2 and np.abs(np.add(*values) - 1).max() > 1e-5:
+        raise DataError(
+            "probability has two columns that do not sum to 1. Pass the event's column alone."
+        )
     chosen = values[_event_column(list(columns), levels)]
 
     weights = np.ones(n_rows) if weights is None else weights
@@ -111,13 +113,6 @@ def _probabilities(values: np.ndarray) -> np.ndarray:
             "Put logits through scipy.special.expit, and divide percentages by 100."
         )
     return values
-
-
-def _require_complements(first: np.ndarray, second: np.ndarray) -> None:
-    if np.abs(first + second - 1).max() > 1e-5:
-        raise DataError(
-            "probability has two columns that do not sum to 1. Pass the event's column alone."
-        )
 
 
 def _event_column(names: list[str], levels: Levels) -> int:

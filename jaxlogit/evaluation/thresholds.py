@@ -1,7 +1,7 @@
 """From probabilities to decisions. Throughout, the event is predicted when p ≥ threshold."""
 
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,16 +10,9 @@ from jaxlogit.errors import DataError
 from jaxlogit.evaluation.tally import Tally
 
 
-class _Sweep(NamedTuple):
-    """Every distinct decision rule, from a threshold of infinity, which flags nobody, downwards."""
-
-    threshold: np.ndarray
-    true_positives: np.ndarray
-    false_positives: np.ndarray
-
-
-def _sweep(tally: Tally) -> _Sweep:
-    return _Sweep(
+def _sweep(tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each threshold, from infinity (flag nobody) downwards, with its true and false positives."""
+    return (
         np.r_[np.inf, tally.probability[::-1]],
         np.r_[0, np.cumsum(tally.events[::-1])],
         np.r_[0, np.cumsum(tally.non_events[::-1])],
