@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -31,8 +30,11 @@ def calibration(
     canvas.require(evaluation, Evaluation, "jl.evaluate")
     curve = None
     if bins is None and strategy is None:
-        with contextlib.suppress(*[DataError] * (knots is None)):
+        try:
             curve = evaluation.calibration_curve(knots)
+        except DataError:
+            if knots is not None:
+                raise
     elif knots is not None:
         raise DataError("knots is for the smooth curve. Leave out bins and strategy.")
     binning: Any = (10 if bins is None else bins, strategy or "width")
@@ -58,9 +60,10 @@ def calibration(
 
 def _distribution(ax: Axes, evaluation: Evaluation, color: Any, top: float) -> None:
     """Histograms of the predictions under the square: events upwards, and the others down."""
-    p, *outcomes = evaluation._tally
+    tally = evaluation._tally
     edges, base = np.linspace(0, top, 51), 0.082  # heights are shares of the axes
-    events, others = (np.histogram(p, edges, weights=each)[0] for each in outcomes)
+    events, _ = np.histogram(tally.probability, edges, weights=tally.events)
+    others, _ = np.histogram(tally.probability, edges, weights=tally.non_events)
     height = 0.07 / max(others.max(), events.max())
     if not ax.patches:
         ax.hlines(base, 0, 1, "0.4", linewidth=0.5, transform=ax.transAxes)
@@ -85,7 +88,8 @@ def decision_curve(
     canvas.require(evaluation, Evaluation, "jl.evaluate")
     if thresholds is None:  # Above the highest prediction, the model treats none.
         thresholds = np.linspace(0, min(0.99, evaluation._tally.probability[-1]), 100)
-    t, benefit, everyone, _ = evaluation.decision_curve(thresholds).to_numpy().T
+    table = evaluation.decision_curve(thresholds)
+    t, benefit, everyone = table[["threshold", "net_benefit", "treat_all"]].to_numpy().T
     ax, entries = canvas.axes(ax, (5, 4.3)), []
     if not ax.lines:
         entries.append((ax.plot(t, everyone, **canvas.GUIDE)[0], "Treat all"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -169,7 +170,7 @@ def _rows_of_class(data: Scenarios, label: Any) -> np.ndarray:
     """Those with this outcome, thinned at one rate for all classes if there are too many."""
     code, y, trials = data.outcome.labels.index(label), data.block.y, data.block.trials
     has_it = y == code if trials is None else (y > 0 if code else y < trials)
-    return np.flatnonzero(has_it & (data.weights > 0))[:: -(-len(y) // _MOST_POINTS)]
+    return np.flatnonzero(has_it & (data.weights > 0))[:: math.ceil(len(y) / _MOST_POINTS)]
 
 
 def _settings(names: Labels, held: Mapping[str, Any], offset: float | None) -> list[str]:

@@ -50,8 +50,9 @@ def forest(
     names, first = Labels(fit_or_bootstrap._fitted.model, labels), next(iter(tables.values()))
     if first.empty:
         raise DataError("The model has only an intercept, so there are no odds ratios to plot.")
-    first = first.iloc[chosen := names.chosen(list(first.index), terms)]
-    tables = {name: table.iloc[chosen, :3] for name, table in tables.items()}
+    chosen, ratio = names.chosen(list(first.index), terms), str(first.columns[0])
+    first, drawn = first.iloc[chosen], [ratio, "lower", "upper"]
+    tables = {name: table.loc[:, drawn].iloc[chosen] for name, table in tables.items()}
     texts = [canvas.literal(names.of(key, per), lines=2) for key in first.index]
     height = 0.3 + 0.15 * len(tables) + 0.15 * any("\n" in text for text in texts)
     ax = canvas.axes(ax, (7.5, min(1.2 + height * len(texts), 100)))
@@ -72,7 +73,7 @@ def forest(
     beside = ax.secondary_yaxis("right")
     beside.set_yticks(list(figures), list(figures.values()), fontsize="small")
     beside.tick_params(length=0, pad=7)
-    ratio = str(first.columns[0]).replace("_", " ")
+    ratio = ratio.replace("_", " ")
     ax.set_xlabel(f"{ratio.capitalize()}, with its {canvas.percent(level)} interval")
     canvas.legend(ax, entries, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return ax
