@@ -20,6 +20,7 @@ from jaxlogit.files.totals import refuse_totals
 from jaxlogit.files.written import Written
 
 _BATCH = 2**16  # cells
+_FLOAT_DIGITS = 15
 _TO_INT, _TO_FLOAT = pc.CastOptions(pa.int64()), pc.CastOptions(pa.float64())
 
 
@@ -90,6 +91,7 @@ def _columns(
     decimal: str | None,
     usual: str | None,
 ) -> Iterator[_TextColumn]:
+    """The columns at `positions`, each described from its bytes, without a look at each cell."""
     marks = STANDARD_MARKS if gaps is None else {"", *gaps.texts}
     letters = bytes({mark.encode()[0] for mark in marks if mark})
     n, step = len(rows), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
@@ -102,8 +104,9 @@ def _columns(
         offsets, data = buffers(cells)
         sizes, firsts = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
         firsts = firsts.take(offsets[:-1], mode="clip")
-        is_padded = (sizes > 15) | ((firsts == ord("0")) & (sizes > 1))
-        if not sizes.all() or len(firsts.tobytes().translate(None, letters)) < len(firsts):
+        is_padded = (sizes > _FLOAT_DIGITS) | ((firsts == ord("0")) & (sizes > 1))
+        starts_like_a_gap = len(firsts.tobytes().translate(None, letters)) < len(firsts)
+        if starts_like_a_gap or not sizes.all():
             is_gap = pc.is_in(cells, pa.array(marks, cells.type))
             if is_gap.true_count:
                 cells = cells.take(pa.array(np.arange(len(cells)), mask=np.array(is_gap)))
@@ -118,6 +121,7 @@ def _columns(
 
 
 def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None) -> tuple[Any, str]:
+    """The cast that can read these cells, if any, and their decimal mark. `text` is their bytes."""
     mark = "." if ord(".") in text else "," if ord(",") in text else ""
     # Arrow reads any float strictly, but would take 0x1F for a whole number.
     signs = (text[:200] if mark else text).translate(None, b"0123456789-")
@@ -161,7 +165,7 @@ def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:
     cells, stored = column.cells, column.stored
     if gaps is None and column.is_ascii:
         first = cells[0].as_py() or "-"
-        if not (first.lower() in DOUBTFUL_MARKS or _bare([first])[1]):
+        if not (first.lower() in DOUBTFUL_MARKS or all(map(is_number, _bare([first])))):
             return cells
     encoded = cells.dictionary_encode()
     seen, codes = list(map(as_seen, encoded.dictionary.to_pylist())), encoded.indices
@@ -169,7 +173,8 @@ def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:
     kept = [cell if cell and not is_gap(cell) else None for cell in seen]
     doubtful = {c for c in kept if c and gaps is None and c.lower() in DOUBTFUL_MARKS}
     others = [cell for cell in kept if cell and cell not in doubtful]
-    bare, all_numbers = _bare(others)
+    bare = _bare(others)
+    all_numbers = all(map(is_number, bare))
     if doubtful and all_numbers:
         counts = dict(zip(kept, np.bincount(codes.drop_null()).tolist(), strict=True))
         numbers, words = ({cell: counts[cell] for cell in part} for part in (others, doubtful))
@@ -187,11 +192,11 @@ def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:
     return _Numbers(seen, [found.get(cell, {}) for cell in seen], codes, marks)
 
 
-def _bare(cells: list[str]) -> tuple[list[str], bool]:
-    """The cells without a sign such as % that they all have, and whether they are then numbers."""
+def _bare(cells: list[str]) -> list[str]:
+    """The cells without a sign such as % that they all have."""
     if cells and (unit := re.search("[%$€£¥]", cells[0])) and all(unit[0] in c for c in cells):
         cells = [cell.replace(unit[0], "", 1).strip() for cell in cells]
-    return cells, all(map(is_number, cells))
+    return cells
 
 
 def _settle(

@@ -21,6 +21,7 @@ _BYTE_ORDER_MARKS = [
 ]
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _SNIFFED_LINES, _SNIFFED_BYTES = 60, 2**18
+_BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN = 2**20, 2**13  # what Arrow parses at a time
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _QUOTED_BY_R = r'"(?:[^"\\]++|\\.)*+"'  # write.table puts a backslash before an inner quote
 _UNIT_SEPARATOR = "\x1f"  # stands in where Arrow needs a single byte
@@ -33,8 +34,8 @@ def split_text(content: bytes, name: str, separator: str | None, encoding: str |
     if declared := re.match(rb'"?sep=(.)"?[,;\t ]*(?=\n)', data, re.IGNORECASE):
         data = data[declared.end() :]  # The line end stays, so that lines keep their numbers.
         separator = declared[1].decode() if separator is None else separator
-    separator = _SEPARATOR_NAMES.get(separator, separator) if separator is not None else None
     separator = _sniff(_first_lines(data)) if separator is None else separator
+    separator = _SEPARATOR_NAMES.get(separator, separator)
     if len(separator) != 1 or separator in '"\r\n':
         raise DataError(
             f'The separator must be one character such as ";", "tab" or "space", not {separator!r}.'
@@ -142,11 +143,11 @@ def _cut_at_gutters(lines: list[str]) -> list[list[str]] | None:
 
 def _with_plain_quotes(data: bytes, delimiter: str, name: str) -> bytes:
     """Quotes as Arrow expects them. It would let an unclosed one swallow the rows after it."""
+    if b'"' not in data:
+        return data
     d = rf"\x{ord(delimiter):02x}"
     pad = "" if delimiter == " " else " *"
     cell = rf'(?:"(?:[^"]|"")*"|{pad}(?:[^" \n{d}][^\n{d}]*)?)'
-    if b'"' not in data:
-        return data
     whole = pa.scalar(data, pa.large_binary())
     if pc.match_substring_regex(whole, rf"^(?:{cell}[\n{d}])*$").as_py():
         return data
@@ -190,7 +191,7 @@ def _parse(data: bytes, delimiter: str) -> tuple[Any, np.ndarray, np.ndarray]:
         )
 
     try:
-        table = read(2**20 + 2**13 * width)
+        table = read(_BLOCK_BYTES + _BLOCK_BYTES_A_COLUMN * width)
     except pa.ArrowInvalid:  # Small blocks are faster, but a row must fit in one.
         table = read(len(data))
     n_rows = len(table) + len(odd)

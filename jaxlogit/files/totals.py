@@ -13,7 +13,7 @@ from jaxlogit.files.layout import pc
 from jaxlogit.files.numerals import is_number
 
 _TOTAL = (
-    r"(?i)\b(?:(?:grand|sub|sous)[ -]?)?(?:totals?|totale|totaal|sum|(?:zwischen|gesamt)?summe"
+    r"\b(?:(?:grand|sub|sous)[ -]?)?(?:totals?|totale|totaal|sum|(?:zwischen|gesamt)?summe"
     r"|gesamt|mean|average)\b"
 )
 # These also name real groups, such as a combined treatment, so the sums must bear them out.
@@ -42,34 +42,15 @@ def refuse_totals(columns: list[Any], index: pd.Index, source: str) -> None:
 
 
 def _totals(texts: list[Any], numbers: list[Any]) -> Iterator[int]:
+    """The positions of rows that seem to be totals, by each kind of evidence in turn."""
     values = np.array([column.to_numpy(zero_copy_only=False) for column in numbers[:50]], float).T
     for labels in texts:
-        distinct = labels.unique()
-        suspects = distinct.filter(pc.match_substring_regex(distinct, f"{_TOTAL}|{_EVERYONE}"))
-        if not (len(suspects) or labels.null_count):
-            continue
-        is_blank, is_suspect = np.array(labels.is_null()), np.array(pc.is_in(labels, suspects))
-        if is_blank.any() and _summed(values, is_blank, is_blank | is_suspect).sum() > 1:
-            yield int(is_blank.argmax())
-        is_gap = np.isnan(values)
-        is_gap = np.c_[is_gap, np.transpose([np.array(text.is_null()) for text in texts])]
-        for label in suspects[:50].to_pylist():
-            rows = np.array(pc.equal(labels, label).fill_null(False))
-            if _summed(values, rows, is_suspect).any() or _by_group(values, texts, labels, rows):
-                yield int(rows.argmax())
-            # With no sum to go by, the label must say no more, and a well-filled level is a level.
-            if re.fullmatch(rf"(?i)\W*{_TOTAL[4:]}\W*", label) and not is_suspect.all():
-                is_rare, is_mean = rows.sum() < 5, re.search("(?i)mean|average", label)
-                own_gaps = is_gap[rows].all(axis=0) & ~is_gap[~is_suspect].any(axis=0)
-                others = set(distinct.drop_null().to_pylist()) - set(suspects.to_pylist())
-                if (is_rare and own_gaps.any()) or (
-                    (is_rare or not is_mean) and all(map(is_number, others))
-                ):
-                    yield int(rows.argmax())
+        yield from _labelled_totals(values, texts, labels)
     # A subtotal's label can be a gap among numbers too. One such row alone may add up by chance.
-    for is_blank in np.isnan(values[:, :_LABEL_COLUMNS]).T if len(values) <= _SUMMED_ROWS else ():
-        if is_blank.sum() > 1 and _summed(values, is_blank, is_blank).sum() > 1:
-            yield int(is_blank.argmax())
+    if len(values) <= _SUMMED_ROWS:
+        for is_blank in np.isnan(values[:, :_LABEL_COLUMNS]).T:
+            if is_blank.sum() > 1 and _summed(values, is_blank, is_blank).sum() > 1:
+                yield int(is_blank.argmax())
     # With no label to go by: small counts add up by chance, and so do doses of 10, 20 and 30.
     for row, inward in ((len(values) - 1, values[::-1]), (0, values)):
         end, second, third = inward[:3]
@@ -81,16 +62,41 @@ def _totals(texts: list[Any], numbers: list[Any]) -> Iterator[int]:
             yield row
 
 
+def _labelled_totals(values: np.ndarray, texts: list[Any], labels: Any) -> Iterator[int]:
+    """Those whose cell in `labels`, which is one of the `texts`, is blank or suggests a total."""
+    distinct = labels.unique()
+    suspects = distinct.filter(pc.match_substring_regex(distinct, f"(?i){_TOTAL}|{_EVERYONE}"))
+    if not (len(suspects) or labels.null_count):
+        return
+    is_blank, is_suspect = np.array(labels.is_null()), np.array(pc.is_in(labels, suspects))
+    if is_blank.any() and _summed(values, is_blank, is_blank | is_suspect).sum() > 1:
+        yield int(is_blank.argmax())
+    is_gap = np.c_[np.isnan(values), np.transpose([np.array(text.is_null()) for text in texts])]
+    for label in suspects[:50].to_pylist():
+        rows = np.array(pc.equal(labels, label).fill_null(False))
+        if _summed(values, rows, is_suspect).any() or _by_group(values, texts, labels, rows):
+            yield int(rows.argmax())
+        # With no sum to go by, the label must say no more, and a well-filled level is a level.
+        if re.fullmatch(rf"(?i)\W*{_TOTAL}\W*", label) and not is_suspect.all():
+            is_rare, is_mean = rows.sum() < 5, re.search("(?i)mean|average", label)
+            has_own_gaps = np.any(is_gap[rows].all(axis=0) & ~is_gap[~is_suspect].any(axis=0))
+            others = set(distinct.drop_null().to_pylist()) - set(suspects.to_pylist())
+            among_numbers = all(map(is_number, others))
+            if (is_rare and has_own_gaps) or (among_numbers and (is_rare or not is_mean)):
+                yield int(rows.argmax())
+
+
 def _by_group(values: np.ndarray, texts: list[Any], labels: Any, rows: np.ndarray) -> bool:
     """Whether, in some column, each of `rows` sums the others that share another of its labels."""
-    for other in texts if 1 < rows.sum() < len(rows) / 2.5 <= _SUMMED_ROWS else ():
-        if other is not labels:
-            groups = np.array(other.fill_null("").dictionary_encode().indices)
-            parts: Any = pd.DataFrame(values[~rows]).groupby(groups[~rows])
-            sums, counts = (each.reindex(groups[rows]) for each in (parts.sum(), parts.count()))
-            is_sum = np.isclose(values[rows], sums, 1e-4, 0) & (counts > 1).to_numpy()
-            if np.any(is_sum.all(axis=0) & (np.abs(values[rows]).sum(axis=0) >= 10)):
-                return True
+    if not 1 < rows.sum() < len(rows) / 2.5 <= _SUMMED_ROWS:
+        return False
+    for other in (text for text in texts if text is not labels):
+        groups = np.array(other.fill_null("").dictionary_encode().indices)
+        parts: Any = pd.DataFrame(values[~rows]).groupby(groups[~rows])
+        sums, counts = (each.reindex(groups[rows]) for each in (parts.sum(), parts.count()))
+        is_sum = np.isclose(values[rows], sums, 1e-4, 0) & (counts > 1).to_numpy()
+        if np.any(is_sum.all(axis=0) & (np.abs(values[rows]).sum(axis=0) >= 10)):
+            return True
     return False
 
 

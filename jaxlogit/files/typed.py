@@ -42,7 +42,7 @@ def read_typed(
     columns = [_column(column, labels.get(label, {}), gaps) for label, column in table.items()]
     if gaps is not None:  # The warning about dropped rows names the marks.
         pairs = zip(names, (column for _, column in table.items()), columns, strict=True)
-        lost = {name: (a, b) for name, a, b in pairs if b.count() < a.count()}
+        lost = {k: (stored, read) for k, stored, read in pairs if read.count() < stored.count()}
         values = {name: pa.array(read) for name, (_, read) in lost.items()}
         attrs["written"] = Written(table.index, values, lambda name: _cells(*lost[name]))
     table = pd.DataFrame(dict(enumerate(columns))).set_axis(names, axis=1)
