@@ -87,12 +87,12 @@ class CompleteRows:
     def gaps(self) -> str:
         """The columns with missing values, how many each has, and how its file marked them."""
 
-        def describe(gap: tuple[str, int]) -> str:
-            frame = getattr(self.table, "frame", None)
-            marks = [] if frame is None else missing_marks(column_of(frame, gap[0]))
-            return f"{gap[0]!r} ({gap[1]:,}{', marked ' * bool(marks)}{listing(marks, limit=3)})"
+        def describe(name: str) -> str:
+            frame, count = getattr(self.table, "frame", None), self.missing[name]
+            marks = [] if frame is None else missing_marks(column_of(frame, name))
+            return f"{name!r} ({count:,}{', marked ' * bool(marks)}{listing(marks, limit=3)})"
 
-        return listing(self.missing.most_common(), describe)
+        return listing([name for name, _ in self.missing.most_common()], describe)
 
     def sample(self, name: str) -> pd.Series:
         return column_of(self.first_chunk, name)

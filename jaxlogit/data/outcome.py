@@ -102,8 +102,8 @@ def _more_than_two(counter: LabelCounter, levels: Levels) -> DataError:
     counts = dict.fromkeys(levels.labels, 0)
     for spelling, count in counter.counts.items():
         counts[levels.labels[levels.position(spelling) or 0]] += count
-    by_count = sorted(counts.items(), key=lambda item: -item[1])
-    shown = listing(by_count, lambda item: f"{item[0]!r} ({item[1]:,})", limit=10)
+    by_count = sorted(counts, key=lambda label: -counts[label])
+    shown = listing(by_count, lambda label: f"{label!r} ({counts[label]:,})", limit=10)
     hint = ""
     if all(isinstance(label, (int, float)) for label in counts):
         hint = " For counts of successes, give trials=; for a threshold, use I(y > 10)."

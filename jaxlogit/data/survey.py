@@ -59,7 +59,8 @@ def prepare_survey(
 
     options |= {role: cut(options.get(role), role) for role in _PER_ROW}
     table = rows.table if inside.all() else rows.table[inside]
-    dataset = prepare(*((model, table) if is_formula else (table, cut(data, "y"))), **options)
+    model, data = (model, table) if is_formula else (table, cut(data, "y"))
+    dataset = prepare(model, data, **options)
     kept = inside.copy()
     kept[inside] = True if dataset.kept is None else dataset.kept
     dataset = replace(dataset, kept=None if kept.all() else kept, n_outside=int(np.sum(~inside)))
@@ -81,15 +82,16 @@ class _AllRows:
             )
         self.index = table.index if isinstance(table, pd.DataFrame | pd.Series) else None
         self.frame = frames.as_pandas(table) if frames.is_frame(table) else None
-        self.table: Any = table if self.frame is None else self.frame
-        self.table = as_matrix(table) if self.frame is None and self.index is None else self.table
+        self.table: Any = self.frame
+        if self.frame is None:
+            self.table = table if isinstance(table, pd.Series) else as_matrix(table)
         self.n = self.table.shape[0]
 
     def names(self, value: Any) -> Sequence[str]:
         """The columns that a per-row argument names."""
-        return (
-            [value] if isinstance(value, str) else value if names_columns(value, self.frame) else []
-        )
+        if isinstance(value, str):
+            return [value]
+        return value if names_columns(value, self.frame) else []
 
     def labels(self, value: Any, role: str) -> np.ndarray:
         if names_columns(value, self.frame):
@@ -144,7 +146,10 @@ def _evaluated(condition: str, frame: pd.DataFrame) -> Any:
 def _design(
     rows: _AllRows, strata: Any, fpc: Any, options: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray | None, Strata]:
-    """Each row's stratum, or −1 if it has no place in the design, and its cluster within that."""
+    """Each row's stratum, or −1 if it has no place in the design, and its cluster within that.
+
+    With them come each stratum's number of sampling units, and its sampling fraction.
+    """
     stratum, labels = pd.factorize(
         np.zeros(rows.n) if strata is None else rows.labels(strata, "strata")
     )
@@ -165,8 +170,8 @@ def _design(
         if strata is None:
             return "the sample"
         shown = labels
-        if several := rows.names(strata)[1:] and list(strata):
-            shown = rows.table[several].groupby(stratum).first().drop(-1, errors="ignore")
+        if len(rows.names(strata)) > 1:
+            shown = rows.table[list(strata)].groupby(stratum).first().drop(-1, errors="ignore")
             shown = np.array([", ".join(map(str, row)) for row in shown.itertuples(index=False)])
         return f"stratum {listing(shown[wrong].tolist())}"
 

@@ -155,7 +155,8 @@ def _pure_cells(
         cell = " with ".join(f"{name} {plain(value)!r}" for name, value in pairs)
         size = f"{seen.sum():,.0f} {unit}{'s' * int(seen.sum() > 1)}"
         if not dataset.outcome.multiclass:
-            events = f"{seen[1]:,.0f} event{'s' * int(seen[1] != 1)}"
+            _, n_events = seen
+            events = f"{n_events:,.0f} event{'s' * int(n_events != 1)}"
             causes += [] if seen.all() else [f"{cell} has {events} in {size}"]
         elif np.count_nonzero(seen) == 1:
             causes.append(f"{cell} has only {labels[seen.argmax()]!r} in {size}")
@@ -166,10 +167,10 @@ def _pure_cells(
 
 def _cut_off(x: pd.Series, counts: np.ndarray) -> list[str]:
     others, events = (x.to_numpy()[column > 0] for column in counts.T)
-    for sign, words in ((1, ("more", "less")), (-1, ("less", "more"))):
+    for sign, beyond, short in ((1, "more", "less"), (-1, "less", "more")):
         if len(others) and (a := np.min(sign * events)) >= (b := np.max(sign * others)):
             return [
-                f"{x.name} is {sign * a:g} or {words[0]} in every event, "
-                f"and {sign * b:g} or {words[1]} in every other row"
+                f"{x.name} is {sign * a:g} or {beyond} in every event, "
+                f"and {sign * b:g} or {short} in every other row"
             ]
     return []

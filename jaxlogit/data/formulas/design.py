@@ -91,20 +91,15 @@ class FormulaDesign:
     def _with_levels_as_written(self, frame: pd.DataFrame) -> pd.DataFrame:
         """A file with few rows can give numbers or gaps where the fitted one gave labels."""
         frame = frame.copy(deep=False)
-        numeric = {
-            name
-            for factor in self.factors
-            for name in factor.expression.columns
-            if not isinstance(factor, CategoryFactor) or factor.expression.category_column is None
-            if name not in factor.expression.texts
-        }
+        numeric: set[str] = set()
+        for factor in self.factors:
+            if not isinstance(factor, CategoryFactor) or factor.expression.category_column is None:
+                numeric |= set(factor.expression.columns) - factor.expression.texts.keys()
         for name, labels in self.levels.items():
             if name not in numeric and any(isinstance(label, str) for label in labels):
                 frame[name] = as_levels(frames.column_of(frame, name), labels)
-        for expression in (factor.expression for factor in self.factors):
-            for name in (
-                () if expression.is_column else set(expression.columns) - expression.numeric
-            ):
+        for expression in (f.expression for f in self.factors if not f.expression.is_column):
+            for name in set(expression.columns) - expression.numeric:
                 frame[name] = as_levels(frames.column_of(frame, name), ())  # as for x.str.len()
         return frame
 
@@ -177,16 +172,15 @@ def learn_design(
         parts[label] = frozenset(factor.name for factor in term)
     require_distinct(names[intercept:], intercept)
     return FormulaDesign(
-        tuple(names),
-        intercept,
-        positions,
-        variables,
-        parts,
-        tuple(factors),
-        products,
-        from_formula,
-        None,
-        sparse,
+        names=tuple(names),
+        intercept=intercept,
+        terms=positions,
+        variables=variables,
+        parts=parts,
+        factors=tuple(factors),
+        products=products,
+        from_formula=from_formula,
+        is_sparse=sparse,
     )
 
 

@@ -110,7 +110,7 @@ class Expression:
         numeric = frozenset(c for c in self.columns if kind_of(rows.sample(c)) == "number")
         typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows))
         typed = typed._respelled(rows)
-        if not any(map(_is_stateful, ast.walk(tree))):
+        if not any(_called(node) in STATEFUL for node in ast.walk(tree)):
             # Most expressions summarise nothing, and then a stream need not load whole columns.
             trial = typed._learn_from(rows.first_chunk, None)
             if not trial.learned:
@@ -240,7 +240,7 @@ class _Learner(ast.NodeTransformer):
         self.generic_visit(node)
         if ast.unparse(node.func) in ("ifelse", "np.where") and node.args:
             node.args[0] = self._as_condition(node.args[0])
-        if _is_stateful(node):
+        if _called(node) in STATEFUL:
             node.keywords.append(ast.keyword("_state", self._remembered({})))
             counts = ast.keyword("_counts", ast.Name("_counts"))
             self._value(ast.Call(node.func, node.args, [*node.keywords, counts]))
@@ -328,10 +328,6 @@ def _called(node: ast.AST) -> str:
 
 def _is_name(node: ast.AST, names: Any) -> bool:
     return isinstance(node, ast.Name) and node.id in names
-
-
-def _is_stateful(node: ast.AST) -> bool:
-    return _called(node) in STATEFUL
 
 
 def _is_handled(tree: ast.AST, alias: str, by_methods: bool) -> bool:

@@ -151,16 +151,13 @@ class CategoryFactor:
 
     def values(self, frame: pd.DataFrame) -> np.ndarray:
         labels = evaluate(self.expression, frame).first
-        return self.levels.codes(as_codes(labels) if self.has_text else labels)
-
-    @property
-    def has_text(self) -> bool:
-        return any(isinstance(label, str) for label in self.levels.labels)
+        has_text = any(isinstance(label, str) for label in self.levels.labels)
+        return self.levels.codes(as_codes(labels) if has_text else labels)
 
     def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
-        _, matrix, indicates = self.codings[reduced]
-        if matrix is None:
-            return values == indicates[j]
+        coding = self.codings[reduced]
+        if (matrix := coding.matrix) is None:
+            return values == coding.indicates[j]
         entries = slice(matrix.indptr[j], matrix.indptr[j + 1])
         by_level = np.zeros(len(self.levels.labels))
         by_level[matrix.indices[entries]] = matrix.data[entries]
@@ -173,9 +170,9 @@ class CategoryFactor:
     def sparse(self, values: Any, reduced: bool) -> Any:
         from scipy.sparse import eye_array
 
-        _, matrix, indicates = self.codings[reduced]
-        if matrix is None:
-            matrix = eye_array(len(self.levels.labels)).tocsc()[:, list(indicates)]
+        coding = self.codings[reduced]
+        if (matrix := coding.matrix) is None:
+            matrix = eye_array(len(self.levels.labels)).tocsc()[:, list(coding.indicates)]
         return matrix.tocsr().astype(np.float64)[values]
 
 

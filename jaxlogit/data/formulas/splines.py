@@ -11,6 +11,7 @@ from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.runtime.memory import require_memory
 
 _MAX_DF, _MAX_DEGREE = 1000, 100
+_ENTRY_BYTES = 3 * 8  # room for three float64 arrays as large as the basis
 
 
 class SplineColumns(dict[Any, Any]):
@@ -23,7 +24,7 @@ def require_sane_size(x: Any, df: Any = None, degree: Any = None) -> None:
     for name, size, most in (("df", df, _MAX_DF), ("degree", degree, _MAX_DEGREE)):
         if size is not None and not (size == int(size) and 0 <= size <= most):
             raise ValueError(f"{name} must be a whole number up to {most:,}; 3 to 5 is usual.")
-    require_memory(24 * len(x) * (df or degree or 1), "this basis", "Use fewer columns.")
+    require_memory(_ENTRY_BYTES * len(x) * (df or degree or 1), "this basis", "Use fewer columns.")
 
 
 def bs(

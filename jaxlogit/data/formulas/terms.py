@@ -58,7 +58,10 @@ class Expansion:
             else:
                 operand = self._product()
             for key, term in operand.items():
-                _ = terms.setdefault(key, term) if adds else terms.pop(key, None)
+                if adds:
+                    terms.setdefault(key, term)
+                else:
+                    terms.pop(key, None)
             if self.tokens[-1] not in ("+", "-"):
                 return terms
 

@@ -30,10 +30,8 @@ def factor(x: Any, levels: Iterable[Any] | None = None, labels: Any = None) -> C
             )
         if not (values := pd.Series(np.asarray(x))).isin(levels).all():
             raise ValueError(f"{values[~values.isin(levels)].iloc[0]} is not among the levels.")
-        x, levels = (
-            values.map(dict(zip(levels, labels, strict=True))).to_numpy(),
-            dict.fromkeys(labels),
-        )
+        x = values.map(dict(zip(levels, labels, strict=True))).to_numpy()
+        levels = dict.fromkeys(labels)
     category = x if isinstance(x, Category) else Category(x)
     return category if levels is None else category._replace(levels=levels)
 
@@ -60,8 +58,7 @@ def cut(
             raise ValueError("the number of intervals must be from 2 to 1,000.")
         _state["breaks"] = np.linspace(x.min(), x.max(), count + 1)
         _state["breaks"][[0, -1]] += np.array([-1, 1]) * np.ptp(x) / 1000
-    breaks = _state.get("breaks", breaks)
-    breaks = np.sort(np.asarray(breaks, np.float64))
+    breaks = np.sort(np.asarray(_state.get("breaks", breaks), np.float64))
     if len(np.unique(breaks)) < len(breaks):
         raise ValueError("the breaks must all differ.")
     if labels is None:
