@@ -29,7 +29,7 @@ def factor(x: Any, levels: Iterable[Any] | None = None, labels: Any = None) -> C
                 "labels needs as many levels, as in levels=c(0, 1), labels=c('a', 'b')."
             )
         if not (values := pd.Series(np.asarray(x))).isin(levels).all():
-            raise ValueError(f"{values[~values.isin(levels)].iloc[0]} is not among the levels.")
+            raise ValueError(f"{values.loc[~values.isin(levels)].iloc[0]} is not among the levels.")
         x = values.map(dict(zip(levels, labels, strict=True))).to_numpy()
         levels = dict.fromkeys(labels)
     category = x if isinstance(x, Category) else Category(x)
