@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxlogit.errors import ConvergenceError, DataError, DataWarning, SeparationError
 from jaxlogit.runtime import forks
-from jaxlogit.storage import migration
-
-__version__ = "0.1.0"
+from jaxlogit.storage import migration, registry
+from jaxlogit.version import __version__ as __version__
 
 migration.install()
 forks.watch_forks()
@@ -30,11 +29,12 @@ _HOMES = {
     "fit": "api.fit",
     "fit_many": "api.fit_many",
     "fit_path": "api.fit_path",
-    "load": "storage.saving",
+    "load": "api.result",
     "odds_ratio_table": "api.table",
     "pool": "api.pool",
     "read_table": "files.reading",
 }
+registry.look_for_results_in([f"{__name__}.{home}" for home in _HOMES.values()])
 _MODULES = {
     "closed_form": "derivatives.closed_form",
     "core": "core",
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from jaxlogit.api.fit_many import fit_many
     from jaxlogit.api.fit_path import fit_path
     from jaxlogit.api.pool import pool
-    from jaxlogit.api.result import Fit
+    from jaxlogit.api.result import Fit, load
     from jaxlogit.api.statistic import bootstrap
     from jaxlogit.api.table import odds_ratio_table
     from jaxlogit.api.tools import check_derivatives, evaluate
@@ -62,7 +62,6 @@ if TYPE_CHECKING:
     from jaxlogit.derivatives import closed_form
     from jaxlogit.files.parquet import ParquetFiles
     from jaxlogit.files.reading import read_table
-    from jaxlogit.storage.saving import load
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> Any:

@@ -203,7 +203,7 @@ def test_code_cannot_be_disguised(disguise):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "newer"),
+        (lambda d: d.update(version=d["version"] + 1), "newer"),
         (lambda d: d["model"].update(later=1), "newer"),
         (lambda d: d["model"]["design"].update(type="later"), "newer"),
         (lambda d: d["model"]["family"].update(loss="later"), "newer"),

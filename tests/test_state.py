@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -164,3 +165,12 @@ for job in (fit.bootstrap, fit.predict_proba, fit.lr_tests, lambda: jl.fit([1, 2
     child.start(); child.join(20); print(child.exitcode)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["1"] * 4 and done.stderr.count("get_context('spawn')") == 4
+
+
+def test_nothing_that_is_stored_is_the_solvers(tmp_path):
+    X = np.random.default_rng(0).normal(size=(189, 400))
+    wide = jl.fit(X, BIRTHS.low, penalty=jl.L2(0.1))
+    wide.save(tmp_path / "model.json")
+    mixed = jl.fit("low ~ age + (1 | ftv)", BIRTHS)
+    stored = pickle.dumps((wide, mixed.bootstrap(2))) + (tmp_path / "model.json").read_bytes()
+    assert not re.findall(rb"solved|problem|hessian|newton|basis|scaling|as_wide|method", stored)

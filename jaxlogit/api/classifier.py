@@ -14,11 +14,9 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block, Dataset, Outcome
 from jaxlogit.data.matrices import ArrayDesign, as_matrix
 from jaxlogit.errors import DataError
-from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import hessian_free
+from jaxlogit.families.lookup import family_of, require_simple
 from jaxlogit.fitting.divergence import diverging
-from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.runtime.precision import in_float64
 
@@ -52,6 +50,7 @@ def attempt(
     outcome = Outcome("y", tuple(range(task.n_classes)), multiclass)
     dataset = Dataset(ArrayDesign(task.X.shape[1], task.intercept), outcome, (block,), len(task.y))
 
+    require_simple(task.loss)
     family = family_of(task.loss)
     if is_logistic(task.loss):
         family = family_of("softmax" if multiclass else "logistic")
@@ -64,16 +63,17 @@ def attempt(
     model = specify(dataset, family, penalty)
     options.check_solver(Solver(method), model, dataset)
     solver, start = Solver(method, None, max_steps, tol), None if init is None else flatten(init)
-    solved = hessian_free.solve(model, dataset.blocks, solver, start, is_final=True)
-    solved = solved or solve(set_up(model, dataset.blocks), solver, start)
+    solved = solve_model(model, dataset.blocks, solver, start, will_refit=False)
 
-    coef = model.by_predictor(solved.coef).T.copy()
+    coef = model.layout.by_predictor(solved.coef).T.copy()
     if multiclass:
         # A shift of all classes changes no probability, but it would change an L1 penalty.
         shiftable = model.unpenalised | (task.l1_ratio == 0)
         coef[shiftable] -= coef[shiftable].mean(axis=1, keepdims=True)
-    moves = np.zeros(model.size, bool) if solved.cone is None else diverging(model, solved.cone)
-    unbounded = np.asarray(model.by_predictor(moves).any(axis=0))
+    moves = (
+        np.zeros(model.size, bool) if solved.evidence is None else diverging(model, solved.evidence)
+    )
+    unbounded = np.asarray(model.layout.by_predictor(moves).any(axis=0))
     return Attempt(coef, solved.status, int(solved.end.n_steps), unbounded, solved.problem.aliased)
 
 

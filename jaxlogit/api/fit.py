@@ -1,34 +1,19 @@
 """`fit`: from a formula or arrays to a `Fit`."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxlogit.api import options
 from jaxlogit.api.result import Fit
 from jaxlogit.api.structure import Likelihood
 from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import Shrinkage
-from jaxlogit.core.status import Status
-from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
-from jaxlogit.data.suspects import cause_of_separation, separating_values
-from jaxlogit.errors import ConvergenceError, DataError, SeparationError, warn
-from jaxlogit.families.joint import Joint
-from jaxlogit.fitting import hessian_free
-from jaxlogit.fitting.divergence import diverging
-from jaxlogit.fitting.joint import JointProblem, set_up_any
-from jaxlogit.fitting.limits import Recession
-from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.covariance.kinds import covariance_kind
-from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -122,75 +107,6 @@ def fit(
     options.check_solver(method, specified, dataset)
     if devices is not None:
         options.check_devices(devices, specified, dataset)
-    start = options.initial_coef(init, specified, dataset)
-    blocks = single_trials(dataset.blocks)
-    solved = None if devices else hessian_free.solve(specified, blocks, method, start)
-    solved = solved or solve(set_up_any(specified, blocks), method, start, devices=devices)
-    return finish(dataset, solved, kind)
-
-
-def finish(dataset: Dataset, solved: Solved, cov_kind: str | None) -> Fit:
-    require_estimate(dataset, solved)
-    model, aliased = solved.problem.model, solved.problem.aliased
-    if aliased.any():
-        names = list(itertools.compress(model.design.names, aliased))
-        warn(f"Redundant given the columns before them, and so reported as NaN: {listing(names)}.")
-    problem, figures = solved.problem, {}
-    if isinstance(problem, JointProblem):
-        (units,), at = problem.objective.blocks, (solved.theta, solved.coef, problem.basis.mixing)
-        figures = problem.family.figures(units, *at, dataset)
-    return Fit(Fitted(model, Estimate.of(solved, dataset, cov_kind), dataset, solved, figures))
-
-
-def require_estimate(dataset: Dataset, solved: Solved) -> None:
-    model = solved.problem.model
-    if solved.cone is not None:
-        terms = list(
-            itertools.compress(model.labels, model.reported(diverging(model, solved.cone) * 1.0))
-        )
-        if isinstance(solved.cone, Recession):
-            raise _without_limit(model, solved.cone, terms, separating_values(dataset, terms))
-        remedy = cause_of_separation(dataset, terms) or separating_values(dataset, terms) + (
-            "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
-        )
-        raise SeparationError(
-            f"The data are separated: some rows' outcomes are predicted perfectly, so there is no "
-            f"finite estimate for {listing(terms, limit=12)}. {remedy}",
-            terms,
-        )
-    if solved.status == Status.NOT_FINITE and model.family.layout and not solved.end.n_steps:
-        raise ConvergenceError(
-            "The loss or its derivatives are NaN or infinite at the start. Check that it is finite "
-            "for every row's outcome, and check any init= and fixed=: thresholds must be in order."
-        )
-    if solved.status != Status.CONVERGED:
-        raise ConvergenceError(
-            f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
-        )
-
-
-def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str) -> Exception:
-    is_main = model.is_effect | np.isin(model.labels, ["Intercept"])
-    is_own = isinstance(model.family, Joint) and model.family.structure.parameters
-    endless = (
-        f"loss keeps falling as {listing(terms, limit=12)} {'grow' if terms[1:] else 'grows'} "
-        "without end, so there is no finite estimate."
-    )
-    if terms and is_own and not np.isin(model.labels, terms)[is_main].any():
-        return SeparationError(
-            f"The {endless} "
-            "A simpler model may fit as well: leave it out, hold it with fixed=, or bound it.",
-            terms,
-        )
-    if terms:
-        return SeparationError(
-            f"The data are separated: the {endless} "
-            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or "
-            "bounds.",
-            terms,
-        )
-    names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]
-    return DataError(
-        f"The data cannot tell apart the values of {listing(names)}: "
-        "they can change with no change in the loss. Leave one out, or hold it with fixed=."
-    )
+    start = options.initial_coef(init, specified)
+    solved = solve_model(specified, single_trials(dataset.blocks), method, start, devices)
+    return Fit(Fitted.checked(solved, dataset, kind))

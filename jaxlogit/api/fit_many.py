@@ -1,7 +1,7 @@
 """`fit_many`: thousands of separate fits in one call."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
+from jaxlogit.api.structure import Likelihood
 from jaxlogit.checks import require_level
 from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
@@ -17,7 +18,8 @@ from jaxlogit.data.chunks import require_dense, take, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, warn
-from jaxlogit.families.lookup import family_of
+from jaxlogit.families.lookup import require_simple
+from jaxlogit.fitting.method import is_too_wide
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import wald
 from jaxlogit.inference.resamples.plans import count_endings
@@ -30,7 +32,7 @@ from jaxlogit.storage import Stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fits(Stored):
+class Fits(Stored, tag="fits"):
     """A row for each fit. Separated and rank-deficient ones are marked as in a bootstrap."""
 
     coef: pd.DataFrame
@@ -103,6 +105,7 @@ def fit_many(
     loss: Any = "logistic",
     penalty: Any = None,
     intercept: bool = True,
+    fixed: Mapping[str, float] | None = None,
     event: Any = None,
     reference: Any = None,
     trials: Any = None,
@@ -123,21 +126,21 @@ def fit_many(
     white    1.75
     Name: smoke, dtype: float64
     """
-    family = family_of(loss)
-    labels = {
-        "intercept": intercept,
-        "event": event,
-        "reference": reference,
-        "multiclass": not family.has_event,
-    }
+    require_simple(loss)
+    likelihood = Likelihood(loss, fixed=fixed)
+    labels = {"intercept": intercept, "event": event, "reference": reference}
+    labels |= likelihood.reading(sparse=False, random=False)
     per_row = {"trials": trials, "offset": offset, "freq_weights": freq_weights}
     if by is None:
         dataset, index, members = _stacked(model, data, labels, per_row)
     else:
         dataset, index, members = _grouped(model, data, by, labels | per_row)
-    specified = specify(dataset, family, penalty)
-    if specified.is_wide:
+    specified = specify(dataset, likelihood.family(dataset), penalty)
+    if is_too_wide(specified):
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
+
+    if specified.is_firth and not specified.family.is_likelihood:
+        raise DataError("Firth's penalty needs cov='model' with this loss. Call jl.fit for each.")
 
     columns = specified.index
     coef, se, df = np.empty((3, len(index), len(columns)))
@@ -151,11 +154,10 @@ def fit_many(
         warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
     errors = None if specified.is_shrunk else pd.DataFrame(se, index, columns)
     names = Labels(specified)
-    is_slope = specified.by_reported(np.arange(specified.width) >= specified.intercept)
-    is_slope &= [not names.is_basis(key) for key in columns]
+    is_slope = specified.is_effect & [not names.is_basis(key) for key in columns]
     tables = pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors
     df = np.inf if np.isinf(df).all() else df
-    return Fits(*tables, df, is_slope & family.has_odds, specified.is_firth)
+    return Fits(*tables, df, is_slope & specified.family.has_odds, specified.is_firth)
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:
@@ -190,8 +192,10 @@ def _stacked(X: Any, y: Any, labels: dict, per_row: dict) -> tuple[Dataset, pd.I
     )
     dataset = replace(dataset, design=arrays.ArrayDesign(X.shape[-1], labels["intercept"], names))
     block: Block = next(iter(dataset.blocks))
-    rest = (None if part is None else part.reshape(shape) for part in block[1:])
-    stack = Block._make([np.broadcast_to(X, (*shape, X.shape[-1])), *rest])
+    stack = Block._make(
+        None if part is None else part.reshape(shape) for part in block._replace(X=None)
+    )
+    stack = stack._replace(X=np.broadcast_to(X, (*shape, X.shape[-1])))
 
     def members() -> Iterator:
         for numbers in _in_batches(np.arange(shape[0]), shape[1] * len(dataset.design.names)):

@@ -1,5 +1,6 @@
 """A whole path of penalties, and the choice among them by cross-validation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,32 +8,34 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api import options
-from jaxlogit.api.fit import finish, require_estimate
 from jaxlogit.api.result import Fit
+from jaxlogit.api.structure import Likelihood
 from jaxlogit.checks import require_choice, require_count, require_fraction
-from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import L1, L2, ElasticNet
-from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import require_in_memory, single_trials, split_trials, take, weights_of
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import require_in_memory, single_trials, weights_of
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation import scores
-from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import folds, hessian_free, path
+from jaxlogit.evaluation import folds
+from jaxlogit.evaluation.cross_validation import best_alphas, fold_score, held_out_weights
+from jaxlogit.families.lookup import require_simple
+from jaxlogit.fitting import path
+from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.problem import Problem, set_up
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import Solved, solve, solve_mild_ridge
 from jaxlogit.fitting.specification import per_column, specify
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.precision import in_float64
-from jaxlogit.runtime.threads import batches, in_threads
+from jaxlogit.runtime.threads import in_threads
 from jaxlogit.storage import Stored
 
 SCORES = ("log_loss", "accuracy", "auc", "brier")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Path(Stored):
+class Path(Stored, tag="path"):
     """The result of `jl.fit_path`. Its tables have a row for each alpha, the largest first."""
 
     coef: pd.DataFrame
@@ -71,6 +74,7 @@ def fit_path(
     seed: int = 0,
     loss: Any = "logistic",
     intercept: bool = True,
+    fixed: Mapping[str, float] | None = None,
     event: Any = None,
     reference: Any = None,
     trials: Any = None,
@@ -100,14 +104,12 @@ def fit_path(
     require_count(seed, "seed", least=0)
     if cv is None and (groups is not None or (score, rule, seed) != ("log_loss", "best", 0)):
         raise DataError("groups, score, rule and seed are for cross-validation, but cv is None.")
-    family = family_of(loss)
-    if not family.has_event and score == "auc":
-        raise DataError("AUC is for a binary outcome. Use log_loss, accuracy or brier.")
+    require_simple(loss)
+    likelihood = Likelihood(loss, fixed=fixed)
     dataset = prepare(
         model,
         data,
         intercept=intercept,
-        multiclass=not family.has_event,
         event=event,
         reference=reference,
         trials=trials,
@@ -115,10 +117,17 @@ def fit_path(
         freq_weights=freq_weights,
         sampling_weights=sampling_weights,
         cluster=cluster,
-        needs={"may_be_sparse": True},
         also_required=[value for value in (groups, cv) if isinstance(value, str)],
+        **likelihood.reading(sparse=True, random=False),
     )
     require_in_memory(dataset, "fit_path")
+    family = likelihood.family(dataset)
+    if dataset.outcome.is_number and score in ("accuracy", "auc"):
+        raise DataError(
+            f"{score} is for classes, and this outcome is a number. Use log_loss or brier."
+        )
+    if not family.has_event and score == "auc":
+        raise DataError("AUC is for a binary outcome. Use log_loss, accuracy or brier.")
     factors = per_column(factors, dataset, "factors")
     if not factors.any():
         raise DataError("No term is penalised, so there is no path. Use jl.fit.")
@@ -137,13 +146,13 @@ def fit_path(
         null = null.coef
     largest = path.largest_alpha(problem, null)
     alphas = _alphas(alphas, min_ratio, largest / max(l1_ratio, 1e-3), problem)
-    held_out = None if cv is None else _held_out(dataset, cv, groups, seed)
+    held_out = None if cv is None else held_out_weights(dataset, cv, groups, seed)
     n_fits = len(alphas) * (1 if held_out is None else 1 + len(held_out))
     require_memory(24.0 * n_fits * null.size, "this path", "Ask for fewer alphas.")
 
     # If the weakest ridge can do without Hessians, so can the others.
     weakest = replace(specified, penalty=penalty(alphas[-1]))
-    pilot = hessian_free.solve(weakest, blocks, Solver())
+    pilot = solve_mild_ridge(weakest, blocks)
     problem = set_up(weakest, blocks) if pilot is None else pilot.problem
     training = weights_of(problem.block)[None]
     if held_out is not None:
@@ -151,16 +160,16 @@ def fit_path(
     coefs = path.follow(problem, alphas / alphas[-1], training, null)
 
     index = pd.Index(alphas, name="alpha")
-    in_use = np.count_nonzero(specified.by_predictor(coefs[:, 0]), axis=1) > 0
+    in_use = np.count_nonzero(specified.layout.by_predictor(coefs[:, 0]), axis=1) > 0
     table = pd.DataFrame({"n_nonzero": in_use[:, int(specified.intercept) :].sum(axis=1)}, index)
     alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:
         scored = in_threads(
-            lambda k: _score(score, problem, coefs[:, 1 + k], held_out[k]), range(len(held_out))
+            lambda k: fold_score(score, problem, coefs[:, 1 + k], held_out[k]), range(len(held_out))
         )
         by_fold = pd.DataFrame(np.column_stack(list(scored)), index)
         table["mean"], table["se"] = mean, se = folds.pooled(by_fold.to_numpy(), held_out.sum(1))
-        best, one_se = _choose(alphas, -mean if score in ("accuracy", "auc") else mean, se)
+        best, one_se = best_alphas(alphas, -mean if score in ("accuracy", "auc") else mean, se)
         alpha = best if rule == "best" else one_se
 
     alike = bool(np.all(factors[int(specified.intercept) :] == 1))
@@ -168,13 +177,11 @@ def fit_path(
     start = coefs[np.argmax(alphas == alpha), 0]
     if groups is not None:
         dataset = _clustered(dataset, groups)
-    chosen = replace(chosen, as_wide=problem.model.as_wide)
-    fit = finish(dataset, solve(replace(problem, model=chosen), init=start), None)
-    fitted = fit._fitted
+    fitted = Fitted.checked(solve(replace(problem, model=chosen), init=start), dataset, None)
     coef = pd.DataFrame(
         fitted.model.reported(coefs[:, 0]) + fitted.nan_if_aliased, index, fitted.model.index
     )
-    return Path(coef, table, by_fold, score, best, one_se, alpha, fit)
+    return Path(coef, table, by_fold, score, best, one_se, alpha, Fit(fitted))
 
 
 def _clustered(dataset: Dataset, groups: Any) -> Dataset:
@@ -187,17 +194,11 @@ def _clustered(dataset: Dataset, groups: Any) -> Dataset:
     return replace(dataset, blocks=blocks, n_clusters=len(distinct))
 
 
-def _choose(alphas: np.ndarray, cost: np.ndarray, se: np.ndarray) -> tuple[float, float]:
-    """The best alpha, and the largest within one standard error of it."""
-    best = np.argmin(cost)
-    return float(alphas[best]), float(alphas[cost <= cost[best] + se[best]].max())
-
-
 def _alphas(alphas: Any, min_ratio: float | None, largest: float, problem: Problem) -> np.ndarray:
     if np.ndim(alphas) == 0:
         require_count(alphas, "alphas")
         if min_ratio is None:
-            min_ratio = 0.01 if problem.n_rows <= len(problem.scale) else 1e-4
+            min_ratio = 0.01 if problem.n_rows <= problem.model.width else 1e-4
         require_fraction(min_ratio, "min_ratio")
         if not largest > 1e-300:
             raise DataError(
@@ -210,62 +211,3 @@ def _alphas(alphas: Any, min_ratio: float | None, largest: float, problem: Probl
     if min_ratio is not None or not (numeric and np.all(np.isfinite(alphas) & (alphas > 0))):
         raise DataError("A list of alphas must hold positive numbers, and takes no min_ratio.")
     return np.unique(alphas.astype(float))[::-1]
-
-
-def _held_out(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.ndarray:
-    """The weight of each single-trial row in each fold."""
-    block: Block = next(iter(dataset.blocks))
-    rows, source, trials = split_trials(block)
-
-    def codes(values: Any, role: str) -> np.ndarray:
-        column = column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
-        return pd.factorize(column, sort=True)[0][source]
-
-    if isinstance(cv, str) or np.ndim(cv):
-        if groups is not None:
-            raise DataError("cv already gives each row its fold, so leave out groups.")
-        held_out = folds.from_labels(codes(cv, "cv"), weights_of(rows))
-    else:
-        require_count(cv, "cv", least=2)
-        together = rows.cluster if groups is None else codes(groups, "groups")
-        counts = weights_of(rows) if dataset.weight_kind == "frequency" else trials
-        generator = np.random.default_rng(seed)
-        if together is None:
-            held_out = folds.stratified(rows, counts, cv, generator)
-        else:
-            held_out = folds.grouped(rows, together, cv, generator)
-    for left in weights_of(rows) - held_out:
-        present = np.bincount(
-            rows.y.astype(int), left > 1e-9 * weights_of(rows), len(dataset.outcome.labels)
-        )
-        if not present.all():
-            label = dataset.outcome.labels[int(present.argmin())]
-            raise DataError(
-                f"One fold holds every row with the outcome {label!r}, so the other folds "
-                "cannot be fitted."
-            )
-    return held_out
-
-
-def _score(name: str, problem: Problem, coefs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    model, rows = problem.model, take(problem.block._replace(weights=weights), weights > 0)
-    seen = np.arange(model.family.n_outcomes)[:, None] == rows.y
-
-    def of_batch(some: slice) -> np.ndarray:
-        log_p = model.family.log_chances(model.predictors(rows.X, coefs[some], rows.offset))
-        if name == "log_loss":  # from logarithms, so that a confident mistake costs a finite amount
-            by_row = -np.where(seen, log_p, 0).sum(axis=1)
-        elif model.family.has_event:
-            return getattr(scores, name)(rows.y, np.exp(log_p[:, 1]), rows.weights)
-        elif name == "brier":
-            by_row = np.sum((np.exp(log_p) - seen) ** 2, axis=1)
-        else:
-            by_row = log_p.argmax(axis=1) == rows.y
-        return np.average(by_row, axis=1, weights=rows.weights)
-
-    values = np.concatenate(list(map(of_batch, batches(len(coefs), 64.0 * seen.size))))
-    if np.isnan(values).any():
-        raise DataError(
-            f"A fold has one outcome only, so it has no {name}. Use fewer folds, or log_loss."
-        )
-    return values

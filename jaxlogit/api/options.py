@@ -15,6 +15,7 @@ from jaxlogit.core.drivers import Solver
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import require_dense
 from jaxlogit.errors import DataError
+from jaxlogit.fitting.method import is_too_wide
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.specification import require_shared
 from jaxlogit.names import listing, position
@@ -59,7 +60,7 @@ def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
     if reason := solver.why_not(model.has_l1, model.is_firth):
         raise DataError(reason)
     if not solver.is_newton:
-        require_shared(model, "An optax solver")
+        require_shared(model.family, "An optax solver")
         require_dense(dataset, "An optax solver")
 
 
@@ -68,18 +69,17 @@ def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
     known = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and known and len(set(listed)) == len(listed)):
         raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
-    require_shared(model, "Sharing rows between devices")
+    require_shared(model.family, "Sharing rows between devices")
     require_dense(dataset, "Sharing rows between devices")
-    if model.is_wide:
+    if is_too_wide(model):
         raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
 
 
-def initial_coef(init: Any, model: Model, dataset: Dataset) -> np.ndarray | None:
-    """From the shape of `Fit.coef`. NaN, as for a redundant column, starts at zero."""
+def initial_coef(init: Any, model: Model) -> np.ndarray | None:
+    """From the shape of `Fit.coef`. NaN, as for a redundant column, takes the usual start."""
     if init is None:
         return None
-    layout = model.family.layout
-    names = dataset.design.names if layout is None else layout.names
+    names = model.layout.names[: model.family.coef_shape[0]]
     if isinstance(init, Mapping | pd.Series | pd.DataFrame) and not isinstance(
         getattr(init, "index", None), pd.RangeIndex
     ):
@@ -93,9 +93,9 @@ def initial_coef(init: Any, model: Model, dataset: Dataset) -> np.ndarray | None
         raise DataError(f"init must be made of numbers, not {init!r}.") from error
     if model.family.anchored.any() and coef.shape == (len(names), len(model.family.reporting)):
         coef = np.column_stack([np.zeros(len(names)), coef])
-    if coef.shape != model.family.coef_shape(len(names)) or np.isinf(coef).any():
+    if coef.shape != model.family.coef_shape or np.isinf(coef).any():
         raise DataError(
             f"init must be finite and shaped like the coefficients, with a value for each of "
             f"{listing(names)}. It has shape {coef.shape}."
         )
-    return flatten(np.nan_to_num(coef)) if layout is None else coef
+    return flatten(np.nan_to_num(coef) if coef.ndim == 2 else coef)

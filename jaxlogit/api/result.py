@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api import diagnostics
 from jaxlogit.api.bootstrap import Bootstrap
+from jaxlogit.api.diagnostics import Influence
 from jaxlogit.api.effects import Effects
-from jaxlogit.checks import require_level
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation import optimism as validation
-from jaxlogit.inference import prediction, wald, wald_tests
-from jaxlogit.inference.effects.estimands import Estimand, Linear, linearised, row_shares
-from jaxlogit.inference.effects.row_means import with_sampled_rows
-from jaxlogit.inference.effects.scales import labels
-from jaxlogit.inference.likelihood import ratio_tests as likelihood
+from jaxlogit.evaluation import optimism
+from jaxlogit.inference import prediction, wald_tests
+from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.influence import row_influence
+from jaxlogit.inference.likelihood import deviance, nesting, ratio_tests
+from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.resamples import plans
 from jaxlogit.reports.report import Report
 from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
+from jaxlogit.storage import saving
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Effects):
+class Fit(Effects, tag="fit"):
     """The immutable result of `jl.fit`."""
 
     @property
@@ -55,12 +55,7 @@ class Fit(Effects):
     @in_float64
     def p_values(self) -> Any:
         """By Wald's test or, with Firth's penalty, by the penalised likelihood ratio."""
-        fitted = self._fitted
-        if fitted.model.is_firth:
-            return fitted.labelled(likelihood.coefficient_tests(fitted), "p")
-        p = wald.p_values(fitted.coef, fitted.se, fitted.df)
-        at_zero = (fitted.model.bounds[:, 0] < 0) & (fitted.model.bounds[:, 1] > 0)
-        return fitted.labelled(np.where(at_zero, p, np.nan), "p")  # compare() tests a bound
+        return self._fitted.labelled(coefficient_p_values(self._fitted), "p")
 
     @property
     def n_rows(self) -> int:
@@ -85,27 +80,25 @@ class Fit(Effects):
     @property
     def loglik(self) -> float:
         """The log-likelihood at the estimate, without any penalty."""
-        return self._grouping[1] - self._summed_loss("log-likelihood")
+        return deviance.loglik(self._fitted)
 
     @property
     def deviance(self) -> float:
-        return 2 * (self._summed_loss("deviance") - self._grouping[0])
+        return deviance.deviance(self._fitted)
 
     @property
     @in_float64
     def null_deviance(self) -> float:
-        likelihood.require_likelihood(self._fitted, "deviance")
-        return 2 * (likelihood.null_loss(self._fitted) - self._grouping[0])
+        return deviance.null_deviance(self._fitted)
 
     @property
     def aic(self) -> float:
-        return self._criterion("AIC", 2)
+        return deviance.criterion(self._fitted, "AIC")
 
     @property
     def bic(self) -> float:
-        return self._criterion("BIC", np.log(self._grouping[2]))
+        return deviance.criterion(self._fitted, "BIC")
 
-    @in_float64
     def conf_int(
         self, method: str | None = None, level: float = 0.95, *, terms: Any = None
     ) -> pd.DataFrame:
@@ -113,23 +106,7 @@ class Fit(Effects):
 
         The default is the profile for a Firth fit and for a bounded parameter, and otherwise Wald.
         """
-        fitted, bounds = self._fitted, self._fitted.model.bounds
-        if method not in (None, "wald", "profile"):
-            raise DataError(
-                f"method must be 'wald' or 'profile', not {method!r}. "
-                "Percentile, basic and BCa intervals come from fit.bootstrap()."
-            )
-        require_level(level)
-        chosen, limits = fitted.chosen(terms), bounds * np.nan
-        profiled = chosen & (likelihood.profiled(fitted) if method is None else method == "profile")
-        if (chosen & ~profiled).any():
-            limits = np.clip(
-                wald.limits(fitted.coef, fitted.se, fitted.df, level), *bounds.T[..., None]
-            )
-        if profiled.any():
-            limits[profiled] = likelihood.profile_intervals(fitted, level, profiled, method is None)
-        table = pd.DataFrame(limits, fitted.model.index, pd.Index(["lower", "upper"]))
-        return table if terms is None else table.loc[chosen]
+        return self._limits(method, level, terms)
 
     @property
     def random_effects(self) -> pd.DataFrame:
@@ -141,6 +118,7 @@ class Fit(Effects):
         """The intraclass correlation: the random effects' share of the latent variance."""
         return prediction.intraclass_correlation(self._fitted)
 
+    @in_float64
     def summary(
         self,
         method: str | None = None,
@@ -154,7 +132,7 @@ class Fit(Effects):
 
         `labels` renames columns, terms and levels. `terms` chooses and orders the rows.
         """
-        return summarise(self, method, level, per, labels=labels, terms=terms)
+        return summarise(self._fitted, method, level, per, labels, terms)
 
     @in_float64
     def predict_proba(
@@ -214,7 +192,7 @@ class Fit(Effects):
         cluster: Any = None,
         batch_size: int | None = None,
         devices: Sequence[Any] | None = None,
-    ) -> Bootstrap:
+    ) -> Bootstrap["Fit"]:
         """Refit `n_resamples` resamples (2000 by default), each to 1e-4 standard errors.
 
         indices: your own resamples, as positions among the fitted rows (resamples × rows).
@@ -236,7 +214,7 @@ class Fit(Effects):
     @in_float64
     def lr_tests(self) -> pd.DataFrame:
         """A likelihood-ratio test for each term that no interaction contains, as R's drop1."""
-        return likelihood.term_tests(self._fitted)
+        return ratio_tests.term_tests(self._fitted)
 
     @in_float64
     def wald_tests(self) -> pd.DataFrame:
@@ -258,32 +236,31 @@ class Fit(Effects):
     @in_float64
     def parallel_tests(self) -> pd.DataFrame:
         """For each term of an ordinal model, the likelihood-ratio test that one slope serves."""
-        return likelihood.parallel_tests(self._fitted)
+        return ratio_tests.parallel_tests(self._fitted)
 
     @in_float64
     def compare(self, other: "Fit") -> pd.Series:
         """The likelihood-ratio test between this fit and a nested one, on the same rows."""
         if not isinstance(other, Fit):
             raise DataError(f"compare() needs another fit, not a {type(other).__name__}.")
-        return likelihood.compare(self._fitted, other._fitted)
+        return nesting.compare(self._fitted, other._fitted)
 
     @in_float64
-    def influence(self, *, leave_one_out: bool = False) -> diagnostics.Influence:
+    def influence(self, *, leave_one_out: bool = False) -> Influence:
         """Leverage, residuals, Cook's distance, and each row's effect on each coefficient."""
-        return diagnostics.row_influence(self._fitted, leave_one_out)
+        return Influence(*row_influence(self._fitted, leave_one_out))
 
     @in_float64
     def validate(
         self, n_resamples: int = 500, *, seed: int = 0, strata: Any = None
     ) -> pd.DataFrame:
         """AUC, Brier score and calibration slope, corrected for optimism by the bootstrap."""
-        return validation.validate(self._fitted, n_resamples, seed, strata)
+        return optimism.validate(self._fitted, n_resamples, seed, strata)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, without any of its rows. `jl.load` reads it."""
-        from jaxlogit.storage.saving import save
-
-        save(self, path)
+        self.summary()  # leaves in the cache whatever it needs from the rows
+        saving.save(self._fitted, path)
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -291,42 +268,17 @@ class Fit(Effects):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _infer(
-        self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
-    ) -> pd.DataFrame:
-        fitted, estimate = self._fitted, self._fitted.estimate
-        rows = estimand.functionals if isinstance(estimand, Linear) else None
-        if method not in (None, "wald") and (method != "profile" or rows is None):
-            raise DataError(
-                f"A fit gives 'wald' intervals here, not {method!r}. A linear contrast has a "
-                "'profile' too, and the others need fit.bootstrap()."
-            )
-        require_level(level)
-        value, slopes, by_row = linearised(estimand, estimate.coef, rows_vary)
-        se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
-        if by_row is not None:
-            se, df = with_sampled_rows(
-                se, df, by_row, row_shares(estimand), fitted.dataset("This mean")
-            )
-        # What rests only on parameters at their bounds is not known exactly: it has no Wald error.
-        on_bound = fitted.is_held & np.isnan(fitted.model.fixed)
-        is_blank = np.isnan(df) | (se == 0) & slopes[:, on_bound].any(axis=1)
-        table = wald.figures(value, np.where(is_blank, np.nan, se), df, level)
-        table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
-        if rows is not None and likelihood.is_profiled(fitted, rows, method):
-            table |= likelihood.profile_contrasts(fitted, rows, level, method is None)
-        elif estimate.satterthwaite is not None:
-            table["df"] = df
-        return pd.DataFrame(np.column_stack([*table.values()]), columns=labels(*table), copy=False)
-
     @property
-    def _grouping(self) -> list[float]:
-        return likelihood.grouping_terms(self._fitted).tolist()
+    def _source(self) -> Source:
+        return OwnIntervals(self._fitted)
 
-    def _summed_loss(self, what: str) -> float:
-        likelihood.require_likelihood(self._fitted, what)
-        return self._fitted.estimate.mean_loss * self._fitted.estimate.total
 
-    def _criterion(self, name: str, price: float) -> float:
-        likelihood.require_plain_likelihood(self._fitted, name, robust_too=False)
-        return float(price * self._fitted.estimate.n_free - 2 * self.loglik)
+def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) -> Fit:
+    """The model that `Fit.save` wrote. It has no rows, and no code from the file is run.
+
+    loss, mean: any functions of your own that the model was fitted with.
+    """
+    fit = Fit(saving.load(path, loss, mean))
+    with saving.faults_blamed_on(path):
+        fit.summary()  # reads nearly every part, so that a fault shows now
+    return fit

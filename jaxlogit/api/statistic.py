@@ -1,7 +1,6 @@
 """`bootstrap`: resampling a whole analysis, which is any function of a table."""
 
-import itertools
-import warnings
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,25 +9,18 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.api.result import Fit
-from jaxlogit.checks import require_choice, require_count, require_level
-from jaxlogit.core.status import Status
+from jaxlogit.checks import require_choice, require_level
 from jaxlogit.data import frames
-from jaxlogit.data.blocks import Block
-from jaxlogit.data.crossed import crossed, names_columns
-from jaxlogit.data.per_row import column_values
-from jaxlogit.errors import DataError, DataWarning, SeparationError, warn
-from jaxlogit.inference.resamples import expansion, intervals, plans, schemes
+from jaxlogit.errors import DataError
+from jaxlogit.inference.resamples import intervals, plans
+from jaxlogit.inference.resamples.any_statistic import plan_of_rows, resample_statistic
+from jaxlogit.inference.resamples.intervals import limits_table
 from jaxlogit.reports.report import Report, interval, number
-from jaxlogit.runtime.precision import in_float64
-from jaxlogit.runtime.progress import progress
-from jaxlogit.runtime.threads import batches
 from jaxlogit.storage import Stored
-
-JACKKNIFE_GROUPS = 200  # more units than this are left out a group at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Resampled(Stored):
+class Resampled(Stored, tag="resampled"):
     """The result of `jl.bootstrap`. A resample with no value is NaN, counted, and left out."""
 
     estimate: pd.Series
@@ -47,11 +39,11 @@ class Resampled(Stored):
 
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """By "bca" (the default), "percentile" or "basic"."""
-        return self._table(self._interval(method, level).limits)
+        return limits_table(self._interval(method, level).limits, self.estimate.index)
 
     def monte_carlo_error(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """How much each limit of `conf_int` would vary between seeds, as a standard error."""
-        return self._table(self._interval(method, level).errors)
+        return limits_table(self._interval(method, level).errors, self.estimate.index)
 
     def summary(self, method: str | None = None, level: float = 0.95) -> Report:
         table = self.conf_int(method, level)
@@ -67,9 +59,6 @@ class Resampled(Stored):
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-    def _table(self, values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, self.estimate.index, pd.Index(["lower", "upper"]))
 
     def _interval(self, method: str | None, level: float) -> intervals.Interval:
         require_level(level)
@@ -116,111 +105,15 @@ def bootstrap(
         raise DataError("data must be one table, or one array with a row for each observation.")
     data = frames.as_pandas(data) if frames.is_frame(data) else data
     data = data if isinstance(data, pd.DataFrame | pd.Series) else np.asarray(data)
-    plan = _plan(data, n_resamples, seed, indices, kind, strata, cluster)
-    group, name = plan.group, cluster[-1] if names_columns(cluster, data) else cluster
-
-    def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
-        if kind == "bayesian":
-            return _numbers(statistic(data.copy(), weights))
-        return _numbers(statistic(_repeated(data, weights.astype(int), name)))
-
-    (whole, names), causes = under(np.ones(len(data))), []
-
-    def attempt(weights: np.ndarray) -> tuple[Any, Status]:
-        try:
-            found, own = under(weights)
-        except Exception as error:  # it ran on the whole data, so the fault is the resample's
-            causes.append(repr(error))
-            return np.nan, Status.SEPARATED if isinstance(
-                error, SeparationError
-            ) else Status.NOT_FINITE
-        if not own.equals(names):
-            # A lost level may have been the reference, which changes what the others mean.
-            if len(own) != len(names) or not names.isin(own).all():
-                causes.append("other names than those of the estimate")
-                return np.nan, Status.RANK_DEFICIENT
-            found = found[own.get_indexer(names)]
-        causes.extend(["NaN"] * (is_lost := bool(np.any(np.isnan(found) & ~np.isnan(whole)))))
-        return found, Status.NOT_FINITE if is_lost else Status.CONVERGED
-
-    unit = np.arange(len(data)) if group.unit is None else group.unit
-    part = np.random.default_rng(0).permutation(len(group.counts)) % JACKKNIFE_GROUPS
-    count, n_parts = plan.n_resamples, part.max() + 1
-    values, status = np.empty((count + n_parts, len(names))), np.empty(count + n_parts, np.int8)
-    runs = (range(count)[some] for some in batches(count, 8.0 * len(data), 2**22))
-    drawn = itertools.chain.from_iterable(map(in_float64(plan.weighting), runs))
-    left_out = (part[unit] != i for i in range(n_parts))
-    with warnings.catch_warnings(), progress(len(values), "Resampling") as advance:
-        warnings.simplefilter("ignore", DataWarning)
-        for i, weights in enumerate(itertools.chain(drawn, left_out)):
-            values[i], status[i] = attempt(weights * 1.0)
-            advance(1)
-    if lost := np.count_nonzero(status[:count]):
-        warn(
-            f"{lost:,} of {count:,} resamples have no value, and are left out. "
-            f"The first: {causes[0]}"
-        )
-    is_clustered = cluster is not None
-    shape = expansion.from_jackknife(
-        values[:count], values[count:], part, group, is_clustered, kind
-    )
-    estimate = pd.Series(whole, names, name="estimate")
-    draws = pd.DataFrame(values[:count], columns=names)
-    return Resampled(estimate, draws, status[:count], plan.scheme, shape)
+    plan = plan_of_rows(data, n_resamples, seed, indices, kind, strata, cluster)
+    function = functools.partial(_numbers_of, statistic)
+    estimate, values, status, shape = resample_statistic(function, data, plan, kind, cluster)
+    return Resampled(estimate, values, status, plan.scheme, shape)
 
 
-def _plan(
-    data: Any,
-    n_resamples: int | None,
-    seed: int,
-    indices: Any,
-    kind: str,
-    strata: Any,
-    cluster: Any,
-) -> plans.Plan:
-    n, frame = len(data), data if isinstance(data, pd.DataFrame) else None
-    if n < 2:
-        raise DataError("The bootstrap needs two rows or more.")
-    block = Block(np.arange(n)[:, None] * 1.0, np.zeros(n))
-    if indices is not None:
-        plans.require_only_indices(n_resamples, seed, kind, strata, cluster)
-        return plans.given(block, indices)
-    count = 2000 if n_resamples is None else n_resamples
-    require_count(count, "n_resamples")
-    require_count(seed, "seed", least=0)
-    require_choice(kind, "kind", ("cases", "bayesian"))
-
-    def labels(values: Any, role: str) -> np.ndarray | None:
-        values = crossed(values, frame, role) if names_columns(values, frame) else values
-        return None if values is None else column_values(values, frame, n, role)
-
-    group = schemes.population(block, False, labels(strata, "strata"), labels(cluster, "cluster"))
-    if group.strata is not None and np.bincount(group.strata).min() < 2:
-        raise DataError("A stratum with one cluster or row never varies. Merge it with another.")
-    draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
-    return plans.Plan(group, draw(group, seed), count, plans.scheme_name(kind, strata, cluster))
-
-
-def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:
-    rows = np.repeat(np.arange(len(data)), counts)
-    if isinstance(data, np.ndarray):
-        return data[rows]
-    drawn = data.take(rows)
-    drawn.index = pd.RangeIndex(len(rows))
-    if isinstance(cluster, str) and counts.max() > 1:
-        copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-        labels = drawn[cluster]
-        if labels.dtype.kind in "iuf":
-            drawn[cluster] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
-        else:
-            drawn[cluster] = labels.astype(str) + np.where(
-                copy, np.char.mod(" (copy %d)", copy), ""
-            )
-    return drawn
-
-
-def _numbers(value: Any) -> tuple[np.ndarray, pd.Index]:
-    """What a statistic gave, and its names."""
+def _numbers_of(statistic: Callable, *arguments: Any) -> tuple[np.ndarray, pd.Index]:
+    """What a statistic gives, and its names."""
+    value = statistic(*arguments)
     if isinstance(value, Fit):
         return value._fitted.coef, value._fitted.model.index
     try:

@@ -1,23 +1,21 @@
 """From the options that shape a likelihood to the rows that it needs, and then to its family."""
 
 import inspect
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxlogit.checks import require_count
+from jaxlogit.checks import as_number, require_count
 from jaxlogit.core.parameters import Parameter
-from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import require_dense, single_trials, weights_of
-from jaxlogit.data.further import MultiPredictorDesign, main_design
-from jaxlogit.data.groups import require_nested
+from jaxlogit.data.further import further_of
+from jaxlogit.data.sets import Sets, require_nested
 from jaxlogit.errors import DataError
 from jaxlogit.families import lookup
-from jaxlogit.families.family import Family
-from jaxlogit.families.joint import Sets, Structure, group_numbers
+from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.mixed import MOST_EFFECTS
 from jaxlogit.names import listing, nearest
 
@@ -76,12 +74,11 @@ class Likelihood:
         except ValueError:
             pass  # it has no signature, and tracing will tell
 
-    def reading(self, sparse: bool) -> dict[str, Any]:
-        """The keywords of `prepare`. `sparse` says whether the other options allow a sparse X."""
+    def reading(self, sparse: bool, random: bool = True) -> dict[str, Any]:
+        """The keywords of `prepare`, given whether a sparse X and random effects are allowed."""
         name = lookup.name_of(self.loss)
-        is_plain = name in (*lookup.BINARY, "softmax") and not self.fixed
-        is_ordinal = name in lookup.ORDINAL
         further = {k: v if isinstance(v, str) else None for k, v in (self.parameters or {}).items()}
+        is_ordinal = name in lookup.ORDINAL
         return {
             "multiclass": is_ordinal or name == "softmax",
             "within": self.within,
@@ -91,65 +88,54 @@ class Likelihood:
                 "may_be_number": name in (None, "poisson"),
                 "takes_trials": lookup.takes_trials(self.loss),
                 "further": tuple(further.items()),
-                "may_be_random": name in lookup.BINARY,
-                "may_be_sparse": sparse and is_plain,
+                "may_be_random": random and name in lookup.BINARY,
+                "may_be_sparse": sparse and not (is_ordinal or further) and self.within is None,
             },
         }
 
     def family(self, dataset: Dataset) -> Family:
-        return lookup.structured_family(
-            self.loss, self.mean, dataset.outcome, self._structure(dataset)
+        name, further, within = (
+            lookup.name_of(self.loss),
+            further_of(dataset.design),
+            dataset.within,
         )
-
-    def _structure(self, dataset: Dataset) -> Structure | None:
-        name, takes_trials = lookup.name_of(self.loss), lookup.takes_trials(self.loss)
-        design, within, is_ordinal = dataset.design, dataset.within, name in lookup.ORDINAL
-        further = design.further if isinstance(design, MultiPredictorDesign) else ()
         effects = len(further[0].names) if further and not self.parameters else 0
         if self.nodes is not None:
             _check_nodes(self.nodes, effects)
-        is_binary = not (is_ordinal or takes_trials or dataset.outcome.is_number)
-        if is_binary and not (further or within or self.fixed):
-            return None
-
-        require_dense(dataset, "This model")
-        block: Block = next(iter(single_trials(dataset.blocks)))
+        if within or name in lookup.ORDINAL:
+            require_dense(dataset, "This model")
         if within:
-            _check_groups(dataset, block, effects)
-        if name == "poisson" and block.y.min() < 0:
-            raise DataError(
-                f'loss="poisson" is for counts, but {dataset.outcome.name!r} goes down to '
-                f"{block.y.min():g}. If that stands for a gap, make it NaN."
-            )
-        if is_ordinal and not design.intercept:
+            _check_groups(dataset, effects)
+        if name in lookup.ORDINAL and not dataset.design.intercept:
             raise DataError(
                 "An ordinal model's thresholds are its intercepts, so keep the intercept."
             )
         given = zip((self.parameters or {}).items(), further, strict=False)
-        parameters = tuple(
-            (k, v if isinstance(v, Parameter) else len(f.names)) for (k, v), f in given
+        structure = Structure(
+            parameters=tuple(
+                (k, v if isinstance(v, Parameter) else len(f.names)) for (k, v), f in given
+            ),
+            fixed=self._fixed(),
+            within=within,
+            effects=effects,
+            nodes=self.nodes and int(self.nodes),
+            nonparallel=self._nonparallel(dataset),
+            takes_trials=lookup.takes_trials(self.loss),
+            examples=_examples(dataset, name) if name in (None, "poisson") else (0.0, 1.0),
         )
-        fixed = tuple(self.fixed.items()) if self.fixed else ()
-        for key, value in fixed:
-            if not (isinstance(value, numbers.Real) and np.isfinite(float(value))):
+        return lookup.family_of(self.loss, self.mean, dataset.outcome, structure)
+
+    def _fixed(self) -> tuple[tuple[str, float], ...]:
+        for key, value in (self.fixed or {}).items():
+            if not np.isfinite(as_number(value)):
                 raise DataError(f"fixed[{key!r}] must be a number, not {value!r}.")
-        return Structure(
-            design.names,
-            design.intercept,
-            len(main_design(design).names),
-            parameters,
-            tuple((key, float(value)) for key, value in fixed),
-            within,
-            effects,
-            self.nodes and int(self.nodes),
-            self._nonparallel(dataset),
-            takes_trials,
-            _examples(block) if name in (None, "poisson") else (0.0, 1.0),
-        )
+        return tuple((key, float(value)) for key, value in (self.fixed or {}).items())
 
     def _nonparallel(self, dataset: Dataset) -> tuple[int, ...]:
-        chosen, terms = self.nonparallel, dataset.design.terms
-        chosen = [chosen] if isinstance(chosen, str) else [] if chosen is None else chosen
+        if self.nonparallel is None:
+            return ()
+        chosen = [self.nonparallel] if isinstance(self.nonparallel, str) else self.nonparallel
+        terms = dataset.design.terms
         if np.ndim(chosen) != 1:
             raise DataError(f"nonparallel must list terms of the formula, not {chosen!r}.")
         for term in chosen:
@@ -167,7 +153,8 @@ def _check_nodes(nodes: Any, effects: int) -> None:
         raise DataError(f"nodes can be at most {most} here. Leave it out to have it chosen.")
 
 
-def _check_groups(dataset: Dataset, block: Block, effects: int) -> None:
+def _check_groups(dataset: Dataset, effects: int) -> None:
+    (block,) = single_trials(dataset.blocks)
     if effects > MOST_EFFECTS:
         raise DataError(
             f"Each group has {effects} random effects, and quadrature can take {MOST_EFFECTS}: "
@@ -182,18 +169,33 @@ def _check_groups(dataset: Dataset, block: Block, effects: int) -> None:
         require_nested(block, block.cluster, "cluster")
 
 
-def _examples(block: Block) -> tuple[float, ...]:
+def _examples(dataset: Dataset, name: str | None) -> tuple[float, ...]:
     """Outcomes to try a loss on. A saved model keeps them, so they are none of the user's own."""
-    if block.group is not None and group_numbers(block).max() >= 0:
-        sizes = Sets.of(block).sizes
-        size = int(min(sizes[sizes > 1], default=1))
-        low, *_, high = _examples(block._replace(group=None))
-        return (high, *[low] * (size - 1))
-    y = block.y[weights_of(block) > 0]
-    if np.isin(y, (0, 1)).all() or block.size is not None:
-        return (0.0, 1.0)
-    if y.min() < 0:
+    examples = (0.0, 1.0)
+    if dataset.outcome.is_number:
+        examples = _numbers_like(dataset, is_count=name == "poisson")
+    if not dataset.within:
+        return examples
+    sizes = Sets.of(next(iter(single_trials(dataset.blocks)))).sizes
+    size = int(min(sizes[sizes > 1], default=1))
+    return (examples[-1], *[examples[0]] * (size - 1))
+
+
+def _numbers_like(dataset: Dataset, is_count: bool) -> tuple[float, ...]:
+    least, most, is_whole = np.inf, -np.inf, True
+    for block in dataset.blocks:
+        if block.size is not None:
+            return (0.0, 1.0)
+        y = block.y[weights_of(block) > 0]
+        least, most = y.min(initial=least), y.max(initial=most)
+        is_whole = is_whole and not np.any(y % 1)
+    if is_count and least < 0:
+        raise DataError(
+            f'loss="poisson" is for counts, but {dataset.outcome.name!r} goes down to '
+            f"{least:g}. If that stands for a gap, make it NaN."
+        )
+    if least < 0:
         return (-1.5, 0.25, 2.5)
-    if y.max() <= 1:
-        return (0.125, 0.5, 0.75)
-    return (float(y.min() > 0), 2.0, 5.0) if np.all(y % 1 == 0) else (0.25, 1.5, 4.5)
+    if most <= 1:
+        return (0.0, 1.0) if is_whole else (0.125, 0.5, 0.75)
+    return (float(least > 0), 2.0, 5.0) if is_whole else (0.25, 1.5, 4.5)

@@ -30,7 +30,7 @@ def check_plot(asked: Invocation) -> None:
 
 
 def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
-    from jaxlogit.plots.intervals import forest
+    from jaxlogit.plots.uncertainty import forest
 
     _pyplot()
     intervals = asked.intervals
@@ -42,7 +42,7 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
 
 
 def draw_evaluation(asked: Invocation, result: Any) -> None:
-    from jaxlogit.plots.evaluation import calibration, decision_curve, roc
+    from jaxlogit.plots.performance import calibration, decision_curve, roc
 
     figure, axes = _pyplot().subplots(1, 3, figsize=(12.5, 4.2), layout="constrained")
     for plot, ax in zip((calibration, roc, decision_curve), axes, strict=True):

@@ -36,7 +36,7 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     if not (effects.of or effects.risks):
         return found
 
-    rows = FittedRows(fit._with_rows, "--of and --risks")
+    rows = FittedRows(fit._source.with_rows, "--of and --risks")
     of = inputs.column(effects.of, "of", data)
     by = [inputs.named(typed, "by", data) for typed in effects.by]
     exposures = [inputs.named(typed, "risks", data) for typed in effects.risks]

@@ -14,7 +14,7 @@ from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.evaluation import Evaluation
-from jaxlogit.inference.likelihood.ratio_tests import has_null_model
+from jaxlogit.inference.likelihood.deviance import has_null_deviance
 from jaxlogit.reports.report import Report, as_csv, number
 
 
@@ -76,7 +76,7 @@ def fit_document(
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
-    if "icc" in fitted.figures:
+    if "icc" in fitted.cache:
         document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
         if not is_shrunk:
             names = fit.coef.index[np.isfinite(fitted.model.bounds[:, 0])]
@@ -85,14 +85,14 @@ def fit_document(
     is_plain = fitted.estimate.sample.weight_kind != "sampling" and asked.source.imputation is None
     if is_plain and fitted.is_likelihood:
         names = ["loglik", "deviance"]
-        names += ["null_deviance"] if has_null_model(fitted) else []
+        names += ["null_deviance"] if has_null_deviance(fitted) else []
         names += [] if is_shrunk else ["aic", "bic"]
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:
         document["bootstrap"] = {
             "n_resamples": resamples.n_resamples,
             "seed": intervals.seed,
-            "interval": (intervals.bootstrap_method or resamples._default)
+            "interval": (intervals.bootstrap_method or resamples._source.default)
             if "bootstrap_lower" in table
             else None,
             **resamples.counts,

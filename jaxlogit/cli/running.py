@@ -72,7 +72,7 @@ def run_fit(asked: Invocation) -> None:
         text = output.render_all(report, further, asked.output.format)
     if asked.output.save is not None:
         if asked.reading.missing:  # so that a mark such as -99 is never predicted from
-            model._fitted.figures["missing marks"] = tuple(asked.reading.missing)
+            model._fitted.cache["missing marks"] = tuple(asked.reading.missing)
         model.save(asked.output.save)
     write(text, as_file=asked.output.format != "text")
     if asked.output.plot is not None:
@@ -103,10 +103,10 @@ def run_many(asked: Invocation) -> None:
 
 
 def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
-    from jaxlogit.storage.saving import load
+    from jaxlogit.api.result import load
 
     fit = load(str(asked.source.model))
-    model, marks = fit._fitted.model, fit._fitted.figures.get("missing marks", ())
+    model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
     new = inputs.read_data(asked, marks)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     # The file may spell a name in another case, as the formula may.

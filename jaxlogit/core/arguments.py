@@ -14,8 +14,9 @@ from jax.tree_util import Partial
 from jaxlogit.core import losses, penalties
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.matrix import Dense
-from jaxlogit.core.objective import Objective, Rows
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.tracing import as_pytree
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.tiles import run_whole
 
 BINARY = (losses.logistic, losses.probit, losses.cloglog)

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.implicit import as_solution
-from jaxlogit.core.objective import Objective, Rows, expand, l1_value, row_derivatives
+from jaxlogit.core.objective import Objective, expand, l1_value
 from jaxlogit.core.solvers import first_order, newton
 from jaxlogit.core.status import RUNNING, Status
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.core.whitening import for_each_predictor, whiten
 
 

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxlogit.core import linear
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, each, namespace
 from jaxlogit.core.likelihood import expected_information, information, row_information
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import Dense, block_gram, product
-from jaxlogit.core.objective import Objective, Quadratic
-from jaxlogit.core.solvers.curvature import restrict
+from jaxlogit.core.objective import Objective
+from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.runtime.tiles import by_row
 
 

@@ -13,8 +13,9 @@ from jaxlogit.core.arguments import build, loss_function, unflatten
 from jaxlogit.core.drivers import Solution, Solver, Trace
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Objective, Rows, expand
+from jaxlogit.core.objective import Objective, expand
 from jaxlogit.core.traced_objective import Arguments
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.forks import refuse_forked_jax
 from jaxlogit.runtime.tiles import run_whole
 

@@ -11,8 +11,7 @@ from jax import Array
 
 from jaxlogit.core import linear
 from jaxlogit.core.objective import Objective, expand
-from jaxlogit.core.solvers import curvature
-from jaxlogit.core.solvers.proximal import in_model
+from jaxlogit.core.solvers.hessians import restrict, sound_pivots
 
 
 @jax.custom_jvp
@@ -26,9 +25,7 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     objective, _, converged = primals
     coef = as_solution(*primals)
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
-    moving = (
-        objective.free if objective.l1 is None else in_model(coef, objective.l1, objective.free)
-    )
+    moving = objective.moving(coef)
 
     def optimality(objective: Objective) -> Array:
         gradient = expand(objective, coef, order=1).gradient
@@ -36,10 +33,10 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     _, push = jax.jvp(optimality, (objective,), (tangents[0],))
     # The observed Hessian: for probit or cloglog the expected information would be wrong here.
-    hessian = curvature.restrict(expand(objective, coef).hessian, moving)
+    hessian = restrict(expand(objective, coef).hessian, moving)
     factor = linear.cholesky(jax.lax.stop_gradient(hessian))
     # An L1 minimum need not be unique, and then it has no derivative either.
-    exists = converged & jnp.all(curvature.sound_pivots(factor, hessian))
+    exists = converged & jnp.all(sound_pivots(linear.diagonal(factor), linear.diagonal(hessian)))
     spoil = jnp.where(exists, 1, jnp.nan).astype(coef.dtype)
     # On both sides of the solve, since it masks what does not move in either mode.
     push = jnp.where(moving, spoil * push, 0)

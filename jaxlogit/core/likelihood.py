@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit.core.autodiff import irls_weight, row_derivatives
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss, is_canonical
 from jaxlogit.core.matrix import block_gram
-from jaxlogit.core.objective import Objective, Rows, row_derivatives, sum_over
+from jaxlogit.core.objective import Objective, sum_over
 
 
 def outcomes(n_predictors: int, dtype: Any) -> Array:
@@ -42,14 +43,14 @@ def row_information(loss: Loss, z: Array) -> Array:
 def information(loss: Loss, z: Array) -> Array:
     """Of one row."""
     if is_canonical(loss):  # which is traced in half the time
-        return jax.hessian(loss)(z, jnp.zeros_like(z))
+        return irls_weight(loss, z, jnp.zeros_like(z))
     return row_information(loss, z[:, None])[..., 0]
 
 
 def expected_information(objective: Objective, coef: Array) -> Array:
     """XᵀWX, with the curvature that the model expects in place of the observed one."""
 
-    def of_block(rows: Rows) -> Array:
+    def of_block(rows: Any) -> Array:
         weights = row_information(objective.loss, rows.predictors(coef))
         return block_gram(rows.X, weights * rows.weights[..., None, None, :])
 

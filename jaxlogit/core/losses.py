@@ -224,7 +224,7 @@ def is_canonical(loss: Loss) -> bool:
     inner = getattr(loss, "func", None)
     if inner == _reshaping(()):
         inner = loss.args[0].func  # pyright: ignore[reportFunctionMemberAccess]
-    return inner in (logistic, softmax)
+    return inner in (logistic, softmax, poisson)
 
 
 LOGISTIC = on_vectors(jax.tree_util.Partial(logistic), ())

@@ -1,82 +1,63 @@
-"""The objective: a weighted sum of one loss over rows, and a penalty added once.
+"""The objective: a weighted sum of one loss over units, and a penalty added once.
 
-Autodiff is applied to the loss of one row, and the chain rule through z = X·b is two matrix
-products. That takes less time and memory than differentiating with respect to b directly.
-
-The coefficients are one flat vector: those of the first linear predictor, then of the second.
+The coefficients are one flat vector. A kernel in `core/units` says how they act on its units.
 """
 
 import abc
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
 
-from jaxlogit.core.control import Array, dot, each, namespace, select_if_batched
-from jaxlogit.core.losses import LOGISTIC, Loss
-from jaxlogit.core.matrix import Dense, Matrix, block_gram
-from jaxlogit.runtime.tiles import by_row
+from jaxlogit.core.autodiff import Quadratic
+from jaxlogit.core.control import Array, dot, namespace, select_if_batched
+from jaxlogit.core.losses import Loss
 
 T = TypeVar("T")
 
 
-class Quadratic(NamedTuple):
-    """A function around one point."""
+class Kernel(Protocol):
+    """Some units, each a row or a group of rows, and the way to add up their losses."""
 
-    value: Array
-    gradient: Array = None
-    hessian: Any = None
+    @property
+    def weights(self) -> Array:
+        """Of each unit's loss."""
 
-
-class Rows(NamedTuple):
-    """The rows are the last axis of each array."""
-
-    X: Matrix
-    y: Array  # a vector for each row, as the loss takes it
-    weights: Array
-    offset: Array = None  # a vector for each row, as z is
-
-    def predictors(self, coef: Array) -> Array:
-        """z, as predictors × rows."""
-        z = self.X.times(coef.reshape(*coef.shape[:-1], -1, self.X.width))
-        return z if self.offset is None else z + self.offset
-
-    def summed(self, residuals: Array) -> Array:
-        """Xᵀr, as one flat vector."""
-        sums = self.X.transposed_times(residuals)
-        return sums.reshape(*sums.shape[:-2], -1)
+    @property
+    def numbers_held(self) -> int:
+        """About how many numbers an evaluation holds at once, for each member of a batch."""
+        ...
 
     def expand(self, loss: Loss, coef: Array, total: Array, order: int) -> Quadratic:
-        """These rows' part of the mean loss. The other kernels answer this too."""
-        losses, residuals, weights = row_derivatives(loss, self.predictors(coef), self.y, order)
-        shares = self.weights / each(total)
-        return Quadratic(
-            dot(losses, shares),
-            self.summed(residuals * shares[..., None, :]) if order >= 1 else None,
-            block_gram(self.X, weights * shares[..., None, None, :]) if order >= 2 else None,
-        )
+        """These units' part of the mean loss, with its first `order` derivatives."""
+        ...
 
-    def select(self, members: Array) -> "Rows":
-        X = self.X
-        X = Dense(select_if_batched(X.columns, members, 2)) if isinstance(X, Dense) else X
-        y, offset = (select_if_batched(a, members, 2) for a in (self.y, self.offset))
-        return Rows(X, y, select_if_batched(self.weights, members, 1), offset)
+    def by_unit(self, loss: Loss, coef: Array, axes: Array, information: str | None) -> tuple:
+        """Along the rows of `axes`: each unit's gradient, and a root of its information.
+
+        That is "observed", "expected" or, if the root is not wanted, None.
+        """
+        ...
+
+    def select(self, members: Array) -> Self:
+        """For some members of a batch."""
+        ...
 
 
 class Chunks(abc.ABC):
     """Blocks that know how best to be passed over."""
 
     @abc.abstractmethod
-    def __iter__(self) -> Iterator[Rows]: ...
+    def __iter__(self) -> Iterator[Any]: ...
 
     @abc.abstractmethod
-    def map(self, function: Callable[[Rows], T]) -> Iterator[T]: ...
+    def map(self, function: Callable[[Any], T]) -> Iterator[T]: ...
 
     @abc.abstractmethod
-    def holding(self, blocks: Iterable[Rows]) -> "Chunks": ...
+    def holding(self, blocks: Iterable[Any]) -> "Chunks": ...
 
 
 class SmoothPenalty(Protocol):
@@ -88,7 +69,7 @@ class SmoothPenalty(Protocol):
 class Objective(NamedTuple):
     """In NumPy, any array here may have a batch axis first. The others are shared."""
 
-    blocks: Iterable[Rows]  # chunks of rows only add
+    blocks: Iterable[Any]  # each a `Kernel`. Chunks of rows only add
     total: Array  # the sum of their weights
     loss: Loss  # of two vectors, z and y
     free: Array  # which coefficients may move
@@ -98,25 +79,35 @@ class Objective(NamedTuple):
     constraint_projection: Array = None  # on the linear functions of b that may not change
 
     def select(self, members: Array) -> "Objective":
-        free, scale, l1 = (select_if_batched(a, members, 1) for a in (self[3], self[4], self.l1))
+        """For some members of a batch."""
         blocks = self.blocks
         if isinstance(blocks, tuple) or np.ndim(self.total):  # or else a stream would be held
-            blocks = with_blocks(blocks, [rows.select(members) for rows in blocks])
-        total, held = select_if_batched(self.total, members, 0), self.constraint_projection
-        penalty = None if self.penalty is None else self.penalty.select(members)
-        held = select_if_batched(held, members, 2)
-        return Objective(blocks, total, self.loss, free, scale, penalty, l1, held)
+            blocks = with_blocks(blocks, [units.select(members) for units in blocks])
+        return Objective(
+            blocks,
+            select_if_batched(self.total, members, 0),
+            self.loss,
+            select_if_batched(self.free, members, 1),
+            select_if_batched(self.scale, members, 1),
+            None if self.penalty is None else self.penalty.select(members),
+            select_if_batched(self.l1, members, 1),
+            select_if_batched(self.constraint_projection, members, 2),
+        )
+
+    def moving(self, coef: Array) -> Array:
+        """The free coefficients that an L1 penalty does not hold at zero."""
+        return self.free if self.l1 is None else self.free & ((coef != 0) | (self.l1 == 0))
 
 
-def with_blocks(like: Iterable[Rows], blocks: Iterable[Rows]) -> Iterable[Rows]:
+def with_blocks(like: Iterable[Any], blocks: Iterable[Any]) -> Iterable[Any]:
     return like.holding(blocks) if isinstance(like, Chunks) else tuple(blocks)
 
 
-def each_block(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> Iterator[T]:
+def each_block(blocks: Iterable[Any], function: Callable[[Any], T]) -> Iterator[T]:
     return blocks.map(function) if isinstance(blocks, Chunks) else map(function, blocks)
 
 
-def sum_over(blocks: Iterable[Rows], function: Callable[[Rows], T]) -> T:
+def sum_over(blocks: Iterable[Any], function: Callable[[Any], T]) -> T:
     return functools.reduce(_add, each_block(blocks, function))
 
 
@@ -129,20 +120,6 @@ def expand(objective: Objective, coef: Array, order: int = 2) -> Quadratic:
     return _add(mean, objective.penalty.expand(objective, coef, order))
 
 
-def row_derivatives(loss: Loss, z: Array, y: Array, order: int = 2) -> Quadratic:
-    """Each row's loss, its residual ∂ℓ/∂z and its IRLS weight ∂²ℓ/∂z²."""
-    if isinstance(z, np.ndarray):  # one compilation serves lower orders too, where that is cheap
-        order = 2 if z.shape[-2] == 1 else max(order, 1)
-    return Quadratic(*by_row(_UP_TO[order], loss, z, y, is_cheap=loss is LOGISTIC))
-
-
-_UP_TO = (
-    lambda loss, z, y: (loss(z, y),),
-    lambda loss, z, y: jax.value_and_grad(loss)(z, y),
-    lambda loss, z, y: (*jax.value_and_grad(loss)(z, y), jax.hessian(loss)(z, y)),
-)
-
-
 def l1_value(l1: Array, coef: Array) -> Array:
     # b·sign(b) and not abs(b), whose derivative JAX sets to 1 at zero.
     return 0 if l1 is None else dot(coef * namespace(coef).sign(coef), l1)
@@ -150,3 +127,9 @@ def l1_value(l1: Array, coef: Array) -> Array:
 
 def _add(a: T, b: T) -> T:
     return jax.tree.map(operator.add, a, b)
+
+
+def expand_at(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
+    """`expand` in NumPy, where an overflow is left to show in the result."""
+    with np.errstate(all="ignore"):
+        return expand(objective, coef, order)

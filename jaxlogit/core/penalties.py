@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial, register_dataclass
 
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, dot, namespace, select_if_batched
 from jaxlogit.core.matrix import product
-from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.core.objective import Objective
 from jaxlogit.runtime.tiles import compiled, pad
 
 
@@ -61,9 +62,9 @@ class Firth:
 Shrinkage = L1 | L2 | ElasticNet
 
 
-def strengths(penalty: Shrinkage, alpha: Any, spread: Any) -> tuple[Any, Any]:
-    """The factors of |b| and of b²/2, for columns whose standard deviations are `spread`."""
-    unit = spread if penalty.standardize else 1.0
+def strengths(penalty: Shrinkage, alpha: Any, column_sds: Any) -> tuple[Any, Any]:
+    """The factors of |b| and of b²/2, for columns whose standard deviations are `column_sds`."""
+    unit = column_sds if penalty.standardize else 1.0
     return alpha * penalty.l1_ratio * unit, alpha * (1 - penalty.l1_ratio) * unit**2
 
 

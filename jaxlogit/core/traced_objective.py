@@ -16,8 +16,9 @@ from jax.tree_util import Partial
 
 from jaxlogit.core import losses, penalties
 from jaxlogit.core.arguments import column_scale, loss_function, nan_unless, repeated
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.matrix import product
-from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.core.tracing import as_pytree
 

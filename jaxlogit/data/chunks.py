@@ -92,7 +92,7 @@ def split_trials(block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
 
     Also returns the row that each came from, and how many trials it stands for.
     """
-    n = len(block.y)
+    n = block.y.shape[-1]
     if block.trials is None:
         return block, np.arange(n), np.ones(n)
     counts = np.column_stack([block.y, block.trials - block.y]).ravel()
@@ -152,3 +152,19 @@ def require_dense(dataset: Dataset, what: str) -> None:
     require_in_memory(dataset, what)
     if is_sparse(next(iter(dataset.blocks)).X):
         raise DataError(f"{what} needs a dense X. Pass X.toarray() if that fits in memory.")
+
+
+def offset_of(block: Block) -> np.ndarray:
+    return np.zeros(len(block.y)) if block.offset is None else block.offset
+
+
+def longest_run(X: Any) -> slice:
+    """Of a sparse X's columns of which no row has two, as with the levels of a factor."""
+    X, width = X if X.has_sorted_indices else X.sorted_indices(), X.shape[1]
+    follows = np.ones(X.nnz + 1, bool)  # whether an entry has one before it in its row
+    follows[X.indptr] = False
+    starts = np.zeros(width, X.indices.dtype)
+    np.maximum.at(starts, X.indices[follows[:-1]], X.indices[follows[1:]] + 1)
+    starts = np.maximum.accumulate(starts)
+    last = np.argmax(np.arange(width) - starts) if width else 0
+    return slice(starts[last : last + 1].sum(), last + 1)

@@ -100,7 +100,12 @@ class MultiPredictorDesign:
 
 def main_design(design: Design) -> Design:
     """That of the formula's own terms."""
-    return design.main if isinstance(design, MultiPredictorDesign) else design
+    return getattr(design, "main", design)
+
+
+def further_of(design: Design) -> tuple[Further, ...]:
+    """What it has beyond those."""
+    return getattr(design, "further", ())
 
 
 def with_further(dataset: Dataset, further: tuple[Further, ...]) -> Dataset:

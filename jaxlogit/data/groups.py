@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.blocks import Block
 from jaxlogit.data.frames import first_row
 from jaxlogit.data.levels import LabelCounter, is_non_label, near_duplicates, non_labels, truth_of
 from jaxlogit.errors import DataError
@@ -57,14 +56,3 @@ def group_labels(values: pd.Series, what: str) -> np.ndarray:
         result[present] = np.array(labels, object)[levels.codes(values.loc[present])]
     refuse_near_duplicates(labels, what)
     return result
-
-
-def require_nested(block: Block, labels: np.ndarray, role: str) -> None:
-    assert block.group is not None
-    of_group = np.empty(block.group.max() + 1, labels.dtype)
-    of_group[block.group] = labels
-    if np.any(of_group[block.group] != labels):
-        raise DataError(
-            f"{role} splits a group of rows that the likelihood takes together. Give a {role} "
-            "that holds whole groups, or leave it out."
-        )

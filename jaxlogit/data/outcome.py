@@ -1,15 +1,16 @@
 """Which outcome is the event, or which class is the reference."""
 
-from collections.abc import Collection, Set
+import difflib
+from collections.abc import Collection, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
 from jaxlogit.data.levels import LabelCounter, Levels, plain, truth_of
-from jaxlogit.data.suspects import mistyped_label
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import DOUBTFUL_MARKS
 from jaxlogit.names import listing, nearest
 
+RARE = 2  # rows
 _EVENT_CODINGS = ({0: False, 1: True}, {-1: False, 1: True}, {"0": False, "1": True})
 
 
@@ -117,3 +118,22 @@ def _more_than_two(counter: LabelCounter, levels: Levels) -> DataError:
         f"The outcome {levels.name!r} has {len(counts):,} different values, not two: {shown}. "
         + remedy
     )
+
+
+def mistyped_label(name: str, counts: Mapping[Any, int]) -> str:
+    """A sentence if a rare label is spelled almost as a common one is.
+
+    >>> mistyped_label("site", {"North": 20, "West": 19, "Wset": 1})
+    "In 'site', 'Wset' (1 row) may be a mistyped 'West' (19 rows). If so, correct it."
+    """
+    texts = {label: n for label, n in counts.items() if isinstance(label, str)}
+    common = {label.casefold(): label for label, n in texts.items() if n > 2 * RARE}
+    for label in [label for label, n in texts.items() if 0 < n <= RARE][:100]:
+        for close in difflib.get_close_matches(label.casefold(), common, n=1, cutoff=0.75):
+            if [*filter(str.isdigit, close)] == [*filter(str.isdigit, label)]:  # not site 1 and 2
+                n, meant = texts[label], common[close]
+                return (
+                    f"In {name!r}, {label!r} ({n} row{'s' * (n > 1)}) may be a mistyped "
+                    f"{meant!r} ({texts[meant]:,} rows). If so, correct it."
+                )
+    return ""

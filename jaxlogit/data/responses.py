@@ -172,7 +172,7 @@ def learn_response(
             successes += float(events @ counted)
             failures += float((trials - events) @ counted)
             repeats = trials if repeats is None else trials * repeats
-        elif is_number or (not n_rows and request.may_be_number and _is_number(y, request)):
+        elif is_number or (request.may_be_number and _is_number(y, tally, request)):
             is_number = True
         else:
             tally.add(y)
@@ -221,8 +221,10 @@ def learn_response(
     return Response(request, outcome, levels, index, n_observations, within, places)
 
 
-def _is_number(y: pd.Series, request: Request) -> bool:
-    return request.event is None and y.dtype.kind in "iuf" and y.nunique() > 2
+def _is_number(y: pd.Series, earlier: LabelCounter, request: Request) -> bool:
+    """A stream's third value may come in any chunk."""
+    is_numeric = request.event is None and y.dtype.kind in "iuf"
+    return is_numeric and len({*y.dropna().unique()[:3].tolist(), *earlier.counts}) > 2
 
 
 class _Clusters:

@@ -1,7 +1,5 @@
 """Likely causes of an error that lie in the table: a stray header, a typo, or a pure level."""
 
-import difflib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,11 @@ from jaxlogit.data.formulas.factors import CategoryFactor
 from jaxlogit.data.frames import column_of, kind_of
 from jaxlogit.data.further import main_design
 from jaxlogit.data.levels import plain
+from jaxlogit.data.outcome import RARE, mistyped_label
 from jaxlogit.errors import DataError
 from jaxlogit.files.numerals import is_number
 from jaxlogit.names import listing
 
-_RARE = 2  # rows
 _ROWS_SEARCHED, _TERMS_SEARCHED = 1000, 200
 
 
@@ -52,25 +50,6 @@ def with_likely_cause(error: DataError, frame: pd.DataFrame) -> DataError:
     return DataError(f"{str(error).partition('. ')[0].rstrip('.')}. {cause}") if cause else error
 
 
-def mistyped_label(name: str, counts: Mapping[Any, int]) -> str:
-    """A sentence if a rare label is spelled almost as a common one is.
-
-    >>> mistyped_label("site", {"North": 20, "West": 19, "Wset": 1})
-    "In 'site', 'Wset' (1 row) may be a mistyped 'West' (19 rows). If so, correct it."
-    """
-    texts = {label: n for label, n in counts.items() if isinstance(label, str)}
-    common = {label.casefold(): label for label, n in texts.items() if n > 2 * _RARE}
-    for label in [label for label, n in texts.items() if 0 < n <= _RARE][:100]:
-        for close in difflib.get_close_matches(label.casefold(), common, n=1, cutoff=0.75):
-            if [*filter(str.isdigit, close)] == [*filter(str.isdigit, label)]:  # not site 1 and 2
-                n, meant = texts[label], common[close]
-                return (
-                    f"In {name!r}, {label!r} ({n} row{'s' * (n > 1)}) may be a mistyped "
-                    f"{meant!r} ({texts[meant]:,} rows). If so, correct it."
-                )
-    return ""
-
-
 def cause_of_separation(dataset: Dataset, terms: list[str]) -> str:
     """A fault in the table that would explain these diverging terms, as a sentence, or ""."""
     frame = dataset.frame
@@ -85,7 +64,7 @@ def cause_of_separation(dataset: Dataset, terms: list[str]) -> str:
             suspects = {
                 label: n
                 for label, n in counts.items()
-                if n > _RARE or "Intercept" in terms or any(str(label) in term for term in terms)
+                if n > RARE or "Intercept" in terms or any(str(label) in term for term in terms)
             }
             if cause := mistyped_label(name, suspects):
                 return cause

@@ -11,12 +11,13 @@ import pandas as pd
 
 from jaxlogit.derivatives.comparison import Finding, Verdict
 from jaxlogit.derivatives.explanations import entry_name
+from jaxlogit.storage import Stored
 
 _DIGITS = "{:.7g}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DerivativeReport:
+class DerivativeReport(Stored, tag="derivative report"):
     """`table` has a row for each derivative and point, showing the entry that agrees least.
 
     `problems` explains what failed. `notes` explains what could not be checked, or went wrong

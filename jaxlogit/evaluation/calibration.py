@@ -11,7 +11,7 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.formulas.splines import ns
 from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation.recalibration import recalibrate
+from jaxlogit.evaluation.recalibration import recalibrate, total_information
 from jaxlogit.evaluation.tally import Tally
 
 MAX_BINS = 1_000_000
@@ -132,8 +132,7 @@ def _fitted(
     end = recalibrate(X, tally.events / cases, cases, offset, start, tolerance=tolerance)
     if end.status != Status.CONVERGED:
         return np.full(len(wanted), np.nan), np.full(len(wanted), np.nan)
-    odds = np.exp(-np.abs(end.coef @ X + (0 if offset is None else offset)))
-    information = (X * (cases * odds / (1 + odds) ** 2)) @ X.T
+    information = total_information(X, end.coef, cases, offset)
     variances = np.vecdot(wanted, np.linalg.solve(information, wanted.T).T)
     return wanted @ end.coef, np.sqrt(variances)
 

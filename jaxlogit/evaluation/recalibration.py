@@ -3,11 +3,13 @@
 import numpy as np
 from scipy.special import expit
 
+from jaxlogit.core.likelihood import row_information
+from jaxlogit.core.losses import LOGISTIC
 from jaxlogit.core.matrix import Dense
-from jaxlogit.core.objective import Objective, Rows
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.evaluation import scores
-from jaxlogit.families.lookup import family_of
 from jaxlogit.runtime.precision import in_float64
 
 MEASURES = ("auc", "brier", "calibration_slope")
@@ -25,13 +27,23 @@ def recalibrate(
 ) -> newton.State:
     """The rows are the last axis. `columns` and `weights` may have a batch axis first."""
     rows = Rows(Dense(columns), y[None], weights, None if offset is None else offset[None])
-    scale, loss = np.abs(columns).max(axis=-1), family_of("logistic").loss
+    scale, loss = np.abs(columns).max(axis=-1), LOGISTIC
     objective = Objective(
         (rows,), weights.sum(axis=-1), loss, np.ones(scale.shape[-1], bool), scale
     )
     return newton.minimize(
         objective, np.zeros_like(scale) if start is None else start, max_steps, tolerance
     )
+
+
+@in_float64
+def total_information(
+    columns: np.ndarray, coef: np.ndarray, weights: np.ndarray, offset: np.ndarray | None
+) -> np.ndarray:
+    """XᵀWX at `coef`, where autodiff gives the IRLS weights."""
+    z = coef @ columns + (0 if offset is None else offset)
+    irls_weights = row_information(LOGISTIC, z[None])[0, 0]
+    return (columns * (weights * irls_weights)) @ columns.T
 
 
 def performance(y: np.ndarray, log_odds: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -1,10 +1,13 @@
-"""An event or none, with one linear predictor."""
+"""One value for each row, which is an event or none, or else a count or another number."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from scipy.special import gammaln, xlogy
 
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of
@@ -14,27 +17,21 @@ from jaxlogit.families.family import Family
 class Binary(Family):
     has_event = True
 
-    def _anchored(self) -> np.ndarray:
-        return np.zeros(1, bool)
+    def totals(self, block: Block) -> np.ndarray:
+        """A number counts as that many events, so the two still add up to the total weight."""
+        share = block.y if block.size is None else block.y / np.maximum(block.size, 1)
+        weights = weights_of(block)
+        return np.stack([np.vecdot(weights, 1 - share), np.vecdot(weights, share)], axis=-1)
 
-    def encode(self, codes: np.ndarray) -> np.ndarray:
-        return codes[..., None, :]
-
-    def without(self, block: Block, beaten: np.ndarray) -> Block:
-        return block._replace(weights=weights_of(block) * ~beaten.any(axis=1))
-
-    def coef_shape(self, width: int) -> tuple[int, ...]:
-        return (width,)
+    def _null_intercepts(self, totals: np.ndarray) -> np.ndarray:
+        if not self.outcome.is_number:
+            return super()._null_intercepts(totals)
+        mean = totals[..., 1:] / totals.sum(axis=-1, keepdims=True)
+        return np.log(mean) if self.is_log_linear else 0 * mean
 
     @property
     def events(self) -> list[int]:
         return [1]
-
-    def coef_index(self, names: tuple[str, ...]) -> pd.Index:
-        return _term_index(names).view()
-
-    def labelled(self, values: np.ndarray, names: tuple[str, ...], title: str) -> Any:
-        return pd.Series(values, self.coef_index(names), name=title, copy=False)
 
     def by_event(self, index: pd.Index, first: bool) -> pd.Index:
         return index
@@ -47,13 +44,21 @@ class Binary(Family):
 
     def describe(self, totals: np.ndarray, has_trials: bool, by_weight: bool) -> str:
         name, labels = self.outcome.name, self.outcome.labels
+        if self.outcome.is_number:
+            share = " of its trials" if self.structure.takes_trials else ""
+            return f"Outcome: {name}, with a mean of {totals[1] / totals.sum():.4g}{share}"
         event = f"successes in {name}" if has_trials else f"{name} = {labels[1]}"
         if by_weight:
             return f"Event: {event} ({totals[1] / totals.sum():.1%} by weight)"
         return f"Event: {event} ({totals[1]:,.10g} of {totals.sum():,.10g})"
 
 
-@functools.lru_cache(8)
-def _term_index(names: tuple[str, ...]) -> pd.Index:
-    """Building one takes a fifth as long as a small fit. Users only ever get views of it."""
-    return pd.Index(list(names))
+class Poisson(Binary):
+    @property
+    def constants(self) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda y: np.array([y - xlogy(y, y), -gammaln(y + 1)])
+
+
+def log_link(z: jax.Array) -> jax.Array:
+    """Zero, and beside it the log of the mean."""
+    return jnp.append(0 * z, z)

@@ -1,7 +1,6 @@
 """Matched sets: the exact likelihood of which rows had the events, given how many did."""
 
 import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,25 +11,24 @@ from jax.tree_util import Partial
 from jaxlogit.core import losses
 from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import single_trials, weights_of
+from jaxlogit.data.chunks import offset_of, single_trials, weights_of
+from jaxlogit.data.sets import Sets
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary
-from jaxlogit.families.family import Layout
-from jaxlogit.families.joint import Joint, Sets, offset_of
+from jaxlogit.families.layout import Layout
 from jaxlogit.names import listing
 
 _ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
 _ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
 
 
-@dataclass(frozen=True, eq=False)
-class Conditional(Joint, Binary):
+class Conditional(Binary):
     def _layout(self) -> Layout:
-        first, columns = int(self.structure.intercept), self.structure.columns
+        first, columns = int(self.design.intercept), self.design.names
         if len(columns) == first:
             raise DataError("A conditional model has no intercept, so it needs a predictor.")
-        cells, slopes = np.arange(len(columns))[None] - first, list(range(first, len(columns)))
-        return Layout(columns[first:], cells, np.ones(len(slopes)), (slopes,))
+        places, slopes = np.arange(len(columns))[None] - first, np.arange(first, len(columns))
+        return Layout(columns[first:], places, np.ones(len(slopes)), [slopes])
 
     def informative(self, block: Block) -> Block:
         """Only differences within a set count, and only if the set has both outcomes."""
@@ -63,10 +61,11 @@ class Conditional(Joint, Binary):
         for units, rows, real in sets.by_length(lengths):
             shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
             differences = columns[:, rows] - columns[:, rows[:1]]
-            runs += self.run(loss, [0], differences, block.y[rows] * real, shifts, units).cut()
+            y = block.y[rows] * real
+            runs += self._similar_units(loss, [0], differences, y, shifts, units)
         return UnitDesigns(tuple(runs), np.ones(len(lengths)))
 
-    def figures(self, units: UnitDesigns, theta: Any, coef: Any, axes: Any, data: Dataset) -> dict:
+    def facts(self, units: UnitDesigns, theta: np.ndarray, basis: Any, data: Dataset) -> dict:
         rows = self.informative(next(iter(single_trials(data.blocks))))
         constant = ~rows.X[weights_of(rows) > 0].any(axis=0)
         return {
@@ -74,13 +73,15 @@ class Conditional(Joint, Binary):
             "never vary": tuple(np.array(self.layout.names)[constant].tolist()),
         }
 
-    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
-        (count, useful), constant = figures["sets"], figures["never vary"]
+    def notes(self, coef: np.ndarray, facts: dict) -> list[str]:
+        (count, useful), constant = facts["sets"], facts["never vary"]
         notes = [
             f"Sets of {self.structure.within}: {count:,}, of which {count - useful:,} have one "
             "outcome only and carry no information"
         ]
-        return notes + [f"Never vary within a set: {listing(constant, str)}"] * bool(constant)
+        if constant:
+            notes.append(f"Never vary within a set: {listing(constant, str)}")
+        return notes
 
 
 def _one_event(z: jax.Array, y: jax.Array) -> jax.Array:

@@ -9,38 +9,42 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from jax.tree_util import Partial
-from scipy.special import gammaln, xlogy
 
-from jaxlogit.core import losses
-from jaxlogit.core.objective import row_derivatives
-from jaxlogit.data.blocks import Block, Outcome
+from jaxlogit.core.autodiff import row_derivatives
+from jaxlogit.core.matrix import Dense, Matrix
+from jaxlogit.core.parameters import Parameter
+from jaxlogit.core.units.designs import SimilarUnits
+from jaxlogit.core.units.rows import Rows
+from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.further import main_design
+from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError
+from jaxlogit.families.layout import Layout
+from jaxlogit.names import position
 from jaxlogit.runtime.tiles import by_row
 
 
-class Layout(NamedTuple):
-    """Where each coefficient acts, unless there is simply one for each predictor and column."""
+class Structure(NamedTuple):
+    """All that a fit's options add to its loss, as plain data."""
 
-    names: tuple[str, ...]
-    places: np.ndarray  # predictors × columns: the coefficient there, or −1
-    signs: np.ndarray  # with which each acts
-    segments: Sequence[list[int]]  # runs of columns. Each may be mixed with those before it
-    bounded: np.ndarray = np.zeros(0, int)  # the coefficients that are not linear in the solver's
-    bounds: np.ndarray = np.zeros((0, 2))  # of those
-    second_stage: np.ndarray | None = None  # the coefficients that wait for the others to be fitted
-
-    @property
-    def columns(self) -> np.ndarray:
-        """That of each coefficient."""
-        columns, used = np.empty(len(self.names), int), self.places >= 0
-        columns[self.places[used]] = np.nonzero(used)[1]
-        return columns
+    parameters: tuple[tuple[str, Parameter | int], ...] = ()  # a number, or a count of columns
+    fixed: tuple[tuple[str, float], ...] = ()
+    within: str | None = None  # what the groups are called
+    effects: int = 0  # random ones, for each group
+    nodes: int | None = None
+    nonparallel: tuple[int, ...] = ()  # columns
+    takes_trials: bool = False
+    examples: tuple[float, ...] = (0.0, 1.0)  # outcomes to try a loss on. Within, one group's
 
 
 @dataclass(frozen=True, eq=False)
 class Family(abc.ABC):
-    """A loss over one or more linear predictors, and the outcomes that it is for."""
+    """A loss over one or more linear predictors, and the outcomes that it is for.
+
+    By default each predictor has a coefficient for every column, and each row is a unit. A family
+    that differs says so in `_layout` and `units`.
+    """
 
     given: Any  # the name or the function that the user gave
     name: str
@@ -56,15 +60,159 @@ class Family(abc.ABC):
     mean_range: tuple[float, float] | None = None  # if a loss keeps the mean from 0 or 1
     has_mean: bool = True  # or else the link refuses
     mean: Any = None  # the user's function for it, if there is one
+    structure: Structure = Structure()  # noqa: RUF009
+    design: Design = ArrayDesign(0, True)  # noqa: RUF009
 
     has_event: ClassVar[bool]  # one of two outcomes is the event, and has one predictor
 
-    def of(self, outcome: Outcome) -> Self:
-        return self if outcome == self.outcome else replace(self, outcome=outcome)
+    def on(self, design: Design, outcome: Outcome | None = None) -> Self:
+        """For these columns."""
+        outcome = outcome or self.outcome
+        is_same = design is self.design and outcome == self.outcome
+        return self if is_same else replace(self, design=design, outcome=outcome)
+
+    # Where the coefficients act
 
     @functools.cached_property
-    def layout(self) -> Layout | None:
+    def layout(self) -> Layout:
+        return self._layout()
+
+    def _layout(self) -> Layout:
+        return Layout.table(self.design.names, self.n_predictors)
+
+    @property
+    def n_main(self) -> int:
+        """How many of the columns are the formula's own."""
+        return len(main_design(self.design).names)
+
+    @functools.cached_property
+    def fixed(self) -> np.ndarray:
+        """The value at which each coefficient is held, or NaN."""
+        layout = self.layout
+        values = np.full(len(layout.names), np.nan)
+        for name, value in self.structure.fixed:
+            values[position(name, layout.names)] = value
+        for place, (lower, upper) in zip(layout.bounded, layout.bounds, strict=True):
+            if values[place] < lower or values[place] > upper:
+                raise DataError(f"fixed holds {layout.names[place]!r} outside its bounds.")
+        return values
+
+    @property
+    def intercepts(self) -> np.ndarray:
+        """The places of the formula's intercept, in each predictor that has it."""
+        places = self.layout.places[:, 0]
+        return places[(places >= 0) & self.design.intercept]
+
+    def start(self, totals: np.ndarray) -> np.ndarray:
+        """A first guess at the coefficients, from the total weight of each outcome."""
+        coef = np.zeros((*totals.shape[:-1], len(self.layout.names)))
+        with np.errstate(all="ignore"):
+            null = self._null_intercepts(totals)
+        if len(intercepts := self.intercepts):
+            coef[..., intercepts] = np.where(np.isfinite(null).all(-1, keepdims=True), null, 0)
+        return coef
+
+    def _null_intercepts(self, totals: np.ndarray) -> np.ndarray:
+        return np.log(totals / totals[..., :1])[..., -len(self.intercepts) :]
+
+    # Bounded coefficients. The solver's columns are the design's times `axes`
+
+    def natural(self, axes: np.ndarray) -> Partial:
+        """From the solver's coordinates, which may be any numbers, to the bounded coefficients."""
+        raise NotImplementedError
+
+    def free(self, natural: np.ndarray, axes: np.ndarray, margin: float) -> np.ndarray:
+        """The inverse of `natural`, kept some `margin` from any bound."""
+        raise NotImplementedError
+
+    def scales_of_bounded(self) -> np.ndarray:
+        """For each bounded coefficient (row), the others without which it has no meaning."""
+        return np.zeros((len(self.layout.bounded),) * 2)
+
+    # How rows become units
+
+    @property
+    def shares_columns(self) -> bool:
+        """Whether its kernel is `Rows`, as it is unless there are groups or further parameters."""
+        return self.layout.is_table and self.structure.within is None
+
+    def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Any:
+        """The kernel, from the solver's columns × rows."""
+        return self.rows(Dense(columns), block)
+
+    def rows(self, X: Matrix, block: Block) -> Rows:
+        """That kernel for any form of X, if the family `shares_columns`."""
+        offset = block.offset
+        if offset is not None:  # one for each row, or for each row and predictor
+            offset = offset[..., None, :] if offset.ndim == block.y.ndim else offset.mT
+        return Rows(X, self.encode(block.y, block.size), weights_of(block), offset)
+
+    def _similar_units(
+        self,
+        loss: Any,
+        predictors: Sequence[int],
+        columns: np.ndarray,
+        y: Any,
+        offset: Any,
+        units: Any,
+    ) -> list[SimilarUnits]:
+        """Some predictors of some rows. Given columns × rows × groups, of each group's rows."""
+        own, signs = self.layout.places[list(predictors)], self.layout.signs
+        places = np.unique(own[own >= 0])
+        jacobian = np.zeros((len(own), len(places), *columns.shape[1:]))
+        for k, j in np.argwhere(own >= 0):
+            jacobian[k, np.searchsorted(places, own[k, j])] = signs[own[k, j]] * columns[j]
+        shifts = np.zeros((len(own), *columns.shape[1:]))
+        shifts[self.takes_offset[list(predictors)]] = offset
+        if columns.ndim == 3:
+            jacobian = jacobian.swapaxes(1, 2).reshape(-1, len(places), len(units))
+        return SimilarUnits(loss, places, jacobian, y, shifts.reshape(-1, len(units)), units).cut()
+
+    def encode(self, codes: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
+        """From `Block.y` and `Block.size` to the y of the loss, with the rows last."""
+        return codes[..., None, :] if size is None else np.stack([codes, size], axis=-2)
+
+    def without(self, block: Block, beaten: np.ndarray) -> Block:
+        """The rows as they act once some outcomes (rows × outcomes) have no chance left."""
+        return block._replace(weights=weights_of(block) * ~beaten.any(axis=1))
+
+    def informative(self, block: Block) -> Block:
+        """The rows as far as they can tell coefficients apart."""
+        return block
+
+    def ties(self, block: Block, weights: np.ndarray) -> np.ndarray | None:
+        """For each row of weights, the projection on the differences that must stay zero."""
         return None
+
+    # Random effects
+
+    def node_counts(self) -> Sequence[int | None]:
+        """Ever finer quadratures, to try until the estimate stands still."""
+        return [None]
+
+    def simulate(self, rng: np.random.Generator, coef: np.ndarray, block: Block) -> np.ndarray:
+        """For a likelihood of whole groups: newly drawn chances, as rows × outcomes."""
+        raise DataError("New outcomes cannot be drawn for this model's groups. Use kind='cases'.")
+
+    def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: Any) -> Any:
+        """Log-chances as outcomes × rows, were each row's random effects known."""
+        raise NotImplementedError
+
+    # How coefficients and outcomes are shown
+
+    @property
+    def coef_shape(self) -> tuple[int, ...]:
+        """How `init` and a custom penalty hold the coefficients."""
+        return (len(self.layout.names),)
+
+    @property
+    def index(self) -> pd.Index:
+        """Of the reported coefficients."""
+        return text_index(self.layout.names)
+
+    def labelled(self, values: np.ndarray, title: str) -> Any:
+        """A value for each reported coefficient, as `Fit.coef` holds them."""
+        return pd.Series(values, self.index, name=title, copy=False)
 
     @property
     def ratio(self) -> str | None:
@@ -76,22 +224,17 @@ class Family(abc.ABC):
     @property
     def has_expected_information(self) -> bool:
         """Whether errors come from that, as in R's glm, or from the observed, as in clm."""
-        return self.is_likelihood and self.layout is None
+        return self.is_likelihood and self.shares_columns and not self.outcome.is_number
 
     @property
     def takes_offset(self) -> np.ndarray:
         """For each predictor."""
         return np.arange(self.n_predictors) == 0
 
-    def totals(self, block: Block) -> np.ndarray:
-        """The total weight of each outcome."""
-        return np.bincount(block.y.astype(np.intp), weights_of(block), self.n_outcomes)
-
     @property
     def constants(self) -> Callable[[np.ndarray], np.ndarray] | None:
         """From y to the least loss and to what the log-likelihood adds, unless both are zero."""
-        is_poisson = self.given is losses.poisson or self.given == "poisson"
-        return _poisson_constants if is_poisson else None
+        return None
 
     def log_odds_of(self, columns: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
         """The log-odds that some columns move, as rows over the predictors, and any labels."""
@@ -100,15 +243,23 @@ class Family(abc.ABC):
     def with_free_slopes(self, columns: Sequence[int]) -> "Family":
         raise DataError('Only loss="ordinal" assumes parallel slopes, so there is nothing to test.')
 
-    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
+    def has_null_model(self, has_offset: bool) -> bool:
+        """Whether the model with its intercepts alone is one of this family."""
+        return self.shares_columns
+
+    def facts(self, units: Any, theta: np.ndarray, basis: Any, data: Dataset) -> dict:
+        """What `notes` and predictions need from the rows, as plain data. `units` are groups."""
+        return {}
+
+    def notes(self, coef: np.ndarray, facts: dict) -> list[str]:
         """Lines for the summary."""
         return []
 
     def probe(self, z: np.ndarray) -> np.ndarray:
         """The loss at some points, as outcomes × points, by which a user's is known again."""
         K = self.n_outcomes
-        at = np.stack([np.tile(np.roll(z, k), K) for k in range(self.n_predictors)])
         y = self.encode(np.repeat(np.arange(K, dtype=float), len(z)))
+        at = np.stack([np.tile(np.roll(z, k), K) for k in range(len(y))])
         return row_derivatives(self.loss, at, y).value.reshape(K, -1)
 
     @property
@@ -117,12 +268,12 @@ class Family(abc.ABC):
 
     @property
     def n_predictors(self) -> int:
-        return len(self.anchored)
+        return 1
 
     @functools.cached_property
     def anchored(self) -> np.ndarray:
         """The predictor that is held at zero, if a shift of them all would change nothing."""
-        return self._anchored()
+        return np.zeros(self.n_predictors, bool)
 
     @functools.cached_property
     def reporting(self) -> np.ndarray:
@@ -139,10 +290,6 @@ class Family(abc.ABC):
     def classes(self) -> tuple[Any, ...]:
         return tuple(self.outcome.labels[k] for k in self.order)
 
-    def null_predictors(self, totals: np.ndarray) -> np.ndarray:
-        """A start for the intercepts, from the total weight of each outcome."""
-        return np.log(totals / totals[..., :1])[..., -self.n_predictors :]
-
     def log_chances(self, z: np.ndarray) -> np.ndarray:
         """From predictors × rows to outcomes × rows."""
         return by_row(_apply, self.link, z)[0]
@@ -152,32 +299,13 @@ class Family(abc.ABC):
         return logs if self.scale == "identity" else np.exp(logs)
 
     @abc.abstractmethod
-    def _anchored(self) -> np.ndarray: ...
-
-    @abc.abstractmethod
-    def encode(self, codes: np.ndarray) -> np.ndarray:
-        """From positions in `outcome.labels` to the y of the loss, with the rows last."""
-
-    @abc.abstractmethod
-    def without(self, block: Block, beaten: np.ndarray) -> Block:
-        """The rows as they act once some outcomes (rows × outcomes) have no chance left."""
-
-    @abc.abstractmethod
-    def coef_shape(self, width: int) -> tuple[int, ...]:
-        """How `init` and a custom penalty hold the coefficients."""
+    def totals(self, block: Block) -> np.ndarray:
+        """The total weight of each outcome."""
 
     @property
     @abc.abstractmethod
     def events(self) -> list[int]:
         """The outcomes whose probabilities are reported."""
-
-    @abc.abstractmethod
-    def coef_index(self, names: tuple[str, ...]) -> pd.Index:
-        """For the reported coefficients of these columns."""
-
-    @abc.abstractmethod
-    def labelled(self, values: np.ndarray, names: tuple[str, ...], title: str) -> Any:
-        """A value for each reported coefficient, as `Fit.coef` holds them."""
 
     @abc.abstractmethod
     def by_event(self, index: pd.Index, first: bool) -> pd.Index:
@@ -195,15 +323,16 @@ class Family(abc.ABC):
     def describe(self, totals: np.ndarray, has_trials: bool, by_weight: bool) -> str:
         """The summary's line on the outcome."""
 
-    def coef_labels(self, names: Sequence[str]) -> list[str]:
-        """As contrasts and messages name the reported coefficients."""
-        index = self.coef_index(tuple(names))
-        return [":".join(map(str, key)) for key in index] if index.nlevels > 1 else list(index)
-
 
 def _apply(link: Partial, z: Any) -> tuple:
     return (link(z),)
 
 
-def _poisson_constants(y: np.ndarray) -> np.ndarray:
-    return np.array([y - xlogy(y, y), -gammaln(y + 1)])
+def text_index(names: tuple[str, ...]) -> pd.Index:
+    """Building one takes a fifth as long as a small fit, so users get views of a cached one."""
+    return _cached_index(names).view()
+
+
+@functools.lru_cache(32)
+def _cached_index(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(list(names))

@@ -6,6 +6,7 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core import losses
@@ -13,18 +14,18 @@ from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.core.traced_objective import ORDINAL
 from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
-from jaxlogit.families.binary import Binary
+from jaxlogit.families.binary import Binary, Poisson, log_link
 from jaxlogit.families.conditional import Conditional, no_link
 from jaxlogit.families.custom import custom_family
-from jaxlogit.families.family import Family
-from jaxlogit.families.general import general_family
-from jaxlogit.families.joint import Structure
+from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.mixed import Mixed, population_link
 from jaxlogit.families.ordinal import Ordinal, cumulative_link
 from jaxlogit.families.softmax import Softmax
 
 BINARY = ("logistic", "probit", "cloglog")
 NAMES = (*losses.BY_NAME, *ORDINAL, "conditional")
+_BUILT_ON = {"ordinal": "logistic", "ordinal_probit": "probit", "conditional": "logistic"}
+_EVENTS, _NO_OPTIONS = Outcome("y", (0, 1)), Structure()
 _SYNONYMS = {
     **dict.fromkeys(["logit", "binomial", "log_loss", "cross_entropy"], "logistic"),
     **dict.fromkeys(["multinomial", "multinom"], "softmax"),
@@ -63,46 +64,60 @@ def takes_trials(loss: Any) -> bool:
         return False
 
 
-def family_of(loss: Any, mean: Any = None) -> Family:
-    """For a model whose predictors share one X."""
-    name = name_of(loss)
-    if name is None and not takes_trials(loss):
-        return custom_family(loss, mean)
-    if name not in losses.BY_NAME:
-        what = "A loss that takes trials" if name is None else f"loss={name!r}"
-        raise DataError(f"{what} works only in jl.fit.")
-    return _built_in(name) if loss == name else replace(_built_in(name), given=loss)
-
-
-def structured_family(
-    loss: Any, mean: Any, outcome: Outcome, structure: Structure | None
+def family_of(
+    loss: Any, mean: Any = None, outcome: Outcome = _EVENTS, structure: Structure = _NO_OPTIONS
 ) -> Family:
     name = name_of(loss)
-    if structure is None:
-        return family_of(loss, mean).of(outcome)
-    shared = {"outcome": outcome, "structure": structure, "is_monotone": False}
+    if name is None:
+        return custom_family(loss, mean, outcome, structure)
+    own: dict[str, Any] = {"given": loss, "outcome": outcome, "structure": structure}
+    if name in losses.BY_NAME and not structure.effects:
+        return replace(_built_in(name), **own)
+
+    # These are built on a binary loss. No exact test tells whether their estimates are finite.
+    binary = _built_in(_BUILT_ON.get(name, name))
+    own |= {"loss": binary.loss, "has_odds": binary.has_odds, "is_monotone": False}
     if name in ORDINAL:
-        binary = _built_in(ORDINAL[name].__name__)
-        link, title = Partial(cumulative_link, binary.loss), name.replace("_", " ")
-        return Ordinal(loss, title, binary.loss, link, has_odds=binary.has_odds, **shared)
+        link = Partial(cumulative_link, binary.loss)
+        return Ordinal(name=name.replace("_", " "), link=link, **own)
     if name == "conditional":
-        binary, title = _built_in("logistic"), "conditional logistic"
         return Conditional(
-            loss, title, binary.loss, Partial(no_link), has_odds=True, has_mean=False, **shared
+            name="conditional logistic", link=Partial(no_link), has_mean=False, **own
         )
-    if structure.effects:
-        binary = _built_in(name)
-        link = population_link(binary.loss)
-        return Mixed(loss, binary.name, binary.loss, link, has_odds=binary.has_odds, **shared)
-    return general_family(loss, losses.BY_NAME[name] if name else loss, mean, outcome, structure)
+    return Mixed(name=name, link=population_link(binary.loss), **own)
+
+
+def is_same_loss(a: Family, b: Family) -> bool:
+    """Judged by their values, since two functions may share a name, or differ only in that."""
+    names = name_of(a.given), name_of(b.given)
+    if all(names):
+        return names[0] == names[1]
+    if a.n_predictors != b.n_predictors:  # a loss may have defaults for its parameters
+        return a.given == b.given and 1 in (a.n_predictors, b.n_predictors)
+    first, second = (family.probe(np.linspace(-2, 2, 5)) for family in (a, b))
+    return first.shape == second.shape and np.allclose(first, second, equal_nan=True)
+
+
+def require_simple(loss: Any) -> None:
+    """For the fronts that take none of the options of `jl.fit` that shape a likelihood."""
+    name = name_of(loss)
+    if takes_trials(loss) or name not in (None, *losses.BY_NAME):
+        what = "A loss that takes trials" if name is None else f"loss={name!r}"
+        raise DataError(f"{what} works only in jl.fit.")
 
 
 @functools.cache
 def _built_in(name: str) -> Family:
+    if name == "softmax":
+        loss = Partial(losses.softmax)
+        return Softmax(name, name, loss, Partial(log_probabilities, loss), has_odds=True)
+    loss = losses.on_vectors(Partial(losses.BY_NAME[name]), ())
     if name == "poisson":
-        return replace(custom_family(losses.poisson), given=name)
-    kind, loss = Binary if name in BINARY else Softmax, Partial(losses.BY_NAME[name])
-    loss = losses.on_vectors(loss, ()) if kind.has_event else loss
+        traits: dict[str, Any] = {
+            "is_likelihood": False,
+            "is_monotone": False,
+            "is_log_linear": True,
+        }
+        return Poisson(name, name, loss, Partial(log_link), scale="log", **traits)
     loss = losses.LOGISTIC if name == "logistic" else loss
-    has_odds = name in ("logistic", "softmax")
-    return kind(name, name, loss, Partial(log_probabilities, loss), has_odds=has_odds)
+    return Binary(name, name, loss, Partial(log_probabilities, loss), has_odds=name == "logistic")

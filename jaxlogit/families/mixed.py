@@ -6,8 +6,9 @@ covariance, which may be any numbers: a variance of zero is an ordinary minimum 
 """
 
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,11 +19,11 @@ from jax.tree_util import Partial
 from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import sum_by, weights_of, with_intercept
+from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
+from jaxlogit.data.sets import group_numbers
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.families.binary import Binary
-from jaxlogit.families.family import Layout
-from jaxlogit.families.joint import Joint, group_numbers, offset_of, plain_layout
+from jaxlogit.families.layout import Layout
 from jaxlogit.names import listing
 
 MOST_EFFECTS = 3
@@ -34,22 +35,31 @@ _NODES = {  # for each effect, by their number
 _LATENT_VARIANCE = {"logistic": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 
 
-@dataclass(frozen=True, eq=False)
-class Mixed(Joint, Binary):
+class Mixed(Binary):
     """`loss` is the binary one."""
 
+    @property
+    def n_predictors(self) -> int:
+        """The fixed part, each effect's standard deviation, and each pair's correlation."""
+        return 1 + math.comb(self.structure.effects + 1, 2)
+
     def _layout(self) -> Layout:
-        p, q, size = self.structure.n_main, self.structure.effects, len(self.structure.columns)
-        bounds = np.array([(0, np.inf)] * q + [(-1, 1)] * (size - p - q))
-        segments, widths = (list(range(p)), list(range(p, p + q))), [p] + [1] * (size - p)
-        bounded = np.arange(p, size)
-        return plain_layout(
-            self.structure, widths, segments=segments, bounded=bounded, bounds=bounds
+        p, q, names = self.n_main, self.structure.effects, self.design.names
+        if q > 1 and dict(self.structure.fixed).keys() & names[p:]:
+            raise DataError(
+                "With several random effects, their deviations and correlations cannot be fixed. "
+                "Leave an effect out of the formula, and compare the two fits."
+            )
+        return Layout.in_turn(
+            names,
+            [p] + [1] * (len(names) - p),
+            segments=[np.arange(p), np.arange(p, p + q)],
+            bounded=np.arange(p, len(names)),
+            bounds=np.array([(0, np.inf)] * q + [(-1, 1)] * math.comb(q, 2)),
         )
 
     def start(self, totals: np.ndarray) -> np.ndarray:
         coef = super().start(totals)
-        coef[0] = self.structure.intercept * np.log(totals[1] / totals[0])
         coef[self.layout.bounded] = np.nan  # as large as the solver's own columns
         return coef
 
@@ -62,16 +72,16 @@ class Mixed(Joint, Binary):
                 f"Random effects need several groups, some with several rows, and {name} does "
                 "not give that. Leave out the random term."
             )
-        Z = with_intercept(block.X, self.structure.intercept)[:, self.layout.segments[1]]
+        Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
         if len(Z.T) > 1 and not _reveals_covariance(Z * (weights > 0)[:, None], group):
             raise DataError(
                 f"The data cannot tell apart the values of "
-                f"{listing(self.layout.names[self.structure.n_main :])}. A random slope must vary "
+                f"{listing(self.layout.names[self.n_main :])}. A random slope must vary "
                 f"within groups of {name}: leave out any that does not."
             )
-        held = dict(self.structure.fixed).keys() & self.layout.names[self.structure.n_main :]
+        held = dict(self.structure.fixed).keys() & self.layout.names[self.n_main :]
         if not (np.any(events * others) or held):
-            term = self.layout.names[self.structure.n_main]
+            term = self.layout.names[self.n_main]
             raise SeparationError(
                 f"No group of {name} has both outcomes, so there is no finite estimate for "
                 f"{term!r}. Fit one row for each group, with no random term.",
@@ -84,7 +94,7 @@ class Mixed(Joint, Binary):
         return _NODES[self.structure.effects] if nodes is None else [nodes]
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> AdaptiveQuadrature:
-        p, q, is_exact = self.structure.n_main, self.structure.effects, not self.structure.nodes
+        p, q, is_exact = self.n_main, self.structure.effects, not self.structure.nodes
         parts = (columns[:p], columns[p : p + q], block.y, offset_of(block))
         group, weights = group_numbers(block), weights_of(block)
         return AdaptiveQuadrature.of(parts, group, weights, self.loss, nodes, is_exact)
@@ -116,39 +126,38 @@ class Mixed(Joint, Binary):
         return axes[np.ix_(*[self.layout.segments[1]] * 2)]
 
     def simulate(self, rng: np.random.Generator, coef: np.ndarray, block: Block) -> np.ndarray:
-        """Rows × outcomes: their chances under newly drawn effects."""
         assert block.group is not None
         means, count = np.zeros(self.structure.effects), block.group.max() + 1
         effects = rng.multivariate_normal(means, self.covariance(coef), count, "ignore")
         return np.exp(self.given_effects(coef, block.X, block.offset, effects[block.group])).T
 
     def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: Any) -> Any:
-        """Log-chances as outcomes × rows, were each row's effects known."""
-        p, X = self.structure.n_main, with_intercept(X, self.structure.intercept)
+        p, X = self.n_main, with_intercept(X, self.design.intercept)
         z = X[:, :p] @ coef[:p] + np.vecdot(X[:, self.layout.segments[1]], effects)
         binary = replace(self, link=self.link.args[0])
         return binary.log_chances((z if offset is None else z + offset)[None])
 
-    def figures(
-        self, units: AdaptiveQuadrature, theta: Any, coef: Any, axes: Any, data: Dataset
+    def facts(
+        self, units: AdaptiveQuadrature, theta: np.ndarray, basis: Any, data: Dataset
     ) -> dict:
-        (modes, roots), own, (block,) = units.effects(theta), self._own(axes), data.blocks
+        coef, own = basis.to_user(theta), self._own(basis.scaling.matrix())
+        (modes, roots), (block,) = units.effects(theta), data.blocks
         assert block.group is not None
         weights = weights_of(block) * (1 if block.trials is None else block.trials)
         labels = tuple(itertools.compress(data.groups, np.bincount(block.group, weights)))
         effects = (labels, modes @ own.T, np.linalg.norm(own @ roots, axis=-1))
         # On the latent scale. With slopes, it is from the mean variance of the rows' effects.
-        Z = with_intercept(block.X, self.structure.intercept)[:, self.layout.segments[1]]
+        Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
         variance = np.average(np.vecdot(Z @ self.covariance(coef), Z), weights=weights)
         icc = float(variance / (variance + _LATENT_VARIANCE[self.name]))
         return {"nodes": units.nodes, "random effects": effects, "icc": icc}
 
-    def notes(self, coef: np.ndarray, figures: dict) -> list[str]:
-        nodes, count = figures["nodes"], len(figures["random effects"][0])
+    def notes(self, coef: np.ndarray, facts: dict) -> list[str]:
+        nodes, count = facts["nodes"], len(facts["random effects"][0])
         rule = "Laplace's approximation" if nodes == 1 else f"adaptive quadrature, {nodes} nodes"
         return [
             f"Groups of {self.structure.within}: {count:,}; intraclass correlation "
-            f"{figures['icc']:.3f}; {rule}",
+            f"{facts['icc']:.3f}; {rule}",
             "Coefficients compare rows of one group. risks() averages over the population.",
         ]
 

@@ -6,7 +6,7 @@ level, so many levels cost little.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,36 +19,45 @@ from scipy.special import logit, ndtri
 from jaxlogit.core import losses
 from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import sum_by, weights_of
+from jaxlogit.data.chunks import offset_of, sum_by, weights_of
 from jaxlogit.errors import DataError, warn
-from jaxlogit.families.family import Layout
-from jaxlogit.families.joint import Joint, offset_of
-from jaxlogit.families.softmax import Softmax
+from jaxlogit.families.layout import Layout
+from jaxlogit.families.softmax import SeveralOutcomes
 from jaxlogit.names import listing
 
 
-@dataclass(frozen=True, eq=False)
-class Ordinal(Joint, Softmax):
+class Ordinal(SeveralOutcomes):
     """`loss` is the binary one."""
 
+    @property
+    def n_predictors(self) -> int:
+        return self.n_outcomes - 1
+
     def _layout(self) -> Layout:
-        columns, cuts = self.structure.columns, self.n_outcomes - 1
+        columns, cuts = self.design.names, self.n_predictors
         own = [0, *self.structure.nonparallel]
         shared = [j for j in range(len(columns)) if j not in own]
         pairs = [f"{low}|{high}" for low, high in itertools.pairwise(self.outcome.labels)]
         names = pairs + [f"{pair}:{columns[j]}" for j in own[1:] for pair in pairs]
-        cells = np.empty((cuts, len(columns)), int)
-        cells[:, own] = np.arange(len(names)).reshape(-1, cuts).T
-        cells[:, shared] = len(names) + np.arange(len(shared))
+        places = np.empty((cuts, len(columns)), int)
+        places[:, own] = np.arange(len(names)).reshape(-1, cuts).T
+        places[:, shared] = len(names) + np.arange(len(shared))
         signs = np.where(np.arange(len(names) + len(shared)) < cuts, -1.0, 1.0)
-        return Layout((*names, *(columns[j] for j in shared)), cells, signs, (own + shared,))
+        names += [columns[j] for j in shared]
+        return Layout(tuple(names), places, signs, [np.array(own + shared)])
 
     @property
     def takes_offset(self) -> np.ndarray:
         return np.ones(self.n_predictors, bool)
 
+    def totals(self, block: Block) -> np.ndarray:
+        return np.bincount(block.y.astype(np.intp), weights_of(block), self.n_outcomes)
+
+    def has_null_model(self, has_offset: bool) -> bool:
+        return not has_offset
+
     def start(self, totals: np.ndarray) -> np.ndarray:
-        coef, quantile = super().start(totals), logit if self.has_odds else ndtri
+        coef, quantile = np.zeros(len(self.layout.names)), logit if self.has_odds else ndtri
         cuts, fixed = quantile(np.cumsum(totals)[:-1] / totals.sum()), self.fixed[: len(totals) - 1]
         if (held := ~np.isnan(fixed)).any():  # the others make way, and so stay in order
             if np.any(np.diff(fixed[held]) <= 0):
@@ -65,7 +74,7 @@ class Ordinal(Joint, Softmax):
             around = [k for k in (level - 1, level) if 0 <= k < last]
             loss = self.loss if len(around) == 1 else Partial(_inner_level, self.loss)
             y = np.full((1, len(rows)), float(level > 0))
-            runs += self.run(loss, around, columns[:, rows], y, offset[rows], rows).cut()
+            runs += self._similar_units(loss, around, columns[:, rows], y, offset[rows], rows)
         return UnitDesigns(tuple(runs), weights_of(block))
 
     def ties(self, block: Block, weights: np.ndarray) -> np.ndarray | None:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.likelihood import log_probabilities
-from jaxlogit.core.objective import row_derivatives
 from jaxlogit.core.tracing import as_pytree
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.tiles import by_row

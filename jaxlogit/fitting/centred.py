@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxlogit.core.matrix import Dense, Matrix, product, symmetric_gram
-from jaxlogit.core.objective import Chunks, Rows
+from jaxlogit.core.objective import Chunks
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.chunks import is_sparse
-from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.basis import Scaling
 from jaxlogit.runtime.threads import in_threads
 
 T = TypeVar("T")
@@ -36,11 +37,11 @@ class Centred:
     """X·T for a NumPy or SciPy sparse X, where T only centres and scales."""
 
     X: Any
-    basis: Basis
+    scaling: Scaling
 
     @property
     def width(self) -> int:
-        return len(self.basis.scale)
+        return len(self.scaling.scale)
 
     @property
     def _first(self) -> int:
@@ -54,24 +55,29 @@ class Centred:
     def _transposed(self) -> Any:
         return self.X.T  # SciPy takes as long over this as over a small product
 
+    @functools.cached_property
+    def _constants(self) -> np.ndarray:
+        """What each centred column adds to that of X, in every row."""
+        return (np.arange(self.width) < self._first) - self.scaling.center
+
     def only(self, columns: np.ndarray) -> Matrix:
         if columns.ndim > 1:
-            return Dense(self.basis.columns(self.X)[columns])
-        basis = Basis(*(part[columns] for part in self.basis[:3]))
+            return Dense(self.scaling.columns(self.X)[columns])
+        scaling = self.scaling.only(columns)
         own = columns[self._first :] - self._first
         if is_sparse(self.X):
             X = self.X[:, own]
             return (
-                Centred(X, basis)
+                Centred(X, scaling)
                 if math.prod(X.shape) > min(8 * X.nnz, 2**20)
-                else Dense(basis.columns(X))
+                else Dense(scaling.columns(X))
             )
         return Dense(
-            basis.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
+            scaling.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
         )
 
     def times(self, theta: np.ndarray) -> np.ndarray:
-        coef, first = self.basis.to_user(theta), self._first
+        coef, first = self.scaling.to_user(theta), self._first
         slopes, X = coef[..., first:], self.X
         if not is_sparse(X) and slopes.size > 4 * X.shape[1] > 1000:
             used = np.flatnonzero(slopes.reshape(-1, X.shape[1]).any(axis=0))  # by a wide lasso
@@ -81,14 +87,14 @@ class Centred:
         return z + coef[..., :1] if first else z
 
     def transposed_times(self, residuals: np.ndarray) -> np.ndarray:
-        basis = self.basis
-        sums = (basis.is_intercept - basis.center) * residuals.sum(axis=-1, keepdims=True)
+        scaling = self.scaling
+        sums = self._constants * residuals.sum(axis=-1, keepdims=True)
         sums[..., self._first :] += (
             _row_products(self._transposed, residuals)
             if is_sparse(self.X)
             else product(residuals, self.X)
         )
-        return sums / basis.scale
+        return sums / scaling.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         flat, shape = weights.reshape(-1, weights.shape[-1]), (self.width, self.width)
@@ -99,27 +105,27 @@ class Centred:
         else:
             columns = self._centred("C" if self.X.strides[0] == 8 else "F")
             grams = symmetric_gram(columns, flat[0], out=columns)
-        units = np.outer(self.basis.scale, self.basis.scale)
+        units = np.outer(self.scaling.scale, self.scaling.scale)
         return grams.reshape(*weights.shape[:-1], *shape) / units
 
     def against(self, other: Any, w: np.ndarray) -> np.ndarray:
         """XᵀW·other, where both are sparse."""
-        basis = self.basis
-        sums = np.outer(basis.is_intercept - basis.center, w @ other)
+        scaling = self.scaling
+        sums = np.outer(self._constants, w @ other)
         sums[self._first :] += (self.X.T @ other.multiply(w[:, None]).tocsr()).toarray()
-        return sums / basis.scale[:, None]
+        return sums / scaling.scale[:, None]
 
     def _centred(self, order: Any) -> np.ndarray:
         columns, first = np.empty((self.width, self.X.shape[0]), order=order), self._first
         columns[:first] = 1
-        np.subtract(self.X.T, self.basis.center[first:, None], out=columns[first:])
+        np.subtract(self.X.T, self.scaling.center[first:, None], out=columns[first:])
         return columns
 
     def _sparse_gram(self, w: np.ndarray) -> np.ndarray:
-        center, first = self.basis.center, self._first
+        center, first = self.scaling.center, self._first
         sums = np.concatenate([[w.sum()][:first], w @ self.X])
-        raw = np.outer(self.basis.is_intercept, sums)
-        raw[first:, :first] = sums[first:, None]
+        raw = np.empty((self.width, self.width))
+        raw[:first], raw[:, :first] = sums, sums[:, None]
         raw[first:, first:] = (self.X.T @ self.X.multiply(w[:, None]).tocsr()).toarray()
         shift = np.outer(center, sums - w.sum() * center / 2)
         return raw - shift - shift.T

@@ -1,13 +1,13 @@
-"""Choosing a basis, at a cost that grows only with the trouble that the columns give."""
+"""Choosing the columns' scaling, at a cost that grows only with the trouble that they give."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxlogit.core import penalties
-from jaxlogit.core.solvers import curvature
+from jaxlogit.core.solvers.hessians import Formed
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import (
     Blocks,
@@ -19,88 +19,178 @@ from jaxlogit.data.chunks import (
 )
 from jaxlogit.errors import DataError
 from jaxlogit.fitting import rank
-from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.basis import Scaling
 from jaxlogit.fitting.centred import Centred
-from jaxlogit.fitting.factored import Factored, find_levels
+from jaxlogit.fitting.factored import Factored
+from jaxlogit.fitting.method import Method
 from jaxlogit.fitting.model import Model
 from jaxlogit.runtime.threads import in_threads
 
 HEALTHY = 1e-6  # the least eigenvalue of the columns' correlations that needs no rotation
 
 
-def find_basis(
-    model: Model, blocks: Blocks, spread: np.ndarray | None
-) -> tuple[Basis, np.ndarray, np.ndarray]:
-    """The basis, which columns are redundant, and the size of each column in that basis."""
-    p = len(model.unpenalised)
-    is_intercept, center = np.zeros(p), np.zeros(p)
-    if model.intercept:
-        is_intercept[0] = 1
-        center[1:] = _centres(blocks, model.is_wide)
-    mixable, ridge = _mixable(model, spread)
-    aliased = np.zeros(p, bool)
+class Conditioned(NamedTuple):
+    scaling: Scaling
+    aliased: np.ndarray  # which columns are redundant
+    sizes: np.ndarray  # the root mean square of each column, once scaled
 
-    if split := find_levels(model, blocks, center):
+
+class _Segment(NamedTuple):
+    """Some columns that may be mixed with each other, as a design of their own."""
+
+    columns: np.ndarray
+    blocks: Blocks
+    intercept: bool  # whether the first is of ones. The blocks then leave it out
+    loose: np.ndarray  # those that may be redundant
+    fixed: np.ndarray
+    ridge: np.ndarray | None  # the strength on each, if penalised columns may be mixed too
+
+    @property
+    def mixable(self) -> np.ndarray:
+        """Under L1 the columns must stay apart, or zeros would not be exact."""
+        return self.loose if self.ridge is None else ~self.fixed
+
+
+def condition(
+    model: Model, blocks: Blocks, method: Method, column_sds: np.ndarray | None
+) -> Conditioned:
+    """The scaling of every column, found one segment of the layout at a time."""
+    width = model.width
+    intercepts, center, scale, rotation = [], np.zeros(width), np.ones(width), None
+    aliased, sizes = np.zeros(width, bool), np.ones(width)
+    ridge = None if method.is_matrix_free else _ridge(model, column_sds)
+    for segment in _segments(model, blocks, ridge):
+        own = segment.columns
+        scaling, aliased[own], sizes[own] = _condition_segment(segment, method)
+        center[own], scale[own] = scaling.center, scaling.scale
+        if segment.intercept:
+            intercepts.append(int(own[0]))
+        if scaling.rotation is not None:
+            rotation = np.eye(width) if rotation is None else rotation
+            rotation[np.ix_(own, own)] = scaling.rotation
+    return Conditioned(Scaling(tuple(intercepts), center, scale, rotation), aliased, sizes)
+
+
+def null_space(model: Model, blocks: Blocks, aliased: np.ndarray) -> np.ndarray:
+    """For each redundant column, a combination of the columns that is zero in every row."""
+    nulls = [np.zeros((model.width, 0))]
+    for segment in _segments(model, blocks, None) if aliased.any() else ():
+        if aliased[segment.columns].any():
+            own = rank.null_space(segment.blocks, segment.intercept, segment.loose)
+            nulls.append(np.zeros((model.width, own.shape[1])))
+            nulls[-1][segment.columns] = own
+    return np.hstack(nulls)
+
+
+def rotate_to_weights(
+    model: Model,
+    blocks: Blocks,
+    found: Conditioned,
+    column_sds: np.ndarray | None,
+    row_weights: Callable[[Block], np.ndarray],
+) -> Conditioned:
+    """For a model of one segment: columns that are orthonormal under other weights."""
+    (segment,) = _segments(model, blocks, _ridge(model, column_sds))
+    return _rotated(segment, found.scaling, found.aliased, row_weights)
+
+
+def _ridge(model: Model, column_sds: np.ndarray | None) -> np.ndarray | None:
+    penalty = cast(penalties.Shrinkage, model.penalty)
+    return penalties.strengths(penalty, penalty.alpha, column_sds)[1] if model.is_ridge else None
+
+
+def _segments(model: Model, blocks: Blocks, ridge: np.ndarray | None) -> Iterator[_Segment]:
+    if isinstance(blocks, tuple):
+        blocks = tuple(map(model.family.informative, blocks))
+    for own in filter(len, model.layout.segments):
+        rows, intercept = blocks, model.intercept and own[0] == 0
+        if len(own) < model.width or np.any(np.diff(own) < 0):
+            (block,) = blocks
+            X = with_intercept(block.X, model.intercept)[:, own]
+            intercept = intercept or (own[0] >= model.family.n_main and np.all(X[:, 0] == 1))
+            rows = (block._replace(X=X[:, int(intercept) :]),)
+        loose, fixed = model.loose_columns[own], model.fixed_columns[own]
+        yield _Segment(
+            own, rows, bool(intercept), loose, fixed, None if ridge is None else ridge[own]
+        )
+
+
+def _condition_segment(segment: _Segment, method: Method) -> Conditioned:
+    """Centre and scale. Only if the columns are then still nearly collinear, look further."""
+    blocks, mixable, width = segment.blocks, segment.mixable, len(segment.columns)
+    center, aliased, sizes = _centres(segment, method), np.zeros(width, bool), np.ones(width)
+    ridge = np.zeros(width) if segment.ridge is None else segment.ridge
+
+    if method.levels:
         (block,) = blocks
         used = (weights_of(block) > 0) / np.count_nonzero(weights_of(block))
         with np.errstate(all="ignore"):
-            scale = _moments(blocks, is_intercept, center, is_intercept > 0)[0]
-            basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
-            gram = Factored.of(block.X, basis, split).bordered(used).plus(ridge / basis.scale**2)
-        if curvature.exceeds(gram, HEALTHY):
-            return basis, aliased, np.ones(p)
+            scaling = _scaling(segment, center, _moments(segment, blocks, center, aliased)[0])
+            gram = Factored.of(block.X, scaling, method.levels).bordered(used)
+        if gram.plus_diagonal(ridge / scaling.scale**2).restrict(~segment.fixed).exceeds(HEALTHY):
+            return Conditioned(scaling, aliased, sizes)
 
     # More rows cannot lower the rank, so a healthy sample settles it for all of them.
     for rows in ((rank.sample_rows(blocks, 2000 + 4 * int(mixable.sum())),), blocks):
         with np.errstate(over="ignore", invalid="ignore"):
-            scale, gram = _moments(rows, is_intercept, center, mixable)
+            scale, gram = _moments(segment, rows, center, mixable)
         if not np.isfinite(scale).all():
             raise DataError("A column has values beyond 1e150, whose squares overflow. Rescale it.")
-        basis = Basis(is_intercept, center, np.where(scale > 0, scale, 1))
-        gram += np.diag((ridge / basis.scale**2)[mixable])
-        if curvature.exceeds(gram, HEALTHY) and (rows is blocks or scale.all()):
-            return basis, aliased, np.ones(p)
+        scaling = _scaling(segment, center, scale)
+        gram += np.diag((ridge / scaling.scale**2)[mixable])
+        if Formed(gram).exceeds(HEALTHY) and (rows is blocks or scale.all()):
+            return Conditioned(scaling, aliased, sizes)
 
-    if model.unpenalised.any():
-        aliased[model.unpenalised] = ~rank.span(blocks, model.intercept, model.unpenalised).kept
+    if segment.loose.any():
+        aliased[segment.loose] = ~rank.span(blocks, segment.intercept, segment.loose).kept
     kept = ~aliased[mixable]
-    if curvature.exceeds(gram[np.ix_(kept, kept)], HEALTHY):
-        return basis, aliased, np.ones(p)
-    basis, scale = rotate(
-        model, blocks, basis, aliased, spread, lambda block: weights_of(block) > 0
-    )
-    return basis, aliased, scale
+    if Formed(gram[np.ix_(kept, kept)]).exceeds(HEALTHY):
+        return Conditioned(scaling, aliased, sizes)
+    return _rotated(segment, scaling, aliased, lambda block: weights_of(block) > 0)
 
 
-def _centres(blocks: Blocks, is_wide: bool) -> np.ndarray:
-    few = rank.sample_rows(blocks, 31).X
-    if not is_wide:
-        return rank.middle(with_intercept(few, False))
-    # Small errors in many centres add up, and slow conjugate gradients.
-    with np.errstate(over="ignore", invalid="ignore"):
-        means = rank.sample_rows(blocks, 2000).X.mean(axis=0)
-    ends = few.min(axis=0), few.max(axis=0)
-    return np.clip(means, *(end.toarray() if is_sparse(few) else end for end in ends))
+def _scaling(segment: _Segment, center: np.ndarray, scale: np.ndarray) -> Scaling:
+    scale = np.where(scale > 0, scale, 1)
+    # A power of two takes a fixed value to θ and back with no rounding.
+    scale[segment.fixed] = 2 ** np.round(np.log2(scale[segment.fixed]))
+    return Scaling((0,) if segment.intercept else (), center, scale)
 
 
-def rotate(
-    model: Model,
-    blocks: Blocks,
-    basis: Basis,
+def _centres(segment: _Segment, method: Method) -> np.ndarray:
+    """A free intercept makes up for them. A fixed coefficient must act alone, and so has none."""
+    center = np.zeros(len(segment.columns))
+    if not segment.intercept or segment.fixed[0]:
+        return center
+    few = rank.sample_rows(segment.blocks, 31).X
+    if method.is_matrix_free:  # Small errors in many medians add up, and slow conjugate gradients.
+        with np.errstate(over="ignore", invalid="ignore"):
+            means = rank.sample_rows(segment.blocks, 2000).X.mean(axis=0)
+        ends = few.min(axis=0), few.max(axis=0)
+        center[1:] = np.clip(means, *(end.toarray() if is_sparse(few) else end for end in ends))
+    else:
+        center[1:] = rank.middle(with_intercept(few, False))
+    if method.levels:
+        center[method.levels.levels] = 0  # centring would fill a sparse column
+    center[segment.fixed] = 0
+    return center
+
+
+def _rotated(
+    segment: _Segment,
+    scaling: Scaling,
     aliased: np.ndarray,
-    spread: np.ndarray | None,
     row_weights: Callable[[Block], np.ndarray],
-) -> tuple[Basis, np.ndarray]:
-    """A basis orthonormal under the given weights, and the plain size of its columns.
+) -> Conditioned:
+    """Columns that are orthonormal under the given weights.
 
-    It comes from a QR decomposition of X, which keeps twice the digits that XᵀX would.
+    The rotation comes from a QR decomposition of X, which keeps twice the digits that XᵀX would.
     """
-    mixable, ridge = _mixable(model, spread)
-    columns = mixable & ~aliased
-    center, scale = basis.center[columns], basis.scale[columns]
+    blocks, columns = segment.blocks, segment.mixable & ~aliased
+    ridge = np.zeros(len(columns)) if segment.ridge is None else segment.ridge
+    center, scale = scaling.center[columns], scaling.scale[columns]
 
     def scaled(block: Block) -> np.ndarray:
-        return (chosen_columns(block.X, model.intercept, columns) - center) / scale
+        return (chosen_columns(block.X, segment.intercept, columns) - center) / scale
 
     total = sum(row_weights(block).sum() for block in chunks(blocks))
     pieces = (scaled(b) * np.sqrt(row_weights(b) / total)[:, None] for b in chunks(blocks))
@@ -116,31 +206,19 @@ def rotate(
     sizes, rotation = np.ones(len(columns)), np.eye(len(columns))
     sizes[columns] = np.maximum(np.sqrt(sums[:-1] / sums[-1]), 1e-3)
     rotation[np.ix_(columns, columns)] = inverse
-    return basis._replace(rotation=rotation), sizes
-
-
-def _mixable(model: Model, spread: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The columns that a rotation may combine, and the L2 strength on each.
-
-    An L1 penalty needs its columns left apart, or its zeros would not be exact.
-    """
-    penalty, p = model.penalty, len(model.unpenalised)
-    if not model.is_ridge:
-        return model.unpenalised, np.zeros(p)
-    assert isinstance(penalty, penalties.Shrinkage)
-    return np.ones(p, bool), penalties.strengths(penalty, penalty.alpha, spread)[1]
+    return Conditioned(scaling._replace(rotation=rotation), aliased, sizes)
 
 
 def _moments(
-    blocks: Blocks, is_intercept: np.ndarray, center: np.ndarray, columns: np.ndarray
+    segment: _Segment, blocks: Blocks, center: np.ndarray, columns: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The root mean square of every centred column, and the correlations of some."""
-    first = int(is_intercept[:1].sum())
+    first = int(segment.intercept)
 
     def of_chunk(block: Block) -> tuple[int, np.ndarray, np.ndarray]:
         X = block.X if weights_of(block).all() else block.X[weights_of(block) > 0]
         if is_sparse(X):
-            part = Basis(is_intercept[columns], center[columns], np.ones(columns.sum()))
+            part = _scaling(segment, center, np.ones(len(center))).only(np.flatnonzero(columns))
             gram = Centred(X[:, columns[first:]], part).gram(np.ones(X.shape[0]))
             return X.shape[0], _sparse_squares(X, center[first:]), gram
         full = with_intercept(X, bool(first))

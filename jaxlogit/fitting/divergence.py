@@ -26,7 +26,7 @@ def diverging(model: Model, cone: Cone | Recession) -> np.ndarray:
 
 def _places(model: Model, cone: Cone) -> np.ndarray:
     """The positions of the coefficients that the cone describes, as predictors × columns."""
-    positions = model.by_predictor(np.arange(model.size))
+    positions = model.layout.by_predictor(np.arange(model.size))
     return positions[~model.family.anchored][:, cone.span.leveller.columns]
 
 
@@ -53,19 +53,20 @@ def settle(
     if not len(block.y):
         return LimitingEstimate(Status.RANK_DEFICIENT, nothing)
     problem = set_up(model, (block,), leave_out)
-    columns = model.unpenalised if leave_out is None else model.unpenalised & ~leave_out
+    columns = model.loose_columns if leave_out is None else model.loose_columns & ~leave_out
     cone = find_cone((block,), model.intercept, columns, K, model.can_separate)
     if not cone.directions and cone.span.kept.all():
         if found is not None:
             return LimitingEstimate.at(found)
         solved = solve(problem, known_finite=True)
-        if isinstance(solved.cone, Recession):
-            return LimitingEstimate.at(solved.cone)
+        if isinstance(solved.evidence, Recession):
+            return LimitingEstimate.at(solved.evidence)
         if solved.status:
             return LimitingEstimate(solved.status, nothing)
         return LimitingEstimate(solved.status, solved.coef, None, solved)
 
-    constraints = cone.constraints(block)
+    # Where no direction separates, y makes no difference, and may be any number.
+    constraints = cone.constraints(block if cone.directions else block._replace(y=0 * block.y))
     separated = cone.is_separated(constraints)
     places, size = _places(model, cone), model.size
     to_user = np.zeros((size, len(cone.null)))
@@ -76,7 +77,7 @@ def settle(
     free, seen = problem.free.copy(), places[:, cone.span.kept].ravel()
     last_first = rank.independent(cone.null.T[:, ::-1], np.full(len(seen), 1e-8))[0][::-1]
     free[seen[last_first]] = False
-    finite, solved = np.zeros(size), None
+    finite, solved = np.nan_to_num(model.fixed), None
     if free.any():
         rest = (model.family.without(block, separated),)
         solved = solve(replace(problem, blocks=rest, free=free), known_finite=True)

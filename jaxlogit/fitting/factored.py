@@ -7,41 +7,13 @@ import numpy as np
 from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.solvers.bordered import Bordered, Split
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import Blocks, is_sparse, weights_of
-from jaxlogit.fitting.basis import Basis
+from jaxlogit.data.chunks import weights_of
+from jaxlogit.fitting import method
+from jaxlogit.fitting.basis import Scaling
 from jaxlogit.fitting.centred import Centred, sparse_product
-from jaxlogit.fitting.model import Model
-
-_FEW_LEVELS = 100
-_COPIED_ENTRIES = 1 << 24
 
 
-def find_levels(model: Model, blocks: Blocks, center: np.ndarray) -> Split | None:
-    """The longest run of columns of which no row has two, if that is most of them."""
-    if not isinstance(blocks, tuple) or not is_sparse(X := blocks[0].X):
-        return None
-    if model.size != model.width or model.is_wide or not (model.penalty is None or model.is_ridge):
-        return None
-    is_level = np.zeros(len(center), bool)
-    is_level[len(center) - X.shape[1] :][longest_run(X)] = True
-    is_level &= center == 0  # centring would fill a column
-    is_level[0] = False  # so that there is always another
-    return Split(is_level) if is_level.sum() >= max(_FEW_LEVELS, len(center) / 2) else None
-
-
-def longest_run(X: Any) -> slice:
-    """Of columns of which no row has two."""
-    X, width = X if X.has_sorted_indices else X.sorted_indices(), X.shape[1]
-    follows = np.ones(X.nnz + 1, bool)  # whether an entry has one before it in its row
-    follows[X.indptr] = False
-    starts = np.zeros(width, X.indices.dtype)
-    np.maximum.at(starts, X.indices[follows[:-1]], X.indices[follows[1:]] + 1)
-    starts = np.maximum.accumulate(starts)
-    last = np.argmax(np.arange(width) - starts) if width else 0
-    return slice(starts[last : last + 1].sum(), last + 1)
-
-
-def pure_levels(block: Block, split: Split, intercept: bool) -> np.ndarray:
+def diverging_levels(block: Block, split: Split, intercept: bool) -> np.ndarray:
     """The direction in which the levels that have only one outcome diverge."""
     used = weights_of(block) > 0
     X, signs = block.X[used][:, split.levels - intercept], 2 * block.y[used] - 1
@@ -62,12 +34,12 @@ class Factored(NamedTuple):
     others: Matrix
 
     @classmethod
-    def of(cls, X: Any, basis: Basis, split: Split) -> "Factored":
-        first = len(basis.scale) - X.shape[1]
+    def of(cls, X: Any, scaling: Scaling, split: Split) -> "Factored":
+        first = len(scaling.scale) - X.shape[1]
         levels, rest = X[:, split.levels - first], X[:, split.others[first:] - first]
-        levels.data /= basis.scale[split.levels][levels.indices]
-        own = Basis(*(part[split.others] for part in basis[:3]))
-        is_small = X.shape[0] * len(split.others) <= _COPIED_ENTRIES or own.needs_a_copy
+        levels.data /= scaling.scale[split.levels][levels.indices]
+        own = scaling.only(split.others)
+        is_small = X.shape[0] * len(split.others) <= method.MOST_MADE_DENSE or own.needs_a_copy
         return cls(split, levels, Dense(own.columns(rest)) if is_small else Centred(rest, own))
 
     @property

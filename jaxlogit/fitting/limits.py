@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxlogit.core.objective import Objective, expand
-from jaxlogit.core.solvers import curvature, newton
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.status import Status
+from jaxlogit.fitting.method import PATIENCE
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import is_unbounded, project
 
 _FLAT = 1e-9  # a curvature of the mean loss, along columns of size 1
 FAR = 8  # a distance along such columns
-PATIENCE = 100  # steps, by which a loss that levels off has done so
 _MOST_RETRACED = 40
 _FOLLOWED = 1e-5  # the error of a direction that Newton's method was heading in, at best
 
@@ -30,19 +31,25 @@ class Recession:
     null: np.ndarray  # columns: the span of that cone
     tolerance: float  # margins below it are ties
     edges: np.ndarray  # the separated rows, within that span
-    heading: np.ndarray  # `direction`, likewise
+    direction_in_span: np.ndarray  # `direction`, within that span
+
+    @classmethod
+    def along(cls, finite: np.ndarray, direction: np.ndarray) -> "Recession":
+        """From one direction that is known to separate, with no word on any others."""
+        none = np.zeros((len(direction), 0))
+        return cls(finite, direction, none, none, none, none[:0], 0, none[:0], np.zeros(0))
 
     def limits_of(self, functionals: np.ndarray) -> np.ndarray:
         """For linear functions (rows): 0 if one has a limit, ±inf, or NaN if it is undetermined."""
-        drift = np.zeros(len(functionals))
+        tendency = np.zeros(len(functionals))
         inside = functionals if self.to_user is None else functionals @ self.to_user
         if (moving := is_unbounded(inside, self.null, self.tolerance)).any():
             along = inside[moving] @ self.null
             along /= np.linalg.norm(along, axis=1, keepdims=True)
             rises, falls = (self._can_increase(sign * along) for sign in (1, -1))
-            drift[moving] = np.where(rises == falls, np.nan, np.where(rises, np.inf, -np.inf))
+            tendency[moving] = np.where(rises == falls, np.nan, np.where(rises, np.inf, -np.inf))
         unseen = np.abs(functionals @ self.flat) > np.abs(functionals) @ self.rounding
-        return np.where(unseen.any(axis=1), np.nan, drift)
+        return np.where(unseen.any(axis=1), np.nan, tendency)
 
     def _can_increase(self, along: np.ndarray) -> np.ndarray:
         edges = self.edges.sum(axis=0, keepdims=True) if along.shape[1] == 1 else self.edges
@@ -53,13 +60,13 @@ class Recession:
 
     def other_directions(self) -> Iterator[np.ndarray]:
         """Directions near the sides of the cone, which the likelihood favours just as much."""
-        if len(self.heading) < 2:
+        if len(self.direction_in_span) < 2:
             return
-        margins, axes = self.edges @ self.heading, np.eye(len(self.heading))
-        for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.heading):
+        margins, axes = self.edges @ self.direction_in_span, np.eye(len(self.direction_in_span))
+        for axis in np.vstack([axes, -axes]) * np.linalg.norm(self.direction_in_span):
             # Go 99% of the way to the nearest side, and scale up to keep every margin.
             closing = np.max(-(self.edges @ axis) / margins, initial=0.01)
-            direction = self.null @ (100 * self.heading + 99 * axis / closing)
+            direction = self.null @ (100 * self.direction_in_span + 99 * axis / closing)
             yield direction if self.to_user is None else self.to_user @ direction
 
     @property
@@ -85,7 +92,7 @@ def find_limit(
     A direction that was flat from the start is one that the rows cannot see. Along another the
     estimate has run off to infinity, provided that going much further still costs nothing.
     """
-    theta, free, value = end.point, objective.free, end.here.value
+    theta, free, value = end.point, objective.moving(end.point), end.here.value
     if not np.isfinite(end.here.hessian).all() or not np.isfinite(value):
         return None
     loose = (
@@ -95,7 +102,7 @@ def find_limit(
     )
 
     def flat_axes(hessian: np.ndarray, among: np.ndarray) -> np.ndarray:
-        sizes, axes = np.linalg.eigh(among.T @ curvature.restrict(hessian, free) @ among)
+        sizes, axes = np.linalg.eigh(among.T @ restrict(np.asarray(hessian), free) @ among)
         return among @ axes[:, np.abs(sizes) < _FLAT + 1e-14 * np.abs(sizes).max()]
 
     def is_level(direction: np.ndarray) -> bool:
@@ -113,10 +120,10 @@ def find_limit(
         unseen = unseen[:, [is_level(reach * v) and is_level(-reach * v) for v in unseen.T]]
         outwards = flat @ flat.T - unseen @ unseen.T
         candidates = (outwards @ theta, outwards @ (theta - start))
-        heading = next((d for d in candidates if np.abs(d).max() > 1 and is_level(d)), None)
-    if heading is None and not unseen.size:
+        runaway = next((d for d in candidates if np.abs(d).max() > 1 and is_level(d)), None)
+    if runaway is None and not unseen.size:
         return None
-    return _limit(problem, theta, 0 * theta if heading is None else heading, unseen, _FOLLOWED)
+    return _limit(problem, theta, 0 * theta if runaway is None else runaway, unseen, _FOLLOWED)
 
 
 def find_valley(
@@ -136,23 +143,25 @@ def find_valley(
     is_perfect = family.is_likelihood and objective.total * end.here.value < np.log(2)
     if (is_built_in or is_perfect) and np.abs(theta - start).max() > 2 * FAR:
         return _limit(problem, theta, theta - start, none, 1e-2)
-    if not is_built_in and (idle := _first_idle_step(objective, start, n_steps)):
+    if not is_built_in and (idle := _first_idle_step(problem, objective, start, n_steps)):
         return _limit(problem, idle.point, idle.step, none, 1e-2)
 
     if not (np.isfinite(hessian).all() and np.all(np.abs(gradient[objective.free]) < 1e-6)):
         return None
-    sizes, axes = np.linalg.eigh(curvature.restrict(hessian, objective.free))
+    sizes, axes = np.linalg.eigh(restrict(np.asarray(hessian), objective.moving(theta)))
     flat = axes[:, np.abs(sizes) < 1e-6 * np.abs(sizes).max()]
-    if np.abs(heading := flat @ flat.T @ (theta - start)).max() > FAR:
-        return _limit(problem, theta, heading, none, 1e-3)
+    if np.abs(runaway := flat @ flat.T @ (theta - start)).max() > FAR:
+        return _limit(problem, theta, runaway, none, 1e-3)
     return _limit(problem, theta, 0 * theta, flat, 1e-3) if flat.size else None
 
 
-def _first_idle_step(objective: Objective, start: np.ndarray, n_steps: int) -> newton.State | None:
+def _first_idle_step(
+    problem: Problem, objective: Objective, start: np.ndarray, n_steps: int
+) -> newton.State | None:
     """Retrace Newton's steps, to one far from the start that is still long and gains nothing."""
     theta = start
     for _ in range(n_steps):
-        state = newton.minimize(objective, theta, 1)
+        state = problem.minimize(theta, 1, objective=objective)
         if state.status != Status.MAX_STEPS:
             break
         theta, step, length = state.point, state.step, np.linalg.norm(state.step)
@@ -163,21 +172,21 @@ def _first_idle_step(objective: Objective, start: np.ndarray, n_steps: int) -> n
 
 
 def _limit(
-    problem: Problem, theta: np.ndarray, heading: np.ndarray, unseen: np.ndarray, tolerance: float
+    problem: Problem, theta: np.ndarray, runaway: np.ndarray, unseen: np.ndarray, tolerance: float
 ) -> Recession:
     """From directions in θ: the one that runs off, or zero, and columns that change nothing."""
-    heading = heading * (abs(heading) > tolerance * abs(heading).max())
-    T = problem.basis.tangent(theta).matrix(problem.model.family.n_predictors)
-    cone = heading[:, None] / np.linalg.norm(heading) if heading.any() else unseen[:, :0]
+    runaway = runaway * (abs(runaway) > tolerance * abs(runaway).max())
+    T = problem.basis.jacobian(theta)
+    cone = runaway[:, None] / np.linalg.norm(runaway) if runaway.any() else unseen[:, :0]
     ray = np.ones((cone.shape[1],) * 2)
     return Recession(
         finite=problem.basis.to_user(theta),
-        direction=T @ heading * is_unbounded(T, cone, tolerance),
+        direction=T @ runaway * is_unbounded(T, cone, tolerance),
         flat=T @ unseen,
         rounding=tolerance * np.outer(np.abs(T).sum(axis=1), np.ones(unseen.shape[1])),
         to_user=T,
         null=cone,
         tolerance=tolerance,
         edges=ray,
-        heading=ray.sum(axis=0),
+        direction_in_span=ray.sum(axis=0),
     )

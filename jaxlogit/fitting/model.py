@@ -1,6 +1,7 @@
 """A model, apart from any rows."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ from jax.tree_util import Partial
 
 from jaxlogit.core.penalties import Firth, Shrinkage
 from jaxlogit.data.blocks import Design
+from jaxlogit.data.further import main_design
+from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.families.family import Family
-from jaxlogit.families.joint import Joint
-
-MOST_FORMED = 1500  # penalised coefficients: beyond this the Hessian is never formed
+from jaxlogit.families.layout import Layout
 
 
 class CustomPenalty(NamedTuple):
@@ -23,8 +24,7 @@ class CustomPenalty(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Its coefficients are one flat vector: the design's columns for each predictor in turn,
-    unless the family has a layout of its own."""
+    """Its coefficients are one flat vector, and the family's layout says where each one acts."""
 
     family: Family
     design: Design
@@ -34,7 +34,6 @@ class Model:
     formula: str | None = None
     has_offset: bool = False
     offset_column: str | None = None  # lets prediction find the offset in new rows
-    as_wide: bool = False  # for a smaller ridge, once it is known to be quick without a Hessian
 
     @property
     def intercept(self) -> bool:
@@ -45,14 +44,31 @@ class Model:
         return len(self.unpenalised)
 
     @property
+    def layout(self) -> Layout:
+        return self.family.layout
+
+    @property
     def size(self) -> int:
-        layout = self.family.layout
-        return self.family.n_predictors * self.width if layout is None else len(layout.names)
+        return len(self.layout.names)
 
     @property
     def fixed(self) -> np.ndarray:
         """The value at which each coefficient is held, or NaN."""
-        return self.family.fixed if isinstance(self.family, Joint) else np.full(self.size, np.nan)
+        return self.family.fixed
+
+    @functools.cached_property
+    def is_fixed(self) -> np.ndarray:
+        return ~np.isnan(self.fixed)
+
+    @functools.cached_property
+    def fixed_columns(self) -> np.ndarray:
+        """Which columns have a fixed coefficient, and so act as an offset does."""
+        return np.bincount(self.layout.columns[self.is_fixed], minlength=self.width) > 0
+
+    @functools.cached_property
+    def loose_columns(self) -> np.ndarray:
+        """Those that the data alone must determine, and that so can be redundant or diverge."""
+        return self.unpenalised & ~self.fixed_columns
 
     @property
     def is_convex(self) -> bool:
@@ -72,93 +88,83 @@ class Model:
 
     @property
     def can_separate(self) -> bool:
-        return self.family.is_monotone and not self.is_firth and bool(self.unpenalised.any())
+        """Whether the exact test for separation applies."""
+        return self.family.is_monotone and not self.is_firth and bool(self.loose_columns.any())
 
     @property
     def penalises_every_slope(self) -> bool:
-        return bool(self.unpenalised.sum() <= self.intercept)
-
-    @property
-    def is_too_wide(self) -> bool:
-        """Whether its Hessian is never formed."""
-        is_large = self.size > MOST_FORMED
-        return is_large and isinstance(self.penalty, Shrinkage) and not self.family.layout
-
-    @property
-    def is_wide(self) -> bool:
-        return self.is_too_wide or (self.as_wide and isinstance(self.penalty, Shrinkage))
+        return not self.loose_columns[int(self.intercept) :].any()
 
     @property
     def is_ridge(self) -> bool:
-        """Whether the penalty is L2 alone and has a matrix, so that its columns may be mixed."""
-        return isinstance(self.penalty, Shrinkage) and not (self.has_l1 or self.is_wide)
+        return isinstance(self.penalty, Shrinkage) and not self.has_l1
 
-    @functools.cached_property
-    def anchored(self) -> np.ndarray:
-        """The coefficients that stay at zero, as no penalty settles a shift of all predictors."""
-        if self.family.layout is not None:
-            return np.zeros(self.size, bool)
-        return (self.family.anchored[:, None] & (self.unpenalised | self.is_ridge)).ravel()
+    @property
+    def is_standardised(self) -> bool:
+        return isinstance(self.penalty, Shrinkage) and self.penalty.standardize
 
-    def by_predictor(self, coef: np.ndarray) -> np.ndarray:
-        """The last axis as predictors × columns."""
-        if (layout := self.family.layout) is None:
-            return coef.reshape(*coef.shape[:-1], self.family.n_predictors, self.width)
-        return np.where(layout.places < 0, 0, (coef * layout.signs)[..., layout.places])
-
-    def from_predictors(self, slopes: np.ndarray) -> np.ndarray:
-        """The transpose: from derivatives by predictor and column to those by coefficient."""
-        flat = slopes.reshape(*slopes.shape[:-2], -1)
-        if (layout := self.family.layout) is None:
-            return flat
-        cells = layout.places.ravel()
-        order = np.argsort(cells, kind="stable")
-        starts = np.searchsorted(cells[order], np.arange(self.size))
-        return np.add.reduceat(flat[..., order], starts, axis=-1) * layout.signs
+    def only(self, columns: np.ndarray) -> "Model":
+        """With some of the columns, and no penalty."""
+        names = tuple(itertools.compress(self.design.names, columns))
+        intercept = self.intercept and bool(columns[0])
+        design = ArrayDesign(len(names) - intercept, intercept, names[intercept:])
+        unpenalised = np.ones(len(names), bool)
+        return Model(self.family.on(design), design, unpenalised, has_offset=self.has_offset)
 
     def by_coefficient(self, by_column: np.ndarray) -> np.ndarray:
-        if self.family.layout is not None:
-            return by_column[..., self.family.layout.columns]
-        return np.concatenate([by_column] * self.family.n_predictors, axis=-1)
+        return by_column.take(self.layout.columns, axis=-1)
+
+    @functools.cached_property
+    def is_reported(self) -> np.ndarray:
+        """Which coefficients users see: all but those of a reference class."""
+        is_reported = np.ones(self.size, bool)
+        is_reported[self.layout.places[self.family.anchored]] = False
+        return is_reported
 
     def by_reported(self, by_column: np.ndarray) -> np.ndarray:
-        if self.family.layout is not None:
-            return self.by_coefficient(by_column)
-        return np.concatenate([by_column] * len(self.family.reporting), axis=-1)
+        return by_column.take(self.layout.columns[self.is_reported], axis=-1)
 
     def on_each_predictor(self, rows: np.ndarray) -> np.ndarray:
         """Linear functions of the columns' coefficients, for every predictor that has them free."""
-        if (layout := self.family.layout) is None:
-            return np.kron(self.family.reporting, rows)
-        used, found = rows.any(axis=0), []
-        for cells in np.unique(layout.places[:, used], axis=0):
-            if np.all(cells >= 0):
+        used, found = rows.any(axis=0), [np.zeros((0, self.size))]
+        places, anchored = self.layout.places[:, used], self.family.anchored
+        for own in np.unique(places[~anchored], axis=0):
+            if np.all(own >= 0):
                 found.append(np.zeros((len(rows), self.size)))
-                found[-1][:, cells] = rows[:, used] * np.isnan(self.fixed[cells])
-        found = np.vstack([np.zeros((0, self.size)), *found])
-        return found[found.any(axis=1)]
+                found[-1][:, own] = rows[:, used] * ~self.is_fixed[own]
+                for reference in places[anchored]:
+                    found[-1][:, reference] = -rows[:, used]
+        stacked = np.vstack(found)
+        return stacked[stacked.any(axis=1)]
+
+    @functools.cached_property
+    def is_special(self) -> np.ndarray:
+        """Which coefficients are no column of the formula: thresholds, parameters and the like."""
+        main, pairs = (
+            main_design(self.design).names,
+            zip(self.layout.names, self.layout.columns.tolist(), strict=True),
+        )
+        return np.array([j >= len(main) or name != main[j] for name, j in pairs], bool)
 
     @property
     def is_effect(self) -> np.ndarray:
         """Which reported coefficients are slopes of the formula's own terms."""
-        main = getattr(self.design, "main", self.design)
         columns = np.arange(self.width)
-        return self.by_reported((columns >= self.intercept) & (columns < len(main.names)))
+        return self.by_reported((columns >= self.intercept) & (columns < self.family.n_main))
 
     @property
     def bounds(self) -> np.ndarray:
         """Of each reported coefficient."""
-        bounds, layout = np.tile([-np.inf, np.inf], (len(self.is_effect), 1)), self.family.layout
-        if layout is not None:
-            bounds[layout.bounded] = layout.bounds
-        return bounds
+        bounds = np.full((self.size, 2), [-np.inf, np.inf])
+        bounds[self.layout.bounded] = self.layout.bounds
+        return bounds[self.is_reported]
 
     def reported(self, coef: Any) -> Any:
         """The last axis as users see it. It works on JAX arrays too."""
         reporting = self.family.reporting
         if not self.family.anchored.any():
             return coef
-        shown = reporting @ self.by_predictor(coef)
+        shown = reporting @ self.layout.by_predictor(coef)
         return shown.reshape(*coef.shape[:-1], len(reporting) * self.width)
 
     @functools.cached_property
@@ -168,15 +174,17 @@ class Model:
 
     @property
     def index(self) -> pd.Index:
-        return self.family.coef_index(self.design.names)
+        return self.family.index
 
     @property
     def labels(self) -> list[str]:
-        return self.family.coef_labels(self.design.names)
+        """As contrasts and messages name the reported coefficients."""
+        index = self.index
+        return [":".join(map(str, key)) for key in index] if index.nlevels > 1 else list(index)
 
     def predictors(self, X: Any, coef: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
         """z as predictors × rows, for an X with no intercept column, and any batch of `coef`."""
-        flat, first = self.by_predictor(coef).reshape(-1, self.width), int(self.intercept)
+        flat, first = self.layout.by_predictor(coef).reshape(-1, self.width), int(self.intercept)
         z = (X @ flat[:, first:].T).T + (flat[:, :1] if first else 0)
         shape = (*coef.shape[:-1], self.family.n_predictors, X.shape[0])
         return self.with_offset(z.reshape(shape), offset)

@@ -5,34 +5,32 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxlogit.core.objective import expand_at
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import chosen_columns, take
 from jaxlogit.errors import ConvergenceError, SeparationError
-from jaxlogit.fitting.conditioning import standard_deviations
+from jaxlogit.fitting import method
+from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.problem import Problem, penalties_in, set_up
-from jaxlogit.fitting.refit import Rescue, newton_bytes
-from jaxlogit.fitting.solve import FIRST_STEPS, Solved, expand_at, is_proven, run_newton, solve
+from jaxlogit.fitting.proof import is_proven
+from jaxlogit.fitting.rescue import Rescue
+from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.resources import n_workers
 from jaxlogit.runtime.threads import batches, in_threads, serial_blas
-
-_DEAR_HESSIAN = 3e7  # rows × coefficients²: from here on, BFGS starts from a knot's Hessian
-_SCORED = 1e-3  # a last step this small leaves an error near 1e-6, which serves for a fold's score
-_REPORTED = 1e-5  # and this one an error near 1e-10
 
 
 def null_fit(problem: Problem) -> np.ndarray | Solved:
     """The coefficients with every penalised slope at zero, or else the solve that failed."""
     model, coef = problem.model, np.zeros(problem.model.size)
-    if model.unpenalised.any():
-        X = chosen_columns(problem.block.X, False, model.unpenalised[int(model.intercept) :])
-        free_only = replace(model, penalty=None, unpenalised=np.ones(model.unpenalised.sum(), bool))
-        small = solve(set_up(free_only, (problem.block._replace(X=X),)))
+    if (kept := model.unpenalised | model.fixed_columns).any():
+        X = chosen_columns(problem.block.X, False, kept[int(model.intercept) :])
+        small = solve(set_up(model.only(kept), (problem.block._replace(X=X),)))
         if small.status != Status.CONVERGED:
             return solve(problem)  # the same failure, in terms of all the columns
-        coef[model.by_coefficient(model.unpenalised)] = small.coef
+        coef[model.by_coefficient(kept)] = small.coef
     return coef
 
 
@@ -40,7 +38,8 @@ def largest_alpha(problem: Problem, null: np.ndarray) -> float:
     """The least multiple of the problem's L1 penalty that holds every slope at zero."""
     objective = problem.objective
     gradient, l1 = expand_at(objective, problem.start_at(null), order=1).gradient, objective.l1
-    return float(np.max(np.abs(gradient[l1 > 0]) / l1[l1 > 0])) * (1 + 1e-7)
+    penalised = (l1 > 0) & problem.free
+    return float(np.max(np.abs(gradient[penalised]) / l1[penalised], initial=0)) * (1 + 1e-7)
 
 
 def follow(
@@ -51,10 +50,8 @@ def follow(
     A few strengths, the knots, are solved in turn. The gaps between them are then halved again and
     again: all of those solves run as one batch, each from a start between its neighbours.
     """
-    path, known = (
-        _Path(problem, strengths, weights),
-        _knots(strengths, 2 if problem.is_matrix_free else 4),
-    )
+    path = _Path(problem, strengths, weights)
+    known = _knots(strengths, method.knot_spacing(problem.method))
     everyone, theta = np.arange(len(weights)), problem.start_at(start)
     with serial_blas(), progress(len(strengths), "Following the path") as advance:
         for stage in known:
@@ -85,17 +82,15 @@ class _Path:
 
     def __init__(self, problem: Problem, strengths: np.ndarray, weights: np.ndarray) -> None:
         self.problem, self.strengths, self.weights = problem, strengths, weights
-        self.weighted, self.spread = problem.under(weights), problem.spread
-        if self.spread is not None:
-            self.spread = standard_deviations(problem.blocks, problem.model.intercept, weights)
+        self.weighted, self.column_sds = problem.under(weights), problem.sds_under(weights)
         self.thetas = np.empty((len(strengths), len(weights), problem.model.size))
-        self.is_large = problem.n_rows * problem.model.size > 1e5
+        self.is_large = method.is_large_path(problem.n_rows, problem.model.size)
         self.hessians: dict[int, np.ndarray] = {}  # of the loss alone, for each fold, at some knots
 
     def keep_hessians(self, stage: int) -> None:
         """A fold's is that of all the rows, less that of the few that it holds out."""
         problem, theta = self.problem, self.thetas[stage, 0]
-        if problem.n_rows * problem.model.size**2 < _DEAR_HESSIAN or problem.is_matrix_free:
+        if not problem.method.uses_secants:
             return
         if self.hessians and np.abs(theta - self.thetas[max(self.hessians), 0]).max() < 0.02:
             return
@@ -121,7 +116,7 @@ class _Path:
             return some[~is_proven(problem.model, problem.free, end)]
 
         # A large path is solved more exactly than its folds, and so in batches of its own.
-        size, thetas = newton_bytes(problem), np.empty_like(guesses)
+        size, thetas = problem.bytes_each, np.empty_like(guesses)
         budget = np.clip(size * (len(stages) + 1) / n_workers(), 2**23, 2**26)
         is_apart = (folds == 0) & (self.is_large and np.ptp(stages) > 0)
         groups = np.flatnonzero(~is_apart), np.flatnonzero(is_apart)
@@ -139,24 +134,26 @@ class _Path:
         return replace(penalty, alpha=np.multiply.outer(self.strengths[stages], penalty.alpha))
 
     def _newton(self, stages: np.ndarray, folds: np.ndarray, guesses: np.ndarray) -> newton.State:
-        problem, spread = self.problem, None if self.spread is None else self.spread[folds]
+        problem, sds = self.problem, None if self.column_sds is None else self.column_sds[folds]
         model = replace(problem.model, penalty=self._penalty(stages))
-        smooth, l1 = penalties_in(model, problem.basis, spread)
+        smooth, l1 = penalties_in(model, problem.basis, problem.method, sds)
         objective = self.weighted.select(folds)._replace(penalty=smooth, l1=l1)
-        is_rough = self.is_large and folds.all()
+        is_fold = self.is_large and bool(folds.all())
         if self.hessians:
             knots = np.array(list(self.hessians))
             nearest = knots[np.abs(stages[:, None] - knots).argmin(axis=1)]
             hessians = np.stack([self.hessians[k][f] for k, f in zip(nearest, folds, strict=True)])
             hessians += 0 if smooth is None else smooth.expand(objective, guesses, 2).hessian
-            tolerance = _SCORED / 50 if is_rough else 1e-7  # BFGS converges less sharply
-            end = run_newton(problem, guesses, FIRST_STEPS, tolerance, hessians, objective)
+            tolerance = method.path_tolerance(problem.method, is_fold, by_secants=True)
+            end = problem.minimize(guesses, FIRST_STEPS, tolerance, objective, hessians)
             if not end.status.any():
                 return end
             guesses = end.coef
-        is_quadratic = stages[0] and not problem.is_matrix_free  # and the first is the proof
-        tolerance = _SCORED if is_rough else _REPORTED if is_quadratic else None
-        return run_newton(problem, guesses, 2 * FIRST_STEPS, tolerance, None, objective)
+        tolerance = method.path_tolerance(problem.method, is_fold, by_secants=False)
+        is_proof = not (stages[0] or is_fold)  # that there is no separation, for every strength
+        return problem.minimize(
+            guesses, 2 * FIRST_STEPS, None if is_proof else tolerance, objective
+        )
 
 
 def _require_finite(status: Status, member: int) -> None:

@@ -1,45 +1,60 @@
 """A model and its rows, in the coordinates that a solver sees."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxlogit.core import penalties
+from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.firth import Jeffreys
-from jaxlogit.core.matrix import Dense, Matrix
-from jaxlogit.core.objective import Objective, Rows, SmoothPenalty, with_blocks
-from jaxlogit.core.solvers.bordered import Split
+from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
+from jaxlogit.core.solvers import newton, working_set
+from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
-from jaxlogit.fitting.basis import Basis
+from jaxlogit.data.sets import one_row_each
+from jaxlogit.fitting import method
+from jaxlogit.fitting.basis import Basis, Scaling
 from jaxlogit.fitting.centred import Centred, ThreadedChunks
-from jaxlogit.fitting.conditioning import find_basis, standard_deviations
-from jaxlogit.fitting.factored import Factored, find_levels
+from jaxlogit.fitting.conditioning import (
+    Conditioned,
+    condition,
+    rotate_to_weights,
+    standard_deviations,
+)
+from jaxlogit.fitting.factored import Factored
+from jaxlogit.fitting.method import WITHOUT_ERRORS, Method, Route
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.runtime.devices import shard
+from jaxlogit.runtime.threads import batches, serial_blas
 from jaxlogit.runtime.tiles import pad, padded_size
-
-COPIED_ENTRIES = 1 << 18  # a larger X is centred as it is used, and never copied
-WORKING_SET_FROM = 256  # coefficients, under L1
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
     model: Model
     blocks: Blocks  # of single trials
-    basis: Basis
+    method: Method
+    scaling: Scaling
     aliased: np.ndarray  # for each column
+    sizes: np.ndarray  # the root mean square of each column, once scaled
     free: np.ndarray  # for each coefficient
-    scale: np.ndarray  # the root mean square of each column in the basis
     outcomes: np.ndarray  # the total weight of each
     n_rows: int
-    spread: np.ndarray | None = None  # each column's standard deviation, if the penalty asks
+    column_sds: np.ndarray | None  # the columns' standard deviations, if the penalty asks
+    nodes: int | None  # of any quadrature
+    simulates: bool = False  # whether other weights change a group's rows, or repeat the group
 
-    shares_columns = True  # whether every predictor has the same X, which the fast routes need
+    @property
+    def basis(self) -> Basis:
+        return Basis(self.model.family, self.scaling)
 
     @property
     def total(self) -> np.float64:
@@ -61,36 +76,37 @@ class Problem:
         return self.is_in_memory and not is_sparse(self.block.X)
 
     @property
-    def is_matrix_free(self) -> bool:
-        """Whether the solver goes without the whole Hessian."""
-        model = self.model
-        return model.is_wide or (
-            model.has_l1 and model.size > WORKING_SET_FROM and self.is_in_memory
-        )
+    def can_level_off(self) -> bool:
+        """Whether the loss may go flat in a way that the exact test for separation cannot see."""
+        family = self.model.family
+        return not (family.is_convex and family.is_monotone) and not self.method.is_matrix_free
 
-    @functools.cached_property
-    def levels(self) -> Split | None:
-        """The columns of a large factor, whose block of the Hessian is diagonal."""
-        is_apart = self.basis.rotation is None
-        return find_levels(self.model, self.blocks, self.basis.center) if is_apart else None
+    @property
+    def bytes_each(self) -> float:
+        """The memory for one member of a batch of Newton's solves."""
+        held = next(iter(self.objective.blocks)).numbers_held
+        return method.newton_bytes(self.model, self.method, self.n_rows, held)
+
+    # The objective
 
     @functools.cached_property
     def objective(self) -> Objective:
-        if self.levels:
-            X = Factored.of(self.block.X, self.basis, self.levels)
-            return self._with_rows((rows_of(self.model, X, self.block),))
-        small = self.n_rows * self.model.width <= COPIED_ENTRIES and not self.is_matrix_free
-        if self.is_in_memory and (small or self.model.is_firth):
+        if self.method.copies_columns:
             return self.whole()
+        if self.method.levels:
+            X = Factored.of(self.block.X, self.scaling, self.method.levels)
+            return self._summing((self.model.family.rows(X, self.block),))
         rows = Lazily(self._chunks, self.blocks)
         # Chunks of an array are only views, so they are cheap to keep between passes.
-        keep = self.is_matrix_free or (self.is_in_memory and not self.basis.needs_a_copy)
-        return self._with_rows(ThreadedChunks(list(rows) if keep else rows))
+        keep = self.method.is_matrix_free or (self.is_in_memory and not self.scaling.needs_a_copy)
+        return self._summing(ThreadedChunks(list(rows) if keep else rows))
+
+    def units(self, block: Block) -> Any:
+        """The kernel for some rows, with their columns as one dense array."""
+        return self.model.family.units(self.scaling.columns(block.X), block, self.nodes)
 
     def whole(self) -> Objective:
-        """With all the rows in one dense array."""
-        X = Dense(self.basis.columns(self.block.X))
-        return self._with_rows((rows_of(self.model, X, self.block),))
+        return self._summing((self.units(self.block),))
 
     def traceable(self, devices: Sequence[Any] | None) -> Objective:
         """For a program that is compiled whole. Rows of no weight bring it to a usual length."""
@@ -101,98 +117,223 @@ class Problem:
 
     def under(self, weights: np.ndarray) -> Objective:
         """With other row weights, or a batch of them, and the penalty that follows from those."""
-        blocks, start, spread = [], 0, self.spread
-        for rows in self.objective.blocks:
-            blocks.append(rows._replace(weights=weights[..., start : start + len(rows.weights)]))
-            start += len(rows.weights)
-        if spread is not None:
-            spread = standard_deviations(self.blocks, self.model.intercept, weights)
-        blocks, total = with_blocks(self.objective.blocks, blocks), weights.sum(axis=-1)
-        smooth, l1 = penalties_in(self.model, self.basis, spread)
-        return self.objective._replace(blocks=blocks, total=total, penalty=smooth, l1=l1)
+        smooth, l1 = penalties_in(self.model, self.basis, self.method, self.sds_under(weights))
+        return self.objective._replace(
+            blocks=with_blocks(self.objective.blocks, list(self._reweighted(weights))),
+            total=weights.sum(axis=-1),
+            penalty=smooth,
+            l1=l1,
+            constraint_projection=self.model.family.ties(self.block, weights),
+        )
+
+    def sds_under(self, weights: np.ndarray) -> np.ndarray | None:
+        if self.column_sds is None:
+            return None
+        return standard_deviations(self.blocks, self.model.intercept, weights)
+
+    def _reweighted(self, weights: np.ndarray) -> Iterator[Any]:
+        kernels, block, start = self.objective.blocks, self.block, 0
+        if self.simulates:
+            yield from (units._replace(repeats=weights) for units in kernels)
+            return
+        if block.group is not None:  # a group's rows are drawn together, so any one of them tells
+            one = one_row_each(block)
+            weights = weights[..., one] / weights_of(block)[one]
+        for units in kernels:
+            yield units._replace(weights=weights[..., start : start + len(units.weights)])
+            start += len(units.weights)
+
+    def _summing(self, kernels: Any) -> Objective:
+        model, scale = self.model, self.model.by_coefficient(self.sizes)
+        penalty = penalties_in(model, self.basis, self.method, self.column_sds)
+        return Objective(kernels, self.total, model.family.loss, self.free, scale, *penalty)
+
+    def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
+        scaling, family = self.scaling, self.model.family
+        is_copied = scaling.rotation is not None or (
+            scaling.needs_a_copy and not method.is_too_wide(self.model)
+        )
+        for chunk in chunks(blocks, self.method.is_matrix_free, family.n_predictors):
+            X = Centred(chunk.X, scaling)
+            if is_copied:
+                unchanged = Scaling((), np.zeros(scaling.width), np.ones(scaling.width))
+                X = Centred(scaling.columns(chunk.X).T, unchanged)
+            yield family.rows(X, chunk)
+
+    # Related problems
 
     def on(self, block: Block) -> "Problem":
         """The same coordinates and penalty, on other rows."""
+        n_rows, is_mild_ridge = len(block.y), self.method.route is Route.MATRIX_FREE
+        chosen = method.choose(self.model, (block,), n_rows, is_mild_ridge)
+        # The scaling was found for a route, so that stays.
+        chosen = chosen if chosen.route is self.method.route else self.method
+        chosen = chosen._replace(levels=self.method.levels)
         outcomes = self.model.family.totals(block)
-        return replace(self, blocks=(block,), outcomes=outcomes, n_rows=len(block.y))
+        return replace(self, blocks=(block,), method=chosen, outcomes=outcomes, n_rows=n_rows)
 
     def with_penalty(self, penalty: penalties.Shrinkage) -> "Problem":
         """Another strength of the same penalty, with no need to prepare the rows again."""
         other = replace(self, model=replace(self.model, penalty=penalty))
-        other.__dict__["objective"] = other._with_rows(self.objective.blocks)
+        other.__dict__["objective"] = other._summing(self.objective.blocks)
         return other
-
-    def start_at(self, coef: np.ndarray) -> np.ndarray:
-        """θ for the given coefficients, with zero for whatever is not free."""
-        model = self.model
-        theta = self.basis.from_user(np.where(model.by_coefficient(self.aliased), 0, coef))
-        shift = model.by_predictor(theta * model.anchored).sum(axis=-2)
-        return (theta - model.by_coefficient(shift)) * self.free
-
-    def off_the_boundary(self, theta: np.ndarray) -> np.ndarray:
-        """A start near θ that is clear of any bound."""
-        return theta
 
     def refined(self) -> "Problem | None":
         """The same with a more exact quadrature, if it has one that can be refined."""
-        return None
+        counts = list(self.model.family.node_counts())
+        finer = counts[counts.index(self.nodes) + 1 :]
+        return replace(self, nodes=finer[0]) if finer else None
 
-    def _with_rows(self, blocks: Any) -> Objective:
+    def rotated_to_curvature(self, theta: np.ndarray) -> "Problem":
+        """In coordinates that suit the rows which carry the curvature at θ."""
+
+        def curvatures(block: Block) -> np.ndarray:
+            rows = self.units(block)
+            W = row_derivatives(self.model.family.loss, rows.predictors(theta), rows.y).hessian
+            return 1e-300 + weights_of(block) * np.abs(W).trace()
+
+        found = Conditioned(self.scaling, self.aliased, self.sizes)
+        found = rotate_to_weights(self.model, self.blocks, found, self.column_sds, curvatures)
+        return replace(self, method=self.method.rotated(), scaling=found.scaling, sizes=found.sizes)
+
+    # Solving
+
+    def start_at(self, coef: np.ndarray, exactly: bool = False) -> np.ndarray:
+        """θ for the given coefficients, with the family's own guess for any that are NaN.
+
+        Unless `exactly`, those on a bound move off it.
+        """
         model = self.model
-        scale, penalty = (
-            model.by_coefficient(self.scale),
-            penalties_in(model, self.basis, self.spread),
-        )
-        return Objective(blocks, self.total, model.family.loss, self.free, scale, *penalty)
+        if np.isnan(coef).any():
+            coef = np.where(np.isnan(coef), model.family.start(self.outcomes), coef)
+        coef = np.where(model.by_coefficient(self.aliased), 0, coef)
+        coef = np.where(model.is_fixed, model.fixed, coef)
+        theta = self.basis.from_user(coef, None if exactly else self.free)
+        if model.family.anchored.any():
+            reference = model.layout.by_predictor(theta * anchored(model, self.method)).sum(axis=-2)
+            theta = theta - model.by_coefficient(reference)
+        return theta * (self.free | model.is_fixed)
 
-    def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
-        basis, wide = self.basis, self.is_matrix_free
-        copied = basis.rotation is not None or (basis.needs_a_copy and not self.model.is_wide)
-        for chunk in chunks(blocks, wide, self.model.family.n_predictors):
-            X: Matrix = Centred(chunk.X, basis)
-            if copied:
-                zeros = np.zeros_like(basis.scale)
-                X = Centred(basis.columns(chunk.X).T, Basis(zeros, zeros, zeros + 1))
-            yield rows_of(self.model, X, chunk)
+    def off_the_boundary(self, theta: np.ndarray) -> np.ndarray:
+        return self.basis.off_the_boundary(theta, self.free)
+
+    def expand(self, theta: np.ndarray) -> Quadratic:
+        """The objective around θ, with the Hessian in the form that this problem's solves leave."""
+        with np.errstate(all="ignore"):
+            evaluate = expand_by_levels if self.method.levels else expand
+            return evaluate(self.objective, theta, 1 if self.method.is_matrix_free else 2)
+
+    def minimize(
+        self,
+        theta: np.ndarray,
+        max_steps: int,
+        tolerance: float | None = None,
+        objective: Objective | None = None,
+        hessian: np.ndarray | None = None,
+        most_products: float = np.inf,
+    ) -> newton.State:
+        """Newton's method by this problem's route, from one θ or a batch.
+
+        `objective` may be a variant of its own. Given a `hessian`, the method is BFGS.
+        """
+        objective = self.objective if objective is None else objective
+        route, evaluate = self.method.route if hessian is None else Route.FORMED, expand
+        is_threaded = method.starts_blas_threads(self.n_rows, theta)
+        with serial_blas() if is_threaded else contextlib.nullcontext():
+            if route is Route.WORKING_SET:
+                limits = max_steps, tolerance or WITHOUT_ERRORS, method.working_set_allowance
+                return working_set.minimize(objective, theta, *limits)
+            if route is Route.MATRIX_FREE:
+                seen = method.share_seen(cast(penalties.Ridge, objective.penalty).strength)
+                tolerance = seen * (tolerance or WITHOUT_ERRORS)
+                evaluate = functools.partial(expand_matrix_free, most=most_products)
+            elif route is Route.BORDERED and objective.constraint_projection is None:
+                evaluate = expand_by_levels
+            end = newton.minimize(objective, theta, max_steps, tolerance, hessian, evaluate)
+        if self.method.is_matrix_free:
+            return end._replace(here=end.here._replace(hessian=None))
+        return end
+
+    def minimize_batch(
+        self,
+        objective: Objective,
+        thetas: np.ndarray,
+        max_steps: int,
+        tolerance: float | None = None,
+        hessian: np.ndarray | None = None,
+    ) -> newton.State:
+        """A batch of variants of the objective, as many at a time as memory allows."""
+
+        def run(some: Any) -> newton.State:
+            starts = thetas[some]
+            own = None if hessian is None else np.tile(hessian, (*starts.shape[:-1], 1, 1))
+            return self.minimize(starts, max_steps, tolerance, objective.select(some), own)
+
+        if len(thetas) == 1:  # a single solve is quicker without the batch axis
+            return jax.tree.map(lambda part: np.asarray(part)[None], run(0))
+        parts = map(run, batches(len(thetas), self.bytes_each))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
 
 
-def set_up(model: Model, blocks: Blocks, leave_out: np.ndarray | None = None) -> Problem:
+def set_up(
+    model: Model, blocks: Blocks, leave_out: np.ndarray | None = None, is_mild_ridge: bool = False
+) -> Problem:
+    """`leave_out` marks columns to treat as redundant, whether or not these rows make them so."""
     outcomes, n_rows = np.zeros(model.family.n_outcomes), 0
     for block in blocks:
         outcomes += model.family.totals(block)
         n_rows += len(block.y)
-    standardize = getattr(model.penalty, "standardize", False)
-    spread = standard_deviations(blocks, model.intercept) if standardize else None
-    basis, aliased, scale = find_basis(model, blocks, spread)
+    chosen = method.choose(model, blocks, n_rows, is_mild_ridge)
+    sds = standard_deviations(blocks, model.intercept) if model.is_standardised else None
+    scaling, aliased, sizes = condition(model, blocks, chosen, sds)
+    chosen = chosen if scaling.rotation is None else chosen.rotated()
     aliased = aliased if leave_out is None else aliased | leave_out
-    free = ~(model.by_coefficient(aliased) | model.anchored)
-    return Problem(model, blocks, basis, aliased, free, scale, outcomes, n_rows, spread)
+    free = ~(model.by_coefficient(aliased) | model.is_fixed | anchored(model, chosen))
+    nodes = model.family.node_counts()[0]
+    return Problem(
+        model, blocks, chosen, scaling, aliased, sizes, free, outcomes, n_rows, sds, nodes
+    )
 
 
-def rows_of(model: Model, X: Matrix, block: Block) -> Rows:
-    offset = block.offset
-    if offset is not None:  # one for each row, or for each row and predictor
-        offset = offset[..., None, :] if offset.ndim == block.y.ndim else offset.mT
-    return Rows(X, model.family.encode(block.y), weights_of(block), offset)
+def anchored(model: Model, chosen: Method) -> np.ndarray:
+    """The coefficients that stay at zero, as no penalty settles a shift of all the predictors.
+
+    A ridge with a Hessian is measured about the predictors' mean, and so settles none.
+    """
+    ignores_shift = model.unpenalised | (model.is_ridge and not chosen.is_matrix_free)
+    return ~model.is_reported & model.by_coefficient(ignores_shift)
 
 
 def penalties_in(
-    model: Model, basis: Basis, spread: np.ndarray | None
+    model: Model, basis: Basis, chosen: Method, column_sds: np.ndarray | None
 ) -> tuple[SmoothPenalty | None, np.ndarray | None]:
     """The smooth penalty and the L1 strengths, as functions of θ."""
-    penalty, K = model.penalty, model.family.n_predictors
+    penalty, scaling = model.penalty, basis.scaling
     if isinstance(penalty, CustomPenalty):
-        assert penalty.traced is not None
-        return penalties.Smooth(penalty.traced, basis.matrix(K)), None
+        function = cast(Partial, penalty.traced)
+        if len(basis.bounded):
+            function = Partial(_of_natural, function, basis.natural, basis.bounded)
+        return penalties.Smooth(function, basis.matrix()), None
     if not isinstance(penalty, penalties.Shrinkage):
         return None if penalty is None else Jeffreys(), None
-    l1, l2 = penalties.strengths(penalty, penalty.alpha, spread)
-    smooth = penalties.Ridge(model.by_coefficient(l2 / basis.scale**2))
-    if model.is_ridge and (basis.rotation is not None or model.anchored.any()):
+
+    l1, l2 = penalties.strengths(penalty, penalty.alpha, column_sds)
+    smooth = penalties.Ridge(model.by_coefficient(l2 / scaling.scale**2))
+    may_be_mixed = model.is_ridge and not chosen.is_matrix_free
+    if may_be_mixed and model.family.anchored.any():
         # The penalty at the shift of all predictors that makes it least. A faint one would
         # otherwise be all that resists the shift, and be lost in rounding.
-        about_mean, T = np.eye(K) - model.family.anchored.sum() / K, basis.matrix()
-        matrix = np.einsum("km,...ij->...kimj", about_mean, T.mT @ (l2[..., None] * T))
+        K, T = model.family.n_predictors, scaling.matrix()
+        matrix = np.einsum("km,...ij->...kimj", np.eye(K) - 1 / K, T.mT @ (l2[..., None] * T))
         smooth = penalties.MixedRidge(matrix.reshape(*matrix.shape[:-4], model.size, model.size))
-    l1 = model.by_coefficient(l1 / basis.scale) if model.has_l1 else None
+    elif may_be_mixed and scaling.rotation is not None:
+        T = basis.matrix()
+        smooth = penalties.MixedRidge(T.mT @ (model.by_coefficient(l2)[..., None] * T))
+    l1 = model.by_coefficient(l1 / scaling.scale) if model.has_l1 else None
     return smooth if penalty.l1_ratio < 1 else None, l1
+
+
+def _of_natural(
+    penalty: Partial, natural: Partial, bounded: jax.Array, raw: jax.Array
+) -> jax.Array:
+    return penalty(raw.at[bounded].set(natural(raw[bounded])))

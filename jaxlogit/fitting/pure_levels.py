@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from jaxlogit.fitting.factored import longest_run
+from jaxlogit.core.solvers.hessians import as_operator
+from jaxlogit.data.chunks import is_sparse, longest_run
+from jaxlogit.fitting import method
 from jaxlogit.fitting.limits import Recession
+from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.problem import Problem, set_up
+from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.solve import Solved
-
-_FEW = 10  # levels. Fewer are lost in few patterns, which the rescue remembers
+from jaxlogit.runtime.threads import batches
 
 
 class PureLevels(NamedTuple):
@@ -23,8 +26,8 @@ class PureLevels(NamedTuple):
 
     places: np.ndarray  # of the levels' coefficients
     of_row: np.ndarray
-    counting: Any  # from rows to each cell's non-events, and then its events
-    directions: np.ndarray  # columns: the coefficients that raise z by 1 in one cell alone
+    counting: Any  # from rows to each level's non-events, and then its events
+    directions: np.ndarray  # columns: the coefficients that raise z by 1 in one level alone
     problem: Problem  # with a sparse X, if that spares it a dense Hessian
     theta: np.ndarray
 
@@ -32,16 +35,18 @@ class PureLevels(NamedTuple):
     def of(cls, start: Solved) -> "PureLevels | None":
         problem, model, n = start.problem, start.problem.model, start.problem.n_rows
         is_plain = model.penalty is None and model.family.has_event and model.can_separate
-        if not (is_plain and model.intercept and model.size > _FEW):
+        if not (is_plain and model.intercept and method.has_many_levels(model.size - 1)):
             return None
-        if problem.basis.rotation is not None or problem.aliased.any():
+        if problem.scaling.rotation is not None or problem.aliased.any():
             return None
         X = problem.block.X
-        if isinstance(X, np.ndarray) and np.sum(np.all(X[:99] * (1 - X[:99]) == 0, axis=0)) < _FEW:
+        n_flags = np.inf if is_sparse(X) else np.sum(np.all(X[:99] * (1 - X[:99]) == 0, axis=0))
+        if not method.has_many_levels(n_flags):
             return None
         run = longest_run(X := csr_array(X))
         places, levels = 1 + np.arange(model.size - 1)[run], X[:, run].tocoo()
-        if len(places) < _FEW or np.any(levels.data != 1):
+        is_factor = method.has_many_levels(len(places)) and np.all(levels.data == 1)
+        if not is_factor or model.is_fixed[[0, *places]].any():
             return None
         of_row, count = np.full(n, len(places)), len(places) + 1
         of_row[levels.row] = levels.col
@@ -51,16 +56,33 @@ class PureLevels(NamedTuple):
         directions[[*places, 0], range(count)], directions[places, -1] = 1, -1
         if problem.is_dense:
             sparse = set_up(model, (problem.block._replace(X=X),))
-            problem = sparse if sparse.levels and sparse.basis.rotation is None else problem
+            problem = sparse if sparse.method.levels else problem
         return cls(places, of_row, counting, directions, problem, problem.start_at(start.coef))
 
-    def signs(self, weights: np.ndarray) -> np.ndarray:
-        """Refits × cells: ±1 where only one outcome is left, NaN where none is, and else 0."""
+    def refit(self, weights: np.ndarray, tolerance: float) -> dict[int, Recession]:
+        """The limits of the refits that lose some levels, and have an estimate without them."""
+        problem, signs, found = self.problem, self._signs(weights), {}
+        members = np.flatnonzero(signs.any(axis=1) & (signs == 0).any(axis=1))
+        for part in batches(len(members), problem.bytes_each):
+            some = members[part]
+            free, is_mixed = self._free(signs[some]), (signs[some] == 0)[:, self.of_row]
+            objective = problem.under(weights[some] * is_mixed.astype(float))._replace(free=free)
+            starts = np.tile(self.theta, (len(some), 1))
+            end = problem.minimize(starts, FIRST_STEPS, tolerance, objective)
+            hessian = as_operator(end.here.hessian).restrict(free)
+            end = end._replace(here=end.here._replace(hessian=hessian))
+            proven = is_proven(problem.model, problem.free, end)
+            limits = self._limits(signs[some][proven], problem.basis.to_user(end.coef)[proven])
+            found |= dict(zip(some[proven].tolist(), limits, strict=True))
+        return found
+
+    def _signs(self, weights: np.ndarray) -> np.ndarray:
+        """Refits × levels: ±1 where only one outcome is left, NaN where none is, and else 0."""
         failures, events = np.split(weights @ self.counting > 0, 2, axis=1)
         return np.where(failures | events, 1.0 * events - failures, np.nan)
 
-    def free(self, signs: np.ndarray) -> np.ndarray:
-        """One coefficient is held for each cell that is lost. For the last, any level's will do."""
+    def _free(self, signs: np.ndarray) -> np.ndarray:
+        """One coefficient is held for each level that is lost: for the reference, any other's."""
         is_kept = signs[:, :-1] == 0
         orphans = np.flatnonzero(signs[:, -1] != 0)
         is_kept[orphans, is_kept[orphans].argmax(axis=1)] = False
@@ -68,7 +90,7 @@ class PureLevels(NamedTuple):
         free[:, self.places] = is_kept
         return free
 
-    def limits(self, signs: np.ndarray, coefs: np.ndarray) -> Iterator[Recession]:
+    def _limits(self, signs: np.ndarray, coefs: np.ndarray) -> Iterator[Recession]:
         for own, coef in zip(signs, coefs, strict=True):
             is_pure = np.abs(own) == 1
             rays, flat = (

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.core import linear
+from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.control import each
 from jaxlogit.core.matrix import Dense, block_gram
-from jaxlogit.core.objective import Rows, row_derivatives
-from jaxlogit.core.solvers.curvature import restrict
-from jaxlogit.fitting.problem import Problem, rows_of
+from jaxlogit.core.solvers.hessians import restrict
+from jaxlogit.core.units.rows import Rows
+from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.rank import triangle
 from jaxlogit.fitting.reweighting import TiledRows
 
@@ -38,8 +39,8 @@ class QuasiNewton:
     ) -> None:
         """`variances` says how much each row's weight varies between refits."""
         model, free, n = problem.model, problem.free, problem.n_rows
-        columns = problem.basis.columns(problem.block.X, np.empty((n, model.width)).T)
-        rows, loss = rows_of(model, Dense(columns), problem.block), model.family.loss
+        columns = problem.scaling.columns(problem.block.X, np.empty((n, model.width)).T)
+        rows, loss = model.family.rows(Dense(columns), problem.block), model.family.loss
         rows = rows._replace(offset=rows.predictors(theta))
         _, residuals, curvatures = row_derivatives(loss, rows.offset, rows.y)
         self.rough, self.exact = (TiledRows(loss, rows, t, devices) for t in (np.float32, float))
@@ -173,7 +174,7 @@ class QuasiNewton:
         return seen if penalty is None else seen + penalty.expand(self.objective, theta, 2).hessian
 
     def _shifts(self, u: np.ndarray) -> np.ndarray:
-        return self.model.by_predictor(u.T @ self.axes.T)
+        return self.model.layout.by_predictor(u.T @ self.axes.T)
 
     def _gradient(self, rows: TiledRows, u: np.ndarray, tiles: Any, totals: np.ndarray) -> Any:
         return self._from_sums(rows.gradients(self._shifts(u), tiles), u, totals)

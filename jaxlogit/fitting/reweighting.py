@@ -1,19 +1,23 @@
 """Derivatives for a batch of refits that share X, each with its own weights and coefficients.
 
-`jax.grad` and `jax.hessian` of the loss are mapped over rows and over resamples by `vmap`, and
-compiled with their two products for tiles of a few fixed shapes.
+The functions of `core/autodiff.py` that map over resamples are compiled here, for tiles of a few
+fixed shapes.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxlogit.core.control import Array
+from jaxlogit.core.autodiff import (
+    Quadratic,
+    resample_gradients,
+    resample_irls_weights,
+    row_derivatives,
+)
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import Dense, product
-from jaxlogit.core.objective import Quadratic, Rows, row_derivatives
+from jaxlogit.core.matrix import Dense
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.devices import fetch, shard
 from jaxlogit.runtime.tiles import aligned_zeros, compiled
 
@@ -65,7 +69,10 @@ class TiledRows:
         """Xᵀ(w·r), which like `shifts` is resamples × predictors × columns."""
         if isinstance(weights, np.ndarray):
             return self.rows.X.transposed_times(self._by_row(shifts).gradient * weights[:, None])
-        sums = [np.sum(group, axis=0, dtype=float) for group in self._map(_sums, shifts, weights)]
+        sums = [
+            np.sum(group, axis=0, dtype=float)
+            for group in self._map(resample_gradients, shifts, weights)
+        ]
         return np.concatenate(sums)[: len(shifts), :, : shifts.shape[2]]
 
     def curvatures(self, shifts: np.ndarray, weights: Any) -> np.ndarray:
@@ -74,7 +81,7 @@ class TiledRows:
             return self._by_row(shifts).hessian * weights[:, None, None]
         K = shifts.shape[1]
         whole = np.empty((len(shifts), K, K, self.n))
-        for i, group in enumerate(self._map(_curvatures, shifts, weights)):
+        for i, group in enumerate(self._map(resample_irls_weights, shifts, weights)):
             for j, tile in enumerate(group):
                 part = whole[i * self.count :, ..., j * self.length :][
                     : self.count, ..., : self.length
@@ -104,21 +111,3 @@ class TiledRows:
         tiles = aligned_zeros((count * length, *values.shape[1:-1], width), dtype)
         tiles[: len(values), ..., : values.shape[-1]] = values
         return tiles.reshape(count, length, *tiles.shape[1:])
-
-
-def _weighted(derivative: Callable, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
-    """`at` holds each row's z, and then its y."""
-    z, y = at[: shifts.shape[1]], at[shifts.shape[1] :]
-
-    def of_resample(shift: Array, w: Array) -> Array:
-        return w.astype(X.dtype) * jax.vmap(derivative, -1, -1)(z + product(shift, X.T), y)
-
-    return jax.vmap(of_resample)(shifts, weights)
-
-
-def _sums(loss: Loss, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
-    return product(_weighted(jax.grad(loss), shifts, X, at, weights), X)
-
-
-def _curvatures(loss: Loss, shifts: Array, X: Array, at: Array, weights: Array) -> Array:
-    return _weighted(jax.hessian(loss), shifts, X, at, weights)

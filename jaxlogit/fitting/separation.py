@@ -15,6 +15,7 @@ import numpy as np
 from scipy.linalg import qr_delete, qr_insert  # pyright: ignore[reportAttributeAccessIssue]
 from scipy.linalg.blas import dtrsv  # pyright: ignore[reportAttributeAccessIssue]
 
+from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks
 from jaxlogit.fitting import rank
@@ -32,6 +33,8 @@ class Cone:
     tolerance: float  # margins below it are ties
     directions: list[np.ndarray] = field(default_factory=list)
     null: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # of the unseparated rows
+
+    status = Status.SEPARATED  # if it has any directions
 
     def constraints(self, block: Block) -> np.ndarray:
         """The unit vectors aᵢ: rows × classes × coefficients, and zero for a row's own class."""

@@ -1,49 +1,59 @@
-"""The one driver: from a problem to a minimum that can be trusted, or the reason there is none."""
+"""The one driver: from a problem to a minimum that can be trusted, or the reason there is none.
 
-import contextlib
+Every model climbs the same ladder, and leaves it as soon as it has an answer:
+
+1. Take Newton's steps. An ordinary fit ends here, since its last step proves the minimum finite.
+2. Where it applies, run the exact test for separation.
+3. If the loss may level off in other ways, run on, and see whether it has gone flat.
+4. The estimate is finite, but hard to reach. Go on, in coordinates that suit its curvature.
+5. If that fails too, look for a valley that explains why.
+"""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxlogit.core import drivers, linear
+from jaxlogit.core import drivers
 from jaxlogit.core.drivers import Solver
-from jaxlogit.core.objective import Objective, Quadratic, expand, row_derivatives
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.solvers import curvature, newton, working_set
-from jaxlogit.core.solvers.bordered import Bordered
-from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.matrix_free import TooManyProducts
 from jaxlogit.core.status import Status
-from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import chosen_columns, weights_of
+from jaxlogit.data.chunks import Blocks, is_sparse
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting import rank
-from jaxlogit.fitting.conditioning import rotate
-from jaxlogit.fitting.discriminant import discriminant_start
-from jaxlogit.fitting.factored import pure_levels
-from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.limits import PATIENCE, Recession, find_limit, find_valley
+from jaxlogit.fitting import method
+from jaxlogit.fitting.factored import diverging_levels
+from jaxlogit.fitting.limits import Recession, find_limit, find_valley
+from jaxlogit.fitting.method import (
+    CONFIRMED,
+    FIRST_STEPS,
+    PATIENCE,
+    QUADRATURE_ERROR,
+    WITHOUT_ERRORS,
+)
 from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.problem import Problem, set_up
+from jaxlogit.fitting.proof import is_proven, unless_singular
 from jaxlogit.fitting.separation import Cone, find_cone
-from jaxlogit.runtime.devices import accelerator, fetch
-from jaxlogit.runtime.threads import serial_blas
+from jaxlogit.fitting.starts import (
+    discriminant,
+    first_guess,
+    first_stage,
+    head_start,
+    rough_hessian,
+)
+from jaxlogit.runtime.devices import fetch
 from jaxlogit.runtime.tiles import run_whole
 
-FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
-QUADRATURE_ERROR = 1e-3  # in standard errors
-WELL_CONDITIONED = 1e-8
-CONFIRMED = 1e-7  # a last step this small leaves standard errors right to seven digits
-WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
-LEAST_SEEN = 1e-5  # below this share of a tolerance, steps are lost in rounding
 _NEWTON = Solver()
 
 
 class Solved(NamedTuple):
     problem: Problem
-    end: newton.State  # over θ. A problem that goes by products leaves no Hessian
-    cone: Cone | Recession | None = None  # the evidence, if there is no finite estimate
+    end: newton.State  # over θ. A matrix-free solve leaves no Hessian
+    evidence: Cone | Recession | None = None  # that there is no finite estimate
 
     @property
     def theta(self) -> np.ndarray:
@@ -54,16 +64,30 @@ class Solved(NamedTuple):
         """With zero for a redundant column."""
         return self.problem.basis.to_user(self.end.coef)
 
-    @property
-    def tangent(self) -> Any:
-        """The basis for small changes of θ."""
-        return self.problem.basis.tangent(self.theta)
+    def changes(self, directions: np.ndarray) -> np.ndarray:
+        """How the coefficients move as θ does, along each of the directions (rows)."""
+        return self.problem.basis.changes(self.theta, directions)
 
     @property
     def status(self) -> Status:
-        if isinstance(self.cone, Recession):
-            return self.cone.status
-        return Status.SEPARATED if self.cone else Status(int(self.end.status))
+        return self.evidence.status if self.evidence else Status(int(self.end.status))
+
+    @property
+    def is_proven(self) -> bool:
+        return bool(is_proven(self.problem.model, self.problem.free, self.end))
+
+
+def solve_model(
+    model: Model,
+    blocks: Blocks,
+    solver: Solver = _NEWTON,
+    init: np.ndarray | None = None,
+    devices: Sequence[Any] | None = None,
+    will_refit: bool = True,
+) -> Solved:
+    """`solve`, from the rows. A ridge first tries to do without a Hessian."""
+    quick = None if devices else solve_mild_ridge(model, blocks, solver, init, will_refit)
+    return quick or solve(set_up(model, blocks), solver, init, devices=devices)
 
 
 def solve(
@@ -74,90 +98,132 @@ def solve(
     devices: Sequence[Any] | None = None,
 ) -> Solved:
     """Solve, and examine the data only if the solution is not its own proof."""
-    model, budget = (
-        problem.model,
-        newton.MAX_STEPS if solver.max_steps is None else solver.max_steps,
-    )
-    if isinstance(problem, JointProblem):
-        return _solve_joint(problem, init, budget, solver.tol)
-    theta = first_guess(problem) if init is None else problem.start_at(init)
-    is_left_to_us = init is None and solver.is_newton and solver.max_steps is None
-    if is_left_to_us and model.intercept and problem.basis.rotation is None:
-        theta = discriminant_start(problem.objective, theta)
-    if problem.is_dense and not problem.is_matrix_free:
-        devices = devices or accelerator(problem.n_rows * model.width)
-    first = solver._replace(max_steps=min(budget, FIRST_STEPS)) if solver.is_newton else solver
-    if devices or not solver.is_newton:
-        objective = problem.traceable(devices)
-        end = fetch(run_whole(drivers.minimize, objective, theta, first, problem.n_rows))
-    else:
-        enough = WITHOUT_ERRORS if model.is_shrunk else CONFIRMED
-        ahead = _head_start(problem, theta, solver, enough) if init is None else theta
-        tolerance = solver.tol or (enough if model.is_shrunk or ahead is not theta else None)
-        end = run_newton(problem, ahead, first.max_steps, tolerance)
-    if solver.tol is None and is_proven(model, problem.free, end):
-        return Solved(problem, end)
+    budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
+    start = first_guess(problem) if init is None else problem.start_at(init)
+    if problem.refined() is not None:
+        return _with_enough_nodes(problem, start, budget)
 
-    if model.can_separate and not known_finite:
-        if limit := _along_pure_levels(problem, end):
-            return Solved(problem, end, limit)
-        columns = model.unpenalised & ~problem.aliased
-        cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
-        if cone.directions:
-            return Solved(problem, end, cone)
+    solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
+    if solver.tol is None and solved.is_proven:
+        return solved
+    if problem.model.can_separate and not known_finite and (found := _exact_test(solved)):
+        return solved._replace(evidence=found)
     if not solver.is_newton:
-        return Solved(problem, end)
-    if not ((model.family.is_convex and model.family.is_monotone) or problem.is_matrix_free):
-        further = run_newton(problem, end.point, max(min(budget, PATIENCE) - int(end.n_steps), 0))
-        if limit := find_limit(problem, problem.objective, theta, further):
-            return Solved(problem, further, limit)
-    problem, end, _ = _reconditioned(Solved(problem, end), budget, solver.tol)
-    if solver.tol is not None:  # The last step was not negligible, so `here` is out of date.
-        here = expand_at(problem.objective, end.coef, 1 if problem.is_matrix_free else 2)
-        end = end._replace(point=end.coef, here=here, step=0 * end.step)
-    return Solved(problem, end)
+        return solved
+    solved = _pursued(solved, start, budget, solver.tol)
+    if solver.tol is None or solved.evidence:
+        return solved
+    # The last step was not negligible, so the objective has not been seen where it ended.
+    here, theta = solved.problem.expand(solved.theta), solved.theta
+    return solved._replace(end=solved.end._replace(point=theta, here=here, step=0 * theta))
 
 
-def _along_pure_levels(problem: Problem, end: newton.State) -> Recession | None:
-    """A level with one outcome proves separation, where the exact test would take minutes."""
-    if not problem.levels or problem.model.penalty is not None:
-        return None
-    direction = pure_levels(problem.block, problem.levels, problem.model.intercept)
-    if not direction.any():
-        return None
-    none, finite = np.zeros((len(direction), 0)), problem.basis.to_user(end.coef)
-    return Recession(finite, direction, none, none, none, none[:0], 0, none[:0], np.zeros(0))
+def _first_steps(
+    problem: Problem,
+    theta: np.ndarray,
+    solver: Solver,
+    may_improve_start: bool,
+    devices: Sequence[Any] | None,
+) -> newton.State:
+    model, chosen = problem.model, problem.method
+    # Whoever limits the steps means to count them all.
+    takes_shortcuts = may_improve_start and solver.is_newton and solver.max_steps is None
+    if takes_shortcuts and chosen.starts_at_discriminant:
+        theta = discriminant(problem.objective, theta)
+    if may_improve_start and model.layout.second_stage is not None:
+        theta = first_stage(problem, theta, model.layout.second_stage)
+    steps = FIRST_STEPS if solver.max_steps is None else min(solver.max_steps, FIRST_STEPS)
+
+    if chosen.is_traceable:
+        devices = devices or method.accelerator(problem.n_rows * model.width)
+    if devices or not solver.is_newton:
+        solver = solver._replace(max_steps=steps) if solver.is_newton else solver
+        objective = problem.traceable(devices)
+        return fetch(run_whole(drivers.minimize, objective, theta, solver, problem.n_rows))
+
+    enough = WITHOUT_ERRORS if model.is_shrunk else CONFIRMED
+    ahead = head_start(problem, theta, enough) if takes_shortcuts and chosen.pilot_rows else None
+    tolerance = solver.tol or (enough if model.is_shrunk or ahead is not None else None)
+    return problem.minimize(theta if ahead is None else ahead, steps, tolerance)
 
 
-def _solve_joint(problem: JointProblem, init: Any, budget: int, tolerance: Any) -> Solved:
-    """With a quadrature, refine it until the estimate moves by next to nothing."""
-    start = problem.first_guess() if init is None else problem.start_at(init)
-    theta, second_stage, steps = start, problem.family.layout.second_stage, 0
-    if init is None and second_stage is not None and second_stage.any():
-        early = problem.objective._replace(free=problem.free & ~second_stage)
-        end = run_newton(problem, theta, 15, 1e-2, objective=early)
-        theta = end.coef if end.status == Status.CONVERGED else theta
-    is_refined, before = problem.refined() is not None, None
+def _exact_test(solved: Solved) -> Cone | Recession | None:
+    problem, model = solved.problem, solved.problem.model
+    # A level with one outcome proves separation, where the whole test would take minutes.
+    if problem.method.levels and model.penalty is None:
+        direction = diverging_levels(problem.block, problem.method.levels, model.intercept)
+        if direction.any() and not direction[model.is_fixed].any():
+            return Recession.along(solved.coef, direction)
+    columns = model.loose_columns & ~problem.aliased
+    cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
+    return cone if cone.directions else None
+
+
+def _pursued(solved: Solved, start: np.ndarray, budget: int, tolerance: float | None) -> Solved:
+    """The ladder from its third rung."""
+    problem = solved.problem
+    if not problem.can_level_off:
+        return _persisted(solved, budget, tolerance)
+    solved = _continued(solved, problem, min(budget, PATIENCE), tolerance)
+    if solved.is_proven:
+        return solved
+    if found := find_limit(problem, problem.objective, start, solved.end):
+        return solved._replace(evidence=found)
+
+    last = _persisted(solved, budget, tolerance)
+    if last.is_proven:
+        return last
+    end = unless_singular(last.problem.objective, last.end)
+    if end.status == Status.CONVERGED or problem.refined() is not None:
+        return last._replace(end=end)
+    # Flatness is judged along columns of size 1, and so in the coordinates before any rotation.
+    seen = end if last.problem is problem else solved.end
+    at = (problem, problem.objective, start, seen)
+    found = find_limit(*at) or find_valley(*at)
+    return Solved(problem, seen, found) if found else last._replace(end=end)
+
+
+def _persisted(solved: Solved, budget: int, tolerance: float | None) -> Solved:
+    """Where the rows that carry the curvature are few or nearly collinear, go on in coordinates
+    that suit those rows, and renew them as the rows change."""
+    for _ in range(max(8, budget // FIRST_STEPS)):
+        problem, steps = solved.problem, int(solved.end.n_steps)
+        if solved.is_proven or steps >= budget or solved.status == Status.NOT_FINITE:
+            break
+        if problem.method.can_rotate:
+            problem = problem.rotated_to_curvature(solved.theta)
+        solved = _continued(solved, problem, min(budget, steps + 2 * FIRST_STEPS), tolerance)
+        if solved.end.n_steps == steps:
+            break
+    return solved
+
+
+def _continued(solved: Solved, problem: Problem, until: int, tolerance: float | None) -> Solved:
+    """On the same problem or in other coordinates, up to that many steps in all."""
+    steps, is_same = solved.end.n_steps, problem is solved.problem
+    if steps >= until or (is_same and solved.status != Status.MAX_STEPS):
+        return solved
+    theta = solved.theta if is_same else problem.start_at(solved.coef)
+    end = problem.minimize(theta, until - int(steps), tolerance)
+    return Solved(problem, end._replace(n_steps=steps + end.n_steps))
+
+
+def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved:
+    """Climb the ladder with ever finer quadratures, until the estimate stands still."""
     rough = min(0.3 / problem.total**0.5, 3e-3)  # the last step squares it
+    theta, steps, before = start, 0, None
     while True:
-        limit = min(budget - steps, FIRST_STEPS if is_refined else budget)
-        end = run_newton(problem, theta, limit, rough if is_refined else tolerance)
+        end = problem.minimize(theta, min(budget - steps, FIRST_STEPS), rough)
         steps += int(end.n_steps)
-        solved = Solved(problem, end._replace(n_steps=steps))
-        if not is_proven(problem.model, problem.free, end):
-            if found := find_limit(problem, problem.objective, start, end):
-                return solved._replace(cone=found)
-            end = end._replace(n_steps=steps, status=unless_singular(end, problem.free))
-            solved = Solved(problem, end)
-            if solved.status and problem.refined() is None:
-                return Solved(problem, end, find_valley(problem, problem.objective, start, end))
-        if not is_refined:
+        solved = _pursued(Solved(problem, end._replace(n_steps=steps)), start, steps, rough)
+        refined = problem.refined()
+        if solved.evidence or (solved.status and refined is None):
             return solved
-        if before is not None and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
+        if before and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
             return solved
-        if (refined := problem.refined()) is None:
+        if refined is None:
             raise ConvergenceError(
-                f"The estimate still moves with {problem.basis.nodes} nodes for each random "
+                f"The estimate still moves with {problem.nodes} nodes for each random "
                 "effect, whose variances must be very large. Leave out a slope, or accept a rule "
                 "with nodes=."
             )
@@ -171,157 +237,60 @@ def _moved(before: Solved, after: Solved) -> float:
     return float(np.sqrt(after.problem.total * abs(change @ after.end.here.hessian @ change)))
 
 
-def unless_singular(end: newton.State, free: np.ndarray) -> Any:
-    """The status, but a minimum along a curved valley is no estimate."""
-    if end.status != Status.CONVERGED:
-        return end.status
-    hessian = curvature.restrict(end.here.hessian, free)
-    sizes = np.sqrt(np.maximum(linear.diagonal(hessian), 1e-150))
-    is_sound = np.linalg.eigvalsh(hessian / np.outer(sizes, sizes))[0] > 1e-9
-    return np.int32(Status.CONVERGED if is_sound else Status.SINGULAR)
+def solve_mild_ridge(
+    model: Model,
+    blocks: Blocks,
+    solver: Solver = _NEWTON,
+    init: np.ndarray | None = None,
+    will_refit: bool = True,
+) -> Solved | None:
+    """A ridge without any Hessian. None if it is too stiff for that, or a Hessian is cheap.
 
-
-def run_newton(
-    problem: Problem,
-    theta: np.ndarray,
-    max_steps: int,
-    tolerance: float | None = None,
-    hessian: np.ndarray | None = None,
-    objective: Objective | None = None,
-) -> newton.State:
-    """On the problem's own objective or a variant of it, for one θ or a batch."""
-    objective = problem.objective if objective is None else objective
-    tiny = problem.n_rows * theta.size * theta.shape[-1] < 2e5  # BLAS starts no threads for it
-    with contextlib.nullcontext() if tiny else serial_blas():
-        if not problem.is_matrix_free:
-            by_levels = (
-                problem.levels and hessian is None and objective.constraint_projection is None
-            )
-            evaluate = expand_by_levels if by_levels else expand
-            return newton.minimize(objective, theta, max_steps, tolerance, hessian, evaluate)
-        tolerance = tolerance or WITHOUT_ERRORS
-        if objective.l1 is not None:
-            return working_set.minimize(objective, theta, max_steps, tolerance)
-        tolerance *= share_seen(objective)
-        end = newton.minimize(objective, theta, max_steps, tolerance, evaluate=expand_matrix_free)
-    return end._replace(here=end.here._replace(hessian=None))
-
-
-def share_seen(objective: Objective) -> float:
-    """How much of the error a step of conjugate gradients is sure to show, under a ridge.
-
-    Where only a faint penalty tells columns apart, a large error has a gradient too small to see.
+    Refits go by conjugate gradients if this solve did, so it must then show that they can.
     """
-    strength = cast(Ridge, objective.penalty).strength
-    return float(np.clip(1e3 * strength.min(initial=1, where=strength > 0), LEAST_SEEN, 1))
+    is_default = solver.is_newton and solver.tol is None
+    is_default = is_default and (solver.max_steps is None or solver.max_steps >= PATIENCE)
+    if not (is_default and model.is_ridge and isinstance(blocks, tuple)):
+        return None
+    X = blocks[0].X
+    usual = method.choose(model, blocks, X.shape[0])
+    by_secants = usual.uses_secants and model.family.n_predictors > 1 and not is_sparse(X)
+    if not usual.tries_matrix_free or (by_secants and will_refit):
+        return None
+    problem = set_up(model, blocks, is_mild_ridge=True)
+    strength = cast(Ridge, problem.objective.penalty).strength
+    if problem.scaling.needs_a_copy or not problem.outcomes.all() or method.is_faint(strength):
+        return None
+
+    theta = first_guess(problem) if init is None else problem.start_at(init)
+    if by_secants:
+        theta = problem.minimize(theta, 10, 0.03, hessian=rough_hessian(problem, theta)).coef
+        tolerance = method.share_seen(strength) * CONFIRMED
+        end = problem.minimize(theta, 60, tolerance, hessian=rough_hessian(problem, theta))
+    else:
+        most = method.ridge_allowance(model, X, will_refit)
+        try:
+            end = problem.minimize(theta, FIRST_STEPS, most_products=most)
+        except TooManyProducts:
+            return None
+    return None if end.status else Solved(problem, end)
 
 
-def expand_at(objective: Objective, theta: np.ndarray, order: int) -> Quadratic:
-    with np.errstate(all="ignore"):
-        return expand(objective, theta, order)
+def set_up_again(model: Model, blocks: Blocks, nodes: int | None) -> Problem:
+    """The problem of a stored fit, whose quadrature had that many nodes."""
+    quick = solve_mild_ridge(model, blocks)
+    return quick.problem if quick else replace(set_up(model, blocks), nodes=nodes)
 
 
-def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
-    """Whether a finite minimum has been reached, for each member of any batch.
+def standing_at(problem: Problem, coef: np.ndarray) -> Solved:
+    """The objective around a known estimate, in coordinates that suit its curvature."""
 
-    When Newton's step is tiny and the Hessian well conditioned, the residuals after that step keep
-    their signs and are orthogonal to X, which rules out any separating direction.
-    """
-    converged, hessian = end.status == Status.CONVERGED.value, end.here.hessian
-    if hessian is None:
-        return converged & model.penalises_every_slope
-    loose = free & model.by_coefficient(model.unpenalised)  # a penalty holds the others in place
-    if not loose.any():
-        return converged
-    with np.errstate(all="ignore"):
-        if isinstance(hessian, Bordered):
-            hessian, largest = hessian.restricted(loose), hessian.restricted(loose, 0).norm()
-        else:
-            hessian = hessian if loose.all() else hessian[..., loose, :][..., loose]
-            largest = abs(hessian).sum(axis=-1).max(axis=-1)  # at least the largest eigenvalue
-    # Columns have a size near 1, unless a far outlier escaped the sample that scaled them.
-    is_sized = (largest > 1e-12) & (largest < 1e6)
-    return converged & curvature.exceeds(hessian, WELL_CONDITIONED * largest) & is_sized
+    def evaluated(problem: Problem) -> Solved:
+        theta, status = problem.start_at(coef, exactly=True), np.int32(Status.CONVERGED)
+        end = newton.start(theta)._replace(here=problem.expand(theta), status=status)
+        return Solved(problem, end)
 
-
-def _reconditioned(solved: Solved, budget: int, tolerance: float | None) -> Solved:
-    """The estimate is finite, but the rows that carry the curvature are few or nearly collinear.
-
-    So go on in coordinates that suit those rows, and renew them as the rows change.
-    """
-    for _ in range(max(8, budget // FIRST_STEPS)):
-        problem, steps = solved.problem, int(solved.end.n_steps)
-        proven = is_proven(problem.model, problem.free, solved.end)
-        if proven or steps >= budget or solved.status == Status.NOT_FINITE:
-            break
-        problem = problem if problem.is_matrix_free else _rotated_to_curvature(solved)
-        theta = problem.start_at(solved.coef)
-        end = run_newton(problem, theta, min(budget - steps, 2 * FIRST_STEPS), tolerance)
-        solved = Solved(problem, end._replace(n_steps=steps + end.n_steps))
-        if not end.n_steps:
-            break
-    return solved
-
-
-def _rotated_to_curvature(solved: Solved) -> Problem:
-    problem = solved.problem
-
-    def weights(block: Block) -> np.ndarray:
-        (rows,) = problem.on(block).whole().blocks
-        W = row_derivatives(
-            problem.model.family.loss, rows.predictors(solved.theta), rows.y
-        ).hessian
-        return 1e-300 + weights_of(block) * np.abs(W).trace()
-
-    arguments = (problem.blocks, problem.basis, problem.aliased, problem.spread)
-    basis, scale = rotate(problem.model, *arguments, weights)
-    return replace(problem, basis=basis, scale=scale)
-
-
-def first_guess(problem: Problem) -> np.ndarray:
-    """The null model, with as much of any offset cancelled as the columns can."""
-    model, coef = problem.model, np.zeros(problem.model.size)
-    if model.intercept and problem.outcomes.all():
-        coef[:: model.width] = model.family.null_predictors(problem.outcomes)
-    if not model.has_offset:
-        return coef if problem.basis.rotation is None else problem.start_at(coef)
-
-    columns = model.unpenalised & problem.free
-    sample = rank.sample_rows(problem.blocks, 255 + 2 * int(columns.sum()))
-    assert sample.offset is not None
-    level = rank.middle(sample.offset) * model.intercept
-    coef[0] -= level
-    guesses = [problem.start_at(coef)]
-    # An offset that saturates the loss leaves Newton's method nothing to steer by.
-    if np.abs(sample.offset - level).max() < 10 or not columns.any():
-        return guesses[0]
-    center, scale = problem.basis.center[columns], problem.basis.scale[columns]
-    scaled = (chosen_columns(sample.X, model.intercept, columns) - center) / scale
-    slopes = np.linalg.lstsq(scaled, level - sample.offset)[0] / scale
-    coef[columns] += slopes
-    coef[0] -= center @ slopes
-    guesses.append(problem.start_at(coef))
-    values = [expand_at(problem.objective, theta, 0).value for theta in guesses]
-    return guesses[np.argmin(np.nan_to_num(values, nan=np.inf))]
-
-
-def _head_start(
-    problem: Problem, theta: np.ndarray, solver: Solver, tolerance: float
-) -> np.ndarray:
-    """On many rows a Hessian costs tens of gradients. So fit a sample, carry its Hessian to the
-    optimum by BFGS, and leave Newton's method one evaluation to confirm the result."""
-    n, size = problem.n_rows, max(40 * theta.size, min(problem.n_rows // 32, 30_000))
-    if (
-        n * theta.size**2 < 2e7
-        or 2 * size > n
-        or problem.is_matrix_free
-        or problem.levels
-        or solver.max_steps is not None
-    ):
-        return theta
-    pilot = run_newton(problem.on(rank.sample_rows(problem.blocks, size)), theta, 10, tolerance=0.1)
-    if not is_proven(problem.model, problem.free, pilot):
-        return theta
-    if not problem.is_in_memory:  # reading a stream costs more than its Hessian
-        return pilot.coef
-    return run_newton(problem, pilot.coef, 25, 2 * tolerance, pilot.here.hessian).coef
+    solved = evaluated(problem)
+    if solved.is_proven or not problem.method.can_rotate:
+        return solved
+    return evaluated(problem.rotated_to_curvature(solved.theta))

@@ -16,21 +16,15 @@ from jaxlogit.data.chunks import require_dense
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.traits import traced
+from jaxlogit.fitting import method
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.names import listing, position
 from jaxlogit.runtime.memory import require_memory
 
 
 def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
-    design, family = dataset.design, family.of(dataset.outcome)
+    design, family = dataset.design, family.on(dataset.design, dataset.outcome)
     unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
-    if family.layout is not None and (
-        isinstance(penalty, Firth) or getattr(penalty, "l1_ratio", 0)
-    ):
-        raise DataError(
-            "This model takes only smooth penalties: jl.L2(alpha), or a function of the "
-            "coefficients. L1 and Firth's are for binary and softmax models with nothing fixed."
-        )
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
         alpha[_without_slope(family)] = 0
@@ -39,15 +33,10 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
         unpenalised, note = alpha == 0, _describe(penalty)
         penalty = replace(penalty, alpha=alpha) if alpha.any() else None
     elif isinstance(penalty, Firth):
-        if not family.is_likelihood or dataset.weight_kind == "sampling":
-            raise DataError(
-                "Firth's penalty corrects a likelihood, so it works neither with sampling_weights "
-                "nor with a loss that is not one. Use jl.L2(alpha)."
-            )
-        require_dense(dataset, "Firth's penalty")
+        _require_firth_applies(dataset, family)
         note = "Firth, with penalised likelihood-ratio p-values"
     elif callable(penalty) and not isinstance(penalty, type):
-        (penalty, unpenalised), note = custom_penalty(penalty, family, len(design.names)), "custom"
+        (penalty, unpenalised), note = custom_penalty(penalty, family), "custom"
     elif penalty is not None:
         raise DataError(
             "penalty must be jl.L2(alpha), jl.L1(alpha), jl.ElasticNet(alpha, l1_ratio), "
@@ -55,18 +44,38 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
         )
     offset = (dataset.has_offset, dataset.offset_column)
     model = Model(family, design, unpenalised, penalty, note, dataset.formula, *offset)
+    _require_room(model, dataset)
+    return model
 
-    dense = int(unpenalised.sum()) * family.n_predictors if model.is_wide else model.size
+
+def _require_firth_applies(dataset: Dataset, family: Family) -> None:
+    require_shared(family, "Firth's penalty", "Use jl.L2(alpha).")
+    is_poisson = family.constants is not None  # a likelihood, but for those
+    if not (family.is_likelihood or is_poisson) or dataset.weight_kind == "sampling":
+        raise DataError(
+            "Firth's penalty corrects a likelihood, so it works neither with sampling_weights "
+            "nor with a loss that is not one. Use jl.L2(alpha)."
+        )
+    if not (family.has_expected_information or is_poisson):
+        raise DataError(
+            "Firth's penalty needs the expected information, which is known for events, classes "
+            'and loss="poisson". Use jl.L2(alpha).'
+        )
+    require_dense(dataset, "Firth's penalty")
+
+
+def _require_room(model: Model, dataset: Dataset) -> None:
+    is_wide = method.is_too_wide(model) and model.family.shares_columns
+    formed = int(model.by_coefficient(model.unpenalised).sum()) if is_wide else model.size
     remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
-    need = 80.0 * dense**2 + 24.0 * dense**3 * model.is_firth
-    require_memory(need, f"the Hessian of {dense:,} coefficients", remedy)
-    if model.is_wide and not isinstance(dataset.blocks, tuple):
+    need = 80.0 * formed**2 + 24.0 * formed**3 * model.is_firth
+    require_memory(need, f"the Hessian of {formed:,} coefficients", remedy)
+    if is_wide and not isinstance(dataset.blocks, tuple):
         require_memory(
             8.0 * dataset.n_rows * model.width,
             "a penalised fit with over 1,500 coefficients holds its rows in memory, and this one",
             "Use fewer columns, or pass a sparse matrix.",
         )
-    return model
 
 
 def named_penalty(penalty: Any) -> Any:
@@ -76,14 +85,8 @@ def named_penalty(penalty: Any) -> Any:
 
 def _without_slope(family: Family) -> list[int]:
     """The columns of further intercepts, single parameters and random effects."""
-    layout = family.layout
-    if layout is None:
-        return []
-    further = [
-        j
-        for j, name in zip(layout.columns, layout.names, strict=True)
-        if name.endswith(":Intercept")
-    ]
+    layout, names = family.layout, family.design.names
+    further = [j for j in range(family.n_main, len(names)) if names[j].endswith(":Intercept")]
     return [*further, *layout.columns[layout.bounded]]
 
 
@@ -97,15 +100,17 @@ def _describe(penalty: Shrinkage) -> str:
 def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
     """One number, one for each slope, or a mapping by term. What is not given gets zero."""
     names, first = dataset.design.names, int(dataset.design.intercept)
-    spread = np.zeros(len(names))
+    column_sds = np.zeros(len(names))
     try:
         if isinstance(values, Mapping | pd.Series):
             for name, value in values.items():
-                spread[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = value
+                column_sds[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = (
+                    value
+                )
         elif np.ndim(values) == 0 or np.shape(values) == (len(names) - first,):
-            spread[first:] = values
+            column_sds[first:] = values
         elif np.shape(values) == (len(names),):
-            spread[:] = values
+            column_sds[:] = values
         else:
             raise DataError(
                 f"{role} has {np.size(values)} values, but there are {len(names) - first} slopes: "
@@ -115,40 +120,39 @@ def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
         raise
     except (TypeError, ValueError) as error:
         raise DataError(f"{role} must be made of numbers, not {values!r}.") from error
-    if not np.all(np.isfinite(spread) & (spread >= 0)):
+    if not np.all(np.isfinite(column_sds) & (column_sds >= 0)):
         raise DataError(f"{role} must be finite and not negative, but it is {values!r}.")
-    if first and spread[0]:
+    if first and column_sds[0]:
         raise DataError(f"The intercept is never penalised, so its {role} must be 0.")
-    return spread
+    return column_sds
 
 
-def custom_penalty(penalty: Any, family: Family, width: int) -> tuple[CustomPenalty, np.ndarray]:
+def custom_penalty(penalty: Any, family: Family) -> tuple[CustomPenalty, np.ndarray]:
     """The function as it is now, and the columns that it leaves free."""
-    shape = family.coef_shape(width)
+    shape, layout = family.coef_shape, family.layout
     function = on_flat(traced(penalty, "penalty", "(coef)", np.zeros(shape)), shape)
-    pattern = np.random.default_rng(0).normal(size=np.prod(shape))
-    points = np.outer([0.1, -1, 30], pattern)
-    if family.layout is not None:  # inside any bounds
-        (low, high), bounded = family.layout.bounds.T, family.layout.bounded
-        gap = np.minimum(high - low, 1) / 4
-        points[:, bounded] = np.clip(points[:, bounded], low + gap, high - gap)
+    points = np.outer([0.1, -1, 30], np.random.default_rng(0).normal(size=np.prod(shape)))
+    low, high = layout.bounds.T
+    gap = np.minimum(high - low, 1) / 4
+    points[:, layout.bounded] = np.clip(points[:, layout.bounded], low + gap, high - gap)
     values, slopes, _ = penalties.derivatives(function, points)
     if not (np.isfinite(slopes).all() and np.isfinite(values).all()):
         raise DataError("The penalty or its gradient is NaN or infinite for ordinary coefficients.")
-    if family.layout is not None:
-        pulled = np.bincount(family.layout.columns, slopes.any(axis=0), width)
-        return CustomPenalty(penalty, function), pulled == 0
-    slopes = slopes.reshape(3, -1, width)
-    unpenalised, shifted = ~slopes.any(axis=(0, 1)), np.abs(slopes.sum(axis=1))
-    ignored = np.all(shifted <= 1e-13 * np.abs(slopes).sum(axis=1), axis=0)
-    if np.any(ignored & ~unpenalised):
-        raise DataError(
-            "This penalty ignores a shift of all classes, so the softmax has no unique minimum. "
-            "Add a term such as jnp.sum(coef.sum(axis=1) ** 2)."
-        )
+    unpenalised = np.bincount(layout.columns, slopes.any(axis=0), len(family.design.names)) == 0
+    if family.anchored.any():
+        slopes = layout.by_predictor(slopes)
+        ignored = np.all(np.abs(slopes.sum(axis=1)) <= 1e-13 * np.abs(slopes).sum(axis=1), axis=0)
+        if np.any(ignored & ~unpenalised):
+            raise DataError(
+                "This penalty ignores a shift of all classes, so the softmax has no unique "
+                "minimum. Add a term such as jnp.sum(coef.sum(axis=1) ** 2)."
+            )
     return CustomPenalty(penalty, function), unpenalised
 
 
-def require_shared(model: Model, what: str) -> None:
-    if model.family.layout is not None:
-        raise DataError(f"{what} is for binary and softmax models only. Use jl.core for this one.")
+def require_shared(family: Family, what: str, remedy: str = "Use jl.core for this one.") -> None:
+    if not family.shares_columns:
+        raise DataError(
+            f"{what} is not for ordinal, conditional or mixed models, nor for a loss with "
+            f"parameters or within=. {remedy}"
+        )

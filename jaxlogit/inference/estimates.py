@@ -1,15 +1,15 @@
 """What a fit found, with no rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Dataset, Sample
 from jaxlogit.data.chunks import chunks
-from jaxlogit.fitting import rank
-from jaxlogit.fitting.joint import JointProblem
-from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved, expand_at
+from jaxlogit.fitting.conditioning import null_space
+from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import leverage, sandwich
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.imputations import BarnardRubin
@@ -32,28 +32,24 @@ class Estimate:
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
-        problem, end, _ = solved
-        family, basis, root, mean_loss = problem.model.family, problem.basis, None, end.here.value
-        satterthwaite = None
-        if cov_kind in leverage.POWERS:
-            is_sampled = data.weight_kind == "sampling"
-            rows = sandwich.observations(data.blocks, is_sampled, family.n_predictors)
-            design = (data.n_clusters, cov_kind, data.strata)
-            root, _, satterthwaite = sandwich.corrected(solved, rows, *design)
-        elif cov_kind is not None:
-            root = sandwich.model_root(family, problem.objective, end)
-            if cov_kind != "model":
-                arguments = (chunks(data.blocks), end.coef, root, cov_kind, data.sample)
-                root = sandwich.sandwich_root(family, basis, *arguments)
-            root = solved.tangent.to_user(root)
-            if cov_kind == "model" and data.groups:
-                satterthwaite = BetweenGroups.of(solved, root)
-        if problem.model.penalty is not None:
+        problem, end, model = solved.problem, solved.end, solved.problem.model
+        root, satterthwaite = _covariance(solved, data, cov_kind)
+        mean_loss = end.here.value
+        if model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
-        counts = (int(problem.free.sum()), float(mean_loss), int(end.n_steps), problem.outcomes)
-        columns = (problem.aliased, _null(problem))
-        coef = np.where(np.isnan(fixed := problem.model.fixed), solved.coef, fixed)
-        return cls(coef, root, cov_kind, *columns, *counts, data.sample, satterthwaite)
+        return cls(
+            coef=np.where(model.is_fixed, model.fixed, solved.coef),
+            root=None if root is None else np.ascontiguousarray(root),  # as a file gives it back
+            cov_kind=cov_kind,
+            aliased=problem.aliased,
+            null=null_space(model, problem.blocks, problem.aliased),
+            n_free=int(problem.free.sum()),
+            mean_loss=float(mean_loss),
+            n_steps=int(end.n_steps),
+            outcomes=problem.outcomes,
+            sample=data.sample,
+            satterthwaite=satterthwaite,
+        )
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """Of each row's variance: infinite for the normal, and NaN if it has no valid error."""
@@ -76,10 +72,21 @@ class Estimate:
         return ~np.any(np.abs(rows @ self.null) > 1e-7 * abs(rows) @ np.abs(self.null), axis=-1)
 
 
-def _null(problem: Problem) -> np.ndarray:
-    model = problem.model
-    if isinstance(problem, JointProblem):
-        return problem.basis.null
-    if not problem.aliased.any():
-        return np.zeros((model.width, 0))
-    return rank.null_space(problem.blocks, model.intercept, model.unpenalised)
+def _covariance(solved: Solved, data: Dataset, kind: str | None) -> tuple[Any, Any]:
+    """Its root, and the source of its degrees of freedom."""
+    problem, family = solved.problem, solved.problem.model.family
+    if kind is None:
+        return None, None
+    if kind in leverage.POWERS:
+        rows = sandwich.observations(
+            data.blocks, data.weight_kind == "sampling", family.n_predictors
+        )
+        found = sandwich.corrected(solved, rows, data.n_clusters, kind, data.strata)
+        return found.root, found.satterthwaite
+    root = sandwich.model_root(family, problem.objective, solved.end)
+    if kind != "model":
+        at = (chunks(data.blocks), solved.theta, root)
+        root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
+    root = solved.changes(root)
+    has_few_groups = kind == "model" and family.structure.effects
+    return root, BetweenGroups.of(solved, root) if has_few_groups else None

@@ -1,25 +1,30 @@
 """What stands behind a `Fit`: a model, its estimate and, unless loaded or pooled, its rows."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import require_dense, require_in_memory
+from jaxlogit.data.chunks import require_dense, require_in_memory, single_trials
 from jaxlogit.data.frames import COPY_BELOW_ENTRIES
 from jaxlogit.data.matrices import require_room
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
+from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.solve import Solved, expand_at
+from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.estimates import Estimate
-from jaxlogit.reports.labels import Labels
+from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 T = TypeVar("T")
+
+CHANGED = "data have changed"  # marks a fit that was stored after they had
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +32,25 @@ class Fitted:
     model: Model
     estimate: Estimate
     data: Dataset | None = None
-    solved: Solved | None = None  # the same estimate, in the solver's coordinates for those rows
-    figures: dict[str, Any] = field(default_factory=dict)  # found from the rows, and kept
+    cache: dict[str, Any] = field(default_factory=dict)  # found from the rows, and kept
+    solved: Solved | None = None  # as the solver left it. It saves time, and is never stored
+
+    @classmethod
+    def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Fitted":
+        """From a solve that reached an estimate."""
+        problem, model = solved.problem, solved.problem.model
+        units = next(iter(problem.objective.blocks)) if model.family.structure.within else None
+        cache = model.family.facts(units, solved.theta, problem.basis, data)
+        return cls(model, Estimate.of(solved, data, cov_kind), data, cache, solved)
+
+    @classmethod
+    def checked(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Fitted":
+        """`of`, with an error if there is no estimate, and a warning of any redundant columns."""
+        require_estimate(data, solved)
+        if (aliased := solved.problem.aliased).any():
+            names = listing(list(itertools.compress(data.design.names, aliased)))
+            warn(f"Redundant given the columns before them, and so reported as NaN: {names}.")
+        return cls.of(solved, data, cov_kind)
 
     @functools.cached_property
     def nan_if_aliased(self) -> np.ndarray:
@@ -64,26 +86,31 @@ class Fitted:
         )
 
     @functools.cached_property
-    def is_held(self) -> Any:
-        """Which coefficients are fixed, on a bound, or left undefined by one that is."""
-        model, root = self.model, self.estimate.root
-        if model.family.layout is None:
-            return np.False_
-        on_bound = (self.estimate.coef[:, None] == model.bounds).any(axis=1)
-        is_still = root is not None and ~root.any(axis=0) & ~np.isnan(self.nan_if_aliased)
-        return ~np.isnan(model.fixed) | on_bound | is_still
+    def on_bound(self) -> np.ndarray:
+        """Which of the flat coefficients were estimated on a bound, or left undefined by one."""
+        layout, root = self.model.layout, self.estimate.root
+        is_still = (self.estimate.coef[layout.bounded, None] == layout.bounds).any(axis=1)
+        if root is not None:
+            is_aliased = self.estimate.aliased[layout.columns[layout.bounded]]
+            is_still |= ~root[:, layout.bounded].any(axis=0) & ~is_aliased
+        on_bound = np.zeros(self.model.size, bool)
+        on_bound[layout.bounded] = is_still
+        return on_bound & ~self.model.is_fixed
+
+    @property
+    def is_fixed(self) -> np.ndarray:
+        """Of the reported coefficients."""
+        return self.model.is_fixed[self.model.is_reported]
+
+    @property
+    def is_held(self) -> np.ndarray:
+        """Which reported coefficients are fixed or on a bound, and so have no error."""
+        return self.is_fixed | self.on_bound[self.model.is_reported]
 
     @property
     def is_likelihood(self) -> bool:
         """Whether the loss shows that it is one, or cov="model" says so."""
         return self.model.family.is_likelihood or self.estimate.cov_kind == "model"
-
-    def chosen(self, terms: Any) -> np.ndarray:
-        """Which reported coefficients belong to some terms, or have those names themselves."""
-        chosen = np.full(len(self.nan_if_aliased), terms is None)
-        if terms is not None:
-            chosen[Labels(self.model).chosen(list(self.model.index), terms)] = True
-        return chosen
 
     @property
     def missing_information(self) -> np.ndarray:
@@ -93,12 +120,12 @@ class Fitted:
         return share + (1 - share) * 2 / (self.df + 3)
 
     def labelled(self, values: np.ndarray, title: str) -> Any:
-        return self.model.family.labelled(values, self.model.design.names, title)
+        return self.model.family.labelled(values, title)
 
-    def figure(self, name: str, find: Callable[[], T]) -> T:
-        if name not in self.figures:
-            self.figures[name] = find()
-        return self.figures[name]
+    def cached(self, name: str, find: Callable[[], T]) -> T:
+        if name not in self.cache:
+            self.cache[name] = find()
+        return self.cache[name]
 
     def dataset(self, what: str) -> Dataset:
         """The data again, for work that needs more than the estimate."""
@@ -111,13 +138,26 @@ class Fitted:
                 f"{what} needs the fitted rows, which a saved model does not hold. Fit it again, "
                 "or keep the fit itself with pickle."
             )
-        self._require_unchanged()
+        if self.data_have_changed():
+            raise DataError("The data have changed since this model was fitted. Fit it again.")
         return self.data
 
     def solution(self, what: str) -> Solved:
+        """`optimum`, once it is known that the rows are at hand."""
         self.dataset(what)
-        assert self.solved is not None
-        return self.solved
+        return self.optimum
+
+    @functools.cached_property
+    def optimum(self) -> Solved:
+        """The objective around the estimate, for work that starts from there.
+
+        Even a new fit finds it from the coefficients, so that its pickle agrees to the last bit.
+        """
+        if self.solved is not None:
+            return standing_at(self.solved.problem, self.estimate.coef)
+        blocks = single_trials(cast(Dataset, self.data).blocks)
+        problem = set_up_again(self.model, blocks, self.cache.get("nodes"))
+        return standing_at(problem, self.estimate.coef)
 
     def rows(self, what: str, dense: bool = False) -> Block:
         """All of them, in memory."""
@@ -132,14 +172,14 @@ class Fitted:
         return block
 
     @in_float64
-    def _require_unchanged(self) -> None:
+    def data_have_changed(self) -> bool:
         """A large X is the caller's own memory. Parquet files check themselves as they are read."""
-        assert self.solved is not None
-        problem, end, _ = self.solved
+        if self.solved is None:
+            return CHANGED in self.cache
+        problem, end = self.solved.problem, self.solved.end
         if not problem.is_in_memory or problem.block.X.size < COPY_BELOW_ENTRIES:
-            return
+            return False
         afresh = replace(problem).objective  # without any copy that it has cached
         here = expand_at(afresh, end.point, 1)
         moved = np.abs(here.gradient - end.here.gradient).max() + abs(here.value - end.here.value)
-        if not moved <= 1e-11 * abs(end.here.value):
-            raise DataError("The data have changed since this model was fitted. Fit it again.")
+        return not moved <= 1e-11 * abs(end.here.value)

@@ -11,7 +11,6 @@ from jaxlogit.data.chunks import chunks, with_intercept
 from jaxlogit.data.levels import Levels
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
-from jaxlogit.families.mixed import Mixed
 from jaxlogit.files.written import as_codes
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
@@ -55,15 +54,15 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
 def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
     """Each row's position among the groups with random effects, or −1. None if no row has one."""
     family = fitted.model.family
-    if not isinstance(family, Mixed):
+    if not family.structure.effects:
         if population:
             raise DataError("population= is for a model with random effects.")
         return None
     if population:
         return None
-    if "random effects" not in fitted.figures:
+    if "random effects" not in fitted.cache:
         raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
-    name, labels = str(family.structure.within), fitted.figures["random effects"][0]
+    name, labels = str(family.structure.within), fitted.cache["random effects"][0]
     rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
     rows = frames.as_pandas(frames.as_rows(rows, predictors(fitted.model)))
     if name not in rows.columns:
@@ -82,8 +81,7 @@ def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | Non
     model, coef, family = fitted.model, fitted.estimate.coef, fitted.model.family
     if groups is None:
         return family.log_chances(model.predictors(X, coef, offset))
-    assert isinstance(family, Mixed)
-    logs = family.given_effects(coef, X, offset, fitted.figures["random effects"][1][groups])
+    logs = family.given_effects(coef, X, offset, fitted.cache["random effects"][1][groups])
     if (new := groups < 0).any():
         logs = logs.copy()
         logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
@@ -92,8 +90,7 @@ def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | Non
 
 def random_effects(fitted: Fitted) -> pd.DataFrame:
     (labels, modes, errors), family = _of_mixed(fitted, "random effects"), fitted.model.family
-    assert isinstance(family, Mixed)
-    within, first = family.structure.within, family.structure.n_main
+    within, first = family.structure.within, family.n_main
     names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
     names = names[: modes.shape[1]]
     columns = pd.Index([*names, *(f"se({name})" for name in names)])
@@ -109,9 +106,9 @@ def intraclass_correlation(fitted: Fitted) -> float:
 
 
 def _of_mixed(fitted: Fitted, figure: str) -> Any:
-    if figure not in fitted.figures:
+    if figure not in fitted.cache:
         raise DataError("This needs one fit with a random term, as in 'y ~ x + (1 | group)'.")
-    return fitted.figures[figure]
+    return fitted.cache[figure]
 
 
 def row_index(data: Dataset) -> pd.Index:

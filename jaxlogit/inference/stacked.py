@@ -3,18 +3,18 @@
 import numpy as np
 
 from jaxlogit.core.control import select
-from jaxlogit.core.matrix import Dense
-from jaxlogit.core.objective import Objective
+from jaxlogit.core.objective import Kernel, Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import split_trials, take, weights_of
-from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.discriminant import discriminant_start
+from jaxlogit.fitting.basis import Basis, Scaling
 from jaxlogit.fitting.divergence import settle
+from jaxlogit.fitting.method import CONFIRMED, FIRST_STEPS, Method, has_discriminant
 from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.problem import penalties_in, rows_of
+from jaxlogit.fitting.problem import anchored, penalties_in
+from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.fitting.solve import CONFIRMED, FIRST_STEPS, is_proven
+from jaxlogit.fitting.starts import discriminant
 from jaxlogit.inference.covariance import sandwich
 
 
@@ -24,7 +24,6 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
     is_corrected = batch.trials is not None and not (model.family.is_likelihood or model.is_shrunk)
     with np.errstate(all="ignore"):
         objective, basis, start = _set_up(model, _single_trials(batch))
-        start = discriminant_start(objective, start) if model.intercept else start
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
         proven = is_proven(model, objective.free, end) & (not is_corrected)
         fits = Refits.of(basis.to_user(end.coef))
@@ -32,7 +31,8 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         df = np.full(se.shape, np.inf)
         if proven.any() and not model.is_shrunk:
             some = slice(None) if proven.all() else proven
-            own = Basis(basis.is_intercept, basis.center[some], basis.scale[some])
+            scaling = basis.scaling
+            own = scaling._replace(center=scaling.center[some], scale=scaling.scale[some])
             se[some] = _errors(
                 model, objective.select(some), select(end, some), own, take(batch, some)
             )
@@ -44,7 +44,7 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         settled = settle(model, take(rows, used))
         fits.record(int(i), settled)
         if settled.solved is not None and not model.is_shrunk:
-            problem, end, _ = settled.solved
+            problem, end = settled.solved.problem, settled.solved.end
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
             if is_corrected:
@@ -53,9 +53,10 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
                 se[i] = np.linalg.norm(model.reported(root), axis=0)
                 df[i] = found.df(model.functionals)
             else:
-                se[i] = _errors(model, problem.objective, end, problem.basis, kept)
+                se[i] = _errors(model, problem.objective, end, problem.scaling, kept)
     coef = fits.linear(model.reported)
-    return coef, np.where(np.isfinite(coef), se, np.nan), df, fits.status
+    has_error = np.isfinite(coef) & ~model.is_fixed[model.is_reported]
+    return coef, np.where(has_error, se, np.nan), df, fits.status
 
 
 def _single_trials(batch: Block) -> Block:
@@ -69,45 +70,46 @@ def _single_trials(batch: Block) -> Block:
 
 
 def _set_up(model: Model, batch: Block) -> tuple[Objective, Basis, np.ndarray]:
-    weights, first = weights_of(batch), int(model.intercept)
+    """The objective, its coordinates and a start, each with an axis of fits."""
+    family, weights, first = model.family, weights_of(batch), int(model.intercept)
     total, members = weights.sum(axis=1), np.arange(len(weights))
     # Measured from one of the rows, a timestamp keeps its digits and a constant is exactly zero.
     origin = np.pad(batch.X[members, weights.argmax(axis=1)], ((0, 0), (first, 0)))
-    is_intercept = (np.arange(model.width) < first) * 1.0
-    basis = Basis(is_intercept, origin * first, np.ones_like(origin))
-    columns, shares = basis.columns(batch.X), (weights / total[:, None])[:, None, :]
+    is_centred = (model.intercept and not model.fixed_columns[0]) & ~model.fixed_columns
+    scaling = Scaling((0,) * first, origin * is_centred, np.ones_like(origin))
+    columns, shares = scaling.columns(batch.X), (weights / total[:, None])[:, None, :]
 
-    spread = None
-    if getattr(model.penalty, "standardize", False):
-        moved = columns - (origin - basis.center + is_intercept)[..., None]
+    column_sds = None
+    if model.is_standardised:
+        moved = columns - columns[members, :, weights.argmax(axis=1)][..., None]
         variance = np.vecdot(moved**2, shares) - np.vecdot(moved, shares) ** 2
-        spread = np.sqrt(np.where(variance > 0, variance, 1))
-    sizes = np.sqrt(
-        np.vecdot(columns, columns if batch.weights is None else columns * (shares > 0))
-    )
-    basis = basis._replace(
-        scale=np.where(sizes > 0, sizes / (weights > 0).sum(1)[:, None] ** 0.5, 1)
-    )
-    columns *= 1 / basis.scale[..., None]
+        column_sds = np.sqrt(np.where(variance > 0, variance, 1))
+    squares = np.vecdot(columns, columns if batch.weights is None else columns * (shares > 0))
+    sizes = np.sqrt(squares / np.count_nonzero(weights, axis=1)[:, None])
+    scaling = scaling._replace(scale=np.where((sizes > 0) & ~model.fixed_columns, sizes, 1))
+    columns *= 1 / scaling.scale[..., None]
 
-    start = np.zeros((len(weights), model.size))
-    if model.intercept and not model.has_offset:
-        outcomes = [np.vecdot(weights, batch.y == k) for k in range(model.family.n_outcomes)]
-        null = model.family.null_predictors(np.column_stack(outcomes))
-        start[:, :: model.width] = np.where(np.isfinite(null), null, 0)
-    blocks, ones = (rows_of(model, Dense(columns), batch),), np.ones(model.size)
-    penalty = penalties_in(model, basis, spread)
-    return (
-        Objective(blocks, total, model.family.loss, ~model.anchored, ones, *penalty),
-        basis,
-        start,
+    basis, plain = Basis(family, scaling), Method()
+    free = ~(anchored(model, plain) | model.is_fixed)
+    blocks, penalty = (
+        (family.units(columns, batch, None),),
+        penalties_in(model, basis, plain, column_sds),
     )
+    objective = Objective(blocks, total, family.loss, free, np.ones(model.size), *penalty)
+    null = family.start(family.totals(batch)) * (not model.has_offset)
+    start = np.where(model.is_fixed, model.fixed, null)
+    return objective, basis, discriminant(objective, start) if has_discriminant(model) else start
 
 
 def _errors(
-    model: Model, objective: Objective, end: newton.State, basis: Basis, rows: Block
+    model: Model, objective: Objective, end: newton.State, scaling: Scaling, rows: Block
 ) -> np.ndarray:
-    root = sandwich.model_root(model.family, objective, end)
-    if not model.family.is_likelihood:
-        root = sandwich.sandwich_root(model.family, basis, [rows], end.coef, root)
-    return np.linalg.norm(model.reported(basis.to_user(root)), axis=-2)
+    family = model.family
+
+    def kernel_of(block: Block) -> Kernel:
+        return family.units(scaling.columns(block.X), block, None)
+
+    root = sandwich.model_root(family, objective, end)
+    if not family.is_likelihood:
+        root = sandwich.sandwich_root(family, kernel_of, [rows], end.coef, root)
+    return np.linalg.norm(model.reported(Basis(family, scaling).linear(root)), axis=-2)

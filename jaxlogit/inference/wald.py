@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc, ndtr, stdtr
+from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
 
 from jaxlogit.inference.estimates import Estimate
-from jaxlogit.inference.resamples.intervals import critical_value
 
 
 class JointTest(NamedTuple):
@@ -58,3 +57,9 @@ def joint_test(
 def squared_length(values: np.ndarray, root: np.ndarray) -> float:
     """Under the covariance root·rootᵀ, which is never formed."""
     return float(np.sum(np.linalg.lstsq(root, values, rcond=1e-15)[0] ** 2))
+
+
+def critical_value(df: np.ndarray, level: float) -> np.ndarray:
+    """Of Student's t, which is the normal for infinite `df`."""
+    normal = np.full(np.shape(df), ndtri((1 + level) / 2))
+    return stdtrit(df, (1 + level) / 2, out=normal, where=~np.isinf(df))

@@ -12,7 +12,6 @@ from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import term_hypotheses
 from jaxlogit.names import listing
-from jaxlogit.reports.labels import Labels
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -33,21 +32,8 @@ def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
         return joint_test(fitted, term).to_numpy()
 
     # They are kept, since a saved model may have too little to find their df again.
-    tests = [fitted.figure(f"joint test of {term}", partial(find, term)) for term in terms]
+    tests = [fitted.cached(f"joint test of {term}", partial(find, term)) for term in terms]
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
-
-
-def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
-    """Odds ratios in which a spline's columns, which have none, become a row for its joint test."""
-    labels = Labels(fitted.model)
-    is_basis = np.array([labels.is_basis(key) for key in ratios.index], bool)
-    if not is_basis.any():
-        return ratios
-    terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
-    ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
-    ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
-    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
 
 
 def joint_test(fitted: Fitted, what: Any) -> pd.Series:

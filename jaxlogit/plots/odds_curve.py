@@ -37,7 +37,7 @@ def odds_ratio_curve(
     By default the reference is the median, and `at` runs from the 1st to the 99th percentile.
     """
     canvas.require(fit_or_bootstrap, Effects, "jl.fit, jl.pool or fit.bootstrap")
-    rows = FittedRows(fit_or_bootstrap._with_rows, "This plot")
+    rows = FittedRows(fit_or_bootstrap._source.with_rows, "This plot")
     names = Labels(rows.model, labels)
     if not rows.is_continuous(of):
         raise DataError(

@@ -111,7 +111,7 @@ def bootstrap_distribution(
     ends = [
         ax.axvline(x if np.isfinite(x) else np.nan, color="C1", ls="--") for x in (lower, upper)
     ]
-    interval = f"{canvas.percent(level)} {_named(method or bootstrap._default)}"
+    interval = f"{canvas.percent(level)} {_named(method or bootstrap._source.default)}"
     entries = [
         (line, f"Estimate: {_number(estimate)}"),
         (ends[0], f"{interval}: {_number(lower)} to {_number(upper)}"),
@@ -131,7 +131,7 @@ def _odds_ratios(
     table = ratios(method, level, per)
     if isinstance(result, Fit):
         return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
-    return {f"Bootstrap, {_named(method or result._default)}": table}
+    return {f"Bootstrap, {_named(method or result._source.default)}": table}
 
 
 def _named(method: str) -> str:

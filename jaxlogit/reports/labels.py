@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.factors import CategoryFactor, Factor
-from jaxlogit.data.further import MultiPredictorDesign, main_design
+from jaxlogit.data.further import further_of, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.names import listing, nearest
@@ -35,20 +37,14 @@ class Labels:
         self.terms = {term: self._named(term, term) for term in design.terms}
         self.columns = {name: Column(name, self._named(name, name)) for name in design.names}
         self._variables: dict[str, str] = {}
-        further = design.further if isinstance(design, MultiPredictorDesign) else ()
-        predictors = [(each.design, f"{each.prefix}:") for each in further if each.prefix]
+        predictors = [
+            (each.design, f"{each.prefix}:") for each in further_of(design) if each.prefix
+        ]
         for part, prefix in [(main_design(design), ""), *predictors]:
             if isinstance(part, FormulaDesign):
                 self._describe(part, prefix)
-        if (layout := model.family.layout) is not None:
-            for name, j in zip(layout.names, layout.columns, strict=True):
-                own = self.columns[column := design.names[j]]
-                cut = name.removesuffix(f":{column}")  # a threshold, alone or with its own slope
-                text = (
-                    own.label if name == column else name if cut == name else f"{cut}: {own.label}"
-                )
-                term = next((t for t, places in design.terms.items() if j in places), name)
-                self.columns[name] = own._replace(term=term, label=self._named(name, text))
+        for i in np.flatnonzero(model.is_special):
+            self._describe_special(model.layout.names[i], model.layout.columns[i])
         for name in itertools.chain(*design.variables.values() if given else ()):  # flags' levels
             self.known |= dict.fromkeys([name, *(f"{name}[{v}]" for v in (0, 1, False, True))])
         _require_known(self.given, self.known, "labels")
@@ -98,6 +94,15 @@ class Labels:
     def _named(self, name: str, default: str) -> str:
         self.known[name] = None
         return str(self.given.get(name, default))
+
+    def _describe_special(self, name: str, j: int) -> None:
+        column = self.design.names[j]
+        own = self.columns[column]
+        threshold = name.removesuffix(f":{column}")  # alone, or with a slope of its own
+        text = own.label if name == column else name
+        text = text if threshold == name else f"{threshold}: {own.label}"
+        term = next((term for term, places in self.design.terms.items() if j in places), name)
+        self.columns[name] = own._replace(term=term, label=self._named(name, text))
 
     def _describe(self, design: FormulaDesign, prefix: str) -> None:
         self._variables |= {factor.expression.name: _variable(factor) for factor in design.factors}
@@ -159,3 +164,11 @@ def _require_known(names: Any, known: Mapping[str, Any], option: str) -> None:
         if name not in known:
             hint = nearest(name, known) or f" It has {listing(list(known), limit=12)}."
             raise DataError(f"{option} has {name!r}, which is not among these results.{hint}")
+
+
+def chosen_coefficients(model: Model, terms: Any) -> np.ndarray:
+    """Which reported coefficients belong to some terms, or have those names themselves."""
+    chosen = np.full(np.count_nonzero(model.is_reported), terms is None)
+    if terms is not None:
+        chosen[Labels(model).chosen(list(model.index), terms)] = True
+    return chosen

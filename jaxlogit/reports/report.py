@@ -11,6 +11,8 @@ from typing import Any
 
 import pandas as pd
 
+from jaxlogit.storage import Stored
+
 _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -22,7 +24,7 @@ _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@＝＋－＠])')
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report:
+class Report(Stored, tag="report"):
     """Prints as a table, in a terminal or a notebook. Each `to_…` method returns a string."""
 
     table: pd.DataFrame  # the numbers, unrounded

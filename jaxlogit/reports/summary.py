@@ -1,23 +1,26 @@
 """The printed account of a fit."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.scales import exponentiate
+from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.effects.tables import coefficient_ratios
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.ratio_tests import has_null_model, profiled
+from jaxlogit.inference.likelihood import deviance
+from jaxlogit.inference.likelihood.profile_intervals import profiled
+from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
+from jaxlogit.inference.resamples.intervals import limits_table
+from jaxlogit.inference.resamples.plans import count_endings
+from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing
-from jaxlogit.reports.labels import Labels
+from jaxlogit.reports.labels import Labels, chosen_coefficients
 from jaxlogit.reports.report import Report, interval, number, p_value
-
-if TYPE_CHECKING:
-    from jaxlogit.api.bootstrap import Bootstrap
-    from jaxlogit.api.result import Fit
 
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
@@ -25,69 +28,78 @@ _DEBIASED = "Debiased intervals are for the true values, so they are not centred
 
 
 def summarise(
-    fit: "Fit",
-    method: str | None = None,
-    level: float = 0.95,
-    per: Mapping[str, float] | None = None,
-    resamples: "Bootstrap | None" = None,
+    fitted: Fitted,
+    method: str | None,
+    level: float,
+    per: Mapping[str, float] | None,
+    labels: Mapping[str, str] | None,
+    terms: str | Sequence[str] | None,
+    resamples: Refitted | None = None,
     resampled_method: str | None = None,
-    labels: Mapping[str, str] | None = None,
-    terms: str | Sequence[str] | None = None,
 ) -> Report:
-    fitted, named = fit._fitted, Labels(fit._fitted.model, labels)
-    ratio, has_errors = fitted.model.family.ratio, fitted.estimate.root is not None
-    if per and not ratio:
-        raise DataError("per scales odds ratios, which this loss does not have.")
-    table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
-    if has_errors:
-        table["se"] = fitted.se
-        if fitted.estimate.satterthwaite is not None:
-            table["df"] = fitted.df + 0 * fitted.se
-        table["p"] = np.ravel(fit.p_values.to_numpy().T)
-    if fitted.estimate.n_imputations:
-        table["missing_information"] = fitted.missing_information
-    if ratio:
-        table[ratio] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
-        table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
-
-    sources: list[tuple[str, Any, str | None]] = []
-    if has_errors or method is not None:
-        sources.append(("", fit, method))
-    remarks = []
-    if resamples is not None:
-        if fitted.model.has_l1:
-            table["selected"] = np.ravel(resamples.selection_frequency.to_numpy().T)
-        if resampled_method is None and resamples._refusal:
-            remarks.append(resamples._refusal)
-        else:
-            sources.append(("bootstrap_", resamples, resampled_method))
-            remarks += [_DEBIASED] * ((resampled_method or resamples._default) == "debiased")
-        remarks = _bootstrap_notes(resamples) + remarks
+    named = Labels(fitted.model, labels)
+    table = _figures(fitted, named, per, resamples)
     table = table.iloc[named.chosen(list(table.index), terms)].copy()
-    shown = {name: name.replace("_", " ") for name in table}
-    columns = [[title, *_cells(table, name)] for name, title in shown.items() if name in table]
-    for prefix, source, name in sources:
-        limits = source._ratios(name, level, per, None) if ratio else source.conf_int(name, level)
-        limits = limits.loc[[not (ratio and named.is_basis(key)) for key in limits.index]]
-        default = source._default if prefix else "profile" if fitted.model.is_firth else "wald"
-        asked, name = name, name or default
-        remarks = _parameter_notes(source, asked, name, level) + remarks
-        table[[f"{prefix}lower", f"{prefix}upper"]] = limits[["lower", "upper"]].reindex(
-            table.index
-        )
-        pairs = table[[f"{prefix}lower", f"{prefix}upper"]].to_numpy()[:_MOST_ROWS]
-        columns.append(
-            [f"{100 * level:g}% {_METHODS.get(name, name)}", *(interval(*pair) for pair in pairs)]
-        )
+    columns = [[name.replace("_", " "), *_cells(table, name)] for name in table]
+
+    sources: dict[str, tuple[Source, str | None]] = {}  # by the prefix of their columns
+    if fitted.estimate.root is not None or method is not None:
+        sources[""] = OwnIntervals(fitted), method
+    remarks = [] if resamples is None else _bootstrap_notes(resamples, resampled_method)
+    if resamples is not None and (resampled_method is not None or not resamples.refusal):
+        sources["bootstrap_"] = resamples, resampled_method
+    for prefix, (source, asked) in sources.items():
+        limits = _shown_limits(source, asked, level, per, named).reindex(table.index).to_numpy()
+        table[[f"{prefix}lower", f"{prefix}upper"]] = limits
+        title = f"{100 * level:g}% {_method_name(asked or source.default)}"
+        columns.append([title, *(interval(*pair) for pair in limits[:_MOST_ROWS])])
+        remarks = _parameter_notes(source, asked, level) + remarks
 
     texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
     cells = tuple(zip(["term", *texts], *columns, strict=True))
     present = {named.term_of(key) for key in table.index}
     tests = joint_tests_of(fitted, [term for term in named.bases if term in present])
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
-    notes += _notes(fit, len(table)) + list(dict.fromkeys(remarks))
+    notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
+
+
+def _figures(fitted: Fitted, named: Labels, per: Any, resamples: Refitted | None) -> pd.DataFrame:
+    """The columns before the intervals."""
+    ratio = fitted.model.family.ratio
+    if per and not ratio:
+        raise DataError("per scales odds ratios, which this loss does not have.")
+    table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
+    if fitted.estimate.root is not None:
+        table["se"] = fitted.se
+        if fitted.estimate.satterthwaite is not None:
+            table["df"] = fitted.df + 0 * fitted.se
+        table["p"] = coefficient_p_values(fitted)
+    if fitted.estimate.n_imputations:
+        table["missing_information"] = fitted.missing_information
+    if ratio:
+        table[ratio] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
+        table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
+    if resamples is not None and fitted.model.has_l1:
+        table["selected"] = resamples.selection_frequency
+    return table
+
+
+def _shown_limits(
+    source: Source, method: str | None, level: float, per: Any, named: Labels
+) -> pd.DataFrame:
+    """Of the ratios if the model has any, and else of the coefficients."""
+    model = source.fitted.model
+    everything = chosen_coefficients(model, None)
+    if not model.family.ratio:
+        return limits_table(source.limits(method, level, everything), model.index)
+    ratios = coefficient_ratios(source, method, level, per, everything)
+    return ratios.loc[[not named.is_basis(key) for key in ratios.index], ["lower", "upper"]]
+
+
+def _method_name(method: str) -> str:
+    return _METHODS.get(method, method)
 
 
 def describe_test(name: str, test: Any) -> str:
@@ -143,18 +155,20 @@ def _describe_loss(fitted: Fitted) -> str:
     )
 
 
-def _parameter_notes(source: Any, method: str | None, name: str, level: float) -> list[str]:
+def _parameter_notes(source: Source, method: str | None, level: float) -> list[str]:
     """Intervals that the table lacks, since it is of ratios, or that have another method."""
-    fitted, model = source._fitted, source._fitted.model
-    if model.family.layout is None:
+    fitted, model, name = source.fitted, source.fitted.model, method or source.default
+    is_parameter = model.by_reported(np.arange(model.width) >= model.family.n_main)
+    is_profile = (
+        is_parameter & profiled(fitted) & (method is None) & (name != "bca" or fitted.is_held)
+    )
+    shown = (is_parameter & bool(model.family.ratio) | is_profile) & ~fitted.is_fixed
+    if not shown.any():
         return []
-    is_profile = profiled(fitted) & (method is None) & (name != "bca" or fitted.is_held)
-    is_other = ~model.is_effect & (model.family.layout.columns >= model.intercept)
-    shown = (is_other & bool(model.family.ratio) | is_profile) & np.isnan(model.fixed)
-    labels = np.array(model.labels, object)[shown].tolist()
-    limits = source.conf_int(method, level, terms=labels).to_numpy() if labels else []
-    kinds = np.where(is_profile[shown], "profile", _METHODS.get(name, name))
-    rows = zip(labels, kinds, limits, strict=True)
+    kinds = np.where(is_profile[shown], "profile", _method_name(name))
+    rows = zip(
+        np.array(model.labels)[shown], kinds, source.limits(method, level, shown), strict=True
+    )
     return [
         f"{label}: {100 * level:g}% {kind} interval {interval(*pair)}"
         for label, kind, pair in rows
@@ -183,48 +197,53 @@ def _heading(fitted: Fitted) -> list[str]:
     return lines
 
 
-def _notes(fit: "Fit", n_coefficients: int) -> list[str]:
-    fitted, notes = fit._fitted, []
+def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
+    model, estimate, notes = fitted.model, fitted.estimate, []
+
+    def name_any(text: str, names: Any, marks: np.ndarray) -> None:
+        if marks.any():
+            notes.append(f"{text}: {listing(np.array(names)[marks].tolist(), str)}")
+
     if n_coefficients > _MOST_ROWS:
         notes.append(
             f"The first {_MOST_ROWS} of {n_coefficients:,} coefficients. All are in .coef."
         )
-    if fitted.figures and not fitted.estimate.n_imputations:
-        notes += fitted.model.family.notes(fitted.coef, fitted.figures)
-    labels = np.array(fitted.model.labels)
-    is_fixed = ~np.isnan(fitted.model.fixed[: len(labels)])
-    for text, marks in (
-        ("Fixed", is_fixed),
-        ("On a bound, and so with no error", fitted.is_held & ~is_fixed),
-    ):
-        notes += [f"{text}: {listing(labels[marks].tolist(), str)}"] * bool(marks.any())
-    has_likelihood = fitted.is_likelihood and not fitted.estimate.n_imputations
-    if has_likelihood and fitted.estimate.sample.weight_kind != "sampling":
-        figures = f"Log-likelihood {fit.loglik:.2f}, deviance {fit.deviance:.2f}"
-        figures += f" (null {fit.null_deviance:.2f})" if has_null_model(fitted) else ""
-        notes.append(
-            figures + ("" if fitted.model.is_shrunk else f", AIC {fit.aic:.2f}, BIC {fit.bic:.2f}")
-        )
-    if fitted.model.is_shrunk:
+    if fitted.cache and not estimate.n_imputations:
+        notes += model.family.notes(fitted.coef, fitted.cache)
+    labels = model.labels
+    name_any("Fixed", labels, fitted.is_fixed)
+    name_any("On a bound, and so with no error", labels, fitted.is_held & ~fitted.is_fixed)
+    has_likelihood = fitted.is_likelihood and not estimate.n_imputations
+    if has_likelihood and estimate.sample.weight_kind != "sampling":
+        notes.append(_describe_likelihood(fitted))
+    if model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
-    if (determined := np.isnan(fitted.df) & ~np.isnan(fitted.nan_if_aliased)).any():
-        names = np.array(fitted.model.labels)[determined].tolist()
-        notes.append(f"Determined by single clusters, and so with no error: {listing(names, str)}")
-    if fitted.estimate.aliased.any():
-        names = np.array(fitted.model.design.names)[fitted.estimate.aliased].tolist()
-        notes.append(f"Redundant, and so NaN: {listing(names, str)}")
+    is_determined = np.isnan(fitted.df) & ~np.isnan(fitted.nan_if_aliased)
+    name_any("Determined by single clusters, and so with no error", labels, is_determined)
+    name_any("Redundant, and so NaN", model.design.names, estimate.aliased)
     return notes
 
 
-def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
-    counts, fitted = resamples.counts, resamples._fitted
+def _describe_likelihood(fitted: Fitted) -> str:
+    text = f"Log-likelihood {deviance.loglik(fitted):.2f}, deviance {deviance.deviance(fitted):.2f}"
+    if deviance.has_null_deviance(fitted):
+        text += f" (null {deviance.null_deviance(fitted):.2f})"
+    if not fitted.model.is_shrunk:
+        text += "".join(
+            f", {name} {deviance.criterion(fitted, name):.2f}" for name in ("AIC", "BIC")
+        )
+    return text
+
+
+def _bootstrap_notes(resamples: Refitted, method: str | None) -> list[str]:
+    counts, fitted = count_endings(resamples.refits.status), resamples.fitted
     endings = [f"{counts['separated']:,} separated"]
     endings += [
         f"{counts[k]:,} {k.replace('_', '-')}" for k in ("rank_deficient", "failed") if counts[k]
     ]
-    drawn = f"{resamples.n_resamples:,} resamples ({resamples.scheme})"
+    drawn = f"{len(resamples.draws):,} resamples ({resamples.scheme})"
     notes = [f"Bootstrap: {drawn}, {', '.join(endings)}"]
-    draws = resamples._draws
+    draws = resamples.draws
     unknown = np.isnan(draws) & ~np.isnan(fitted.nan_if_aliased)
     for text, marks in (
         ("Infinite, and counted in the tails", np.isinf(draws)),
@@ -236,4 +255,21 @@ def _bootstrap_notes(resamples: "Bootstrap") -> list[str]:
             if n
         ]
         notes += [f"{text}: {listing(found, str)}"] if found else []
+    if method is None and resamples.refusal:
+        notes.append(resamples.refusal)
+    elif (method or resamples.default) == "debiased":
+        notes.append(_DEBIASED)
     return notes
+
+
+def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
+    """Odds ratios in which a spline's columns, which have none, become a row for its joint test."""
+    labels = Labels(fitted.model)
+    is_basis = np.array([labels.is_basis(key) for key in ratios.index], bool)
+    if not is_basis.any():
+        return ratios
+    terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
+    ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
+    ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
+    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
+    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]

@@ -9,15 +9,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
-_WORTH_MOVING = 1 << 18  # cells of X: on fewer, the host is done before a GPU has compiled
-
-
-def accelerator(n_cells: int) -> list[Any] | None:
-    """The GPU, if there is one and the work repays it."""
-    if n_cells > _WORTH_MOVING and jax.default_backend() != "cpu":
-        return jax.local_devices()[:1]
-    return None
-
 
 def shard(tree: T, devices: Sequence[Any], axis: int | None) -> T:
     """Give each device a share of one axis or, with None, a whole copy."""

@@ -4,25 +4,33 @@ import copy
 import dataclasses
 from typing import Any
 
-PICKLE_FORMAT = 2
+from jaxlogit.storage import registry
+
+PICKLE_FORMAT = 3
 
 
 def restore(version: int, plain: Any) -> Any:
     """The only name of ours in a pickle, so it never moves."""
-    from jaxlogit.storage import records
+    from jaxlogit.storage import migration, records
 
-    if version != PICKLE_FORMAT:
+    if version > PICKLE_FORMAT:
         raise records.newer(f"format {version}")
-    return records.rebuild(plain, records.FORMS)
+    forms = records.FORMS if version == PICKLE_FORMAT else migration.earlier_forms(records.FORMS)
+    return records.rebuild(plain, forms, with_results=True)
 
 
 class Stored:
-    """A dataclass that users hold, and that pickles as plain data."""
+    """A dataclass that users hold, and that pickles as plain data under its `tag`."""
+
+    def __init_subclass__(cls, tag: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if tag is not None:
+            registry.RESULTS[tag] = cls
 
     def __reduce__(self) -> tuple:
         from jaxlogit.storage import records
 
-        return restore, (PICKLE_FORMAT, records.flatten(self, records.FORMS))
+        return restore, (PICKLE_FORMAT, records.flatten(self, records.with_results()))
 
     # A copy stays in this process, so it keeps the columns that a pickle leaves out.
     def __copy__(self: Any) -> Any:

@@ -3,15 +3,15 @@
 By then a function may read another value from a global, so some of its values are stored with it.
 """
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
-from jaxlogit.families.family import Family
-from jaxlogit.families.lookup import family_of, structured_family
+from jaxlogit.families.family import Family, Structure
+from jaxlogit.families.lookup import NAMES, family_of, name_of
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.specification import custom_penalty
 from jaxlogit.runtime.precision import in_float64
@@ -20,6 +20,10 @@ from jaxlogit.storage.values import newer
 _Z = np.concatenate([np.linspace(-5, 5, 21), [-30, -15, -8, 8, 15, 30]]) + 0.0123
 # Far out, a plainly written loss keeps few digits, and not the same ones on every machine.
 _TOLERANCE = np.where(np.abs(_Z) < 6, 1e-8, 1e-2)
+_TRAITS = (
+    *("name", "is_likelihood", "has_odds", "is_monotone", "is_convex", "is_log_linear"),
+    *("scale", "mean_range", "has_mean"),
+)
 
 
 def loss_values(family: Family) -> np.ndarray:
@@ -33,27 +37,24 @@ def loss_values(family: Family) -> np.ndarray:
 
 
 def family_parts(family: Family) -> tuple:
-    held = {field.name: getattr(family, field.name) for field in fields(family)}
-    derived = ("given", "outcome", "mean", "function", "by_size", "loss", "link")
-    traits = {k: v for k, v in held.items() if k not in derived}
-    values = None if isinstance(family.given, str) else loss_values(family)
-    return family.given, family.outcome, traits, values, family.mean
+    """What was found out about a user's loss is kept, since rounding could tip it elsewhere."""
+    traits, values = {}, None
+    if name_of(family.given) is None:
+        traits, values = {name: getattr(family, name) for name in _TRAITS}, loss_values(family)
+    return family.given, family.outcome, family.structure, traits, values, family.mean
 
 
 def traced_family(
-    loss: Any, outcome: Outcome, traits: dict, values: Any, mean: Any = None
+    loss: Any, outcome: Outcome, structure: Structure, traits: dict, values: Any, mean: Any
 ) -> Family:
-    try:
-        family = structured_family(loss, mean, outcome, traits.get("structure"))
-    except DataError:
-        if isinstance(loss, str):
-            raise newer(f"loss {loss!r}") from None
-        raise
-    if unknown := sorted(traits.keys() - {field.name for field in fields(family)}):
+    if isinstance(loss, str) and loss not in NAMES:
+        raise newer(f"loss {loss!r}")
+    if unknown := sorted(traits.keys() - set(_TRAITS)):
         raise newer(f"family's {unknown[0]!r}")
+    family = family_of(loss, mean, outcome, structure)
     if values is not None:
         require_same_loss(family, values)
-    return replace(family, **traits)
+    return family if name_of(loss) else replace(family, **traits)
 
 
 def require_same_loss(family: Family, values: np.ndarray) -> None:
@@ -87,18 +88,19 @@ def with_probed_penalty(model: Model) -> Model:
 
 
 def traced_model(**parts: Any) -> Model:
-    model = Model(**parts)
+    model = Model(**parts | {"family": parts["family"].on(parts["design"])})
     stored = model.penalty
     if not isinstance(stored, CustomPenalty) or stored.given is None:
         return model
-    penalty, _ = custom_penalty(stored.given, model.family, model.width)
+    penalty, _ = custom_penalty(stored.given, model.family)
     if not _agree(_penalty_values(penalty, model.size), stored.traced, 1e-8):
         raise _changed("penalty")
     return replace(model, penalty=penalty)
 
 
 def _agree(found: np.ndarray, stored: Any, tolerance: Any) -> bool:
-    return bool(np.isclose(found, stored, tolerance, 1e-14, equal_nan=True).all())
+    """Wherever a value was stored."""
+    return bool(np.all(np.isclose(found, stored, tolerance, 1e-14) | np.isnan(stored)))
 
 
 def _changed(role: str) -> DataError:

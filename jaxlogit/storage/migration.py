@@ -1,16 +1,30 @@
-"""Pickles of format 1, which name each class by the module that it lived in at the time.
+"""Every older stored format, turned into today's as it is read.
 
-Those modules are supplied here, on demand, so that plain `pickle.load` opens such a file. Their
-classes take the old state and turn into today's. This module itself imports nothing heavy.
+Pickles of format 2 and JSON models of version 1 are tagged records, some of which have changed.
+
+Pickles of format 1 name each class by the module that it lived in at the time, as did those of the
+smaller results until format 3. Those modules are supplied here, on demand, so that plain
+`pickle.load` opens such a file. Their classes take the old state and turn into today's.
+
+This module is imported with the package, so it loads nothing heavy until it is needed.
 """
 
 import dataclasses
 import functools
 import importlib
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from typing import Any
+
+# By tag: the fields of format 2 that are gone, and those that have another name.
+_RETIRED = {
+    "fitted": {"solved"},
+    "model": {"as_wide"},
+    "structure": {"columns", "intercept", "n_main"},
+}
+_RENAMED = {"fitted": ("figures", "cache"), "limit": ("heading", "direction_in_span")}
 
 # Where the contents of each module went. None: its classes survive only as their attributes.
 _MOVED = {
@@ -29,7 +43,7 @@ _MOVED = {
     "data.tables": "data.complete_rows",
     "derivatives.report": "derivatives.check_report",
     "evaluation.result": "evaluation.evaluation",
-    "inference.basis": "fitting.basis",
+    "inference.basis": None,
     "inference.estimate": None,
     "inference.limits": None,
     "inference.rank": None,
@@ -49,6 +63,44 @@ _MOVED = {
     "model.report": "reports.report",
     "model.result": "api.result",
 }
+
+
+def earlier_forms(forms: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's forms, changed to read format 2. They pass over the solver's state, which it held."""
+    changed = {tag: forms[tag]._replace(retired=_RETIRED[tag]) for tag in _RETIRED.keys() & forms}
+    for tag, (old, new) in _RENAMED.items():
+        if tag in forms:
+            changed[tag] = _renaming(changed.get(tag, forms[tag]), old, new)
+    family = forms["family"]
+    changed["family"] = family._replace(build=functools.partial(_family, family.build))
+    return {**forms, **changed}
+
+
+def _renaming(form: Any, old: str, new: str) -> Any:
+    def build(**parts: Any) -> Any:
+        return form.build(**{new if name == old else name: part for name, part in parts.items()})
+
+    return form._replace(build=build, names=form.names | {old})
+
+
+def _family(
+    build: Any, loss: Any, outcome: Any, traits: dict, values: Any, mean: Any = None
+) -> Any:
+    """Only some families had a structure, among their traits."""
+    import numpy as np
+
+    from jaxlogit.families.family import Structure
+    from jaxlogit.families.lookup import name_of
+
+    traits = dict(traits)
+    structure = traits.pop("structure", None)
+    if structure is not None:
+        values = None if name_of(loss) else values  # a built-in loss was tried too, in its own way
+        del traits["is_convex"], traits["is_monotone"]  # they were never looked into
+        is_simple = not (structure.parameters or structure.within or structure.takes_trials)
+        if is_simple and not outcome.is_number and values is not None:
+            values = np.vstack([values[0] * np.nan, values])  # it was tried only for events
+    return build(loss, outcome, structure or Structure(), traits, values, mean)
 
 
 class _Fields(tuple):
@@ -82,7 +134,7 @@ def _find(module: str, name: str) -> Any:
         raise AttributeError(name)
     if (module, name) == ("model.fitted", "_load"):
         return _fitted
-    if module == "inference.estimate":
+    if module in ("inference.estimate", "inference.basis"):
         return _Fields
     if (home := _MOVED[module]) is None:
         return SimpleNamespace
@@ -118,37 +170,32 @@ def _fitted(version: int, state: dict[str, Any]) -> Any:
 
 
 def _convert(dataset: Any, found: tuple, loss: Any, penalty: Any, root: Any, **kept: Any) -> Any:
+    """The estimate was held in the solver's coordinates, with the rest of its state."""
     import numpy as np
 
-    from jaxlogit.core.objective import Quadratic
-    from jaxlogit.core.solvers.newton import State
     from jaxlogit.families.lookup import family_of
-    from jaxlogit.fitting.problem import Problem
-    from jaxlogit.fitting.solve import Solved, expand_at
+    from jaxlogit.fitting.basis import Scaling
+    from jaxlogit.fitting.conditioning import null_space
     from jaxlogit.fitting.specification import specify
     from jaxlogit.inference.estimates import Estimate
     from jaxlogit.inference.fitted import Fitted
 
-    setup, theta, value, hessian, status, n_steps, _ = found
+    setup, theta, _, _, _, n_steps, _ = found
     model = specify(dataset, family_of(loss), penalty)
-    order = _order(model)
-    same = ("blocks", "basis", "aliased", "scale", "outcomes", "n_rows", "spread")
-    parts = {name: getattr(setup, name) for name in same}
-    problem = Problem(model, free=np.ravel(setup.free)[order], **parts)
-    theta = np.ravel(theta)[order]
-    if problem.is_in_memory:
-        here = expand_at(problem.objective, theta, 1 if problem.is_matrix_free else 2)
-    else:  # The files may be gone, and the model must open all the same.
-        hessian = None if hessian is None else np.asarray(hessian)[np.ix_(order, order)]
-        here = Quadratic(np.float64(value), 0 * theta, hessian)
-    ending = np.float64(0), np.float64(1), np.int64(n_steps), np.int64(status)
-    end = State(theta, here, 0 * theta, *ending)
-
-    # With no penalty and no covariance to work out, no pass is made: their old numbers are kept.
-    bare = dataclasses.replace(problem, model=dataclasses.replace(model, penalty=None))
-    root = None if root is None else problem.basis.to_user(np.asarray(root)[order].T.copy())
-    estimate = dataclasses.replace(Estimate.of(Solved(bare, end), dataset, None), root=root, **kept)
-    return Fitted(model, estimate, dataset, Solved(problem, end))
+    (is_intercept, *scaled), order = setup.basis, _order(model)
+    to_user = Scaling((0,) if is_intercept[0] else (), *scaled).to_user
+    estimate = Estimate(
+        coef=to_user(np.ravel(theta)[order]),
+        root=None if root is None else to_user(np.asarray(root)[order].T.copy()),
+        aliased=setup.aliased,
+        n_free=int(np.sum(setup.free)),
+        n_steps=int(n_steps),
+        outcomes=setup.outcomes,
+        sample=dataset.sample,
+        null=null_space(model, setup.blocks, setup.aliased),
+        **kept,
+    )
+    return Fitted(model, estimate, dataset)
 
 
 def _refits(old: Any, model: Any) -> Any:
@@ -160,7 +207,7 @@ def _refits(old: Any, model: Any) -> Any:
     def limit(was: Any) -> Recession:
         parts = {name: getattr(was, name)[order] for name in by_coefficient}
         cone = {"null": was.cone.null, "tolerance": was.cone.tolerance}
-        return Recession(**parts, **cone, edges=was.edges, heading=was.heading)
+        return Recession(**parts, **cone, edges=was.edges, direction_in_span=was.heading)
 
     finite = old.finite.reshape(len(old.status), -1)[:, order]
     return Refits(finite, old.status, {i: limit(was) for i, was in old.limits.items()})

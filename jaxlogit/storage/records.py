@@ -1,7 +1,8 @@
 """Records as plain data and back, by tags that do not depend on where a class lives.
 
-To store a new dataclass or NamedTuple, give it a tag in `WITHOUT_ROWS` or `FORMS`. A new field
-needs only a default, which older files then take. Tags and the names of fields are for ever.
+To store a new dataclass or NamedTuple, give it a tag in `WITHOUT_ROWS` or `FORMS`. A result that
+users hold takes its tag as a `Stored` class. A new field needs only a default, which older files
+then take. Any other change to a tag or a field needs an entry in `migration.py`.
 """
 
 import contextlib
@@ -15,32 +16,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.api.bootstrap import Bootstrap
-from jaxlogit.api.fit_many import Fits
-from jaxlogit.api.fit_path import Path
-from jaxlogit.api.pool import Pooled
-from jaxlogit.api.result import Fit
-from jaxlogit.api.statistic import Resampled
 from jaxlogit.core import losses, penalties
-from jaxlogit.core.objective import Quadratic
 from jaxlogit.core.parameters import Parameter
-from jaxlogit.core.solvers import newton
-from jaxlogit.core.solvers.bordered import Bordered, Split
-from jaxlogit.data import blocks, chunks, levels, responses
+from jaxlogit.data import blocks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
 from jaxlogit.data.further import Further, MultiPredictorDesign
 from jaxlogit.data.matrices import ArrayDesign
-from jaxlogit.families.family import Family
-from jaxlogit.families.joint import Structure
+from jaxlogit.families.family import Family, Structure
 from jaxlogit.files import parquet
-from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.joint import JointBasis, JointProblem
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import CustomPenalty, Model
-from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.covariance.leverage import Spectra
@@ -50,13 +37,16 @@ from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.resamples.plans import Recipe
 from jaxlogit.inference.resamples.schemes import Population
 from jaxlogit.runtime.precision import in_float64
-from jaxlogit.storage import functions, trimming
+from jaxlogit.storage import functions, registry, trimming
 from jaxlogit.storage.values import VALUES, Form, form, newer
 
 
-def record(kind: Any, parts: Callable = lambda value: value, build: Any = None) -> Form:
+def record(
+    kind: Any, parts: Callable = lambda value: value, build: Any = None, without: str = ""
+) -> Form:
     """A dataclass or NamedTuple, field by field. `parts` may first replace it with another."""
     names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+    names = [name for name in names if name != without]
 
     def by_name(value: Any) -> dict[str, Any]:
         value = parts(value)
@@ -79,7 +69,6 @@ FUNCTIONS: dict[str, Callable] = {
     "plain spelling": levels.plain,
     "spelling among truths": levels._spelling_among_truths,
     "spelling among others": levels._spelling_among_others,
-    "single trials": chunks._single_trials,
     "conditional": losses.conditional,
     "squared_error": losses.squared_error,
     **losses.BY_NAME,
@@ -118,30 +107,14 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
 
 FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "satterthwaite": record(Satterthwaite),
-    "fit": record(Fit),
-    "pooled": record(Pooled),
-    "resampled": record(Resampled),
-    "fitted": record(Fitted, trimming.only_what_is_read),
+    "fitted": record(Fitted, trimming.only_what_is_read, without="solved"),
     "dataset": record(blocks.Dataset),
     "block": record(blocks.Block),
     "strata": record(blocks.Strata),
-    "solved": record(Solved),
-    "problem": record(Problem),
-    "basis": record(Basis),
-    "joint problem": record(JointProblem),
-    "joint basis": record(JointBasis),
-    "newton state": record(newton.State),
-    "bordered": record(Bordered),
-    "split": form(Split, lambda split: (split.is_level,), lambda is_level: Split(is_level)),
-    "quadratic": record(Quadratic),
-    "bootstrap": record(Bootstrap),
     "population": record(Population),
     "recipe": record(Recipe),
     "refits": record(Refits),
     "limit": record(Recession),
-    "path": record(Path),
-    "fits": record(Fits),
-    "lazily": record(chunks.Lazily),
     "stream": record(learning.FormulaBlocks, trimming.bare_stream),
     "per row": record(learning._PerRow),
     "response": record(responses.Response),
@@ -155,6 +128,10 @@ FORMS: dict[str, Form] = WITHOUT_ROWS | {
     "parquet file": record(parquet._File),
     "file path": form(pathlib.Path, lambda path: (str(path),), lambda text: pathlib.Path(text)),
 }
+
+
+def with_results() -> dict[str, Form]:
+    return FORMS | {tag: record(kind) for tag, kind in registry.RESULTS.items()}
 
 
 def _for_pickle(value: Any) -> Any:
@@ -207,7 +184,7 @@ def flatten(root: Any, forms: Mapping[str, Form], foreign: Callable = _for_pickl
 
 
 @in_float64
-def rebuild(root: Any, forms: Mapping[str, Form]) -> Any:
+def rebuild(root: Any, forms: Mapping[str, Form], with_results: bool = False) -> Any:
     done: dict[int, Any] = {}
 
     def visit(plain: Any) -> Any:
@@ -222,10 +199,14 @@ def rebuild(root: Any, forms: Mapping[str, Form]) -> Any:
     def built(type: str, **parts: Any) -> Any:
         if type == "function" and parts["name"] in FUNCTIONS:
             return FUNCTIONS[parts["name"]]
-        if type not in forms:
+        form = forms.get(type)
+        if form is None and with_results and (kind := registry.result_class(type)):
+            form = record(kind)
+        if form is None:
             raise newer(f"{type!r}")
-        if unknown := sorted(parts.keys() - forms[type].names):
+        parts = {name: part for name, part in parts.items() if name not in form.retired}
+        if unknown := sorted(parts.keys() - form.names):
             raise newer(f"{type}'s {unknown[0]!r}")
-        return forms[type].build(**{name: visit(part) for name, part in parts.items()})
+        return form.build(**{name: visit(part) for name, part in parts.items()})
 
     return visit(root)

@@ -1,32 +1,31 @@
 """A model without its rows, as JSON."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxlogit import __version__
-from jaxlogit.api.result import Fit
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import CustomPenalty
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.storage import records
+from jaxlogit.storage import migration, records
 from jaxlogit.storage.syntax import allowed
 from jaxlogit.storage.values import Form, form
+from jaxlogit.version import __version__
 
-FORMAT, VERSION = "jaxlogit model", 1
+FORMAT, VERSION = "jaxlogit model", 2
 _PARTS = ("model", "estimate", "figures")
 
 
-def save(fit: Fit, path: str | os.PathLike[str]) -> None:
-    fit.summary()  # leaves in `figures` whatever it needs from the rows
-    fitted = fit._fitted
+def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     model, family = fitted.model, fitted.model.family
     if isinstance(model.penalty, CustomPenalty):  # only a refit would need the function
         model = replace(model, penalty=CustomPenalty(None, None))
@@ -40,7 +39,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         )
 
     forms = _forms("Compute it as a column first, or keep the fit with pickle.")
-    plain = records.flatten((model, fitted.estimate, fitted.figures), forms, foreign)
+    plain = records.flatten((model, fitted.estimate, fitted.cache), forms, foreign)
     document = {"format": FORMAT, "version": VERSION, "written_by": f"jaxlogit {__version__}"}
     document |= dict(zip(_PARTS, plain, strict=True))
     document["sha256"] = _checksum(document)
@@ -48,11 +47,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     _write("{\n" + ",\n".join(lines) + "\n}\n", path)
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) -> Fit:
-    """The model that `Fit.save` wrote. It has no rows, and no code from the file is run.
-
-    loss, mean: any functions of your own that the model was fitted with.
-    """
+def load(path: str | os.PathLike[str], loss: Any, mean: Any) -> Fitted:
+    """`loss` and `mean` stand in for the user's functions, which a file cannot hold."""
     document, asked = _read(path), []
 
     def custom(role: str, function: Any) -> Any:
@@ -67,18 +63,11 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) ->
     forms = _forms(f"Do not trust {path}: Fit.save does not write that.")
     forms["custom loss"] = form(object, lambda _: (), lambda: custom("loss", loss))
     forms["custom mean"] = form(object, lambda _: (), lambda: custom("mean", mean))
-    try:
+    forms = forms if document.get("version") == VERSION else migration.earlier_forms(forms)
+    with faults_blamed_on(path):
         model, estimate, figures = records.rebuild([document[name] for name in _PARTS], forms)
-        fit = Fit(Fitted(model, estimate, figures=figures))
         if estimate.coef.shape != (model.size,):
             raise ValueError("its coefficients do not match its terms")
-        fit.summary()  # reads nearly every part, so that a fault shows now
-    except DataError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError) as error:
-        raise _damaged(path, repr(error)) from error
-    except (TypeError, ValueError) as error:
-        raise _damaged(path, str(error)) from error
     if mean is not None and "mean" not in asked:
         raise DataError(f"{path} was fitted with no mean of your own. Leave out mean=.")
     if (
@@ -87,7 +76,20 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) ->
         and loss not in (model.family.given, model.family.name)
     ):
         raise DataError(f"{path} has the built-in {model.family.name} loss. Leave out loss=.")
-    return fit
+    return Fitted(model, estimate, cache=figures)
+
+
+@contextlib.contextmanager
+def faults_blamed_on(path: Any) -> Iterator[None]:
+    """An edited file can fail in any way, and the user should hear only that it is damaged."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError) as error:
+        raise _damaged(path, repr(error)) from error
+    except (TypeError, ValueError) as error:
+        raise _damaged(path, str(error)) from error
 
 
 def _forms(remedy: str) -> dict[str, Form]:

@@ -15,7 +15,7 @@ from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import FormulaBlocks
 from jaxlogit.data.matrices import ArrayDesign
-from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.fitted import CHANGED, Fitted
 
 
 def within(value: Any, kind: Any) -> Iterator[Any]:
@@ -35,6 +35,8 @@ def _columns_read(value: Any) -> set[str]:
 
 
 def only_what_is_read(fitted: Fitted) -> Fitted:
+    if fitted.data_have_changed():  # a copy of them could not tell
+        fitted = replace(fitted, cache=fitted.cache | {CHANGED: True})
     data, model = fitted.data, fitted.model
     if data is None or data.frame is None:
         return fitted

@@ -21,6 +21,7 @@ class Form(NamedTuple):
     parts: Callable[[Any], dict[str, Any]]  # by name; each is stored in its own form
     build: Callable[..., Any]  # takes the parts as keywords
     names: frozenset[str]  # of the parts that this version knows
+    retired: frozenset[str] = frozenset()  # parts of older files that are passed over
 
 
 def form(kind: type, parts: Callable[[Any], tuple], build: Callable[..., Any]) -> Form:
@@ -50,6 +51,10 @@ def _as_pairs(kind: type) -> Form:
 
 def _dtype(name: str) -> Any:
     dtype = pd.api.types.pandas_dtype(name)
+    if name == "str" and isinstance(
+        dtype, np.dtype
+    ):  # before version 3, pandas held text as objects
+        return np.dtype(object)
     if isinstance(dtype, np.dtype) and dtype.kind in "SUV":  # its name could ask for any size
         raise ValueError(f"an array has the type {name}")
     return dtype

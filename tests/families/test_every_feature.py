@@ -235,15 +235,28 @@ def plots(family):
 
 
 def lasso(family):
-    fit_of(family, penalty=jl.L1(0.01), cov=None)
+    """Where it is not zero, the slope of the mean log-likelihood balances the penalty."""
+    fit, step = fit_of(family, penalty=jl.L1({"x": 0.01, "w": 5}), cov=None), 1e-3
+    assert fit.coef["w"] == 0 and 0 < fit.coef["x"] < usual(family).coef["x"]
+    below, above = (fit_of(family, fixed={"x": fit.coef["x"] + h, "w": 0}) for h in (-step, step))
+    assert (above.loglik - below.loglik) / (2 * step * len(DATA)) == approx(0.01, rel=1e-2)
+    assert fit.bootstrap(8, cluster="group").selection_frequency[["x", "w"]].tolist() == [1, 0]
+
+
+def debiased_ridge(family):
+    """Its intervals are those of the same model with no penalty."""
+    options = {"fixed": {"w": 0.5}, "cluster": "group", "cov": None}
+    found = fit_of(family, penalty=jl.L2(0.01), **options).bootstrap(4).conf_int()
+    assert agree(found, fit_of(family, **options).conf_int("wald"), usual(family))
 
 
 def firth(family):
-    fit_of(family, penalty=jl.Firth())
+    fit = fit_of(family, penalty=jl.Firth())
+    assert 0 < abs((fit.coef - usual(family).coef) / fit.se).max() < 0.1
 
 
 def first_order_solver(family):
-    fit_of(family, solver=optax.adam(0.1))
+    assert agree(fit_of(family, solver=optax.lbfgs()).coef, usual(family).coef)
 
 
 EVERY = set(FAMILIES)
@@ -267,9 +280,10 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
-    lasso: EVERY,
-    firth: EVERY,
-    first_order_solver: EVERY,
+    lasso: set(),
+    debiased_ridge: set(),
+    firth: EVERY - {"counts"},
+    first_order_solver: EVERY - {"counts"},
 }
 
 
@@ -278,7 +292,7 @@ REFUSED = {
 def test_cell(family, feature, tmp_path):
     arguments = (family, tmp_path) if feature is saving else (family,)
     if family in REFUSED[feature]:
-        with pytest.raises(jl.DataError, match=r"[Uu]se|Leave out|takes only"):
+        with pytest.raises(jl.DataError, match=r"[Uu]se|Leave out"):
             feature(*arguments)
     else:
         feature(*arguments)

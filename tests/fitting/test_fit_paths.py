@@ -9,7 +9,7 @@ from support import simulate
 
 import jaxlogit as jl
 from jaxlogit.data.blocks import Block
-from jaxlogit.fitting import folds
+from jaxlogit.evaluation import folds
 
 X, Y = simulate(150, 3, strength=1.5)
 X = X * [1, 30, 0.1] + [0, 500, 0]

@@ -34,7 +34,7 @@ def exact(X, y, alpha):
 def test_the_fit_its_resamples_and_its_path(shape):
     X, y = problem(*shape)
     fit = jl.fit(X, y, penalty=jl.L2(0.05))
-    assert fit._fitted.model.as_wide
+    assert fit._fitted.optimum.problem.method.is_matrix_free
     np.testing.assert_allclose(fit.coef, exact(X, y, 0.05), rtol=0, atol=1e-7)
 
     indices = np.random.default_rng(1).integers(0, len(y), (3, len(y)))
@@ -56,7 +56,7 @@ def test_softmax(shape, tmp_path):
         return model.fit(X[rows], y[rows])
 
     fit = jl.fit(X, y, loss="softmax", penalty=jl.L2(0.01))
-    assert fit._fitted.model.as_wide == sparse.issparse(X)
+    assert fit._fitted.optimum.problem.method.is_matrix_free == sparse.issparse(X)
     fit.save(tmp_path / "model.json")
     for each in (fit, jl.load(tmp_path / "model.json")):
         np.testing.assert_allclose(each.predict_proba(X), peer(slice(None)).predict_proba(X), 1e-6)
@@ -79,7 +79,7 @@ def test_only_a_faint_penalty_tells_two_columns_apart(n_blank, alpha):
 def test_probit():
     X, y = problem(300, 320)
     fit = jl.fit(X, y, loss="probit", penalty=jl.L2(0.05))
-    assert fit._fitted.model.as_wide
+    assert fit._fitted.optimum.problem.method.is_matrix_free
     signs, coef = 2 * y - 1, fit.coef.to_numpy()
     margins = signs * (coef[0] + X @ coef[1:])
     scores = signs * norm.pdf(margins) / norm.cdf(margins)
@@ -93,3 +93,10 @@ def test_debiased_intervals_and_influence_are_those_of_newtons_method():
     X, y = problem(4000, 210)
     limits = jl.fit(X, y, penalty=jl.L2(0.05)).bootstrap(2).conf_int()
     np.testing.assert_allclose(limits, jl.fit(X, y).conf_int(), 1e-6)
+
+
+def test_a_tall_ridge_forms_its_hessian():
+    X, y = problem(9000, 105)
+    fit = jl.fit(X, y, penalty=jl.L2(0.05))
+    assert not fit._fitted.optimum.problem.method.is_matrix_free
+    np.testing.assert_allclose(fit.coef, exact(X, y, 0.05), rtol=0, atol=1e-7)

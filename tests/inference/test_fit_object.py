@@ -79,8 +79,9 @@ def test_changes_to_a_large_shared_array_are_noticed():
     fit = jl.fit(X, y)
     fit.predict_proba()
     X[:, 0] = 0
-    with pytest.raises(jl.DataError, match="changed"):
-        fit.predict_proba()
+    for each in (fit, pickle.loads(pickle.dumps(fit))):
+        with pytest.raises(jl.DataError, match="changed"):
+            each.predict_proba()
 
 
 def test_the_summary_names_the_event_the_rows_and_the_methods(births):

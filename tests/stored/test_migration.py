@@ -128,20 +128,6 @@ def test_names_that_old_pickles_hold(name):
     assert pickle.Unpickler(io.BytesIO()).find_class(module, attribute).__name__ == attribute
 
 
-def test_reports_open_under_the_modules_that_they_had():
-    results = {
-        "derivatives.report": jl.check_derivatives(lambda x: x**3, 1.0, gradient=np.square),
-        "evaluation.result": jl.evaluate(BIRTHS.low, expit(1 - BIRTHS.lwt / 70)),
-    }
-    for module, result in results.items():
-        printed, today = str(result), type(result).__module__.encode()
-        # Protocol 2 names a class in a line of text, which can be rewritten.
-        old = pickle.dumps(result, 2).replace(today, f"jaxlogit.{module}".encode())
-        assert today not in old
-        assert type(loaded := pickle.loads(old)) is type(result)
-        assert str(loaded) == printed
-
-
 def test_a_new_process_needs_only_pickle():
     code = (
         "import pickle, sys, jaxlogit.storage; assert not {'numpy', 'jax'} & set(sys.modules); "

@@ -1,27 +1,55 @@
 """The objective of a wide problem, whose Hessian is never a dense matrix."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
+from jax.tree_util import register_dataclass
 
-from jaxlogit.core.control import dot, each
-from jaxlogit.core.objective import (
-    Objective,
-    Quadratic,
-    Rows,
-    each_block,
-    row_derivatives,
-    sum_over,
-    with_blocks,
-)
+from jaxlogit.core.autodiff import Quadratic, row_derivatives
+from jaxlogit.core.control import Array, dot, each, repeat
+from jaxlogit.core.objective import Objective, each_block, sum_over, with_blocks
 from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.solvers.curvature import MatrixFree
+from jaxlogit.core.solvers.hessians import for_each_member
+from jaxlogit.core.units.rows import Rows
 
 
 class TooManyProducts(Exception):
     """It would have been quicker to form the Hessian."""
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class MatrixFree:
+    """A Hessian that is never formed: v ↦ through_rows(weights, v) + ridge·v."""
+
+    through_rows: Callable[[Any, np.ndarray], np.ndarray] = field(metadata={"static": True})
+    weights: Any  # each row's curvature
+    ridge: np.ndarray
+    rough_diagonal: np.ndarray
+
+    @property
+    def accuracy(self) -> float:
+        return 0.02
+
+    @property
+    def far_lift(self) -> float:
+        return 0.1
+
+    def diagonal(self) -> np.ndarray:
+        return self.rough_diagonal
+
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        return self.through_rows(self.weights, vector) + self.ridge * vector
+
+    def plus_diagonal(self, extra: np.ndarray) -> Self:
+        return replace(self, ridge=self.ridge + extra, rough_diagonal=self.rough_diagonal + extra)
+
+    def solve(self, rhs: np.ndarray, free: np.ndarray, scale: np.ndarray) -> tuple[Any, Any]:
+        """Conjugate gradients stop at negative curvature by themselves, so need no damping."""
+        solution = _conjugate_gradients(self, np.where(free, rhs, 0), *for_each_member(self, free))
+        return solution, np.ones(rhs.shape[:-1], bool)[()]
 
 
 def expand_matrix_free(
@@ -39,7 +67,7 @@ def expand_by_levels(objective: Objective, coef: np.ndarray, order: int) -> Quad
     """With a `Bordered` Hessian, for one predictor and one block of rows that can give one."""
     (value, gradient, (weights,), ridge), (rows,) = _expand(objective, coef), objective.blocks
     hessian = cast(Any, rows.X).bordered(weights[..., 0, 0, :])
-    return Quadratic(value, gradient, hessian.plus(ridge))
+    return Quadratic(value, gradient, hessian.plus_diagonal(ridge))
 
 
 def _expand(objective: Objective, coef: np.ndarray) -> tuple:
@@ -78,3 +106,35 @@ class _Through:
         pairs = zip(self.blocks, weights, strict=True)
         weighted = [rows._replace(weights=part, offset=None) for rows, part in pairs]
         return sum_over(with_blocks(self.blocks, weighted), of_block)
+
+
+class _Descent(NamedTuple):
+    solution: np.ndarray
+    residual: np.ndarray
+    direction: np.ndarray
+    size: Array  # of the residual, squared
+    left: Array  # iterations
+
+
+def _conjugate_gradients(hessian: MatrixFree, rhs: np.ndarray, free: np.ndarray) -> np.ndarray:
+    def unfinished(descent: _Descent, enough: Array, *_: Any) -> Array:
+        return (descent.size > enough) & (descent.left > 0)
+
+    def step(descent: _Descent, _: Array, hessian: MatrixFree, free: np.ndarray) -> _Descent:
+        solution, residual, direction, size, left = descent
+        mapped = hessian.times(direction) * free
+        curvature = dot(direction, mapped)
+        # Without positive curvature, stop with what there is, or else go straight downhill.
+        length = each(np.where(curvature > 0, size / curvature, left == most))
+        residual = residual - length * mapped
+        scaled = residual / hessian.rough_diagonal
+        smaller = dot(residual, scaled) * (curvature > 0)
+        onward = scaled + each(smaller / size) * direction
+        return _Descent(solution + length * direction, residual, onward, smaller, left - 1)
+
+    scaled, most = rhs / hessian.rough_diagonal, 10 * rhs.shape[-1]
+    size = dot(rhs, scaled)
+    start = _Descent(np.zeros_like(rhs), rhs, scaled, size, np.full(size.shape, most)[()])
+    # `size` is near what the step would gain. While that is large, the quadratic itself is rough.
+    enough = np.clip(size**0.5, hessian.accuracy**2, 0.1) * size
+    return repeat(unfinished, step, start, enough, hessian, free).solution

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
 from jaxlogit.core.matrix import product
-from jaxlogit.core.objective import Objective, Quadratic, expand, l1_value
-from jaxlogit.core.solvers import curvature, proximal
+from jaxlogit.core.objective import Objective, expand, l1_value
+from jaxlogit.core.solvers import proximal
+from jaxlogit.core.solvers.hessians import Formed, as_operator, secant_update, solve_damped
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
@@ -81,7 +83,7 @@ def advance(
     noise = eps ** (0.6 if there.hessian is None else 0.37)  # BFGS's steps may shrink slowly
     if there.hessian is None:
         change = there.gradient - state.here.gradient
-        there = there._replace(hessian=curvature.secant_update(state.here.hessian, moved, change))
+        there = there._replace(hessian=secant_update(state.here.hessian, moved, change))
 
     accepted = (state.n_steps < 0) | _is_better(state, moved, there, objective.l1)
     point, here = choose(accepted, (trial, there), (state.point, state.here))
@@ -105,15 +107,12 @@ def advance(
 
 def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array, Array]:
     """Newton's step, and whether it is the true one: not damped, and not cut short."""
-    (_, gradient, hessian), free, scale = here, objective.free, objective.scale
+    _, gradient, hessian = constrained(here, objective.constraint_projection)
+    free, scale = objective.free, objective.scale
     if objective.l1 is not None:
-        return proximal.direction(
-            proximal.Lasso(coef, gradient, objective.l1, free, scale), hessian
-        )
-    if objective.constraint_projection is not None:
-        gradient, hessian = holding(objective.constraint_projection, gradient, hessian)
-    matrix, factor, damping = curvature.make_definite(hessian, free, scale)
-    return -curvature.solve(matrix, gradient, free, factor), damping == 0
+        lasso = proximal.Lasso(coef, gradient, objective.l1, free, scale)
+        return proximal.direction(lasso, as_operator(hessian))
+    return solve_damped(as_operator(hessian), -gradient, free, scale)
 
 
 def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
@@ -130,12 +129,15 @@ def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
     return (moves / effects).max(axis=-1), namespace(coef).minimum(fraction, 1)
 
 
-def holding(held: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
-    """No slope in the held directions, and a curvature there that touches no others."""
-    xp = namespace(held)
-    loose = xp.eye(held.shape[-1], dtype=held.dtype) - held
-    stiff = each(each(abs(curvature.diagonal(hessian)).max(axis=-1))) * held
-    return curvature.times(loose, gradient), product(loose, product(hessian, loose)) + stiff
+def constrained(here: Quadratic, projection: Array) -> Quadratic:
+    """No slope in the directions of `projection`, and a curvature there that touches no others."""
+    if projection is None:
+        return here
+    value, gradient, hessian = here
+    loose = namespace(projection).eye(projection.shape[-1], dtype=projection.dtype) - projection
+    stiff = each(each(abs(Formed(hessian).diagonal()).max(axis=-1))) * projection
+    hessian = product(loose, product(hessian, loose)) + stiff
+    return Quadratic(value, Formed(loose).times(gradient), hessian)
 
 
 def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
@@ -147,5 +149,6 @@ def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array
     size = abs(state.here.value) + l1_value(l1, state.point)
     hidden = abs(change) <= np.finfo(moved.dtype).eps ** 0.5 * size
     by_slopes = (promised + dot(there.gradient, moved) + l1_change) / 2
-    finite = abs(there.value + by_slopes + curvature.diagonal(there.hessian).sum(axis=-1)) < np.inf
+    trace = as_operator(there.hessian).diagonal().sum(axis=-1)
+    finite = abs(there.value + by_slopes + trace) < np.inf
     return finite & (choose(hidden, by_slopes, change) <= 1e-4 * promised)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
-from jaxlogit.core.solvers import curvature
+from jaxlogit.core.solvers.hessians import Hessian, for_each_member, more_damping
 
 
 class Lasso(NamedTuple):
@@ -39,11 +39,6 @@ class _Attempt(NamedTuple):
     damping: Array  # for the next attempt
 
 
-def in_model(coef: Array, l1: Array, free: Array) -> Array:
-    """The free coefficients that the penalty does not hold at zero."""
-    return free & ((coef != 0) | (l1 == 0))
-
-
 def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     """The smallest subgradient of the penalised objective. It is zero exactly at the optimum."""
     xp = namespace(coef)
@@ -52,26 +47,26 @@ def steepest(coef: Array, gradient: Array, l1: Array) -> Array:
     )
 
 
-def direction(lasso: Lasso, hessian: Any) -> tuple[Array, Array]:
+def direction(lasso: Lasso, hessian: Hessian) -> tuple[Array, Array]:
     """The step, and whether it is the true one: not damped, and not cut short.
 
     A minimum needs positive curvature only on its support: outside, the penalty has its kink. So
     the Hessian is damped only if the search meets a support without it.
     """
-    lasso = Lasso(*curvature.for_each_member(hessian, *lasso))
+    lasso = Lasso(*for_each_member(hessian, *lasso))
     xp, zero = namespace(lasso.coef), 0 * dot(lasso.gradient, lasso.coef)
 
     def again(last: _Attempt, *_: Any) -> Array:
         return last.failed & (last.damping < np.inf)
 
-    def attempt(last: _Attempt, hessian: Any, lasso: Lasso) -> _Attempt:
+    def attempt(last: _Attempt, hessian: Hessian, lasso: Lasso) -> _Attempt:
         (coef, gradient, l1, free, scale), damping = lasso, last.damping
-        distance = _distance(curvature.diagonal(hessian), lasso)
+        distance = _distance(hessian.diagonal(), lasso)
         extra = _lift(hessian, lasso, distance) + each(damping) * scale**2
-        step, finished = _search(curvature.add_diagonal(hessian, extra), lasso, distance)
+        step, finished = _search(hessian.plus_diagonal(extra), lasso, distance)
         promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
         failed = ~(promised < np.finfo(coef.dtype).eps)
-        more = curvature.more_damping(damping, hessian, free, scale)
+        more = more_damping(damping, hessian, free, scale)
         return _Attempt(step, finished & ~failed & (damping == 0), failed, more)
 
     untried = _Attempt(xp.full_like(lasso.coef, np.nan), zero != 0, zero == 0, zero)
@@ -90,7 +85,7 @@ def _is_flat(diagonal: Array, scale: Array) -> Array:
     return abs(diagonal) / scale**2 <= 4 * np.finfo(diagonal.dtype).tiny ** 0.5
 
 
-def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
+def _lift(hessian: Hessian, lasso: Lasso, distance: Array) -> Array:
     """More curvature for penalised coefficients, which leaves the optimum where it is.
 
     L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
@@ -101,8 +96,8 @@ def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     Nor do those whose penalty is lost in the rounding of their gradient.
     """
     (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
-    diagonal, limits = curvature.diagonal(hessian), np.finfo(coef.dtype)
-    far = distance * (0.1 if isinstance(hessian, curvature.MatrixFree) else 0)
+    diagonal, limits = hessian.diagonal(), np.finfo(coef.dtype)
+    far = distance * hessian.far_lift
     share = each(xp.maximum(far, limits.eps ** (2 / 3)))
     # A column that no row uses gets so little that one step takes it to zero.
     least = xp.where(abs(coef) * scale**2 > l1 / 2, l1 / abs(2 * coef), scale**2)
@@ -111,38 +106,38 @@ def _lift(hessian: Any, lasso: Lasso, distance: Array) -> Array:
     return xp.where(penalised, extra, 0)
 
 
-def _search(hessian: Any, lasso: Lasso, distance: Array) -> tuple[Array, Array]:
+def _search(hessian: Hessian, lasso: Lasso, distance: Array) -> tuple[Array, Array]:
     """The step, and whether the search for it finished. It is NaN where curvature fails."""
-    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
-    units = xp.where(free, abs(curvature.diagonal(hessian)) ** -0.5, 0)
+    (coef, gradient, l1, free, _), xp = lasso, namespace(lasso.coef)
+    units = xp.where(free, abs(hessian.diagonal()) ** -0.5, 0)
     violation = abs(steepest(coef, gradient, l1)) * units
     rounding = 4 * np.finfo(coef.dtype).eps * _length(xp.minimum(l1, abs(gradient)) * units)
     # Far from the optimum, the quadratic itself is only so accurate.
     enough = (
-        xp.maximum(2 * curvature.accuracy(hessian), xp.minimum(30 * distance, 0.3))
-        * _length(violation)
+        xp.maximum(2 * hessian.accuracy, xp.minimum(30 * distance, 0.3)) * _length(violation)
         + rounding
     )
 
     def unfinished(search: _Search, enough: Array, *_: Any) -> Array:
         return ((search.residual > enough) & (search.rounds < 200)) | (search.rounds == 0)
 
-    support = _admit(in_model(coef, l1, free), violation)
+    support = _admit(free & ((coef != 0) | (l1 == 0)), violation)
     rounds = xp.zeros(coef.shape[:-1], np.int32)[()]
     start = _Search(coef, gradient, support, rounds == 0, _length(violation), rounds)
-    end = repeat(unfinished, _improve, start, enough, hessian, l1, units, scale)
+    end = repeat(unfinished, _improve, start, enough, hessian, lasso, units)
     return end.point - coef, end.residual <= enough
 
 
-def _improve(
-    search: _Search, _: Array, hessian: Any, l1: Array, units: Array, scale: Array
-) -> _Search:
+def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: Array) -> _Search:
     (point, slope, support, is_bold, _, rounds), xp = search, namespace(search.point)
+    l1 = lasso.l1
     pull = steepest(point, slope, l1)
-    signs, leaving = xp.sign(xp.where(point == 0, -pull, point)), xp.where(support, 0, -point)
+    signs = xp.sign(xp.where(point == 0, -pull, point))
+    leaving = xp.where(support | ~lasso.free, 0, -point)
     is_pruned = (leaving != 0).any(axis=-1)
-    rest = pull if xp is np and not is_pruned.any() else pull + curvature.times(hessian, leaving)
-    direction = leaving - curvature.solve_within(hessian, rest, support, scale)
+    rest = pull if xp is np and not is_pruned.any() else pull + hessian.times(leaving)
+    solution, is_definite = hessian.solve(rest, support, lasso.scale)
+    direction = leaving - xp.where(each(is_definite), solution, np.nan)
     closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
     reaches_zero = xp.where(closing, -point / direction, np.inf)
     first = reaches_zero.min(axis=-1)
@@ -151,12 +146,14 @@ def _improve(
     length = each(xp.where(is_bold, 1, xp.minimum(first, 1)))
     dropped = reaches_zero <= length
     move = xp.where(dropped, -point, length * direction)
-    mapped = curvature.times(hessian, move)
+    mapped = hessian.times(move)
     change, is_minimum = dot(move, pull + mapped / 2), first > 1
     is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
     point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
 
-    support = choose(is_minimum & is_uphill, support | (point != 0), support & ~dropped)
+    support = choose(
+        is_minimum & is_uphill, support | (point != 0) & lasso.free, support & ~dropped
+    )
     violation = abs(steepest(point, slope, l1)) * units
     residual, inside = _length(violation), _length(xp.where(support, violation, 0))
     # Clipping cost little, and there is more to gain outside the support than within it.

@@ -4,24 +4,24 @@ One gradient over all the columns then checks that the others belong at zero.
 """
 
 import functools
-from typing import Any, Protocol, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from jaxlogit.core.control import choose, repeat
 from jaxlogit.core.matrix import Dense, Matrix
-from jaxlogit.core.objective import Objective, Rows, each_block, expand, with_blocks
+from jaxlogit.core.objective import Objective, each_block, expand, with_blocks
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_matrix_free
-from jaxlogit.core.solvers.proximal import in_model
 from jaxlogit.core.status import RUNNING, Status
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.threads import batches
 
 _NEAR = 0.98  # of the gradient at which a coefficient leaves zero
 _ROUGH = 0.1  # the tolerance while the columns are changing
-_MOST_FORMED = 2500  # coefficients
-_USUAL_PRODUCTS = 50  # for a step, unless the columns are nearly collinear
 
 
 class Narrowable(Matrix, Protocol):
@@ -35,46 +35,30 @@ class Narrowable(Matrix, Protocol):
         ...
 
 
+class Narrowing(NamedTuple):
+    """One solve among some columns, as far as the choice of its method depends on it."""
+
+    size: int  # the coefficients of each member
+    shared: int  # those of all the members together
+    n_members: int
+    work: float  # the cost of X·b for one column
+    is_rough: bool
+    is_stiff: bool  # whether conjugate gradients have run out before
+
+
+Allowance = Callable[[Narrowing], float]  # of products. With none, the Hessian is formed
+
+
 def minimize(
-    objective: Objective, coef: np.ndarray, max_steps: int, tolerance: Any
+    objective: Objective, coef: np.ndarray, max_steps: int, tolerance: Any, allowance: Allowance
 ) -> newton.State:
     """As `newton.minimize`, but the result has no Hessian."""
-    is_stiff = False
-
-    n_rows = sum(rows.y.shape[-1] for rows in objective.blocks)
-
-    def among(columns: np.ndarray, objective: Objective, coef: np.ndarray, *limits: Any) -> tuple:
-        nonlocal is_stiff
-        union, size = np.unique(columns), columns.shape[-1] * coef.shape[-1] // _width(objective)
-        narrow, places = _narrowed(objective, union, coef.shape[-1])
-        most = _products_to_a_hessian(objective, size, len(places), coef.size // coef.shape[-1])
-        usual = _USUAL_PRODUCTS / (8 if limits[1] == _ROUGH and coef.ndim == 1 else 1)
-        if most == np.inf or (most > usual and not is_stiff):
-            try:
-                evaluate = functools.partial(
-                    expand_matrix_free, most=max(2 * most, _USUAL_PRODUCTS)
-                )
-                return _solved(narrow, coef, places, *limits, None, evaluate)
-            except TooManyProducts:
-                is_stiff = True
-        if coef.ndim == 1:
-            return _solved(narrow, coef, places, *limits)
-
-        def formed(some: slice) -> tuple:
-            """A Hessian's cost is quadratic in its columns, so each member has only its own."""
-            own = np.searchsorted(union, columns[some])
-            part, within = _narrowed(
-                narrow.select(some), own[0] if len(own) == 1 else own, len(places)
-            )
-            return _solved(part, coef[some], places[within], *limits)
-
-        parts = map(formed, batches(len(coef), 16 * size * (n_rows + 2 * size)))
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    solver = _AmongColumns(allowance, sum(rows.y.shape[-1] for rows in objective.blocks))
 
     def step(state: newton.State, objective: Objective) -> newton.State:
-        columns, is_rough = _candidates(objective, state.point, state.here.gradient, n_rows)
-        limits = max_steps - state.n_steps.min() - 1, _ROUGH if is_rough else tolerance
-        point, outside, n_steps, status = among(columns, objective, state.point, *limits)
+        columns, is_rough = _candidates(objective, state.point, state.here.gradient, solver.n_rows)
+        stop = _Stop(max_steps - state.n_steps.min() - 1, _ROUGH if is_rough else tolerance)
+        point, outside, n_steps, status = solver.solve(objective, columns, state.point, stop)
 
         here, n_steps = expand(objective, point, 1), state.n_steps + n_steps + 1
         wants_in = outside & objective.free & (abs(here.gradient) > objective.l1 * (1 + 1e-9))
@@ -88,21 +72,63 @@ def minimize(
         return repeat(lambda state, _: state.status == RUNNING, step, start, objective)
 
 
+class _Stop(NamedTuple):
+    max_steps: int
+    tolerance: Any
+
+
+@dataclass
+class _AmongColumns:
+    allowance: Allowance
+    n_rows: int
+    is_stiff: bool = False
+
+    def solve(
+        self, objective: Objective, columns: np.ndarray, coef: np.ndarray, stop: _Stop
+    ) -> tuple:
+        """As `_solved`: by conjugate gradients while they are cheaper, and else with Hessians."""
+        union = np.unique(columns)
+        narrow, places = _narrowed(objective, union, coef.shape[-1])
+        job = Narrowing(
+            size=columns.shape[-1] * coef.shape[-1] // _width(objective),
+            shared=len(places),
+            n_members=coef.size // coef.shape[-1],
+            work=sum(rows.X.work for rows in objective.blocks),
+            is_rough=stop.tolerance == _ROUGH and coef.ndim == 1,
+            is_stiff=self.is_stiff,
+        )
+        if most := self.allowance(job):
+            evaluate = functools.partial(expand_matrix_free, most=most)
+            try:
+                return _solved(narrow, coef, places, stop, evaluate)
+            except TooManyProducts:
+                self.is_stiff = True
+        if coef.ndim == 1:
+            return _solved(narrow, coef, places, stop)
+
+        # A Hessian's cost is quadratic in its columns, so each member has only its own.
+        parts = []
+        for some in batches(len(coef), 16 * job.size * (self.n_rows + 2 * job.size)):
+            own = np.searchsorted(union, columns[some])
+            own = own[0] if len(own) == 1 else own
+            part, within = _narrowed(narrow.select(some), own, len(places))
+            parts.append(_solved(part, coef[some], places[within], stop))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
 def _width(objective: Objective) -> int:
     return next(iter(objective.blocks)).X.width
 
 
-def _products_to_a_hessian(objective: Objective, size: int, shared: int, members: int) -> float:
-    """How many products cost as much as to form and factor a Hessian of that size."""
-    work = sum(cast(Narrowable, rows.X).work for rows in objective.blocks)
-    # A product waits for memory and for Python, unless many members share it.
-    product = 4 * work * shared * (1 + 8 / members) + 3e6 / members
-    return size**2 * (work + 2 * size) / product if size <= _MOST_FORMED else np.inf
-
-
-def _solved(narrow: Objective, coef: np.ndarray, places: np.ndarray, *options: Any) -> tuple:
+def _solved(
+    narrow: Objective,
+    coef: np.ndarray,
+    places: np.ndarray,
+    stop: _Stop,
+    evaluate: Callable = expand,
+) -> tuple:
     """The minimum as all the coefficients, which of those were left outside, and how it ended."""
-    end = newton.minimize(narrow, _gather(coef, places), *options)
+    end = newton.minimize(narrow, _gather(coef, places), *stop, evaluate=evaluate)
     point, outside = np.zeros_like(coef), np.ones(coef.shape, bool)
     places = np.broadcast_to(places, end.point.shape)
     np.put_along_axis(point, places, end.coef, -1)
@@ -123,8 +149,9 @@ def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray, n_
         return stack[..., 0, :] if stack.shape[-2] == 1 else stack.max(axis=-2)
 
     pull = abs(gradient) / l1
-    pull[in_model(coef, l1, free)] = np.inf
-    pull = by_column(pull if free.all() else np.where(free, pull, 0))
+    pull = pull if free.all() else np.where(free, pull, 0)
+    pull[objective.moving(coef) | (coef != 0)] = np.inf  # a fixed coefficient acts, too
+    pull = by_column(pull)
     pull[..., 0] = np.inf  # it may be the intercept, which centres the others
     inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1.001, _NEAR))
     room = np.maximum(inside // coef.ndim, max(min(width, 4 * n_rows) // 64, 64))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.control import Array, each, select_if_batched
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Quadratic, row_derivatives
 from jaxlogit.runtime.threads import in_threads
 from jaxlogit.runtime.tiles import by_row
 
@@ -86,10 +86,9 @@ class UnitDesigns(NamedTuple):
     weights: np.ndarray  # of each unit
 
     @property
-    def cells(self) -> int:
-        """About how many numbers an evaluation holds at once, for each member of a batch."""
+    def numbers_held(self) -> int:
         sizes = (run.jacobian.shape for run in self.runs)
-        return max((n * K * (K if K <= _WHOLE_UP_TO else P) for K, P, n in sizes), default=1)
+        return 8 * max((n * K * (K if K <= _WHOLE_UP_TO else P) for K, P, n in sizes), default=1)
 
     def select(self, members: Array) -> "UnitDesigns":
         return self._replace(weights=select_if_batched(self.weights, members, 1))
@@ -108,8 +107,9 @@ class UnitDesigns(NamedTuple):
                 whole[(..., *(run.places[:, None], run.places)[2 - k :])] += parts[k]
         return Quadratic(sums[0][()], *sums[1:])
 
-    def by_unit(self, coef: np.ndarray, axes: np.ndarray, order: int) -> tuple[Any, Any]:
-        """Along the rows of `axes`: each unit's gradient, and factors of its Hessian."""
+    def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
+        """The information is always the observed one."""
+        order = 1 if information is None else 2
         n, k = len(self.weights), len(axes)
         rank = max(min(run.jacobian.shape[:2]) for run in self.runs) * (order == 2)
         scores, factors = np.zeros((k, n)), np.zeros((rank, k, n))

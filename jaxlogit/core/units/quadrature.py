@@ -18,9 +18,9 @@ from scipy.sparse import csr_array
 from scipy.special import roots_hermitenorm
 
 from jaxlogit.core import linear
+from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.control import Array, each, select_if_batched
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Quadratic, row_derivatives
 from jaxlogit.core.units.designs import curvature_roots
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import by_row
@@ -85,8 +85,8 @@ class AdaptiveQuadrature(NamedTuple):
         return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, *rule)
 
     @property
-    def cells(self) -> int:
-        return len(self.weights) + self.repeats.shape[-1]
+    def numbers_held(self) -> int:
+        return 8 * (len(self.weights) + self.repeats.shape[-1])
 
     def select(self, members: Array) -> "AdaptiveQuadrature":
         weights, repeats = (select_if_batched(a, members, 1) for a in self[1:3])
@@ -132,13 +132,13 @@ class AdaptiveQuadrature(NamedTuple):
         ahead, behind = slopes.reshape(count, 2, size, size).swapaxes(0, 1) / (4 * _DIFFERENCE)
         return ahead - behind + (ahead - behind).mT
 
-    def by_unit(self, coef: np.ndarray, axes: np.ndarray, order: int) -> tuple[Any, Any]:
-        """Along the rows of `axes`: each group's gradient, and factors of its Hessian."""
+    def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
+        """The information is always the observed one."""
         scores, roots, fine = [], [], self._replace(nodes=max(self.nodes, 7))
         for part in self.parts:
             at = _Posterior(self, part, coef[None])
             scores.append(at.gradients()[:, 0].T)
-            if order == 2:
+            if information is not None:
                 at = at if fine.nodes == self.nodes else _Posterior(fine, part, coef[None])
                 roots.append(curvature_roots(at.hessian(None)[:, 0].T))
         return axes @ np.hstack(scores), axes @ np.concatenate(roots, -1) if roots else None

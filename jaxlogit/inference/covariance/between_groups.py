@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import chdtri
 
 from jaxlogit.core.units.designs import curvature_roots
-from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 
@@ -22,22 +21,22 @@ class BetweenGroups(NamedTuple):
     n_between: float  # how many coefficients rest on comparisons between groups
 
     @classmethod
-    def of(cls, solved: Solved, root: np.ndarray) -> "BetweenGroups | None":
+    def of(cls, solved: Solved, root: np.ndarray) -> "BetweenGroups":
         problem, (units,) = solved.problem, solved.problem.objective.blocks
-        if not isinstance(units, AdaptiveQuadrature):
-            return None
         within = curvature_roots(units.within_information(solved.theta)[..., None])[..., 0]
         bread = model_root(problem.model.family, problem.objective, solved.end)
         inner, fixed = within @ bread[:, : len(within)].T, problem.free[: len(within)].sum()
         n_between = max(float(fixed - np.sum(inner**2)), 0)
-        return cls(root, solved.tangent.to_user(inner @ bread), len(units.weights), n_between)
+        return cls(root, solved.changes(inner @ bread), len(units.weights), n_between)
 
     @property
     def description(self) -> str:
         return "df from the number of groups"
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
-        whole, inner = (np.sum((contrasts @ root.T) ** 2, axis=1) for root in self[:2])
+        whole, inner = (
+            np.sum((contrasts @ root.T) ** 2, axis=1) for root in (self.root, self.inner)
+        )
         with np.errstate(all="ignore"):
             share = np.clip(np.nan_to_num(1 - inner / whole), 0, 1)
             left = max(self.n_groups - self.n_between, 1)

@@ -28,7 +28,9 @@ class BarnardRubin(NamedTuple):
 
     def missing_share(self, contrasts: np.ndarray) -> np.ndarray:
         """Of each contrast's variance, the part that the missing values add."""
-        within, between = (np.sum((contrasts @ root.T) ** 2, axis=1) for root in self[:2])
+        within, between = (
+            np.sum((contrasts @ root.T) ** 2, axis=1) for root in (self.within, self.between)
+        )
         return between / np.maximum(within + between, 1e-300)
 
     def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:

@@ -33,6 +33,11 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     kind = cov or (("CR2" if is_few else "HC0") if cause else "model")
     if cause and kind == "model":
         raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'CR2'.")
+    if model.is_firth and cause == "a loss that is not a likelihood":
+        raise DataError(
+            "Firth's penalty corrects a likelihood, and robust errors are not valid with it. Pass "
+            "cov='model' if the outcome is as variable as a Poisson count, or use jl.L2(alpha)."
+        )
     if model.is_firth and kind != "model":
         raise DataError(
             "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "

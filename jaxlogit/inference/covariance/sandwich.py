@@ -6,25 +6,25 @@ collinear columns.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxlogit.core import linear
 from jaxlogit.core.control import each
 from jaxlogit.core.likelihood import expected_information, row_information
-from jaxlogit.core.objective import Objective
+from jaxlogit.core.objective import Kernel, Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.bordered import Bordered
-from jaxlogit.core.solvers.curvature import exceeds, restrict
+from jaxlogit.core.solvers.hessians import Formed, as_operator
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Block, Sample, Strata
 from jaxlogit.data.chunks import Lazily, chunks, split_trials, sum_by
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import rank
-from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.factored import Factored
-from jaxlogit.fitting.solve import WELL_CONDITIONED, Solved
+from jaxlogit.fitting.proof import WELL_CONDITIONED
+from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import leverage
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
 from jaxlogit.inference.covariance.units import Units, copies_of, units_of
@@ -37,42 +37,43 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
     """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
-    free, theta = objective.free, end.coef
-    if isinstance(end.here.hessian, Bordered):
+    free, theta, observed = objective.free, end.coef, as_operator(end.here.hessian)
+    differs = family.has_expected_information and not family.has_odds
+    if not differs and objective.penalty is None:
+        information = jax.tree.map(lambda part: part * each(each(objective.total)), observed)
+    elif isinstance(observed, Bordered):
         (rows,) = objective.blocks
-        W = rows.weights * row_information(objective.loss, rows.predictors(theta))[0, 0]
-        if family.has_expected_information:
-            matrix = cast(Factored, rows.X).bordered(W).restricted(free)
-            if exceeds(matrix, WELL_CONDITIONED * matrix.norm()):
-                root = matrix.cholesky().inverse_factor()
-                return root if free.all() else root[free]
-        end = end._replace(here=end.here._replace(hessian=np.asarray(end.here.hessian)))
-    if family.has_expected_information and (objective.penalty is not None or not family.has_odds):
-        information = expected_information(objective, theta)
+        information = rows.X.bordered(_expected_weights(objective, rows, theta))
     else:
-        information = end.here.hessian * each(each(objective.total))
+        information = Formed(expected_information(objective, theta))
+
     # The solve vouches only for the observed curvature, and the expected one can be far flatter.
-    if family.has_expected_information and not family.has_odds and theta.ndim == 1:
-        inner = information[np.ix_(free, free)]
-        if np.linalg.cond(inner) > 1 / WELL_CONDITIONED:
-            root = np.zeros((len(inner), len(free)))
-            triangle = rank.triangle(_weighted_rows(objective, theta), len(inner))
+    if differs and theta.ndim == 1 and free.any():
+        least = WELL_CONDITIONED * information.among(free, fill=0).norm()
+        if not information.among(free, fill=2 * least).exceeds(least):
+            root = np.zeros((free.sum(), len(free)))
+            triangle = rank.triangle(_weighted_rows(objective, theta), free.sum())
             root[:, free] = np.linalg.inv(triangle).T
             return root
-    return linear.inverse_root(restrict(information, free)).mT[..., free, :]
+    root = information.restrict(free).inverse_root()
+    return root if free.all() else root[..., free, :]
+
+
+def _expected_weights(objective: Objective, rows: Rows, theta: np.ndarray) -> np.ndarray:
+    return rows.weights * row_information(objective.loss, rows.predictors(theta))[0, 0]
 
 
 def _weighted_rows(objective: Objective, theta: np.ndarray) -> Iterator[np.ndarray]:
     """√W·X, the heaviest rows first, in which order QR keeps the digits of the light ones."""
     for rows in objective.blocks:
-        W = rows.weights * row_information(objective.loss, rows.predictors(theta))[0, 0]
+        W = _expected_weights(objective, rows, theta)
         columns = rows.X.times(np.eye(len(theta))[objective.free])
         yield (np.sqrt(W) * columns).T[np.argsort(-W)]
 
 
 def sandwich_root(
     family: Family,
-    basis: Basis,
+    kernel_of: Callable[[Block], Kernel],
     blocks: Iterable[Block],
     theta: np.ndarray,
     bread: np.ndarray,
@@ -85,9 +86,10 @@ def sandwich_root(
     meat, sums = np.zeros((k, k)), np.zeros(((sample and sample.n_clusters) or 0, k))
     present = np.zeros(len(sums))
     for block in blocks:
-        units = units_of(family, basis, theta, bread, block, copies_of(block, is_sampled))
+        copies, by_leverage = copies_of(block, is_sampled), kind in ("HC2", "HC3")
+        units = units_of(family, kernel_of, theta, bread, block, copies, by_leverage)
         scores, copies = units.scores, units.copies
-        if kind in ("HC2", "HC3"):
+        if by_leverage:
             if np.any(units.leverage > 1 - 1e-9):
                 raise DataError(f"A row has leverage 1, so {kind} is undefined. Use cov='HC1'.")
             scores = scores / (1 - units.leverage) ** (0.5 if kind == "HC2" else 1)
@@ -122,11 +124,11 @@ def corrected(
     solved: Solved, rows: Observations, n_clusters: int | None, kind: str, strata: Strata | None
 ) -> Corrected:
     """CR2, CR3 or a survey's. Without clusters, each observation is one."""
-    problem, family, basis = solved.problem, solved.problem.model.family, solved.problem.basis
+    problem, family = solved.problem, solved.problem.model.family
     bread = axes = model_root(family, problem.objective, solved.end)
 
     def along(axes: np.ndarray) -> Iterable[Units]:
-        return _each(lambda part: units_of(family, basis, solved.theta, axes, *part), rows)
+        return _each(lambda part: units_of(family, problem.units, solved.theta, axes, *part), rows)
 
     k, power, back = len(bread), leverage.POWERS[kind], bread
     if not family.has_expected_information:
@@ -141,7 +143,7 @@ def corrected(
         small = problem.n_rows * k * (1 + family.n_predictors) <= _KEPT_ENTRIES
         units = list(units) if small else units
         found = leverage.adjust_clusters(units, n_clusters, k, power, strata)
-    back = solved.tangent.to_user(back)
+    back = solved.changes(back)
     root, plain_root = (_root(meat.matrix()) @ back for meat in (found.meat, found.plain_meat))
     satterthwaite = Satterthwaite.of(back, found.spectra, found.variance, power)
     if strata is not None:

@@ -1,16 +1,15 @@
 """All that a robust covariance knows of a model: each unit's score, and its information."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.core.objective import Kernel
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import split_trials, sum_by, weights_of
+from jaxlogit.data.sets import one_row_each
 from jaxlogit.families.family import Family
-from jaxlogit.families.joint import one_row_each
-from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.by_row import row_terms
-from jaxlogit.fitting.joint import JointBasis
 
 
 class Units(NamedTuple):
@@ -39,40 +38,32 @@ class Units(NamedTuple):
 
 def units_of(
     family: Family,
-    basis: Basis,
+    kernel_of: Callable[[Block], Kernel],
     theta: np.ndarray,
     axes: np.ndarray,
     block: Block,
     copies: np.ndarray,
+    with_information: bool = True,
 ) -> Units:
     """Along the rows of `axes`. Each row's weight is shared between its `copies`."""
-    if isinstance(basis, JointBasis):
-        return _joint_units(basis, theta, axes, block, copies)
-    columns, K = basis.columns(block.X), family.n_predictors
-    z = theta.reshape(*theta.shape[:-1], K, -1) @ columns
-    terms = row_terms(family, z if block.offset is None else z + block.offset[..., None, :], block)
-    each = (weights_of(block) / np.where(copies > 0, copies, 1))[..., None, :]
-    moves = axes.reshape(*axes.shape[:-1], K, -1).swapaxes(-2, -3) @ columns[..., None, :, :]
-    scores = np.einsum("...pn,...pkn->...kn", terms.score * each, moves)
-    roots = _cholesky(terms.information * each[..., None, :])
-    factors = np.einsum("...rpn,...pkn->...rkn", roots, moves)
-    return Units(scores, factors, copies, block.cluster, block.stratum, each[..., 0, :])
-
-
-def _joint_units(
-    basis: JointBasis, theta: np.ndarray, axes: np.ndarray, block: Block, copies: np.ndarray
-) -> Units:
     rows, source, _ = split_trials(block)
-    scores, factors = basis.units(rows).by_unit(theta, axes, 2)
+    is_expected = family.has_expected_information and not family.has_odds
+    information = ("expected" if is_expected else "observed") if with_information else None
+    scores, factors = kernel_of(rows).by_unit(family.loss, theta, axes, information)
+    factors = np.zeros((0, *scores.shape[-2:])) if factors is None else factors
     if block.group is not None:
         cluster = None if rows.cluster is None else rows.cluster[one_row_each(rows)]
         return Units(scores, factors, np.ones(scores.shape[1]), cluster, None)
-    each = weights_of(rows) / np.where(copies > 0, copies, 1)[source]
-    scores, factors = scores * each, factors * np.sqrt(each)
-    if (
-        block.trials is not None
-    ):  # only the plain sandwich leaves them unsplit, and it needs no more
-        scores, factors = sum_by(source, scores.T, len(copies)).T, factors[..., :0]
+
+    each = weights_of(rows) / np.where(copies > 0, copies, 1)[..., source]
+    scores, factors = scores * each[..., None, :], factors * np.sqrt(each)[..., None, None, :]
+    if block.trials is not None:  # its successes and its failures become one unit again
+        scores, by_outcome = (
+            sum_by(source, scores.T, len(copies)).T,
+            np.zeros((2, *factors.shape[:-1], len(copies))),
+        )
+        by_outcome[rows.y.astype(int), :, :, source] = np.moveaxis(factors, -1, 0)
+        return Units(scores, np.concatenate(by_outcome), copies, block.cluster, block.stratum)
     return Units(scores, factors, copies, block.cluster, block.stratum, each)
 
 
@@ -81,15 +72,3 @@ def copies_of(block: Block, is_sampled: bool) -> np.ndarray:
     weights = weights_of(block)
     copies = (weights > 0) * 1.0 if is_sampled else weights
     return copies if block.trials is None else copies * (block.trials > 0)
-
-
-def _cholesky(matrices: np.ndarray) -> np.ndarray:
-    """R with RᵀR each row's matrix. Curvature that is zero or negative gives a row of zeros."""
-    left, roots = matrices, np.zeros_like(matrices)
-    for j in range(matrices.shape[-2]):
-        pivot = left[..., j, j, :]
-        sound = pivot > 1e-12 * np.abs(matrices[..., j, j, :])
-        scale = sound / np.sqrt(np.where(sound, pivot, 1))
-        roots[..., j, :, :] = row = left[..., j, :, :] * scale[..., None, :]
-        left = left - row[..., None, :] * row[..., None, :, :]
-    return roots

@@ -48,7 +48,7 @@ def _require_estimable(fitted: Fitted, estimand: Estimand) -> None:
     model, aliased, coef = fitted.model, fitted.estimate.aliased, fitted.estimate.coef
     # A redundant column's coefficient is held at zero, where a square or a product has no slope.
     for at in (coef, coef + np.linspace(0.1, 0.2, len(coef)) * model.by_coefficient(aliased)):
-        by_column = model.by_predictor(estimand.linearised(at)[1])
+        by_column = model.layout.by_predictor(estimand.linearised(at)[1])
         uses_one = np.any(by_column[..., aliased], axis=-1)
         if np.any(uses_one & ~fitted.estimate.is_estimable(by_column)):
             raise DataError("The contrast needs a redundant column, which has no coefficient.")

@@ -81,7 +81,7 @@ class PredictedLogOdds(NamedTuple):
         logs, slopes = by_row(_with_jacobian, family.link, z)
         values, shares = _log_odds(logs, family.events)
         slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
-        jacobian = self.model.from_predictors(slopes[..., None] * self.X[:, None, None])
+        jacobian = self.model.layout.from_predictors(slopes[..., None] * self.X[:, None, None])
         return values.T.ravel(), jacobian.reshape(values.size, -1)
 
 
@@ -96,7 +96,7 @@ class Predictors(NamedTuple):
         return _predictors(self.model, self.X, coefs, self.offset)[..., 0, :]
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.values(coef), self.model.from_predictors(self.X[:, None])
+        return self.values(coef), self.model.layout.from_predictors(self.X[:, None])
 
 
 class StandardisedRisks(NamedTuple):
@@ -132,7 +132,7 @@ class StandardisedRisks(NamedTuple):
             slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
             means.append(mean)
             by_column = (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
-            jacobians.append(self.model.from_predictors(by_column))
+            jacobians.append(self.model.layout.from_predictors(by_column))
         return self._compared(np.stack(means, axis=-1), np.stack(jacobians, axis=1))
 
     def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
@@ -196,7 +196,7 @@ class MeanSlopes(NamedTuple):
             for jacobian, rates in zip(jacobians, self.rates, strict=True):
                 jacobian += total @ rates if rates.shape[0] == 1 else slopes @ rates[some]
         values = (effects := effects.reshape(-1, n)) @ self.shares
-        jacobian = model.from_predictors(jacobians.reshape(-1, K, model.width))
+        jacobian = model.layout.from_predictors(jacobians.reshape(-1, K, model.width))
         return values, jacobian, (effects - values[:, None]) * self.shares
 
 
@@ -260,7 +260,7 @@ def _limit_of(estimand: Estimand, limit: Recession) -> np.ndarray:
     """NaN where the value depends on what the rows leave open."""
     with np.errstate(all="ignore"):
         slopes = np.nan_to_num(estimand.linearised(limit.far)[1], posinf=0, neginf=0)
-        drift = limit.limits_of(
+        tendency = limit.limits_of(
             np.where(np.abs(slopes).max(axis=1, keepdims=True) > 1e-20, slopes, 0)
         )
         directions = np.stack([limit.direction, *limit.other_directions()])
@@ -269,17 +269,17 @@ def _limit_of(estimand: Estimand, limit: Recession) -> np.ndarray:
         values = estimand.values(points.reshape(-1, len(limit.finite)))
         near, further, furthest = values.reshape(3, len(directions), -1)
         first, second = np.abs(further - near), np.abs(furthest - further)
-        stays = (first <= 1e-8 * (1 + np.abs(near))) | (drift == 0) & (not limit.is_exact)
+        stays = (first <= 1e-8 * (1 + np.abs(near))) | (tendency == 0) & (not limit.is_exact)
         settled = np.where(stays, near, furthest)
-        grows = (drift != 0) & (second > 0.05 * first + 1e-6)
+        grows = (tendency != 0) & (second > 0.05 * first + 1e-6)
         ends = np.where(grows, (furthest - further) * np.inf, settled)
     # A risk that has reached 0 or 1 has no slope left to show that another direction changes it.
     agree = np.isclose(ends, ends[0], rtol=1e-4, atol=1e-4).all(axis=0)
-    return np.where(agree & ~np.isnan(drift), ends[0], np.nan)
+    return np.where(agree & ~np.isnan(tendency), ends[0], np.nan)
 
 
 def _predictors(model: Model, X: Any, coefs: np.ndarray, offset: Any = None) -> np.ndarray:
-    z = model.by_predictor(coefs).reshape(-1, model.width) @ X.T
+    z = model.layout.by_predictor(coefs).reshape(-1, model.width) @ X.T
     return model.with_offset(z.reshape(*coefs.shape[:-1], -1, X.shape[0]), offset)
 
 

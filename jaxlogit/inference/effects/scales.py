@@ -1,6 +1,5 @@
 """From the scale on which an interval is computed to the one on which it is reported."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,16 +16,6 @@ from jaxlogit.names import position
 def is_number(value: Any) -> bool:
     """Whether it is one finite real number, of Python, NumPy or JAX."""
     return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf" and np.isfinite(value)
-
-
-def labels(*names: str) -> pd.Index:
-    """Building an index of text takes as long as a small effect. Users only get views of it."""
-    return _index(names).view()
-
-
-@functools.lru_cache(32)
-def _index(names: tuple[str, ...]) -> pd.Index:
-    return pd.Index(list(names))
 
 
 def checked_units(per: Any) -> dict[str, float]:

@@ -1,18 +1,20 @@
 """Profile-likelihood intervals and likelihood-ratio tests, from batches of constrained fits."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import each
-from jaxlogit.core.objective import Objective, Quadratic
+from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting.joint import JointBasis, JointProblem
+from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
-from jaxlogit.fitting.refit import newton_batch
-from jaxlogit.fitting.solve import Solved, expand_at
+from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
@@ -34,10 +36,8 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
 
     `cutoffs` has that shape too: the root of the rise in deviance at each limit.
     """
-    layout, limits = solved.problem.model.family.layout, np.zeros((len(functionals), 2))
-    is_bounded = np.zeros(len(functionals), bool)
-    if layout is not None:
-        is_bounded = functionals[:, layout.bounded].any(axis=1)
+    limits = np.zeros((len(functionals), 2))
+    is_bounded = functionals[:, solved.problem.basis.bounded].any(axis=1)
     for kind, chosen in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
         if chosen.any():
             profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
@@ -157,10 +157,9 @@ class _Bounded:
 
     def __init__(self, solved: Solved, functionals: np.ndarray) -> None:
         problem, basis = solved.problem, solved.problem.basis
-        assert isinstance(basis, JointBasis)
         layout, self.solved, self.basis = basis.family.layout, solved, basis
         self.signs, own = functionals[:, layout.bounded], solved.coef[layout.bounded]
-        root = solved.tangent.to_user(_root(solved).T)
+        root = solved.changes(_root(solved).T)
         errors = np.linalg.norm(functionals @ root.T, axis=1)
         inside = basis.to_user(problem.off_the_boundary(solved.theta))[layout.bounded]
         self.here = self.signs @ own
@@ -198,7 +197,7 @@ class _Bounded:
         problem, errors = self.solved.problem, self.errors[i]
         stiffness = np.where(distance < self.room[i], 300, 3e4) / (problem.total * errors**2)
         wanted = self.here[i] + distance * errors
-        spring = _Spring(problem.objective.penalty, self.basis, self.signs[i], wanted, stiffness)
+        spring = _Spring(self.basis, self.signs[i], wanted, stiffness)
         further = (distance - reached)[:, None]
         starts = problem.start_at(self.basis.to_user(points) + further * self.paths[i])
         if self.basis.family.scales_of_bounded().any():
@@ -221,17 +220,17 @@ class _Bounded:
 
 
 class _Spring(NamedTuple):
-    other: Any  # penalty
-    basis: JointBasis
+    basis: Basis
     signs: np.ndarray
     wanted: np.ndarray
     stiffness: np.ndarray
 
     def select(self, members: Any) -> "_Spring":
-        return _Spring(self.other, self.basis, *(part[members] for part in self[2:]))
+        own = (self.signs[members], self.wanted[members], self.stiffness[members])
+        return _Spring(self.basis, *own)
 
     def expand(self, objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
-        bounded, (values, slopes, bends) = self.basis.family.layout.bounded, self.basis.curve(coef)
+        bounded, (values, slopes, bends) = self.basis.bounded, self.basis.curve(coef)
         excess = np.vecdot(self.signs, values) - self.wanted
         slope = np.einsum("...c,...ci->...i", self.signs, slopes)
         bend = each(each(excess)) * np.einsum("...c,...cij->...ij", self.signs, bends)
@@ -290,22 +289,27 @@ def _root(solved: Solved) -> np.ndarray:
 
 def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
     problem = solved.problem
-    return functionals @ solved.tangent.matrix(problem.model.family.n_predictors) * problem.free
+    return functionals @ problem.basis.jacobian(solved.theta) * problem.free
 
 
 def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newton.State:
     """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
-    problem, hessians = solved.problem, None
-    if problem.model.is_firth and len(solved.theta) > 8:  # its Hessian costs as many gradients
-        hessians = np.tile(solved.end.here.hessian, (len(starts), 1, 1))
+    problem, objective = solved.problem, solved.problem.objective
     if _widest_effects(solved, starts).max() > max(6, 1.5 * _widest_effects(solved, solved.theta)):
-        assert isinstance(problem, JointProblem)
-        objective = problem.for_wide_effects()._replace(**constraint)
-    else:
-        objective = problem.objective._replace(**constraint)
-    return newton_batch(
-        problem, objective, problem.off_the_boundary(starts), newton.MAX_STEPS // 2, None, hessians
-    )
+        objective = _for_wide_effects(problem)
+    by_secants = problem.model.is_firth and problem.method.uses_secants
+    hessian = solved.end.here.hessian if by_secants else None
+    starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
+    return problem.minimize_batch(objective, starts, newton.MAX_STEPS // 2, None, hessian)
+
+
+def _for_wide_effects(problem: Problem) -> Objective:
+    """Far from the estimate its nodes are too few, and their movement is in the Hessian."""
+    family = problem.model.family
+    is_cheap = family.structure.effects == 1
+    finer = replace(problem, nodes=family.node_counts()[-1]) if is_cheap else problem
+    units = finer.units(problem.block)._replace(is_exact=False)
+    return problem.objective._replace(blocks=(units,))
 
 
 def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
@@ -332,8 +336,7 @@ def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndar
 
 
 def _widest_effects(solved: Solved, points: np.ndarray) -> np.ndarray:
-    """About the largest deviation of any random effect, on the scale of z."""
-    basis = solved.problem.basis
-    if not isinstance(basis, JointBasis) or basis.nodes is None:
+    """About the largest standard deviation of any random effect, on the scale of z."""
+    if solved.problem.nodes is None:
         return np.zeros(points.shape[:-1])
-    return np.abs(points[..., basis.family.layout.bounded]).max(axis=-1)
+    return np.abs(points[..., solved.problem.basis.bounded]).max(axis=-1)

@@ -62,7 +62,9 @@ def inflation(
     is_bayesian: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """By what factor the resamples' spread falls short for each value, and its df."""
-    corrected, plain = (np.linalg.norm(slopes @ root.T, axis=1) for root in found[:2])
+    corrected, plain = (
+        np.linalg.norm(slopes @ root.T, axis=1) for root in (found.root, found.plain_root)
+    )
     ratio = np.divide(corrected, plain, out=np.ones(len(plain)), where=plain > 0)
     df = found.satterthwaite.df(slopes)
     if group.survey is not None:  # its resamples are rescaled, and its df count the strata

@@ -6,7 +6,10 @@ See Davison and Hinkley (1997), Bootstrap Methods and their Application, chapter
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtrit
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from jaxlogit.inference.wald import critical_value
 
 METHODS = ("percentile", "basic", "bca")
 
@@ -14,12 +17,6 @@ METHODS = ("percentile", "basic", "bca")
 class Interval(NamedTuple):
     limits: np.ndarray  # values × (lower, upper)
     errors: np.ndarray  # the Monte Carlo standard error of each limit
-
-
-def critical_value(df: np.ndarray, level: float) -> np.ndarray:
-    """Of Student's t, which is the normal for infinite `df`."""
-    normal = np.full(np.shape(df), ndtri((1 + level) / 2))
-    return stdtrit(df, (1 + level) / 2, out=normal, where=~np.isinf(df))
 
 
 def interval(
@@ -94,3 +91,7 @@ def _bca(
     together = np.minimum(shares, below) - shares * below
     variances = shares * (1 - shares) + gain**2 * below * (1 - below) - 2 * gain * together
     return shares, np.maximum(variances, 0)
+
+
+def limits_table(limits: np.ndarray, index: pd.Index) -> pd.DataFrame:
+    return pd.DataFrame(limits, index, pd.Index(["lower", "upper"]))

@@ -13,10 +13,9 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of
 from jaxlogit.data.crossed import crossed, names_columns
-from jaxlogit.data.groups import require_nested
 from jaxlogit.data.per_row import column_values
+from jaxlogit.data.sets import require_nested
 from jaxlogit.errors import DataError, warn
-from jaxlogit.families.joint import Joint
 from jaxlogit.fitting.refit import Refits, Weighting, refit
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.fitting.specification import require_shared
@@ -96,7 +95,7 @@ def drawn(
             "Outcomes are drawn only for events and classes, with no mean=. Use kind='cases'."
         )
     coef, simulate = fitted.estimate.coef, None
-    if block.group is not None and isinstance(model.family, Joint):
+    if block.group is not None:
         simulate = functools.partial(model.family.simulate, coef=coef, block=block)
         simulate(np.random.default_rng(0))  # refuses now, if it cannot
     chances = np.exp(model.family.log_chances(model.predictors(block.X, coef, block.offset))).T
@@ -157,12 +156,12 @@ def run(
     variation: float = 1.0,
 ) -> Refits:
     """`variation` is the variance of each unit's count, which sets how exactly to solve."""
-    group, weighting, n_refits, *_ = plan
+    group, weighting, n_refits = plan.group, plan.weighting, plan.n_resamples
     if batch_size is not None:
         require_count(batch_size, "batch_size")
         batch_size = min(batch_size, n_refits)
     if devices is not None:
-        require_shared(fitted.model, "Sharing resamples between devices")
+        require_shared(fitted.model.family, "Sharing resamples between devices")
         fitted.rows("Sharing resamples between devices", dense=True)
         if not len(devices):
             raise DataError("devices needs at least one device.")
@@ -177,13 +176,12 @@ def run(
 
 
 def on_population(fitted: Fitted, group: Population) -> Solved:
-    assert fitted.solved is not None
-    problem = fitted.solved.problem
+    problem = fitted.optimum.problem
     same = group.rows is problem.block
     problem = problem if same else problem.on(group.rows)
     if group.unit is None and group.rows.group is not None:
         problem = replace(problem, simulates=True)
-    return fitted.solved._replace(problem=problem)
+    return fitted.optimum._replace(problem=problem)
 
 
 def count_endings(status: np.ndarray) -> dict[str, int]:

@@ -1,0 +1,75 @@
+"""Why a fit has no estimate, in words, with a remedy."""
+
+import itertools
+
+import numpy as np
+
+from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.suspects import cause_of_separation, separating_values
+from jaxlogit.errors import ConvergenceError, DataError, SeparationError
+from jaxlogit.fitting.divergence import diverging
+from jaxlogit.fitting.limits import Recession
+from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.names import listing
+
+
+def require_estimate(dataset: Dataset, solved: Solved) -> None:
+    model = solved.problem.model
+    if solved.evidence is not None:
+        terms = list(
+            itertools.compress(
+                model.labels, model.reported(diverging(model, solved.evidence) * 1.0)
+            )
+        )
+        if isinstance(solved.evidence, Recession):
+            raise _without_limit(model, solved.evidence, terms, separating_values(dataset, terms))
+        remedy = cause_of_separation(dataset, terms) or separating_values(dataset, terms) + (
+            "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
+        )
+        raise SeparationError(
+            f"The data are separated: some rows' outcomes are predicted perfectly, so there is no "
+            f"finite estimate for {listing(terms, limit=12)}. {remedy}",
+            terms,
+        )
+    if (
+        solved.status == Status.NOT_FINITE
+        and not model.family.is_monotone
+        and not solved.end.n_steps
+    ):
+        raise ConvergenceError(
+            "The loss or its derivatives are NaN or infinite at the start. Check that it is finite "
+            "for every row's outcome, and check any init= and fixed=: thresholds must be in order."
+        )
+    if solved.status != Status.CONVERGED:
+        raise ConvergenceError(
+            f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
+        )
+
+
+def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str) -> Exception:
+    is_main = model.is_effect | np.isin(model.labels, ["Intercept"])
+    is_own = model.family.structure.parameters
+    endless = (
+        f"loss keeps falling as {listing(terms, limit=12)} {'grow' if terms[1:] else 'grows'} "
+        "without end, so there is no finite estimate."
+    )
+    if terms and is_own and not np.isin(model.labels, terms)[is_main].any():
+        return SeparationError(
+            f"The {endless} "
+            "A simpler model may fit as well: leave it out, hold it with fixed=, or bound it.",
+            terms,
+        )
+    if terms:
+        return SeparationError(
+            f"The data are separated: the {endless} "
+            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or "
+            "bounds.",
+            terms,
+        )
+    names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]
+    return DataError(
+        f"The data cannot tell apart the values of {listing(names)}: "
+        "they can change with no change in the loss. Leave one out, or hold it with fixed=."
+    )

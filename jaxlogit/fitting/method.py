@@ -1,0 +1,305 @@
+"""Which method fits a model: every rule and threshold, each with its reason.
+
+All the methods reach the same estimate, so a rule changes only the time and the memory that it
+takes. The gains were measured on two cores, by switching each route off.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.core.losses import LOGISTIC
+from jaxlogit.core.penalties import Shrinkage
+from jaxlogit.core.solvers.bordered import Split
+from jaxlogit.core.solvers.working_set import Narrowing
+from jaxlogit.data.chunks import Blocks, is_sparse, longest_run
+from jaxlogit.fitting.model import Model
+from jaxlogit.runtime.resources import n_workers
+
+# How many of Newton's steps to take, and how small the last must be. Sizes are in units of z.
+FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
+PATIENCE = 100  # by now, a loss that levels off has done so
+CONFIRMED = 1e-7  # leaves standard errors right to seven digits
+WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
+QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
+
+MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
+MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
+
+_WORKING_SET_FROM = 256  # coefficients under L1. From here a working set is 2 to 6 times as fast
+_MOST_FORMED_IN_SET = 2500  # coefficients, whose Hessian a stiff working set may fall back on
+_USUAL_PRODUCTS = 50  # for a step of conjugate gradients, unless the columns are nearly collinear
+_LEAST_MATRIX_FREE = 100  # coefficients of a ridge. A Hessian of fewer costs only a few passes
+_TALL = 80  # rows for each coefficient, from which a head start leaves only one Hessian to form
+_DEAR_HESSIAN = 2e7  # rows × coefficients², or about a millisecond. Less is not worth avoiding
+_MOST_COPIED = 2**18  # entries of X. Centring more as they pass is 2.8 times as fast as a copy
+_LEAST_BORDERED = 100  # levels of a factor. With thousands, a bordered Hessian gains 61 times
+_LEAST_PURE = 10  # levels. Fewer are lost in few patterns, which the rescue remembers
+_WORTH_MOVING = 2**18  # entries. On fewer, the host is done before a GPU has compiled
+_LEAST_SEEN = 1e-5  # below this share of a tolerance, steps are lost in rounding
+_BATCH_BYTES = 2**25  # for one thread's batch of refits
+
+
+class Route(enum.Enum):
+    """How Newton's step is found."""
+
+    FORMED = enum.auto()  # from the Hessian's Cholesky factor
+    BORDERED = enum.auto()  # with a large factor's levels eliminated first
+    MATRIX_FREE = enum.auto()  # by conjugate gradients
+    WORKING_SET = enum.auto()  # among the few columns that a lasso keeps
+
+
+class Method(NamedTuple):
+    """The defaults are plain Newton's method, which suits every kernel."""
+
+    route: Route = Route.FORMED
+    levels: Split | None = None  # the columns of a bordered factor
+    copies_columns: bool = True  # or else the rows stay where they are, and pass in chunks
+    is_traceable: bool = False  # whether the solve can move to an accelerator
+    can_rotate: bool = False  # whether the columns can be fitted anew to the rows' curvature
+    tries_matrix_free: bool = False  # whether a ridge should first show if it needs a Hessian
+    starts_at_discriminant: bool = False
+    pilot_rows: int = 0  # of the sample that gives a head start
+    uses_secants: bool = False  # whether BFGS, from a Hessian at hand, is quicker than forming more
+    refits_in_tiles: bool = False  # whether resamples take their steps in float32
+
+    @property
+    def is_matrix_free(self) -> bool:
+        """Whether the solver goes without the whole Hessian."""
+        return self.route in (Route.MATRIX_FREE, Route.WORKING_SET)
+
+    def rotated(self) -> "Method":
+        """Once the columns are mixed, a factor's levels are no longer apart."""
+        route = Route.FORMED if self.route is Route.BORDERED else self.route
+        return self._replace(route=route, levels=None, starts_at_discriminant=False)
+
+
+def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = False) -> Method:
+    """The method for these rows. The first route that applies is taken:
+
+    1. A lasso of over 256 coefficients in memory, or of over 1500, uses a working set.
+    2. A ridge of over 1500 uses conjugate gradients, and so does one that `is_mild_ridge`: a
+       first solve found that it needs few of them.
+    3. A sparse X that is mostly one factor of 100 levels or more has a bordered Hessian.
+    4. Any other Hessian is formed.
+    """
+    if not model.family.shares_columns:
+        return Method()
+    size, X = model.size, blocks[0].X if isinstance(blocks, tuple) else None
+    is_dense = X is not None and not is_sparse(X)
+    levels, route = None, Route.FORMED
+    if model.has_l1 and size > (MOST_FORMED if X is None else _WORKING_SET_FROM):
+        route = Route.WORKING_SET
+    elif is_too_wide(model) or is_mild_ridge:
+        route = Route.MATRIX_FREE
+    elif X is not None and not is_dense and (levels := _large_factor(model, X)):
+        route = Route.BORDERED
+
+    is_formed, has_hessian = route is Route.FORMED, route in (Route.FORMED, Route.BORDERED)
+    is_small = X is not None and n_rows * model.width <= _MOST_COPIED
+    return Method(
+        route,
+        levels,
+        copies_columns=is_formed and (is_small or model.is_firth),
+        is_traceable=is_formed and is_dense,
+        can_rotate=has_hessian,
+        tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
+        starts_at_discriminant=is_formed and is_small and has_discriminant(model),
+        pilot_rows=_pilot_rows(n_rows, size) if is_formed else 0,
+        uses_secants=has_hessian and _secants_pay(model, n_rows),
+        refits_in_tiles=X is not None and _tiles_pay(model, X, route),
+    )
+
+
+def is_too_wide(model: Model) -> bool:
+    """Whether its Hessian is never formed, if its kernel can do without one."""
+    return model.size > MOST_FORMED and isinstance(model.penalty, Shrinkage)
+
+
+def _large_factor(model: Model, X: Any) -> Split | None:
+    if model.family.n_predictors > 1 or not (model.penalty is None or model.is_ridge):
+        return None
+    is_level = np.zeros(model.width, bool)
+    is_level[int(model.intercept) :][longest_run(X)] = True
+    is_level[0] = False  # so that there is always another column
+    return Split(is_level) if is_level.sum() >= max(_LEAST_BORDERED, model.width / 2) else None
+
+
+def _may_need_no_hessian(model: Model, X: Any) -> bool:
+    """A ridge has no covariance, and its penalty proves the minimum finite and unique.
+
+    Conjugate gradients are then 3 to 8 times as fast on wide data. On tall data they are 2 to 3
+    times as slow as a head start, which forms one Hessian.
+    """
+    if not (model.is_ridge and model.penalises_every_slope and model.is_convex):
+        return False
+    n_rows, size = X.shape[0], model.size
+    is_tall = not is_sparse(X) and model.family.n_predictors == 1 and n_rows >= _TALL * size
+    return size >= _LEAST_MATRIX_FREE and size**2 * (n_rows + size) >= _DEAR_HESSIAN and not is_tall
+
+
+def has_discriminant(model: Model) -> bool:
+    """Whether Fisher's discriminant is a start. It usually saves two of six steps."""
+    is_logistic = model.family.loss is LOGISTIC and model.intercept and not model.has_offset
+    return is_logistic and (model.penalty is None or model.is_ridge)
+
+
+def _pilot_rows(n_rows: int, size: int) -> int:
+    """On many rows a Hessian costs tens of gradients, and a head start halves the time."""
+    sample = max(_TALL // 2 * size, min(n_rows // 32, 30_000))
+    return sample if n_rows * size**2 >= _DEAR_HESSIAN and 2 * sample <= n_rows else 0
+
+
+def _secants_pay(model: Model, n_rows: int) -> bool:
+    """The one rule for BFGS: in paths, a lasso's resamples, a softmax ridge and Firth's profiles.
+
+    It gains 1.3 to 3.7 times where a Hessian costs ten passes or more, and the rows are so many
+    that the Hessian of a similar fit is near this one's. Firth's costs a gradient for each
+    coefficient, however few the rows.
+    """
+    if model.is_firth:
+        return model.size > 8
+    is_dear = model.size >= 30 or n_rows * model.size**2 >= _DEAR_HESSIAN
+    return is_dear and n_rows >= max(12 * model.size, 2000)
+
+
+def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
+    """Float32 tiles are 2.5 to 7 times as fast as Newton's refits, where they apply.
+
+    They need one fixed, smooth penalty for every resample, and a dense copy of X. Their bound on
+    the error needs a z whose unit is known, as that of log-odds and of a log mean are.
+    """
+    family, n_rows, size = model.family, X.shape[0], model.size
+    has_unit = not family.outcome.is_number or family.is_log_linear or family.has_odds
+    is_smooth = not (model.has_l1 or model.is_firth or model.is_standardised)
+    if not (has_unit and is_smooth) or is_too_wide(model):
+        return False
+    if is_sparse(X):
+        return route is Route.FORMED and n_rows * model.width <= MOST_MADE_DENSE
+    # The Hessian of their last step, against a few dozen products.
+    return route is Route.FORMED or size * (min(n_rows, 12 * size) + size) < 300 * n_rows
+
+
+def accelerator(n_entries: int) -> list[Any] | None:
+    """The GPU, if there is one and the work repays it."""
+    if n_entries > _WORTH_MOVING and jax.default_backend() != "cpu":
+        return jax.local_devices()[:1]
+    return None
+
+
+def has_many_levels(n_levels: float) -> bool:
+    """Whether resamples should drop their pure levels without a search, which gains 21 times."""
+    return n_levels >= _LEAST_PURE
+
+
+def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
+    """BLAS starts none for tiny products, and to limit them would take longer than the fit."""
+    return n_rows * theta.size * theta.shape[-1] >= 2e5
+
+
+# Conjugate gradients
+
+
+def ridge_allowance(model: Model, X: Any, will_refit: bool) -> float:
+    """The products after which a step of a ridge's first solve gives up, and forms the Hessian.
+
+    It is twice as many as cost the same. Batches get their Hessians for less.
+    """
+    hessian_cost = model.size**2 * (X.size / X.shape[1] + model.size)
+    return (20 + hessian_cost / (8 * X.size + 1e6)) * (0.6 if will_refit else 1)
+
+
+def working_set_allowance(job: Narrowing) -> float:
+    """The same for a lasso's working set. It is zero if the Hessian is cheaper from the start."""
+    if job.size > _MOST_FORMED_IN_SET:
+        return np.inf
+    # A product waits for memory and for Python, unless many members share it.
+    product_cost = 4 * job.work * job.shared * (1 + 8 / job.n_members) + 3e6 / job.n_members
+    products = job.size**2 * (job.work + 2 * job.size) / product_cost
+    usual = _USUAL_PRODUCTS / 8 if job.is_rough else _USUAL_PRODUCTS
+    return max(2 * products, _USUAL_PRODUCTS) if products > usual and not job.is_stiff else 0
+
+
+def share_seen(strength: np.ndarray) -> float:
+    """How much of the error a step of conjugate gradients is sure to show, under a ridge.
+
+    Where only a faint penalty tells columns apart, a large error has a gradient too small to see.
+    """
+    return float(np.clip(1e3 * strength.min(initial=1, where=strength > 0), _LEAST_SEEN, 1))
+
+
+def is_faint(strength: np.ndarray) -> bool:
+    """Whether a ridge is too faint for conjugate gradients to know when they have arrived."""
+    return share_seen(strength) <= _LEAST_SEEN
+
+
+# Refits
+
+
+def refit_tolerance(method: Method, standard_error: float, by_secants: bool) -> float | None:
+    """The last step that leaves a refit within 1e-4 standard errors, whose usual size is given."""
+    squared_away = rough_tolerance(standard_error)
+    if by_secants:  # BFGS can leave ten times its last step, in a rare column
+        return squared_away**2
+    if method.is_matrix_free:  # a step leaves a fiftieth of itself
+        return min(squared_away, 1e-5)
+    return None if method.refits_in_tiles else squared_away  # what tiles leave over is hard
+
+
+def rough_tolerance(standard_error: float) -> float:
+    """A step of Newton's squares the error, so one of this size leaves 1e-4 standard errors."""
+    return min(4e-3 * standard_error**0.5, 1e-3)
+
+
+def path_tolerance(method: Method, is_fold: bool, by_secants: bool) -> float | None:
+    """An error near 1e-6 serves for a fold's score, and the reported path gets 1e-10."""
+    if by_secants:  # BFGS converges less sharply
+        return 2e-5 if is_fold else 1e-7
+    return 1e-3 if is_fold else None if method.is_matrix_free else 1e-5
+
+
+def is_large_path(n_rows: int, size: int) -> bool:
+    """Whether it pays to solve the folds less exactly than the path, in batches of their own."""
+    return n_rows * size > 1e5
+
+
+def knot_spacing(method: Method) -> float:
+    """The factor by which a penalty falls between the strengths that are solved in turn."""
+    return 2 if method.is_matrix_free else 4
+
+
+def waits_for_others(n_weights: int) -> bool:
+    """A step costs the same for a few small refits as for one, so those are solved together."""
+    return n_weights < 8000
+
+
+def newton_bytes(model: Model, method: Method, n_rows: int, numbers_held: int) -> float:
+    """The memory for one member of a batch, whose kernel has its `numbers_held`."""
+    size = model.size
+    if method.levels:
+        for_hessian = (n_rows + 8 * size) * len(method.levels.others)
+    elif method.is_matrix_free:
+        for_hessian = 24 * size  # the vectors of conjugate gradients
+    elif model.is_firth:  # the information's derivative in each coefficient
+        for_hessian = 3 * size * (n_rows * model.family.n_predictors**2 + size**2)
+    else:
+        for_hessian = 8 * size**2  # the Hessian, its factor and their copies
+    return 8.0 * (numbers_held + for_hessian)
+
+
+def batch_length(n_refits: int, bytes_each: float) -> int:
+    """Of Newton's refits: an equal share for each thread, as far as memory allows."""
+    return min(-(-n_refits // n_workers()), max(int(_BATCH_BYTES // bytes_each), 1))
+
+
+def tiled_batch_length(n_refits: int, n_rows: int, size: int, tile: int) -> int:
+    """Whole tiles of resamples where memory allows, in as many rounds for every thread."""
+    share = -(-n_refits // n_workers())
+    bytes_each = 4 * n_rows + 40 * size**2 + 20_000  # counts, Hessians, and BFGS's history
+    most = int(_BATCH_BYTES // bytes_each)
+    if most < tile:
+        return min(share, max(most * 4, 1), tile)
+    rounds = -(-share // (most // tile * tile))
+    return max(share, tile // 4) if rounds == 1 else -(-share // (rounds * tile)) * tile

@@ -1,0 +1,206 @@
+"""Effects with their intervals, labelled and on the scale that users read."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.data.chunks import as_stored, is_sparse, with_intercept
+from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family, text_index
+from jaxlogit.fitting.model import Model
+from jaxlogit.inference import prediction
+from jaxlogit.inference.effects import estimands, scales
+from jaxlogit.inference.effects.counterfactuals import FittedRows
+from jaxlogit.inference.effects.odds_by_value import Comparisons
+from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.runtime.threads import batches
+
+
+def coefficient_ratios(
+    source: Source, method: str | None, level: float, per: Any, chosen: np.ndarray
+) -> pd.DataFrame:
+    """exp(coefficient), for the chosen ones among the formula's slopes."""
+    fitted, model = source.fitted, source.fitted.model
+    chosen, limits = chosen & model.is_effect, np.full((len(chosen), 2), np.nan)
+    limits[chosen] = source.limits(method, level, chosen)
+    table = pd.DataFrame(np.column_stack([fitted.coef, limits]), model.index)
+    table = scales.exponentiate(fitted, table, per).loc[chosen[model.is_effect]]
+    table.iloc[:, 1:] = np.sort(table.iloc[:, 1:], axis=1)  # for negative units
+    return table.set_axis([model.family.ratio, "lower", "upper"], axis=1)
+
+
+def ratios_by_value(
+    source: Source, found: Comparisons, method: str | None, level: float
+) -> pd.DataFrame:
+    model, (differences, index, reference) = source.fitted.model, found
+    rows, outcomes = _on_outcomes(model, differences)
+    count = len(rows) // len(differences)
+    is_same = np.tile(~differences.any(axis=1), count)
+    is_known = np.tile(source.fitted.estimate.is_estimable(differences), count)
+    if not len(asked := np.flatnonzero(is_known & ~is_same)):
+        raise DataError("No value differs from the reference in a way that the data can tell.")
+    table = source.infer(estimands.Linear(rows[asked]), method, level)
+    table = table.set_axis(asked).reindex(range(len(is_same)))
+    table.loc[is_same, ["estimate", "se", "lower", "upper"]] = 0.0
+    if outcomes is not None:
+        index = _expanded(
+            pd.MultiIndex.from_product([outcomes, range(len(index))], names=[outcomes.name, None]),
+            index,
+        )
+    return scales.from_log_scale(table.set_axis(index), str(model.family.ratio)).assign(
+        reference=reference
+    )
+
+
+def risks(
+    source: Source,
+    exposure: Any,
+    values: Any,
+    by: Any,
+    method: str | None,
+    level: float,
+    rows_vary: bool,
+) -> tuple[pd.DataFrame, ...]:
+    """The risk under each setting of the exposure, then ratios and differences from the first."""
+    rows, family = FittedRows(source.with_rows, "risks()"), source.fitted.model.family
+    _require_positive_mean(family)
+    settings, n_events = rows.exposures(exposure, values), len(family.events)
+    first, *others = settings.to_frame().to_dict("records")
+    bytes_each = 8.0 * (rows.block.X.size + 12 * family.n_outcomes * len(rows.weights))
+
+    def of_subgroup(label: Any) -> list[pd.DataFrame]:
+        # Each batch is compared with the first setting, so memory does not grow with them.
+        found, n_found = [], 0
+        of_risks, of_ratios, of_differences = [], [], []  # places in `found`, as events × settings
+        for some in batches(len(others), bytes_each, 2**26):
+            build = functools.partial(_risks, by, label, [first, *others[some]])
+            found.append(source.infer_mean(build, method, level, rows_vary))
+            places = n_found + np.arange(len(found[-1]))
+            own, compared = np.split(places, [n_events * (1 + len(others[some]))])
+            of_risks.append(own.reshape(n_events, -1)[:, 1 if n_found else 0 :])
+            ratios, differences = compared.reshape(2, n_events, -1)
+            of_ratios.append(ratios)
+            of_differences.append(differences)
+            n_found += len(places)
+
+        def gathered(places: list[np.ndarray], names: pd.Index) -> pd.DataFrame:
+            index = _expanded(family.by_event(pd.RangeIndex(len(names)), first=True), names)
+            return everything.iloc[np.hstack(places).ravel()].set_axis(index)
+
+        everything = pd.concat(found)
+        compared = [gathered(places, settings[1:]) for places in (of_ratios, of_differences)]
+        return [gathered(of_risks, settings), *compared]
+
+    means, ratios, differences = _by_subgroup(rows, by, of_subgroup)
+    return (
+        scales.to_mean(means, "risk", family),
+        scales.from_log_scale(ratios, "risk_ratio"),
+        differences.rename(columns={"estimate": "risk_difference"}),
+    )
+
+
+def marginal_effects(
+    source: Source, columns: Any, by: Any, method: str | None, level: float, rows_vary: bool
+) -> pd.DataFrame:
+    rows = FittedRows(source.with_rows, "marginal_effects()")
+    _require_positive_mean(rows.model.family)
+    asked = [columns] if isinstance(columns, str) else rows.names if columns is None else columns
+    chosen = list(filter(rows.is_continuous, asked))
+    if not chosen or (columns is not None and len(chosen) < len(asked)):
+        raise DataError("Marginal effects need continuous columns. For categories, use risks().")
+    index = rows.model.family.by_event(text_index(tuple(chosen)), first=False)
+    index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
+
+    def of_subgroup(label: Any) -> list[pd.DataFrame]:
+        build = functools.partial(_slopes, by, label, chosen)
+        table = source.infer_mean(build, method, level, rows_vary)
+        table.index, table.columns = index, text_index(("effect", *table.columns[1:]))
+        return [table]
+
+    return _by_subgroup(rows, by, of_subgroup)[0]
+
+
+def predictions(
+    source: Source, new: Any, offset: Any, method: str | None, level: float
+) -> pd.DataFrame:
+    model, n_events = source.fitted.model, len(source.fitted.model.family.events)
+    X, offset, index = prediction.new_rows(source.fitted, new, offset)
+    offset = np.zeros(X.shape[0]) if offset is None else offset
+    is_known = ~np.isnan(X.sum(axis=1) + offset)
+    if not len(known := np.flatnonzero(is_known)):
+        raise DataError("There is no complete row to give an interval for.")
+    tables, family = [], model.family
+    # A mean that stops short of 0 or 1 is far from linear in its own log-odds.
+    by_z = family.n_predictors == 1 and family.scale == "odds" and not family.has_odds
+    by_z &= family.mean_range not in (None, (0, 1)) or not family.is_likelihood
+    for some in batches(len(known), 8.0 * n_events * source.numbers_for_each_value, 2**26):
+        rows = with_intercept(X[known[some]], model.intercept), offset[known[some]]
+        tables.append(source.infer(estimands.PredictedLogOdds(model, *rows), method, level))
+        if by_z:
+            z = source.infer(estimands.Predictors(model, *rows), method, level)[["lower", "upper"]]
+            logs = family.log_chances(np.clip(z.to_numpy().T[:, None], -1e6, 1e6))
+            tables[-1][["lower", "upper"]] = np.sort(logs[:, 1] - logs[:, 0], axis=0).T
+    places = np.repeat(is_known, n_events)
+    table = pd.concat(tables).set_axis(np.flatnonzero(places)).reindex(range(len(places)))
+    table = table.set_axis(model.family.by_event(index, first=False))
+    return scales.to_mean(table, "probability", family)
+
+
+def _require_positive_mean(family: Family) -> None:
+    if family.scale == "identity":
+        raise DataError("This mean can be negative, so it is no risk. Use contrast() on the terms.")
+
+
+def _on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
+    """The change in each log-odds from some changes of the columns, and whose log-odds they are."""
+    predictors, outcomes = model.family.log_odds_of(np.asarray(differences.any(axis=0)))
+    rows = model.layout.from_predictors(predictors[:, None, :, None] * differences[:, None, :])
+    return rows.reshape(-1, model.size), outcomes
+
+
+def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> estimands.Estimand:
+    rows = FittedRows(fitted, "risks()").within(by, label)
+    scenarios = [_compact(rows.had(changes)) for changes in settings]
+    return estimands.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares, rows.among)
+
+
+def _slopes(by: Any, label: Any, columns: Sequence[str], fitted: Fitted) -> estimands.Estimand:
+    everyone = FittedRows(fitted, "marginal_effects()")
+    rows = everyone.within(by, label)
+    X, rates = as_stored(rows.block.X, rows.model.intercept), []
+    for own in map(everyone.rates, columns):
+        rates.append(_compact(own if by is None or own.shape[0] == 1 else own[rows.among]))
+    return estimands.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares, rows.among)
+
+
+def _by_subgroup(
+    rows: FittedRows, by: Any, find: Callable[[Any], list[pd.DataFrame]]
+) -> list[pd.DataFrame]:
+    """Each of the tables that `find` gives, with the subgroups' labels as its first levels."""
+    if by is None:
+        return find(None)
+    labels = rows.subgroups(by)[1]
+    found = zip(*map(find, labels), strict=True)
+    return [pd.concat(tables, keys=list(labels), names=labels.names) for tables in found]
+
+
+def _expanded(positions: pd.Index, index: pd.Index) -> pd.Index:
+    """`positions`, whose last level counts along `index`, with that level's own labels."""
+    chosen = index[np.array(positions.get_level_values(-1), int)]
+    if positions.nlevels == 1:
+        return chosen
+    parts = [positions.to_frame(index=False).iloc[:, :-1], chosen.to_frame(index=False)]
+    return pd.MultiIndex.from_frame(pd.concat(parts, axis=1))
+
+
+def _compact(X: Any) -> Any:
+    """Sparse if that saves much, as it does with a factor of many levels."""
+    if is_sparse(X) or X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
+        return X
+    from scipy.sparse import csr_array
+
+    return csr_array(X)

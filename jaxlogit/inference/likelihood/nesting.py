@@ -1,0 +1,100 @@
+"""The likelihood-ratio test between two fits, and the checks that one is nested in the other."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc
+
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_intercept
+from jaxlogit.errors import DataError
+from jaxlogit.families.lookup import is_same_loss
+from jaxlogit.fitting import rank
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.runtime.memory import require_memory
+
+
+def compare(first: Fitted, second: Fitted) -> pd.Series:
+    small, large = sorted((first, second), key=lambda fitted: fitted.estimate.n_free)
+    for fitted in (small, large):
+        require_plain_likelihood(fitted, "likelihood-ratio test")
+        if fitted.model.is_firth:
+            raise DataError(
+                "Two Firth fits have different penalties. Use lr_tests() of the larger."
+            )
+    a, b = small.rows("Comparing fits"), large.rows("Comparing fits")
+    if not np.array_equal(_observations(a), _observations(b)):
+        raise DataError(
+            f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
+            "If values are missing, fit both to the rows that are complete for the larger model."
+        )
+    if not (a.group is None or b.group is None):
+        if not np.array_equal(a.group, b.group):
+            raise DataError("The fits group their rows differently, so neither is nested.")
+        if len({each.model.family.structure.nodes for each in (small, large)}) > 1:
+            raise DataError(
+                "The fits use different quadratures. Give both the same nodes=, or none."
+            )
+    if not is_same_loss(small.model.family, large.model.family):
+        raise DataError("The fits use different losses, so neither is nested in the other.")
+    df = large.estimate.n_free - small.estimate.n_free
+    (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
+    if df == 0 or not (_spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
+        raise DataError(
+            "The fits are not nested, or use different rows: one must have all that the other "
+            "has, and more. Compare other fits to the same rows by their AIC."
+        )
+    chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
+    p = chdtrc(df, chi2)
+    # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
+    bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
+    if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
+        p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
+    return pd.Series({"chi2": chi2, "df": df, "p": p})
+
+
+def _holds(large: dict[str, tuple], small: dict[str, tuple]) -> bool:
+    """Whether the large model's other coefficients can take every value of the small one's."""
+    same = all(k in large and np.allclose(large[k][1], column) for k, (_, column) in small.items())
+    return same and all(np.isnan(v) or v == small.get(k, (0,))[0] for k, (v, _) in large.items())
+
+
+def _observations(block: Block) -> np.ndarray:
+    trials = block.size if block.trials is None else block.trials
+    return np.stack(
+        [block.y, np.ones(len(block.y)) if trials is None else trials, weights_of(block)]
+    )
+
+
+def _spans(large: Block, intercept: bool, small: Block, small_intercept: bool) -> bool:
+    """Whether the large model's columns can give every linear predictor of the small one."""
+    n, width = large.X.shape
+    require_memory(16.0 * n * (width + small.X.shape[1]), "comparing fits", "Use lr_tests().")
+    first, second = (np.zeros(n) if b.offset is None else b.offset for b in (small, large))
+    own, others = with_intercept(large.X, False), with_intercept(small.X, small_intercept)
+    both = np.column_stack([own, others, first - second])
+    columns = np.ones(both.shape[1] + intercept, bool)
+    return (
+        not rank.span((large._replace(X=both),), intercept, columns).kept[width + intercept :].any()
+    )
+
+
+def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]:
+    """The formula's own free columns, with the fixed ones as an offset, and whether they have an
+    intercept. Then each other coefficient's fixed value or NaN, and its column."""
+    model, columns = fitted.model, fitted.model.layout.columns
+
+    def values(chosen: Any) -> np.ndarray:
+        return chosen_columns(block.X, model.intercept, np.isin(range(model.width), chosen))
+
+    special = np.flatnonzero(model.is_special)
+    others = {model.layout.names[i]: (model.fixed[i], values(columns[i])) for i in special}
+    held = model.is_fixed & ~model.is_special
+    offset = values(columns[held]) @ model.fixed[held] + offset_of(block)
+    slopes = np.unique(
+        columns[~held & (columns >= model.intercept) & (columns < model.family.n_main)]
+    )
+    intercept = model.intercept and 0 not in columns[held]
+    return block._replace(X=block.X[:, slopes - model.intercept], offset=offset), intercept, others

@@ -1,0 +1,78 @@
+"""Which coefficients and contrasts of a fit are profiled, and their intervals."""
+
+import json
+
+import numpy as np
+from scipy.special import chdtrc, ndtri
+
+from jaxlogit.errors import DataError
+from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood import profile
+from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+
+
+def profiled(fitted: Fitted) -> np.ndarray:
+    """The coefficients whose default interval is the profile."""
+    model, estimate = fitted.model, fitted.estimate
+    is_bounded = np.asarray(np.isfinite(model.bounds).any(axis=1))
+    return model.is_firth | is_bounded & (
+        estimate.cov_kind == "model" and not estimate.n_imputations
+    )
+
+
+def profiled_limits(
+    fitted: Fitted, level: float, chosen: np.ndarray, is_default: bool
+) -> np.ndarray:
+    require_plain_likelihood(fitted, "profile interval")
+    model, name = fitted.model, f"profile {float(level)!r}"
+    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
+    limits = np.full((len(chosen), 2), np.nan)
+    for key, kept in fitted.cache.items():  # for all the coefficients, or for a list of them
+        if (parts := key.partition(" of "))[0] == name:
+            limits[json.loads(parts[2]) if parts[2] else slice(None)] = kept
+    present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
+    if new := np.flatnonzero(chosen & present & np.isnan(limits[:, 0])).tolist():
+        solved = fitted.solution("A profile interval, unlike method='wald',")
+        rows = model.functionals[new]
+        moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
+        limits[new] = np.clip(moves + fitted.coef[new, None], *model.bounds[new].T[..., None])
+        fitted.cache[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
+    return limits[chosen]
+
+
+def is_profiled(fitted: Fitted, rows: np.ndarray, method: str | None) -> bool:
+    """By default, a contrast's interval agrees with that of the coefficients that it reads."""
+    if method is not None or fitted.model.is_firth:
+        return method != "wald"
+    reads_profiled = rows[:, fitted.model.is_reported] @ profiled(fitted)
+    return bool(_is_single(rows).all() and reads_profiled.all())
+
+
+def profile_contrasts(
+    fitted: Fitted, rows: np.ndarray, level: float, is_default: bool
+) -> dict[str, np.ndarray]:
+    require_plain_likelihood(fitted, "profile interval")
+    solved, model = fitted.solution("A profile interval, unlike method='wald',"), fitted.model
+    p, is_bounded = np.full(len(rows), np.nan), rows[:, model.layout.bounded].any(axis=1)
+    if (is_bounded & ~_is_single(rows)).any() or rows[:, model.is_fixed].any():
+        raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
+    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
+        solved, rows, _cutoffs(fitted, rows, level, is_default)
+    )
+    if (tested := ~is_bounded & rows.any(axis=1)).any():
+        p[tested] = chdtrc(1, profile.likelihood_ratios(solved, list(rows[tested, None])))
+    return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
+
+
+def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -> np.ndarray:
+    """Those of χ². By default, a random effect's deviation allows for the number of groups."""
+    cutoffs, source = np.full((len(rows), 2), ndtri((1 + level) / 2)), fitted.estimate.satterthwaite
+    if is_default and isinstance(source, BetweenGroups):
+        is_deviation = fitted.model.bounds[:, 0] == 0
+        cutoffs[rows[:, is_deviation].any(axis=1)] = source.cutoffs(level, int(is_deviation.sum()))
+    return cutoffs
+
+
+def _is_single(rows: np.ndarray) -> np.ndarray:
+    return (np.count_nonzero(rows, axis=1) == 1) & (rows.sum(axis=1) == 1)

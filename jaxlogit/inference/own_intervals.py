@@ -1,0 +1,82 @@
+"""Intervals and p-values from a fit's own covariance and likelihood."""
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.checks import require_level
+from jaxlogit.errors import DataError
+from jaxlogit.families.family import text_index
+from jaxlogit.inference import wald
+from jaxlogit.inference.effects import estimands
+from jaxlogit.inference.effects.estimands import Estimand, Linear, linearised
+from jaxlogit.inference.effects.row_means import with_sampled_rows
+from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood.profile_intervals import (
+    is_profiled,
+    profile_contrasts,
+    profiled,
+    profiled_limits,
+)
+from jaxlogit.inference.likelihood.ratio_tests import coefficient_tests
+
+
+class OwnIntervals(Source):
+    """Wald's or the profile's."""
+
+    @property
+    def default(self) -> str:
+        return "profile" if self.fitted.model.is_firth else "wald"
+
+    def limits(self, method: str | None, level: float, chosen: np.ndarray) -> np.ndarray:
+        fitted, bounds = self.fitted, self.fitted.model.bounds
+        if method not in (None, "wald", "profile"):
+            raise DataError(
+                f"method must be 'wald' or 'profile', not {method!r}. "
+                "Percentile, basic and BCa intervals come from fit.bootstrap()."
+            )
+        require_level(level)
+        limits = np.full(bounds.shape, np.nan)
+        by_profile = chosen & (profiled(fitted) if method is None else method == "profile")
+        if (chosen & ~by_profile).any():
+            limits = wald.limits(fitted.coef, fitted.se, fitted.df, level)
+            limits = np.clip(limits, bounds[:, :1], bounds[:, 1:])
+        if by_profile.any():
+            limits[by_profile] = profiled_limits(fitted, level, by_profile, method is None)
+        return limits[chosen]
+
+    def infer(
+        self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
+    ) -> pd.DataFrame:
+        fitted, estimate = self.fitted, self.fitted.estimate
+        rows = estimand.functionals if isinstance(estimand, Linear) else None
+        if method not in (None, "wald") and (method != "profile" or rows is None):
+            raise DataError(
+                f"A fit gives 'wald' intervals here, not {method!r}. A linear contrast has a "
+                "'profile' too, and the others need fit.bootstrap()."
+            )
+        require_level(level)
+        value, slopes, by_row = linearised(estimand, estimate.coef, rows_vary)
+        se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
+        if by_row is not None:
+            shares, data = estimands.row_shares(estimand), fitted.dataset("This mean")
+            se, df = with_sampled_rows(se, df, by_row, shares, data)
+        # What rests only on parameters at their bounds is not known exactly: it has no Wald error.
+        has_none = np.isnan(df) | (se == 0) & slopes[:, fitted.on_bound].any(axis=1)
+        table = wald.figures(value, np.where(has_none, np.nan, se), df, level)
+        table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
+        if rows is not None and is_profiled(fitted, rows, method):
+            table |= profile_contrasts(fitted, rows, level, method is None)
+        elif estimate.satterthwaite is not None:
+            table["df"] = df
+        values = np.column_stack([*table.values()])
+        return pd.DataFrame(values, columns=text_index(tuple(table)), copy=False)
+
+
+def coefficient_p_values(fitted: Fitted) -> np.ndarray:
+    """By Wald's test or, with Firth's penalty, by the penalised likelihood ratio."""
+    if fitted.model.is_firth:
+        return coefficient_tests(fitted)
+    lower, upper = fitted.model.bounds.T
+    p = wald.p_values(fitted.coef, fitted.se, fitted.df)
+    return np.where((lower < 0) & (upper > 0), p, np.nan)  # compare() tests a bound

@@ -1,0 +1,134 @@
+"""Resampling any function of a table, by calling it for each resample."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.checks import require_choice, require_count
+from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Block
+from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.per_row import column_values
+from jaxlogit.errors import DataError, DataWarning, SeparationError, warn
+from jaxlogit.inference.resamples import expansion, plans, schemes
+from jaxlogit.runtime.precision import in_float64
+from jaxlogit.runtime.progress import progress
+from jaxlogit.runtime.threads import batches
+
+JACKKNIFE_GROUPS = 200  # more units than this are left out a group at a time
+
+
+def resample_statistic(
+    statistic: Callable[..., tuple[np.ndarray, pd.Index]],
+    data: Any,
+    plan: plans.Plan,
+    kind: str,
+    cluster: Any,
+) -> tuple[pd.Series, pd.DataFrame, np.ndarray, np.ndarray]:
+    """The estimate, each resample's values and status, and what BCa needs from the jackknife."""
+    group, name = plan.group, cluster[-1] if names_columns(cluster, data) else cluster
+
+    def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
+        if kind == "bayesian":
+            return statistic(data.copy(), weights)
+        return statistic(_repeated(data, weights.astype(int), name))
+
+    whole, names = under(np.ones(len(data)))
+    unit = np.arange(len(data)) if group.unit is None else group.unit
+    part = np.random.default_rng(0).permutation(len(group.counts)) % JACKKNIFE_GROUPS
+    count, n_parts = plan.n_resamples, part.max() + 1
+    runs = (range(count)[some] for some in batches(count, 8.0 * len(data), 2**22))
+    drawn = itertools.chain.from_iterable(map(in_float64(plan.weighting), runs))
+    left_out = (part[unit] != i for i in range(n_parts))
+
+    values, status = np.empty((count + n_parts, len(names))), np.empty(count + n_parts, np.int8)
+    first_cause = None
+    with warnings.catch_warnings(), progress(len(values), "Resampling") as advance:
+        warnings.simplefilter("ignore", DataWarning)
+        for i, weights in enumerate(itertools.chain(drawn, left_out)):
+            values[i], status[i], cause = _attempt(under, weights * 1.0, whole, names)
+            first_cause = first_cause or cause
+            advance(1)
+    if lost := np.count_nonzero(status[:count]):
+        warn(
+            f"{lost:,} of {count:,} resamples have no value, and are left out. "
+            f"The first: {first_cause}"
+        )
+    shape = expansion.from_jackknife(
+        values[:count], values[count:], part, group, cluster is not None, kind
+    )
+    draws = pd.DataFrame(values[:count], columns=names)
+    return pd.Series(whole, names, name="estimate"), draws, status[:count], shape
+
+
+def _attempt(
+    under: Callable, weights: np.ndarray, whole: np.ndarray, names: pd.Index
+) -> tuple[Any, Status, str | None]:
+    """One resample's values, how it ended and, if it has none, why."""
+    try:
+        found, own = under(weights)
+    except Exception as error:  # it ran on the whole data, so the fault is the resample's
+        status = Status.SEPARATED if isinstance(error, SeparationError) else Status.NOT_FINITE
+        return np.nan, status, repr(error)
+    if not own.equals(names):
+        # A lost level may have been the reference, which changes what the others mean.
+        if len(own) != len(names) or not names.isin(own).all():
+            return np.nan, Status.RANK_DEFICIENT, "other names than those of the estimate"
+        found = found[own.get_indexer(names)]
+    if np.any(np.isnan(found) & ~np.isnan(whole)):
+        return found, Status.NOT_FINITE, "NaN"
+    return found, Status.CONVERGED, None
+
+
+def plan_of_rows(
+    data: Any,
+    n_resamples: int | None,
+    seed: int,
+    indices: Any,
+    kind: str,
+    strata: Any,
+    cluster: Any,
+) -> plans.Plan:
+    n, frame = len(data), data if isinstance(data, pd.DataFrame) else None
+    if n < 2:
+        raise DataError("The bootstrap needs two rows or more.")
+    block = Block(np.arange(n)[:, None] * 1.0, np.zeros(n))
+    if indices is not None:
+        plans.require_only_indices(n_resamples, seed, kind, strata, cluster)
+        return plans.given(block, indices)
+    count = 2000 if n_resamples is None else n_resamples
+    require_count(count, "n_resamples")
+    require_count(seed, "seed", least=0)
+    require_choice(kind, "kind", ("cases", "bayesian"))
+
+    def labels(values: Any, role: str) -> np.ndarray | None:
+        values = crossed(values, frame, role) if names_columns(values, frame) else values
+        return None if values is None else column_values(values, frame, n, role)
+
+    group = schemes.population(block, False, labels(strata, "strata"), labels(cluster, "cluster"))
+    if group.strata is not None and np.bincount(group.strata).min() < 2:
+        raise DataError("A stratum with one cluster or row never varies. Merge it with another.")
+    draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
+    return plans.Plan(group, draw(group, seed), count, plans.scheme_name(kind, strata, cluster))
+
+
+def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:
+    rows = np.repeat(np.arange(len(data)), counts)
+    if isinstance(data, np.ndarray):
+        return data[rows]
+    drawn = data.take(rows)
+    drawn.index = pd.RangeIndex(len(rows))
+    if isinstance(cluster, str) and counts.max() > 1:
+        copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+        labels = drawn[cluster]
+        if labels.dtype.kind in "iuf":
+            drawn[cluster] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
+        else:
+            drawn[cluster] = labels.astype(str) + np.where(
+                copy, np.char.mod(" (copy %d)", copy), ""
+            )
+    return drawn
