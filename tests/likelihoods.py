@@ -27,3 +27,25 @@ def beta_binomial(z, y, trials, log_precision):
     a, b = jnp.exp(log_precision) * jax.nn.sigmoid(jnp.array([z, -z]))
     top, bottom = jnp.array([y + a, trials - y + b, a + b]), jnp.array([a, b, trials + a + b])
     return jnp.sum(gammaln(bottom) - gammaln(top))
+
+
+def binomial(z, y, trials):
+    return trials * jax.nn.softplus(z) - y * z
+
+
+def gamma(z, y):
+    return z + y * jnp.exp(-z)
+
+
+def normal(z, y, log_sd):
+    return ((y - z) / jnp.exp(log_sd)) ** 2 / 2 + log_sd + jnp.log(2 * jnp.pi) / 2
+
+
+def two_classes(z, y, gap):
+    """A group lies `gap` above or below the others, with equal chances."""
+    given = jax.vmap(lambda u: jnp.sum(jax.vmap(jl.losses.logistic)(z + u, y)))
+    return -jax.nn.logsumexp(-given(jnp.array([-gap, gap])), b=0.5)
+
+
+def without_lapses(z, lapse):
+    return jax.nn.sigmoid(z)
