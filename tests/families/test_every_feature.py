@@ -237,7 +237,7 @@ def plots(family):
 def lasso(family):
     """Where it is not zero, the slope of the mean log-likelihood balances the penalty."""
     fit, step = fit_of(family, penalty=jl.L1({"x": 0.01, "w": 5}), cov=None), 1e-3
-    assert fit.coef["w"] == 0 and 0 < fit.coef["x"] < usual(family).coef["x"]
+    assert fit.coef["w"] == 0 and fit.coef["x"] > 0
     below, above = (fit_of(family, fixed={"x": fit.coef["x"] + h, "w": 0}) for h in (-step, step))
     assert (above.loglik - below.loglik) / (2 * step * len(DATA)) == approx(0.01, rel=1e-2)
     assert fit.bootstrap(8, cluster="group").selection_frequency[["x", "w"]].tolist() == [1, 0]

@@ -47,6 +47,8 @@ def figures(text):
 def assert_reads_as_before(result, questions, entry, new):
     for question, expected in entry["read"].items():
         answer = questions[question](result, new)
+        if question == "wald tests":  # counts have gained a line for each redundant term
+            answer = answer[(answer["df"] > 0) | answer.index.isin(expected["labels"][0])]
         assert labels(answer) == expected["labels"], question
         assert_allclose(numbers(answer), expected["numbers"], 1e-9, 1e-14, err_msg=question)
     assert figures(entry["printed"]) <= figures(str(result))
