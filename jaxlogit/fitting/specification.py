@@ -100,17 +100,17 @@ def _describe(penalty: Shrinkage) -> str:
 def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
     """One number, one for each slope, or a mapping by term. What is not given gets zero."""
     names, first = dataset.design.names, int(dataset.design.intercept)
-    column_sds = np.zeros(len(names))
+    by_column = np.zeros(len(names))
     try:
         if isinstance(values, Mapping | pd.Series):
             for name, value in values.items():
-                column_sds[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = (
+                by_column[list(dataset.design.terms.get(str(name)) or [position(name, names)])] = (
                     value
                 )
         elif np.ndim(values) == 0 or np.shape(values) == (len(names) - first,):
-            column_sds[first:] = values
+            by_column[first:] = values
         elif np.shape(values) == (len(names),):
-            column_sds[:] = values
+            by_column[:] = values
         else:
             raise DataError(
                 f"{role} has {np.size(values)} values, but there are {len(names) - first} slopes: "
@@ -120,11 +120,11 @@ def per_column(values: Any, dataset: Dataset, role: str) -> np.ndarray:
         raise
     except (TypeError, ValueError) as error:
         raise DataError(f"{role} must be made of numbers, not {values!r}.") from error
-    if not np.all(np.isfinite(column_sds) & (column_sds >= 0)):
+    if not np.all(np.isfinite(by_column) & (by_column >= 0)):
         raise DataError(f"{role} must be finite and not negative, but it is {values!r}.")
-    if first and column_sds[0]:
+    if first and by_column[0]:
         raise DataError(f"The intercept is never penalised, so its {role} must be 0.")
-    return column_sds
+    return by_column
 
 
 def custom_penalty(penalty: Any, family: Family) -> tuple[CustomPenalty, np.ndarray]:
