@@ -161,16 +161,18 @@ def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, 
         smooth = penalties.Smooth(on_flat(as_pytree(penalty, "penalty", coef), coef.shape))
         return smooth, None, _ignores_shift(penalty, coef)
 
-    spread = None
+    standard_deviation = None
     if penalty.standardize:
         share = (weights / jnp.sum(weights))[:, None]
         shifted = X - X[:1]  # makes a constant column exactly zero, and so leaves it free
         variance = jnp.sum(share * (shifted - jnp.sum(share * shifted, 0, keepdims=True)) ** 2, 0)
-        spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
-        spread = repeated(spread, coef.shape, coef.dtype, "X")
+        standard_deviation = jnp.where(
+            variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0
+        )
+        standard_deviation = repeated(standard_deviation, coef.shape, coef.dtype, "X")
     alpha = repeated(penalty.alpha, coef.shape, coef.dtype, "alpha")
     penalty = jax.tree.map(lambda a: jnp.asarray(a).astype(coef.dtype), penalty)
-    both = penalties.strengths(penalty, alpha, spread)
+    both = penalties.strengths(penalty, alpha, standard_deviation)
     l1, l2 = (nan_unless(strength >= 0, strength) for strength in both)
     smooth = None if isinstance(penalty, penalties.L1) else penalties.Ridge(flatten(l2))
     return smooth, None if isinstance(penalty, penalties.L2) else flatten(l1), (l1 == 0) & (l2 == 0)

@@ -32,14 +32,14 @@ class Jeffreys(NamedTuple):
         value = factor * linear.log_determinant(matrix)
         if order == 0:
             return Quadratic(value)
-        (rows,), parts = objective.blocks, _Parts.at(objective, coef, matrix)
+        (rows,), trace = objective.blocks, _Trace.at(objective, coef, matrix)
         weights = rows.weights[..., None, :]
-        gradient = each(factor) * rows.summed(parts.trace_slope * weights)
+        gradient = each(factor) * rows.summed(trace.slope * weights)
         if order == 1:
             return Quadratic(value, gradient)
-        changes = parts.changes(objective)
+        changes = trace.changes(objective)
         flat, turned = (a.reshape(*a.shape[:-2], -1) for a in (changes, changes.mT))
-        direct = block_gram(rows.X, parts.trace_curvature * weights[..., None, :])
+        direct = block_gram(rows.X, trace.curvature * weights[..., None, :])
         return Quadratic(value, gradient, each(each(factor)) * (direct - product(flat, turned.mT)))
 
 
@@ -47,21 +47,21 @@ def weight_slopes(objective: Objective, coef: Array) -> Array:
     """How the gradient of −½·log det(I) moves with each row's weight, as coefficients × rows."""
     (rows,), xp = objective.blocks, namespace(coef)
     matrix = restrict(expected_information(objective, coef), objective.free)
-    parts, columns = _Parts.at(objective, coef, matrix), _columns(objective)
+    trace, columns = _Trace.at(objective, coef, matrix), _columns(objective)
     W = row_information(objective.loss, rows.predictors(coef))
-    direct = (parts.trace_slope[:, None] * columns).reshape(len(coef), -1)
-    through = [_variances(columns, a @ parts.covariance) * W for a in parts.changes(objective)]
+    direct = (trace.slope[:, None] * columns).reshape(len(coef), -1)
+    through = [_variances(columns, a @ trace.covariance) * W for a in trace.changes(objective)]
     return (xp.stack(through).sum(axis=(1, 2)) - direct) / 2
 
 
-class _Parts(NamedTuple):
+class _Trace(NamedTuple):
     covariance: Array  # I⁻¹
-    slopes: Array  # of each row's W in its z
-    trace_slope: Array  # of each row's share of the trace, with I held still
-    trace_curvature: Array
+    information_slopes: Array  # of each row's W in its z
+    slope: Array  # of each row's share of the trace, with I held still
+    curvature: Array
 
     @classmethod
-    def at(cls, objective: Objective, coef: Array, matrix: Array) -> "_Parts":
+    def at(cls, objective: Objective, coef: Array, matrix: Array) -> "_Trace":
         (rows,), free = objective.blocks, objective.free
         covariance = namespace(coef).where(
             free[..., None] & free[..., None, :], linear.inverse(matrix), 0
@@ -72,9 +72,13 @@ class _Parts(NamedTuple):
 
     def changes(self, objective: Objective) -> Array:
         """I⁻¹·∂I/∂b for each coefficient."""
-        (rows,), columns, xp = objective.blocks, _columns(objective), namespace(self.slopes)
+        (rows,), columns, xp = (
+            objective.blocks,
+            _columns(objective),
+            namespace(self.information_slopes),
+        )
         weighted = columns * rows.weights[..., None, :]
-        W = self.slopes[..., :, None, :, :, :] * weighted[..., None, :, None, None, :]
+        W = self.information_slopes[..., :, None, :, :, :] * weighted[..., None, :, None, None, :]
         W = W.reshape(*W.shape[:-5], -1, *W.shape[-3:])
         if columns.ndim == 3:  # a batch of X lines up with the first axis only
             changes = xp.stack([block_gram(rows.X, w) for w in W.swapaxes(0, 1)], axis=1)

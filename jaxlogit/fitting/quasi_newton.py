@@ -61,7 +61,12 @@ class QuasiNewton:
 
         # Each refit computes the Hessian of a sample of rows, and borrows that of the others from
         # the full data. Rows are picked by leverage, so that about 12 stand for every direction.
-        self.sampled, self.sample_X, self.sample, self.borrowed = None, rows.X, self.rough, 0.0
+        self.sampled, self.sample_X, self.sample, self.borrowed_hessian = (
+            None,
+            rows.X,
+            self.rough,
+            0.0,
+        )
         if (count := max(256, 12 * len(theta))) < n:
             leverage = rows.weights * lengths * np.abs(curvatures).sum(axis=(0, 1))
             running = np.cumsum(np.minimum(1, count * leverage / leverage.sum()))
@@ -70,7 +75,7 @@ class QuasiNewton:
             sample = Rows(self.sample_X, *(a[..., picked] for a in rows[1:]))
             self.sample = TiledRows(loss, sample, np.float32, devices)
             own = (curvatures * rows.weights / problem.total)[..., picked]
-            self.borrowed = hessian - self._hessian_of_sample(own, theta)
+            self.borrowed_hessian = hessian - self._hessian_of_sample(own, theta)
 
     def __call__(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ for each row of weights, and whether it is proven to be the minimum."""
@@ -97,7 +102,7 @@ class QuasiNewton:
         """BFGS, and the share by which a borrowed Hessian may be wrong."""
         size, count, slack = len(self.theta), len(weights), 0.0
         ends, left, u = np.empty((size, count)), np.arange(count), np.zeros((size, count))
-        gradient = self._from_sums(self._first_sums(weights), u, totals)
+        gradient = self._gradient_from_sums(self._sums_at_estimate(weights), u, totals)
         # The inverse Hessian is I + Σ (step·halfᵀ + half·stepᵀ), which is never multiplied out.
         steps, halves = np.empty((2, ROUGH_STEPS, size, count))
         scaled, step = gradient, -gradient  # the inverse times the gradient, and the step taken
@@ -130,7 +135,8 @@ class QuasiNewton:
             # Members leave once that frees a tile, or a good part of the work on the host.
             if (
                 going.mean() < 0.5
-                or (going.sum() - 1) // self.rough.count < (len(going) - 1) // self.rough.count
+                or (going.sum() - 1) // self.rough.n_resamples
+                < (len(going) - 1) // self.rough.n_resamples
             ):
                 left, weights, totals = left[going], weights[going], totals[going]
                 tiles = self.rough.cut(weights)
@@ -153,7 +159,7 @@ class QuasiNewton:
             tiles = self.sample.cut(weights if self.sampled is None else weights[:, self.sampled])
         curvatures = self.sample.curvatures(self._shifts(u), tiles)
         seen = self._hessian_of_sample(curvatures, self.theta + (self.axes @ u).T, totals)
-        factor = linear.cholesky(restrict(seen + self.borrowed, free))
+        factor = linear.cholesky(restrict(seen + self.borrowed_hessian, free))
         slope = gradient.T @ self.inverse_axes / self.precision
         step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
         if self.sampled is None:  # then this is the true step, unless the Hessian is singular
@@ -177,14 +183,16 @@ class QuasiNewton:
         return self.model.layout.by_predictor(u.T @ self.axes.T)
 
     def _gradient(self, rows: TiledRows, u: np.ndarray, tiles: Any, totals: np.ndarray) -> Any:
-        return self._from_sums(rows.gradients(self._shifts(u), tiles), u, totals)
+        return self._gradient_from_sums(rows.gradients(self._shifts(u), tiles), u, totals)
 
-    def _first_sums(self, weights: np.ndarray) -> np.ndarray:
+    def _sums_at_estimate(self, weights: np.ndarray) -> np.ndarray:
         step = max(2**17 // len(weights), 256)  # rows, whose weights then stay in the cache
         parts = (slice(start, start + step) for start in range(0, len(self.scores), step))
         return sum(weights[:, rows].astype(np.float32) @ self.scores[rows] for rows in parts)  # pyright: ignore
 
-    def _from_sums(self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    def _gradient_from_sums(
+        self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray
+    ) -> np.ndarray:
         scaled, penalty = self.precision * self.axes.T, self.objective.penalty
         gradient = scaled @ sums.reshape(len(sums), -1).T / totals
         if penalty is not None:

@@ -36,30 +36,30 @@ class TiledRows:
 
     def __init__(self, loss: Loss, rows: Rows, dtype: Any, devices: Sequence[Any] | None) -> None:
         assert isinstance(rows.X, Dense)
-        (p, self.n), K = rows.X.columns.shape, len(rows.offset)
+        (p, self.n_rows), K = rows.X.columns.shape, len(rows.offset)
         self.loss, self.rows, self.dtype, self.devices = loss, rows, dtype, devices
-        self.count, self.length = tile_shape(self.n, K, len(devices or ()))
+        self.n_resamples, self.length = tile_shape(self.n_rows, K, len(devices or ()))
         self.width = 16 if p <= 16 else 32 if p <= 32 else -(-p // 64) * 64
         parts = (rows.X.columns.T, self.width), (np.concatenate([rows.offset, rows.y]).T, None)
         X, at = (
             self._cut(values, self.length, width or values.shape[1], dtype)
             for values, width in parts
         )
-        self.tiles = list(zip(X, at.mT.copy(), strict=True))
+        self.row_tiles = list(zip(X, at.mT.copy(), strict=True))
         if devices:
-            self.tiles = shard(self.tiles, devices, None)
+            self.row_tiles = shard(self.row_tiles, devices, None)
 
     def cut(self, weights: np.ndarray) -> Any:
         """Resamples × rows, as tiles. They serve for as long as the batch keeps its members.
 
         A few stragglers would leave a tile all but empty, so they stay as they are.
         """
-        if len(weights) * self.n <= self.count * self.length * len(self.tiles) / 10:
+        if len(weights) * self.n_rows <= self.n_resamples * self.length * len(self.row_tiles) / 10:
             return weights
         dtype = np.uint8 if weights.dtype == np.uint8 else self.dtype
-        starts = range(0, self.n, self.length)
+        starts = range(0, self.n_rows, self.length)
         columns = [
-            self._cut(weights[:, i : i + self.length], self.count, self.length, dtype)
+            self._cut(weights[:, i : i + self.length], self.n_resamples, self.length, dtype)
             for i in starts
         ]
         tiles = [list(group) for group in zip(*columns, strict=True)]
@@ -80,11 +80,11 @@ class TiledRows:
         if isinstance(weights, np.ndarray):
             return self._by_row(shifts).hessian * weights[:, None, None]
         K = shifts.shape[1]
-        whole = np.empty((len(shifts), K, K, self.n))
+        whole = np.empty((len(shifts), K, K, self.n_rows))
         for i, group in enumerate(self._map(resample_irls_weights, shifts, weights)):
             for j, tile in enumerate(group):
-                part = whole[i * self.count :, ..., j * self.length :][
-                    : self.count, ..., : self.length
+                part = whole[i * self.n_resamples :, ..., j * self.length :][
+                    : self.n_resamples, ..., : self.length
                 ]
                 part[:] = tile[: len(part), ..., : part.shape[-1]]
         return whole
@@ -94,12 +94,12 @@ class TiledRows:
         return row_derivatives(self.loss, z, self.rows.y)
 
     def _map(self, function: Callable, shifts: np.ndarray, weights: list[list[Any]]) -> Any:
-        key = (self.count, self.length, self.width, self.dtype, weights[0][0].dtype)
+        key = (self.n_resamples, self.length, self.width, self.dtype, weights[0][0].dtype)
         kernel = compiled(function, self.loss, (*key, shifts.shape[1]))
-        groups = list(self._cut(shifts, self.count, self.width, self.dtype))
+        groups = list(self._cut(shifts, self.n_resamples, self.width, self.dtype))
         groups = shard(groups, self.devices, 0) if self.devices else groups
         results = [
-            [kernel(group, *rows, w) for rows, w in zip(self.tiles, own, strict=True)]
+            [kernel(group, *rows, w) for rows, w in zip(self.row_tiles, own, strict=True)]
             for group, own in zip(groups, weights, strict=True)
         ]
         return fetch(results) if self.devices else [list(map(np.asarray, own)) for own in results]

@@ -62,7 +62,7 @@ def direction(lasso: Lasso, hessian: Hessian) -> tuple[Array, Array]:
     def attempt(last: _Attempt, hessian: Hessian, lasso: Lasso) -> _Attempt:
         (coef, gradient, l1, free, scale), damping = lasso, last.damping
         distance = _distance(hessian.diagonal(), lasso)
-        extra = _lift(hessian, lasso, distance) + each(damping) * scale**2
+        extra = _extra_curvature(hessian, lasso, distance) + each(damping) * scale**2
         step, finished = _search(hessian.plus_diagonal(extra), lasso, distance)
         promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
         failed = ~(promised < np.finfo(coef.dtype).eps)
@@ -85,7 +85,7 @@ def _is_flat(diagonal: Array, scale: Array) -> Array:
     return abs(diagonal) / scale**2 <= 4 * np.finfo(diagonal.dtype).tiny ** 0.5
 
 
-def _lift(hessian: Hessian, lasso: Lasso, distance: Array) -> Array:
+def _extra_curvature(hessian: Hessian, lasso: Lasso, distance: Array) -> Array:
     """More curvature for penalised coefficients, which leaves the optimum where it is.
 
     L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
@@ -131,11 +131,11 @@ def _search(hessian: Hessian, lasso: Lasso, distance: Array) -> tuple[Array, Arr
 def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: Array) -> _Search:
     (point, slope, support, is_bold, _, rounds), xp = search, namespace(search.point)
     l1 = lasso.l1
-    pull = steepest(point, slope, l1)
-    signs = xp.sign(xp.where(point == 0, -pull, point))
+    subgradient = steepest(point, slope, l1)
+    signs = xp.sign(xp.where(point == 0, -subgradient, point))
     leaving = xp.where(support | ~lasso.free, 0, -point)
     is_pruned = (leaving != 0).any(axis=-1)
-    rest = pull if xp is np and not is_pruned.any() else pull + hessian.times(leaving)
+    rest = subgradient if xp is np and not is_pruned.any() else subgradient + hessian.times(leaving)
     solution, is_definite = hessian.solve(rest, support, lasso.scale)
     direction = leaving - xp.where(each(is_definite), solution, np.nan)
     closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
@@ -147,7 +147,7 @@ def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: A
     dropped = reaches_zero <= length
     move = xp.where(dropped, -point, length * direction)
     mapped = hessian.times(move)
-    change, is_minimum = dot(move, pull + mapped / 2), first > 1
+    change, is_minimum = dot(move, subgradient + mapped / 2), first > 1
     is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
     point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
 
@@ -157,7 +157,9 @@ def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: A
     violation = abs(steepest(point, slope, l1)) * units
     residual, inside = _length(violation), _length(xp.where(support, violation, 0))
     # Clipping cost little, and there is more to gain outside the support than within it.
-    is_near = (change < 0.45 * dot(direction, pull)) & ~is_pruned & (residual**2 > 2 * inside**2)
+    is_near = (
+        (change < 0.45 * dot(direction, subgradient)) & ~is_pruned & (residual**2 > 2 * inside**2)
+    )
     support = choose(is_minimum | is_near, _admit(support, violation), support)
     return _Search(
         point, slope, support, choose(is_minimum, ~is_uphill, is_bold), residual, rounds + 1

@@ -14,7 +14,7 @@ from jaxlogit.core.losses import Loss
 from jaxlogit.runtime.threads import in_threads
 from jaxlogit.runtime.tiles import by_row
 
-_WHOLE_UP_TO = 8  # predictors. A wider unit's Hessian is found only along the coefficients
+_NARROW_UP_TO = 8  # predictors. A wider unit's Hessian is found only along the coefficients
 
 
 class SimilarUnits(NamedTuple):
@@ -31,7 +31,7 @@ class SimilarUnits(NamedTuple):
         """In pieces that stay in the cache. Wide units are slow, so a few pieces fill the cores."""
         K, P, n = self.jacobian.shape
         size = max(2**18 // (K * P), 64)
-        size = min(size, max(2**13 // (K * P), -(-n // 4))) if K > _WHOLE_UP_TO else size
+        size = min(size, max(2**13 // (K * P), -(-n // 4))) if K > _NARROW_UP_TO else size
         pieces = (slice(start, start + size) for start in range(0, len(self.units), size))
         return [
             SimilarUnits(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces
@@ -41,11 +41,13 @@ class SimilarUnits(NamedTuple):
         """Of each unit in z. A wide unit's Hessian comes multiplied by `jacobian`."""
         z = (coef[..., self.places] @ self.jacobian).swapaxes(0, -2) + self.offset
         K, P, n = self.jacobian.shape
-        if K <= _WHOLE_UP_TO:
+        if K <= _NARROW_UP_TO:
             return row_derivatives(self.loss, z, self.y, max(order, 2))
         count = P if order == 2 else 1
         directions = self.jacobian[:, :count].reshape(K, -1)
-        found = by_row(_along, self.loss, np.tile(z, count), np.tile(self.y, count), directions)
+        found = by_row(
+            _derivatives_along, self.loss, np.tile(z, count), np.tile(self.y, count), directions
+        )
         return Quadratic(
             found[0][..., :n], found[1][..., :n], found[2].reshape(*z.shape[:-1], -1, n)
         )
@@ -67,7 +69,7 @@ class SimilarUnits(NamedTuple):
 
     def _hessian(self, weights: np.ndarray) -> np.ndarray:
         K, P, n = self.jacobian.shape
-        if K > _WHOLE_UP_TO:
+        if K > _NARROW_UP_TO:
             return (self.jacobian @ weights.mT).sum(axis=-3)
         if weights.ndim == 3 or len(weights) < P or P * P * n > 2**22:
             return (self.jacobian @ np.einsum("...kln,lpn->...kpn", weights, self.jacobian).mT).sum(
@@ -88,7 +90,7 @@ class UnitDesigns(NamedTuple):
     @property
     def numbers_held(self) -> int:
         sizes = (run.jacobian.shape for run in self.runs)
-        return 8 * max((n * K * (K if K <= _WHOLE_UP_TO else P) for K, P, n in sizes), default=1)
+        return 8 * max((n * K * (K if K <= _NARROW_UP_TO else P) for K, P, n in sizes), default=1)
 
     def select(self, members: Array) -> "UnitDesigns":
         return self._replace(weights=select_if_batched(self.weights, members, 1))
@@ -97,7 +99,7 @@ class UnitDesigns(NamedTuple):
         shares = self.weights / each(total)
         shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
         sums = [np.zeros(shape) for shape in shapes[: order + 1]]
-        is_wide = any(len(run.jacobian) > _WHOLE_UP_TO for run in self.runs)
+        is_wide = any(len(run.jacobian) > _NARROW_UP_TO for run in self.runs)
         each_run = in_threads if is_wide or self.weights.shape[-1] > 2000 * len(self.runs) else map
         if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):  # as refits start
             coef = coef[0]
@@ -120,10 +122,10 @@ class UnitDesigns(NamedTuple):
             if order < 2:
                 continue
             K, P, _ = run.jacobian.shape
-            if min(_WHOLE_UP_TO, P) >= K:
+            if min(_NARROW_UP_TO, P) >= K:
                 roots = np.einsum("rkn,kpn->rpn", curvature_roots(weights), run.jacobian)
             else:
-                if K <= _WHOLE_UP_TO:
+                if K <= _NARROW_UP_TO:
                     weights = np.einsum("kln,lpn->kpn", weights, run.jacobian)
                 roots = curvature_roots(np.einsum("kpn,kqn->pqn", run.jacobian, weights))[-K:]
             factors[: len(roots), :, run.units] = own @ roots
@@ -136,6 +138,6 @@ def curvature_roots(matrices: np.ndarray) -> np.ndarray:
     return (axes * np.sqrt(np.maximum(sizes, 0))[:, None, :]).T
 
 
-def _along(loss: Loss, z: Array, y: Array, direction: Array) -> tuple:
+def _derivatives_along(loss: Loss, z: Array, y: Array, direction: Array) -> tuple:
     here, change = jax.jvp(lambda z: jax.value_and_grad(loss)(z, y), (z,), (direction,))
     return *here, change[1]

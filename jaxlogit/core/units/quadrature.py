@@ -25,8 +25,8 @@ from jaxlogit.core.units.designs import curvature_roots
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import by_row
 
-_ENTRIES = 1 << 17  # rows × nodes at a time
-_DIFFERENCE = 1e-5
+_ENTRIES_AT_ONCE = 1 << 17  # rows × nodes at a time
+_DIFFERENCE_STEP = 1e-5
 
 
 class Groups(NamedTuple):
@@ -79,7 +79,7 @@ class AdaptiveQuadrature(NamedTuple):
     ) -> "AdaptiveQuadrature":
         """`columns` holds X, Z, y and the offset. A row whose `group` is negative is left out."""
         rows = np.argsort(group, kind="stable")[np.count_nonzero(group < 0) :]
-        size = max(_ENTRIES // len(_rule(rule[0], len(columns[1]))[1]), 1)
+        size = max(_ENTRIES_AT_ONCE // len(_gauss_hermite(rule[0], len(columns[1]))[1]), 1)
         cuts = np.unique(np.searchsorted(group[rows], group[rows[size::size]]))
         parts = (Groups.of(*columns, group, some) for some in np.split(rows, cuts[cuts > 0]))
         return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, *rule)
@@ -111,25 +111,27 @@ class AdaptiveQuadrature(NamedTuple):
             found += [np.einsum("gb,gbi->bi", weights, at.gradients())] if order else []
             return found + ([at.hessian(weights)] if order == 2 and self.is_exact else [])
 
-        count = len(_rule(self.nodes, self.parts[0].Z.shape[1])[1])
-        runs = batches(len(points), max(len(part.y) for part in self.parts) * count, _ENTRIES)
+        count = len(_gauss_hermite(self.nodes, self.parts[0].Z.shape[1])[1])
+        runs = batches(
+            len(points), max(len(part.y) for part in self.parts) * count, _ENTRIES_AT_ONCE
+        )
         found = list(in_threads(lambda job: of_part(*job), itertools.product(self.parts, runs)))
         sums = [
             np.concatenate([sum(job[k] for job in found[i :: len(runs)]) for i in range(len(runs))])
             for k in range(len(found[0]))
         ]
         if by_differences:
-            sums.append(self._differences(points, total))
+            sums.append(self._hessian_by_differences(points, total))
         return Quadratic(*(sums if coef.ndim == 2 else (part[0] for part in sums)))
 
-    def _differences(self, points: np.ndarray, total: Array) -> np.ndarray:
+    def _hessian_by_differences(self, points: np.ndarray, total: Array) -> np.ndarray:
         """With few nodes, their own movement is a large part of the Hessian."""
         count, size = points.shape
-        around = points[:, None] + _DIFFERENCE * np.vstack([np.eye(size), -np.eye(size)])
+        around = points[:, None] + _DIFFERENCE_STEP * np.vstack([np.eye(size), -np.eye(size)])
         members = np.repeat(np.arange(count), 2 * size)
         total = select_if_batched(total, members, 0)
         slopes = self.select(members).expand(None, around.reshape(-1, size), total, 1).gradient
-        ahead, behind = slopes.reshape(count, 2, size, size).swapaxes(0, 1) / (4 * _DIFFERENCE)
+        ahead, behind = slopes.reshape(count, 2, size, size).swapaxes(0, 1) / (4 * _DIFFERENCE_STEP)
         return ahead - behind + (ahead - behind).mT
 
     def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
@@ -173,7 +175,7 @@ class _Posterior:
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
         self.m, self.C = self._modes(4e-3 if whole.is_exact and whole.nodes > 1 else 1e-6)
 
-        self.t, log_weights = _rule(whole.nodes, q)  # with a row of ones first
+        self.t, log_weights = _gauss_hermite(whole.nodes, q)  # with a row of ones first
         self.frame = np.concatenate([self.m[..., None], self.C], axis=-1)
         self.u = _times(self.frame, self.t)
         lines = np.einsum("nbc,nbcd->nbd", self.loadings, self.frame[part.group])
@@ -182,17 +184,17 @@ class _Posterior:
         losses, residuals, self.curvatures = self._derivatives(_times(lines, self.t))
         heights = log_weights - part.total(losses) - np.einsum("gbck,gbck->gbk", self.u, self.u) / 2
         top = heights.max(axis=-1, keepdims=True)
-        self.chances = np.exp(heights - top)
-        mass = self.chances.sum(axis=-1, keepdims=True)
-        self.chances /= mass
+        self.probabilities = np.exp(heights - top)
+        mass = self.probabilities.sum(axis=-1, keepdims=True)
+        self.probabilities /= mass
         self.losses = -(top + np.log(mass))[..., 0] - np.log(linear.diagonal(self.C)).sum(axis=-1)
 
         sums = part.column_sums @ residuals.reshape(len(residuals), -1)
-        sums = np.moveaxis(sums.reshape(p + q, *self.chances.shape), 0, 2)
-        self.along_Z, (a, c) = sums[:, :, p:], self.triangle
-        by_L = self.along_Z[:, :, a] * self.u[:, :, c]
+        sums = np.moveaxis(sums.reshape(p + q, *self.probabilities.shape), 0, 2)
+        self.Z_residuals, (a, c) = sums[:, :, p:], self.triangle
+        by_L = self.Z_residuals[:, :, a] * self.u[:, :, c]
         self.scores = np.concatenate([sums[:, :, :p], by_L], axis=2)  # at each node
-        self.mean_scores = np.vecdot(self.scores, self.chances[:, :, None])
+        self.mean_scores = np.vecdot(self.scores, self.probabilities[:, :, None])
 
     def _derivatives(self, z: np.ndarray) -> list[np.ndarray]:
         y = np.repeat(self.part.y, z.size // len(z))
@@ -225,15 +227,15 @@ class _Posterior:
     def gradients(self) -> np.ndarray:
         """Exact for this many nodes: the mean score, and what the nodes' movement adds."""
         part, loadings, C, (a, c) = self.part, self.loadings, self.C, self.triangle
-        slopes = np.einsum("bac,gbak->gbck", self.L, self.along_Z) + self.u
-        by_frame = _times(slopes * self.chances[:, :, None], self.t.T)
+        slopes = np.einsum("bac,gbak->gbck", self.L, self.Z_residuals) + self.u
+        by_frame = _times(slopes * self.probabilities[:, :, None], self.t.T)
         q = C.shape[-1]
         half = (np.eye(q) - np.einsum("gbca,gbcd->gbad", C, by_frame[..., 1:])) / 2
         half = np.triu(half) + np.triu(half, 1).mT
         by_curvature = np.einsum("gbac,gbcd,gbed->gbae", C, half, C)
         pulled = _apply(by_curvature[part.group], loadings)
         y = np.repeat(part.y, len(self.L))[None]
-        (bends,) = by_row(_third, self.loss, self.at_modes.reshape(1, -1), y)
+        (bends,) = by_row(_third_derivative, self.loss, self.at_modes.reshape(1, -1), y)
         by_z = self.repeats * bends.reshape(self.fixed.shape) * np.sum(pulled * loadings, axis=-1)
         by_mode = by_frame[..., 0] + part.total(by_z[..., None] * loadings)
         response = _apply(C, _apply(C.mT, by_mode))[part.group]
@@ -250,7 +252,7 @@ class _Posterior:
         """
         part, t, (a, c) = self.part, self.t, self.triangle
         powers = (t[:, None] * t).reshape(-1, t.shape[1]).T
-        moments = _times(self.chances[part.group] * self.curvatures, powers)
+        moments = _times(self.probabilities[part.group] * self.curvatures, powers)
         moments = moments.transpose(1, 2, 0).reshape(-1, len(t), len(t), len(moments)).copy()
         # A row's ∂z/∂coefficient at a node is `moves` times that node's t. Here the rows are last.
         moves = np.zeros((len(moments), self.scores.shape[2], *moments.shape[2:]))
@@ -259,7 +261,7 @@ class _Posterior:
             part.Z.T[a, None] * self.frame[:, :, c].transpose(1, 2, 3, 0)[..., part.group]
         )
         centred = self.scores - self.mean_scores[..., None]
-        variances = (centred * self.chances[:, :, None]) @ centred.mT
+        variances = (centred * self.probabilities[:, :, None]) @ centred.mT
         if weights is None:
             mapped = np.einsum("bidn,bden->bien", moves, moments)
             return part.total(np.einsum("bidn,bjdn->nbij", mapped, moves)) - variances
@@ -271,7 +273,7 @@ class _Posterior:
 
 
 @functools.lru_cache(32)
-def _rule(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
+def _gauss_hermite(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
     """Gauss and Hermite's nodes under a row of ones, and log weights over the normal density."""
     points, weights = roots_hermitenorm(nodes)
     points, weights = points[weights > 0], weights[weights > 0]
@@ -295,5 +297,5 @@ def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.einsum("...ac,...c->...a", matrices, vectors)
 
 
-def _third(loss: Loss, z: Array, y: Array) -> tuple:
+def _third_derivative(loss: Loss, z: Array, y: Array) -> tuple:
     return (jax.jacfwd(jax.hessian(loss))(z, y),)
