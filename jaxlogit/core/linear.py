@@ -1,10 +1,11 @@
 """Cholesky factors, and what follows from them, for one matrix or a batch, in NumPy or JAX.
 
-LAPACK takes one matrix at a time, so a batch of small ones is eliminated with array operations
-along the batch. Under `vmap` that is also safer: on a CPU, jaxlib 0.10 spreads a batch of LAPACK
-calls over its thread pool and waits for them, so two batches at once can deadlock.
+Under `vmap` on a CPU, jaxlib 0.10 spreads a batch of LAPACK calls over its thread pool and waits
+for them, so two batches at once can deadlock. A traced batch therefore never reaches LAPACK whole:
+small matrices are eliminated with array operations, and large ones go one at a time.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,10 @@ def cholesky(matrix: Array) -> Array:
     if not isinstance(matrix, np.ndarray):
         return _traced_cholesky(matrix)
     if matrix.ndim > 2:
-        return _for_batch(cholesky, _eliminate, matrix)
+        try:
+            return np.linalg.cholesky(matrix)
+        except np.linalg.LinAlgError:  # NumPy does not say which members failed
+            return np.stack([cholesky(member) for member in matrix])
     factor, failed = _lapack.dpotrf(matrix.T, True)
     return factor * np.nan if failed else factor
 
@@ -39,20 +43,42 @@ def cho_solve(factor: Array, rhs: Array) -> Array:
     """x with L·Lᵀ·x = rhs, for a vector rhs."""
     if not isinstance(factor, np.ndarray):
         return _traced_cho_solve(factor, rhs)
-    if factor.ndim > 2:
-        return _for_batch(cho_solve, _substitute, factor, rhs)
-    return _lapack.dpotrs(factor, rhs, True)[0]
+    if factor.ndim == 2:
+        return _lapack.dpotrs(factor, rhs, True)[0]
+    if _are_few(factor):
+        return np.stack([cho_solve(*member) for member in zip(factor, rhs, strict=True)])
+    # Read from its far corner, Lᵀ is lower triangular too.
+    halfway = _solve_lower(factor, rhs)
+    return _solve_lower(factor.mT[..., ::-1, ::-1], halfway[..., ::-1])[..., ::-1]
 
 
 def inverse_root(matrix: np.ndarray) -> np.ndarray:
     """The upper triangular A with A·Aᵀ the inverse of a positive definite matrix."""
-    if matrix.ndim > 2:
-        return _for_batch(inverse_root, _invert_factor, matrix)
-    return _lapack.dtrtri(cholesky(matrix), True)[0].T
+    if matrix.ndim == 2:
+        return _lapack.dtrtri(cholesky(matrix), True)[0].T
+    if _are_few(matrix):
+        return np.stack([inverse_root(member) for member in matrix])
+    return _solve_lower(cholesky(matrix)[..., None, :, :], np.eye(matrix.shape[-1]))
+
+
+def _are_few(stack: np.ndarray) -> bool:
+    """Whether a loop over the members is quicker than one over the rows of a matrix."""
+    *batch, size, _ = stack.shape
+    return 0 < math.prod(batch) < 4 * size
+
+
+def _solve_lower(factors: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+    """Forward substitution for a batch. `np.linalg.solve` takes 3 to 10 times as long."""
+    x = np.empty(np.broadcast_shapes(rhs.shape, factors.shape[:-1]), factors.dtype)
+    with np.errstate(all="ignore"):
+        for j in range(factors.shape[-1]):
+            known = np.einsum("...k,...k->...", factors[..., j, :j], x[..., :j])
+            x[..., j] = (rhs[..., j] - known) / factors[..., j, j]
+    return x
 
 
 def inverse(matrix: Array) -> Array:
-    """Of a positive definite matrix. Unlike those above, it can be differentiated."""
+    """The inverse of a positive definite matrix. JAX can differentiate it, but not `cholesky`."""
     if not isinstance(matrix, np.ndarray):
         return _smooth_inverse(matrix)
     root = inverse_root(matrix)
@@ -68,72 +94,44 @@ def _log_determinant(matrix: Array) -> Array:
     return 2 * namespace(matrix).log(diagonal(cholesky(matrix))).sum(axis=-1)
 
 
-def _for_batch(single: Callable, together: Callable, *stacks: np.ndarray) -> np.ndarray:
-    count, size = stacks[0].shape[:2]
-    if count and (size > 2 * SMALL or count < 4 * size):
-        return np.stack([single(*member) for member in zip(*stacks, strict=True)])
-    with np.errstate(all="ignore"):
-        return np.moveaxis(together(*(np.moveaxis(a, 0, -1).copy() for a in stacks)), -1, 0)
-
-
-# In the next five functions the batch is the last axis, so that each operation runs along it.
+# The next five functions are traced, with the batch last so that each operation runs along it.
 
 
 def _eliminate(matrix: Array) -> Array:
-    xp = namespace(matrix)
+    rows = jnp.arange(len(matrix), dtype=jnp.int32)[:, None]
 
-    def step(j: Array, factor: Array) -> Array:
-        column = matrix[:, j] - _combine(factor, factor[j], j)
-        places = xp.arange(len(matrix), dtype=np.int32)[:, None]
-        return _set(factor, (slice(None), j), xp.where(places >= j, column / column[j] ** 0.5, 0))
+    def fill_column(j: Array, factor: Array) -> Array:
+        column = matrix[:, j] - (factor * factor[j]).sum(axis=1)
+        return factor.at[:, j].set(jnp.where(rows >= j, column / column[j] ** 0.5, 0))
 
-    return _for_each_place(step, xp.zeros_like(matrix))
+    return _fill_in_turn(fill_column, matrix)
 
 
 def _forward(factor: Array, rhs: Array) -> Array:
-    def step(j: Array, x: Array) -> Array:
-        known = _combine(x[None], factor[j], j)[0]
-        return _set(x, j, (rhs[j] - known) / factor[j, j])
+    def fill_entry(j: Array, x: Array) -> Array:
+        return x.at[j].set((rhs[j] - (x * factor[j]).sum(axis=0)) / factor[j, j])
 
-    return _for_each_place(step, namespace(rhs).zeros_like(rhs))
+    return _fill_in_turn(fill_entry, rhs)
 
 
 def _substitute(factor: Array, rhs: Array) -> Array:
-    # Read from its far corner, Lᵀ is lower triangular too.
+    """Forward through L, then backward through Lᵀ."""
     return _forward(factor.swapaxes(0, 1)[::-1, ::-1], _forward(factor, rhs)[::-1])[::-1]
 
 
 def _invert_factor(matrix: Array) -> Array:
-    xp, factor = namespace(matrix), _eliminate(matrix)
-    identity = xp.eye(len(matrix), dtype=matrix.dtype)[:, :, None]
+    factor = _eliminate(matrix)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)[:, :, None]
 
-    def step(j: Array, root: Array) -> Array:
-        column = (identity[j] - _combine(root, factor[j], j)) / factor[j, j]
-        return _set(root, (slice(None), j), column)
+    def fill_column(j: Array, root: Array) -> Array:
+        return root.at[:, j].set((identity[j] - (root * factor[j]).sum(axis=1)) / factor[j, j])
 
-    return _for_each_place(step, xp.zeros_like(matrix))
-
-
-def _combine(columns: Array, shares: Array, count: Array) -> Array:
-    """Σ columns[:, k]·shares[k]. Past `count` the columns are still zero, which NumPy can skip."""
-    if isinstance(columns, np.ndarray):
-        return np.einsum("ikb,kb->ib", columns[:, :count], shares[:count])
-    return (columns * shares[None]).sum(axis=1)
+    return _fill_in_turn(fill_column, matrix)
 
 
-def _set(array: Array, place: Any, values: Array) -> Array:
-    if not isinstance(array, np.ndarray):
-        return array.at[place].set(values)
-    array[place] = values
-    return array
-
-
-def _for_each_place(step: Callable, state: Array) -> Array:
-    if not isinstance(state, np.ndarray):
-        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(state)), step, state)
-    for j in range(len(state)):
-        state = step(j, state)
-    return state
+def _fill_in_turn(fill: Callable, like: Array) -> Array:
+    """Start from zeros, so that a sum over all the entries counts only those filled so far."""
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(like)), fill, jnp.zeros_like(like))
 
 
 def _batched_with(together: Callable[..., Array], function: Callable[..., Array]) -> Any:

@@ -10,6 +10,11 @@ import numpy as np
 
 from jaxlogit.core.control import Array
 
+_SYMMETRIC_FROM_ENTRIES = 1 << 15  # of one X. A smaller one does not repay a call for each Gram
+_SYMMETRIC_FROM_WIDTH = 32
+_NARROW_UP_TO = 8  # columns. BLAS spends longer setting up so small a product than computing it
+_CACHED_ENTRIES = 1 << 17
+
 
 class Matrix(Protocol):
     """Dense, sparse, streamed and sharded data differ only here.
@@ -53,16 +58,18 @@ class Dense(NamedTuple):
         count = math.prod(weights.shape[:-1])
         if columns.ndim == 2 and count > max(self.width / 5, 2):
             return _grams_by_pairs(columns, weights)
-        if columns.ndim == 2 and columns.size > 1 << 15:
+        if columns.ndim == 2 and columns.size > _SYMMETRIC_FROM_ENTRIES:
             grams = [symmetric_gram(columns, w) for w in weights.reshape(count, -1)]
             return np.reshape(grams, (*weights.shape[:-1], self.width, self.width))
-        is_narrow, columns = columns.ndim == 3 and self.width <= 8, columns[..., None, :, :]
-        if is_narrow:  # BLAS spends longer setting up so small a product
-            return _grams_by_dots(columns, weights)
-        if self.width > 32 and weights.min() >= 0:
+        is_narrow_batch = columns.ndim == 3 and self.width <= _NARROW_UP_TO
+        columns = columns[..., None, :, :]
+        if self.width > _SYMMETRIC_FROM_WIDTH and weights.min() >= 0:
             scaled = columns * np.sqrt(weights)[..., None, :]
             return scaled @ scaled.mT
-        return (columns * weights[..., None, :]) @ columns.mT
+        weighted = columns * weights[..., None, :]
+        if is_narrow_batch:
+            return np.vecdot(weighted[..., None, :], columns[..., None, :, :])
+        return weighted @ columns.mT
 
 
 def product(stack: Array, matrix: Array) -> Array:
@@ -96,21 +103,16 @@ def symmetric_gram(columns: np.ndarray, weights: np.ndarray, out: Any = None) ->
 
 def _grams_by_pairs(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For many vectors of weights, it pays to multiply out each pair of columns once."""
-    (first, second, place), (p, n) = _pairs(len(columns)), columns.shape
+    p, n = columns.shape
+    first, second, place = _pairs(p)
     flat = weights.reshape(math.prod(weights.shape[:-1]), n).T
-    if len(first) * n <= 1 << 17:
+    if len(first) * n <= _CACHED_ENTRIES:
         sums = (columns[first] * columns[second]) @ flat
     else:
         columns, room = np.ascontiguousarray(columns), np.empty((p, n))
         parts = [np.multiply(columns[j:], columns[j], out=room[j:]) @ flat for j in range(p)]
         sums = np.concatenate(parts)
     return sums[place].transpose(2, 0, 1).reshape(*weights.shape[:-1], p, p)
-
-
-def _grams_by_dots(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    scaled = ((j, columns[..., j, :] * weights) for j in range(columns.shape[-2]))
-    sums = [np.vecdot(column[..., None, :], columns[..., j:, :]) for j, column in scaled]
-    return np.concatenate(sums, axis=-1)[..., _pairs(columns.shape[-2])[2]]
 
 
 @functools.lru_cache(64)

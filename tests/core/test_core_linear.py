@@ -33,6 +33,21 @@ def test_only_the_indefinite_member_of_a_batch_is_nan():
     np.testing.assert_allclose(factors[1], np.diag([2, 3]))
 
 
+@pytest.mark.parametrize("count", [3, 50])
+def test_an_indefinite_member_of_a_numpy_batch_spoils_only_itself(count):
+    rng = np.random.default_rng(count)
+    rows, rhs = rng.normal(size=(count, 40, 4)), rng.normal(size=(count, 4))
+    matrices = rows.mT @ rows
+    matrices[0, 2, 2] = -1
+    solutions = linear.cho_solve(linear.cholesky(matrices), rhs)
+    roots = linear.inverse_root(matrices)
+    assert np.isnan(solutions[0]).all()
+    assert np.isnan(roots[0].diagonal()).all()
+    np.testing.assert_allclose(np.vecdot(matrices, solutions[:, None])[1:], rhs[1:])
+    np.testing.assert_allclose((roots @ roots.mT)[1:], np.linalg.inv(matrices[1:]))
+    assert not np.tril(roots[1:], -1).any()
+
+
 def test_a_batch_of_firth_fits_makes_no_batched_lapack_call():
     """Two such calls at once can deadlock."""
     X, y = simulate(60, linear.SMALL + 1)
