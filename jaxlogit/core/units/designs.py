@@ -3,6 +3,7 @@
 As in `Rows`, autodiff is applied to one unit's loss, and the chain rule is a matrix product.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,10 @@ from jaxlogit.runtime.threads import in_threads
 from jaxlogit.runtime.tiles import by_row
 
 _NARROW_UP_TO = 8  # predictors. A wider unit's Hessian is found only along the coefficients
+_CACHED_ENTRIES = 2**18  # of a Jacobian
+_ENTRIES_WORTH_A_THREAD = 2**13  # of a wide unit's Jacobian
+_UNITS_WORTH_A_THREAD = 2000  # narrow ones
+_MOST_PAIRED_ENTRIES = 2**22  # coefficients × coefficients × units
 
 
 class SimilarUnits(NamedTuple):
@@ -27,60 +32,83 @@ class SimilarUnits(NamedTuple):
     offset: np.ndarray
     units: np.ndarray  # their positions among all the units
 
+    @property
+    def is_wide(self) -> bool:
+        return len(self.jacobian) > _NARROW_UP_TO
+
     def cut(self) -> list["SimilarUnits"]:
-        """In pieces that stay in the cache. Wide units are slow, so a few pieces fill the cores."""
+        """In pieces that stay in the cache. Wide units are slow, so four pieces share the cores."""
         K, P, n = self.jacobian.shape
-        size = max(2**18 // (K * P), 64)
-        size = min(size, max(2**13 // (K * P), -(-n // 4))) if K > _NARROW_UP_TO else size
-        pieces = (slice(start, start + size) for start in range(0, len(self.units), size))
-        return [
-            SimilarUnits(*self[:2], *(a[..., some].copy() for a in self[2:])) for some in pieces
-        ]
+        size = max(_CACHED_ENTRIES // (K * P), 64)
+        if self.is_wide:
+            size = min(size, max(_ENTRIES_WORTH_A_THREAD // (K * P), math.ceil(n / 4)))
+        return [self._only(slice(start, start + size)) for start in range(0, n, size)]
+
+    def _only(self, some: slice) -> "SimilarUnits":
+        by_unit = (self.jacobian, self.y, self.offset, self.units)
+        return SimilarUnits(self.loss, self.places, *(a[..., some].copy() for a in by_unit))
 
     def derivatives(self, coef: np.ndarray, order: int) -> Quadratic:
         """Of each unit in z. A wide unit's Hessian comes multiplied by `jacobian`."""
         z = (coef[..., self.places] @ self.jacobian).swapaxes(0, -2) + self.offset
+        if not self.is_wide:
+            return row_derivatives(self.loss, z, self.y)
+        # Each unit is repeated for every column of its Jacobian, and differentiated along that.
         K, P, n = self.jacobian.shape
-        if K <= _NARROW_UP_TO:
-            return row_derivatives(self.loss, z, self.y, max(order, 2))
-        count = P if order == 2 else 1
-        directions = self.jacobian[:, :count].reshape(K, -1)
-        found = by_row(
-            _derivatives_along, self.loss, np.tile(z, count), np.tile(self.y, count), directions
+        copies = P if order == 2 else 1
+        directions = self.jacobian[:, :copies].reshape(K, -1)
+        losses, residuals, curvatures = by_row(
+            _derivatives_along, self.loss, np.tile(z, copies), np.tile(self.y, copies), directions
         )
         return Quadratic(
-            found[0][..., :n], found[1][..., :n], found[2].reshape(*z.shape[:-1], -1, n)
+            losses[..., :n], residuals[..., :n], curvatures.reshape(*z.shape[:-1], -1, n)
         )
 
     def expand(self, coef: np.ndarray, shares: np.ndarray, order: int) -> Quadratic:
+        """These units' part of the mean loss, with derivatives in the coefficients at `places`."""
         shares = shares.take(self.units, axis=-1)
-        parts = self.derivatives(coef, order)[: order + 1]
-        shaped = (shares, shares[..., None, :], shares[..., None, None, :])
-        parts = [part * share for part, share in zip(parts, shaped, strict=False)]
-        value = parts[0].sum(axis=-1)
-        if not np.isfinite(sum(part.sum() for part in parts)):  # a unit of no weight may be so
-            parts = [np.where(w > 0, part, 0) for part, w in zip(parts, shaped, strict=False)]
-            value = parts[0].sum(axis=-1)
-        if order == 0:
-            return Quadratic(value)
-        gradient = (parts[1].swapaxes(0, -2) @ self.jacobian.mT if shares.ndim + coef.ndim > 2
-                    else np.vecdot(parts[1][:, None], self.jacobian)).sum(axis=0)  # fmt: skip
-        return Quadratic(value, gradient, self._hessian(parts[2]) if order == 2 else None)
+        losses, residuals, curvatures = self.derivatives(coef, order)
+        return Quadratic(
+            _weighted(losses, shares).sum(axis=-1),
+            self._gradient(_weighted(residuals, shares[..., None, :])) if order >= 1 else None,
+            self._hessian(_weighted(curvatures, shares[..., None, None, :]))
+            if order == 2
+            else None,
+        )
 
-    def _hessian(self, weights: np.ndarray) -> np.ndarray:
+    def _gradient(self, residuals: np.ndarray) -> np.ndarray:
+        """Σ Jᵀr over the units."""
+        if residuals.ndim == 2:
+            return np.vecdot(residuals[:, None], self.jacobian).sum(axis=0)
+        return (residuals.swapaxes(0, 1) @ self.jacobian.mT).sum(axis=0)
+
+    def _hessian(self, curvatures: np.ndarray) -> np.ndarray:
+        """Σ JᵀWJ over the units."""
         K, P, n = self.jacobian.shape
-        if K > _NARROW_UP_TO:
-            return (self.jacobian @ weights.mT).sum(axis=-3)
-        if weights.ndim == 3 or len(weights) < P or P * P * n > 2**22:
-            return (self.jacobian @ np.einsum("...kln,lpn->...kpn", weights, self.jacobian).mT).sum(
-                -3
-            )
-        half = np.zeros((len(weights), P * P))  # for a large batch, multiply out the pairs once
+        is_large_batch = curvatures.ndim == 4 and len(curvatures) >= P
+        if self.is_wide or not is_large_batch or P * P * n > _MOST_PAIRED_ENTRIES:
+            return (self.jacobian @ self._times_jacobian(curvatures).mT).sum(axis=-3)
+        # For a large batch, it pays to multiply out each pair of the Jacobian's entries once.
+        half = np.zeros((len(curvatures), P * P))
         for k, m in zip(*np.triu_indices(K), strict=True):
             pairs = (self.jacobian[k, :, None] * self.jacobian[m]).reshape(P * P, n)
-            half += weights[:, k, m] @ pairs.T / (1 + (k == m))
+            half += curvatures[:, k, m] @ pairs.T / (1 + (k == m))
         half = half.reshape(-1, P, P)
         return half + half.mT
+
+    def information_roots(self, curvatures: np.ndarray) -> np.ndarray:
+        """R with RᵀR = JᵀWJ for each unit, from the smaller of W and that product."""
+        K, P, _ = self.jacobian.shape
+        if K <= P and not self.is_wide:
+            return np.einsum("rkn,kpn->rpn", curvature_roots(curvatures), self.jacobian)
+        hessians = np.einsum("kpn,kqn->pqn", self.jacobian, self._times_jacobian(curvatures))
+        return curvature_roots(hessians)[-K:]
+
+    def _times_jacobian(self, curvatures: np.ndarray) -> np.ndarray:
+        """W·J for each unit, which a wide unit's curvatures are already."""
+        if self.is_wide:
+            return curvatures
+        return np.einsum("...kln,lpn->...kpn", curvatures, self.jacobian)
 
 
 class UnitDesigns(NamedTuple):
@@ -97,39 +125,47 @@ class UnitDesigns(NamedTuple):
 
     def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
         shares = self.weights / each(total)
-        shapes = (coef.shape[:-1], coef.shape, coef.shape + coef.shape[-1:])
-        sums = [np.zeros(shape) for shape in shapes[: order + 1]]
-        is_wide = any(len(run.jacobian) > _NARROW_UP_TO for run in self.runs)
-        each_run = in_threads if is_wide or self.weights.shape[-1] > 2000 * len(self.runs) else map
-        if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):  # as refits start
-            coef = coef[0]
-        found = each_run(lambda run: run.expand(coef, shares, order), self.runs)
-        for run, parts in zip(self.runs, found, strict=True):
-            for k, whole in enumerate(sums):
-                whole[(..., *(run.places[:, None], run.places)[2 - k :])] += parts[k]
-        return Quadratic(sums[0][()], *sums[1:])
+        sums = zeros_to_order(coef, order)
+        if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):
+            coef = coef[0]  # Refits start at one point, so they share each unit's derivatives.
+        is_long = self.weights.shape[-1] > _UNITS_WORTH_A_THREAD * len(self.runs)
+        over_runs = in_threads if is_long or any(run.is_wide for run in self.runs) else map
+        found = over_runs(lambda run: run.expand(coef, shares, order), self.runs)
+        for run, terms in zip(self.runs, found, strict=True):
+            places = Quadratic(
+                ..., np.s_[..., run.places], np.s_[..., run.places[:, None], run.places]
+            )
+            for running, place, term in zip(sums, places, terms, strict=False):
+                running[place] += term
+        value, *derivatives = sums
+        return Quadratic(value[()], *derivatives)
 
     def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
         """The information is always the observed one."""
         order = 1 if information is None else 2
-        n, k = len(self.weights), len(axes)
-        rank = max(min(run.jacobian.shape[:2]) for run in self.runs) * (order == 2)
-        scores, factors = np.zeros((k, n)), np.zeros((rank, k, n))
+        rank = max(min(len(run.jacobian), len(run.places)) for run in self.runs)
+        scores = np.zeros((len(axes), len(self.weights)))
+        roots = np.zeros((rank if order == 2 else 0, *scores.shape))
         for run in self.runs:
-            _, residuals, weights = run.derivatives(coef, order)
-            own = axes[:, run.places]
-            scores[:, run.units] = own @ np.einsum("kn,kpn->pn", residuals, run.jacobian)
-            if order < 2:
-                continue
-            K, P, _ = run.jacobian.shape
-            if min(_NARROW_UP_TO, P) >= K:
-                roots = np.einsum("rkn,kpn->rpn", curvature_roots(weights), run.jacobian)
-            else:
-                if K <= _NARROW_UP_TO:
-                    weights = np.einsum("kln,lpn->kpn", weights, run.jacobian)
-                roots = curvature_roots(np.einsum("kpn,kqn->pqn", run.jacobian, weights))[-K:]
-            factors[: len(roots), :, run.units] = own @ roots
-        return scores, factors
+            _, residuals, curvatures = run.derivatives(coef, order)
+            own_axes = axes[:, run.places]
+            scores[:, run.units] = own_axes @ np.einsum("kn,kpn->pn", residuals, run.jacobian)
+            if order == 2:
+                own_roots = run.information_roots(curvatures)
+                roots[: len(own_roots), :, run.units] = own_axes @ own_roots
+        return scores, roots
+
+
+def zeros_to_order(coef: np.ndarray, order: int) -> list[np.ndarray]:
+    """Room to add up a value and its first `order` derivatives at `coef`."""
+    *batch, size = coef.shape
+    return [np.zeros(batch + [size] * k) for k in range(order + 1)]
+
+
+def _weighted(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """A unit of no weight adds nothing, even where its loss is not finite."""
+    weighted = values * shares
+    return weighted if np.isfinite(weighted.sum()) else np.where(shares > 0, weighted, 0)
 
 
 def curvature_roots(matrices: np.ndarray) -> np.ndarray:
@@ -139,5 +175,6 @@ def curvature_roots(matrices: np.ndarray) -> np.ndarray:
 
 
 def _derivatives_along(loss: Loss, z: Array, y: Array, direction: Array) -> tuple:
-    here, change = jax.jvp(lambda z: jax.value_and_grad(loss)(z, y), (z,), (direction,))
-    return *here, change[1]
+    """One unit's loss, its gradient, and its Hessian times `direction`."""
+    here, (_, change) = jax.jvp(lambda z: jax.value_and_grad(loss)(z, y), (z,), (direction,))
+    return *here, change

@@ -1,7 +1,7 @@
 """Groups of rows that share normal random effects, which quadrature integrates out.
 
 A row has z = x·b + Z·L·u, where u is its group's standard normal vector. The coefficients are b
-and then the lower triangle of L. Each group's nodes sit around the mode of its u, spread by the
+and then the lower triangle of L. Each group's nodes sit around the mode of its u, scaled by the
 curvature there, so one node is Laplace's approximation. Autodiff gives the derivatives of one
 row's loss, and docs/methods.md derives how they pass through the nodes.
 
@@ -19,14 +19,18 @@ from scipy.special import roots_hermitenorm
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import Quadratic, row_derivatives
-from jaxlogit.core.control import Array, each, select_if_batched
+from jaxlogit.core.control import Array, each, select, select_if_batched
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.units.designs import curvature_roots
+from jaxlogit.core.matrix import product
+from jaxlogit.core.units.designs import curvature_roots, zeros_to_order
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import by_row
 
-_ENTRIES_AT_ONCE = 1 << 17  # rows × nodes at a time
+_ENTRIES_AT_ONCE = 1 << 17  # rows × members × nodes
+_SPARSE_SUMS_FROM = 4096  # entries. Fewer do not repay SciPy's overhead
 _DIFFERENCE_STEP = 1e-5
+_NODES_FOR_INFORMATION = 7  # with fewer, the Hessian at nodes held still is too rough
+_MAX_MODE_STEPS = 100
 
 
 class Groups(NamedTuple):
@@ -37,25 +41,27 @@ class Groups(NamedTuple):
     y: np.ndarray
     offset: np.ndarray
     group: np.ndarray  # of each row, from zero
-    rows: np.ndarray  # their positions among all the rows
-    units: slice  # likewise for the groups
-    sums: Any  # the matrix that adds up each group's rows
-    column_sums: Any  # and that does so for each column of X and Z
+    rows: np.ndarray  # the positions of these rows among all the rows
+    units: slice  # the positions of these groups among all the groups
+    sums: Any  # the sparse matrix that adds up each group's rows
+    column_sums: Any  # `sums` weighted by each column of X and Z in turn, one under another
 
     @classmethod
     def of(cls, X: Any, Z: Any, y: Any, offset: Any, group: Any, rows: np.ndarray) -> "Groups":
-        X, Z, local = X[:, rows].T.copy(), Z[:, rows].T.copy(), group[rows] - group[rows[0]]
-        n, count, columns = len(rows), local[-1] + 1, np.hstack([X, Z])
-        starts = np.searchsorted(local, np.arange(count + 1))
+        X, Z = X[:, rows].T.copy(), Z[:, rows].T.copy()
+        units = slice(group[rows[0]], group[rows[-1]] + 1)
+        group = group[rows] - units.start
+        columns = np.hstack([X, Z])
+        n, width = columns.shape
+        starts = np.searchsorted(group, np.arange(group[-1] + 2))
         sums = csr_array((np.ones(n), np.arange(n), starts))
-        width = columns.shape[1]
         edges = np.append(np.add.outer(n * np.arange(width), starts[:-1]), n * width)
         column_sums = csr_array((columns.T.ravel(), np.tile(np.arange(n), width), edges))
-        units = slice(group[rows[0]], group[rows[-1]] + 1)
-        return cls(X, Z, y[rows], offset[rows], local, rows, units, sums, column_sums)
+        return cls(X, Z, y[rows], offset[rows], group, rows, units, sums, column_sums)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        if values.size < 4096:
+        """The sum over each group's rows."""
+        if values.size < _SPARSE_SUMS_FROM:
             return np.add.reduceat(values, self.sums.indptr[:-1])
         return (self.sums @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
@@ -70,206 +76,266 @@ class AdaptiveQuadrature(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        columns: tuple[Any, Any, Any, Any],
-        group: np.ndarray,
-        repeats: np.ndarray,
-        loss: Loss,
-        *rule: Any,
+        cls, columns: tuple, group: Array, repeats: Array, loss: Loss, nodes: int, is_exact: bool
     ) -> "AdaptiveQuadrature":
         """`columns` holds X, Z, y and the offset. A row whose `group` is negative is left out."""
+        X, Z, y, offset = columns
         rows = np.argsort(group, kind="stable")[np.count_nonzero(group < 0) :]
-        size = max(_ENTRIES_AT_ONCE // len(_gauss_hermite(rule[0], len(columns[1]))[1]), 1)
+        size = max(_ENTRIES_AT_ONCE // _n_nodes(nodes, len(Z)), 1)
         cuts = np.unique(np.searchsorted(group[rows], group[rows[size::size]]))
-        parts = (Groups.of(*columns, group, some) for some in np.split(rows, cuts[cuts > 0]))
-        return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, *rule)
+        parts = (Groups.of(X, Z, y, offset, group, some) for some in np.split(rows, cuts[cuts > 0]))
+        return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, nodes, is_exact)
 
     @property
     def numbers_held(self) -> int:
         return 8 * (len(self.weights) + self.repeats.shape[-1])
 
     def select(self, members: Array) -> "AdaptiveQuadrature":
-        weights, repeats = (select_if_batched(a, members, 1) for a in self[1:3])
-        return self._replace(weights=weights, repeats=repeats)
+        weights = select_if_batched(self.weights, members, 1)
+        return self._replace(weights=weights, repeats=select_if_batched(self.repeats, members, 1))
 
     def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
-        points, by_differences = np.atleast_2d(coef), order == 2 and not self.is_exact
-        shares = np.broadcast_to(self.weights / each(total), (len(points), self.weights.shape[-1]))
+        if coef.ndim == 1:
+            return select(self.expand(loss, coef[None], total, order), 0)
+        if order == 2 and not self.is_exact:
+            hessian = self._hessian_by_differences(coef, total)
+            return self.expand(loss, coef, total, 1)._replace(hessian=hessian)
+        shares = np.broadcast_to(self.weights / each(total), (len(coef), self.weights.shape[-1]))
+        if order == 2 and len(coef) > 2 and self.repeats.ndim == 1 and np.all(coef == coef[0]):
+            return self._expand_at_one_point(coef[0], shares)
 
-        is_shared = len(points) > 2 and self.repeats.ndim == 1 and np.all(points == points[0])
-        if is_shared and self.is_exact and order == 2:  # as refits start
-            found = [_Posterior(self, part, points[:1]) for part in self.parts]
-            by_group = zip(
-                *((at.losses, at.gradients(), at.hessian(None)) for at in found), strict=True
-            )
-            return Quadratic(*(np.tensordot(shares, np.concatenate(a)[:, 0], 1) for a in by_group))
+        def expand_part(job: tuple[Groups, slice]) -> list[np.ndarray]:
+            part, members = job
+            posterior = _Posterior(self.select(members), part, coef[members])
+            return posterior.weighted_sums(shares[members, part.units].T, order)
 
-        def of_part(part: Groups, some: slice) -> list[np.ndarray]:
-            at = _Posterior(self.select(some), part, points[some])
-            weights = shares[some, part.units].T
-            found = [np.sum(weights * at.losses, axis=0)]
-            found += [np.einsum("gb,gbi->bi", weights, at.gradients())] if order else []
-            return found + ([at.hessian(weights)] if order == 2 and self.is_exact else [])
-
-        count = len(_gauss_hermite(self.nodes, self.parts[0].Z.shape[1])[1])
-        runs = batches(
-            len(points), max(len(part.y) for part in self.parts) * count, _ENTRIES_AT_ONCE
+        n_rows = max(len(part.y) for part in self.parts)
+        entries_each = n_rows * _n_nodes(self.nodes, self.parts[0].Z.shape[1])
+        jobs = list(
+            itertools.product(self.parts, batches(len(coef), entries_each, _ENTRIES_AT_ONCE))
         )
-        found = list(in_threads(lambda job: of_part(*job), itertools.product(self.parts, runs)))
-        sums = [
-            np.concatenate([sum(job[k] for job in found[i :: len(runs)]) for i in range(len(runs))])
-            for k in range(len(found[0]))
-        ]
-        if by_differences:
-            sums.append(self._hessian_by_differences(points, total))
-        return Quadratic(*(sums if coef.ndim == 2 else (part[0] for part in sums)))
+        sums = zeros_to_order(coef, order)
+        for (_, members), terms in zip(jobs, in_threads(expand_part, jobs), strict=True):
+            for running, term in zip(sums, terms, strict=True):
+                running[members] += term
+        return Quadratic(*sums)
 
-    def _hessian_by_differences(self, points: np.ndarray, total: Array) -> np.ndarray:
-        """With few nodes, their own movement is a large part of the Hessian."""
-        count, size = points.shape
-        around = points[:, None] + _DIFFERENCE_STEP * np.vstack([np.eye(size), -np.eye(size)])
-        members = np.repeat(np.arange(count), 2 * size)
+    def _expand_at_one_point(self, coef: np.ndarray, shares: np.ndarray) -> Quadratic:
+        """Refits start at one point and differ only in their shares, so one integral serves all."""
+        posteriors = [_Posterior(self, part, coef[None]) for part in self.parts]
+        by_part = [(at.losses, at.gradients(), at.hessians()) for at in posteriors]
+        by_group = (np.concatenate(terms)[:, 0] for terms in zip(*by_part, strict=True))
+        return Quadratic(*(np.tensordot(shares, terms, 1) for terms in by_group))
+
+    def _hessian_by_differences(self, coef: np.ndarray, total: Array) -> np.ndarray:
+        """Central differences of the gradient. With few nodes, their movement must be counted."""
+        n_members, size = coef.shape
+        around = coef[:, None] + _DIFFERENCE_STEP * np.vstack([np.eye(size), -np.eye(size)])
+        members = np.repeat(np.arange(n_members), 2 * size)
         total = select_if_batched(total, members, 0)
         slopes = self.select(members).expand(None, around.reshape(-1, size), total, 1).gradient
-        ahead, behind = slopes.reshape(count, 2, size, size).swapaxes(0, 1) / (4 * _DIFFERENCE_STEP)
-        return ahead - behind + (ahead - behind).mT
+        ahead, behind = slopes.reshape(n_members, 2, size, size).swapaxes(0, 1)
+        hessian = (ahead - behind) / (2 * _DIFFERENCE_STEP)
+        return (hessian + hessian.mT) / 2
 
     def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
         """The information is always the observed one."""
-        scores, roots, fine = [], [], self._replace(nodes=max(self.nodes, 7))
+        refined = self._replace(nodes=max(self.nodes, _NODES_FOR_INFORMATION))
+        scores, roots = [], []
         for part in self.parts:
-            at = _Posterior(self, part, coef[None])
-            scores.append(at.gradients()[:, 0].T)
+            posterior = _Posterior(self, part, coef[None])
+            scores.append(posterior.gradients()[:, 0].T)
             if information is not None:
-                at = at if fine.nodes == self.nodes else _Posterior(fine, part, coef[None])
-                roots.append(curvature_roots(at.hessian(None)[:, 0].T))
+                if refined.nodes > self.nodes:
+                    posterior = _Posterior(refined, part, coef[None])
+                roots.append(curvature_roots(posterior.hessians()[:, 0].T))
         return axes @ np.hstack(scores), axes @ np.concatenate(roots, -1) if roots else None
 
     def within_information(self, coef: np.ndarray) -> np.ndarray:
         """About b, from comparisons within groups alone: as if each had free effects."""
         information = 0
         for part in self.parts:
-            W, X, Z = _Posterior(self._replace(nodes=1), part, coef[None]).weights, part.X, part.Z
-            cross, own = (part.total((W * Z)[:, :, None] * a[:, None]) for a in (X, Z))
-            own += 1e-12 * np.eye(Z.shape[1]) * (1e-99 + own.max(axis=(1, 2), keepdims=True))
-            explained = np.einsum("gai,gaj->ij", cross, np.linalg.solve(own, cross))
-            information += X.T @ (W * X) - explained
+            X, Z = part.X, part.Z
+            W = _Posterior(self._replace(nodes=1), part, coef[None]).at_modes.hessian
+            ZWX, ZWZ = (part.total((W * Z)[:, :, None] * a[:, None]) for a in (X, Z))
+            # A group may have too few rows to determine all its effects.
+            ZWZ += 1e-12 * np.eye(Z.shape[1]) * (1e-99 + ZWZ.max(axis=(1, 2), keepdims=True))
+            information += X.T @ (W * X) - np.einsum("gai,gaj->ij", ZWX, np.linalg.solve(ZWZ, ZWX))
         return np.asarray(information)
 
     def effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mode of each group's L·u, and a root of its covariance there."""
-        found = [_Posterior(self._replace(nodes=1), part, coef[None]) for part in self.parts]
-        modes, roots = (np.concatenate([getattr(at, a)[:, 0] for at in found]) for a in "mC")
-        return modes @ found[0].L[0].T, found[0].L[0] @ roots
+        posteriors = [_Posterior(self._replace(nodes=1), part, coef[None]) for part in self.parts]
+        L = posteriors[0].L[0]
+        modes = np.concatenate([posterior.m[:, 0] for posterior in posteriors])
+        return modes @ L.T, L @ np.concatenate([posterior.C[:, 0] for posterior in posteriors])
 
 
 class _Posterior:
-    """Each group's distribution of u, on its nodes u = m + C·t."""
+    """Each group's distribution of u given its rows, on the nodes u = m + C·t.
 
-    def __init__(self, whole: AdaptiveQuadrature, part: Groups, points: np.ndarray) -> None:
-        (p, q), self.part, self.loss = (part.X.shape[1], part.Z.shape[1]), part, whole.loss
-        self.triangle, self.L = np.tril_indices(q), np.zeros((len(points), q, q))
-        self.L[:, *self.triangle] = points[:, p:]
+    Its negative log density is h(u) = Σ loss + |u|²/2. That has the mode m and there the curvature
+    M, whose inverse is C·Cᵀ. In subscripts, n is a row, g a group, b a member and k a node.
+    """
+
+    def __init__(self, whole: AdaptiveQuadrature, part: Groups, coef: np.ndarray) -> None:
+        p, q = part.X.shape[1], part.Z.shape[1]
+        self.part, self.loss = part, whole.loss
         self.repeats = np.atleast_2d(whole.repeats[..., part.rows]).T
-        self.fixed = part.X @ points[:, :p].T + part.offset[:, None]
+        self.L_rows, self.L_columns = np.tril_indices(q)
+        self.L = np.zeros((len(coef), q, q))
+        self.L[:, self.L_rows, self.L_columns] = coef[:, p:]
+        self.fixed = part.X @ coef[:, :p].T + part.offset[:, None]  # z at u = 0
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
-        self.m, self.C = self._modes(4e-3 if whole.is_exact and whole.nodes > 1 else 1e-6)
+        # Many nodes give the same integral wherever they are centred, so a rough mode will do.
+        tolerance = 4e-3 if whole.is_exact and whole.nodes > 1 else 1e-6
+        self.m, self.C, self.at_modes = self._modes(tolerance)
 
-        self.t, log_weights = _gauss_hermite(whole.nodes, q)  # with a row of ones first
-        self.frame = np.concatenate([self.m[..., None], self.C], axis=-1)
-        self.u = _times(self.frame, self.t)
-        lines = np.einsum("nbc,nbcd->nbd", self.loadings, self.frame[part.group])
-        lines[..., 0] += self.fixed
-        self.at_modes = lines[..., 0]
-        losses, residuals, self.curvatures = self._derivatives(_times(lines, self.t))
-        heights = log_weights - part.total(losses) - np.einsum("gbck,gbck->gbk", self.u, self.u) / 2
-        top = heights.max(axis=-1, keepdims=True)
-        self.probabilities = np.exp(heights - top)
+        # Both u and z are linear in (1, t), so each is one product for all the nodes.
+        self.t, log_weights = _gauss_hermite(whole.nodes, q)
+        self.u_on_t = np.concatenate([self.m[..., None], self.C], axis=-1)
+        self.u = product(self.u_on_t, self.t)
+        z_on_t = np.einsum("nbc,nbcd->nbd", self.loadings, self.u_on_t[part.group])
+        z_on_t[..., 0] += self.fixed
+        self.z_at_modes = z_on_t[..., 0]
+        losses, residuals, self.curvatures = self._derivatives(product(z_on_t, self.t))
+
+        # A group's loss is −log(det C · Σ weight·exp(−h)). The largest term is taken out first.
+        logs = log_weights - part.total(losses) - np.einsum("gbck,gbck->gbk", self.u, self.u) / 2
+        largest = logs.max(axis=-1, keepdims=True)
+        self.probabilities = np.exp(logs - largest)
         mass = self.probabilities.sum(axis=-1, keepdims=True)
         self.probabilities /= mass
-        self.losses = -(top + np.log(mass))[..., 0] - np.log(linear.diagonal(self.C)).sum(axis=-1)
+        self.losses = -(largest + np.log(mass))[..., 0] - np.log(linear.diagonal(self.C)).sum(-1)
 
+        # The score at a node is Xᵀr for b, and the lower triangle of Zᵀr·uᵀ for L.
         sums = part.column_sums @ residuals.reshape(len(residuals), -1)
-        sums = np.moveaxis(sums.reshape(p + q, *self.probabilities.shape), 0, 2)
-        self.Z_residuals, (a, c) = sums[:, :, p:], self.triangle
-        by_L = self.Z_residuals[:, :, a] * self.u[:, :, c]
-        self.scores = np.concatenate([sums[:, :, :p], by_L], axis=2)  # at each node
+        sums = np.moveaxis(sums.reshape(p + q, *logs.shape), 0, 2)
+        self.Z_residuals = sums[:, :, p:]
+        scores_of_L = self.Z_residuals[:, :, self.L_rows] * self.u[:, :, self.L_columns]
+        self.scores = np.concatenate([sums[:, :, :p], scores_of_L], axis=2)
         self.mean_scores = np.vecdot(self.scores, self.probabilities[:, :, None])
 
-    def _derivatives(self, z: np.ndarray) -> list[np.ndarray]:
+    def _derivatives(self, z: np.ndarray) -> Quadratic:
+        """Each row's loss, residual and IRLS weight, times its repeats. All are shaped like z."""
         y = np.repeat(self.part.y, z.size // len(z))
         found = [a.reshape(z.shape) for a in row_derivatives(self.loss, z.reshape(1, -1), y[None])]
         if np.all(self.repeats == 1):
-            return found
-        return [a * (self.repeats if z.ndim == 2 else self.repeats[..., None]) for a in found]
+            return Quadratic(*found)
+        repeats = self.repeats if z.ndim == 2 else self.repeats[..., None]
+        return Quadratic(*(a * repeats for a in found))
 
-    def _modes(self, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-        """Newton's method for every group at once. C·Cᵀ is the inverse curvature at the end."""
+    def _modes(self, tolerance: float) -> tuple[np.ndarray, np.ndarray, Quadratic]:
+        """m, C and the rows' derivatives there, by Newton's method for every group at once."""
         part, loadings, q = self.part, self.loadings, self.L.shape[-1]
-        m = np.zeros((part.sums.shape[0], len(self.L), q))
-        step, least, C = m, np.inf, m[..., None]
-        pairs = loadings[..., None] * loadings[..., None, :]
-        for _ in range(100):
+        outer_products = loadings[..., None] * loadings[..., None, :]
+        m = step = np.zeros((part.sums.shape[0], len(self.L), q))
+        least = np.inf
+        n_steps = 0
+        while True:
             trial = m + step
             z = self.fixed + np.einsum("nbc,nbc->nb", loadings, trial[part.group])
-            losses, self.residuals, self.weights = self._derivatives(z)
-            curvature = part.total(self.weights[..., None, None] * pairs) + np.eye(q)
-            C = _inverse_roots(curvature)
-            if not np.any(np.abs(step) > tolerance) and least is not np.inf:
-                return trial, C
-            value = part.total(losses) + np.einsum("gbc,gbc->gb", trial, trial) / 2
-            slope = part.total(self.residuals[..., None] * loadings) + trial
-            better = value <= least * (1 + 1e-12)
-            least, m = np.where(better, value, least), np.where(better[..., None], trial, m)
-            step = np.where(better[..., None], -_apply(C, _apply(C.mT, slope)), step / 2)
-        return m * np.nan, C
+            rows = self._derivatives(z)
+            M = part.total(rows.hessian[..., None, None] * outer_products) + np.eye(q)
+            C = M**-0.5 if q == 1 else linear.inverse_root(M)
+            if n_steps and not np.any(np.abs(step) > tolerance):
+                return trial, C, rows
+            if n_steps == _MAX_MODE_STEPS:
+                return m * np.nan, C, rows
+            h = part.total(rows.value) + np.einsum("gbc,gbc->gb", trial, trial) / 2
+            slope = part.total(rows.gradient[..., None] * loadings) + trial
+            is_better = h <= least * (1 + 1e-12)
+            least = np.where(is_better, h, least)
+            m = np.where(is_better[..., None], trial, m)
+            step = np.where(is_better[..., None], -_apply(C, _apply(C.mT, slope)), step / 2)
+            n_steps += 1
+
+    def weighted_sums(self, weights: np.ndarray, order: int) -> list[np.ndarray]:
+        """The loss and its first `order` derivatives, summed over the groups for each member."""
+        sums = [np.sum(weights * self.losses, axis=0)]
+        if order >= 1:
+            sums.append(np.einsum("gb,gbi->bi", weights, self.gradients()))
+        if order == 2:
+            sums.append(self._summed_hessian(weights))
+        return sums
 
     def gradients(self) -> np.ndarray:
-        """Exact for this many nodes: the mean score, and what the nodes' movement adds."""
-        part, loadings, C, (a, c) = self.part, self.loadings, self.C, self.triangle
-        slopes = np.einsum("bac,gbak->gbck", self.L, self.Z_residuals) + self.u
-        by_frame = _times(slopes * self.probabilities[:, :, None], self.t.T)
-        q = C.shape[-1]
-        half = (np.eye(q) - np.einsum("gbca,gbcd->gbad", C, by_frame[..., 1:])) / 2
-        half = np.triu(half) + np.triu(half, 1).mT
-        by_curvature = np.einsum("gbac,gbcd,gbed->gbae", C, half, C)
-        pulled = _apply(by_curvature[part.group], loadings)
-        y = np.repeat(part.y, len(self.L))[None]
-        (bends,) = by_row(_third_derivative, self.loss, self.at_modes.reshape(1, -1), y)
-        by_z = self.repeats * bends.reshape(self.fixed.shape) * np.sum(pulled * loadings, axis=-1)
-        by_mode = by_frame[..., 0] + part.total(by_z[..., None] * loadings)
-        response = _apply(C, _apply(C.mT, by_mode))[part.group]
-        by_z -= self.weights * np.sum(loadings * response, axis=-1)
-        by_loading = by_z[..., None] * self.m[part.group] - self.residuals[..., None] * response
-        by_loading += 2 * self.weights[..., None] * pulled
-        by_rows = [by_z[..., None] * part.X[:, None], part.Z[:, None, a] * by_loading[..., c]]
-        return self.mean_scores + part.total(np.concatenate(by_rows, axis=-1))
+        """Each group's, exact for this many nodes: the mean score, and what their movement adds.
 
-    def hessian(self, weights: np.ndarray | None) -> np.ndarray:
-        """The mean Hessian less the variance of the score (Louis, 1982).
-
-        It is summed over the groups under `weights`, or else given for each.
+        Here `by_x` is the derivative of the group's loss with respect to x, through the nodes.
         """
-        part, t, (a, c) = self.part, self.t, self.triangle
-        powers = (t[:, None] * t).reshape(-1, t.shape[1]).T
-        moments = _times(self.probabilities[part.group] * self.curvatures, powers)
-        moments = moments.transpose(1, 2, 0).reshape(-1, len(t), len(t), len(moments)).copy()
-        # A row's ∂z/∂coefficient at a node is `moves` times that node's t. Here the rows are last.
-        moves = np.zeros((len(moments), self.scores.shape[2], *moments.shape[2:]))
-        moves[:, : -len(a), 0] = part.X.T
-        moves[:, -len(a) :] = (
-            part.Z.T[a, None] * self.frame[:, :, c].transpose(1, 2, 3, 0)[..., part.group]
-        )
+        part, loadings, C = self.part, self.loadings, self.C
+        _, residuals, weights = self.at_modes
+        by_m, by_M = self._slopes_in_mode_and_curvature()
+
+        # M = I + Σ weight·loadings·loadingsᵀ, where a row's weight depends on its z at the mode.
+        by_M_loadings = _apply(by_M[part.group], loadings)
+        y = np.repeat(part.y, len(self.L))[None]
+        (third,) = by_row(_third_derivative, self.loss, self.z_at_modes.reshape(1, -1), y)
+        by_z = self.repeats * third.reshape(weights.shape) * np.sum(by_M_loadings * loadings, -1)
+        by_loadings = 2 * weights[..., None] * by_M_loadings
+
+        # The slope of h, Σ residual·loadings + m, stays zero. So m moves by −M⁻¹ times its change.
+        by_m = by_m + part.total(by_z[..., None] * loadings)
+        by_slope = -_apply(C, _apply(C.mT, by_m))[part.group]
+        by_z += weights * np.sum(loadings * by_slope, axis=-1)
+        by_loadings += residuals[..., None] * by_slope
+
+        # Finally z = X·b + loadings·m, and loadings = Z·L.
+        by_loadings += by_z[..., None] * self.m[part.group]
+        by_b = by_z[..., None] * part.X[:, None]
+        by_L = part.Z[:, None, self.L_rows] * by_loadings[..., self.L_columns]
+        return self.mean_scores + part.total(np.concatenate([by_b, by_L], axis=-1))
+
+    def _slopes_in_mode_and_curvature(self) -> tuple[np.ndarray, np.ndarray]:
+        """The derivatives of each group's loss with respect to the m and M that place its nodes."""
+        C = self.C
+        slopes_of_h = np.einsum("bac,gbak->gbck", self.L, self.Z_residuals) + self.u
+        by_u_on_t = product(slopes_of_h * self.probabilities[:, :, None], self.t.T)
+        by_m, by_C = by_u_on_t[..., 0], by_u_on_t[..., 1:]
+        # This differentiates a Cholesky factor. The identity comes from the loss's −log det C.
+        S = (np.eye(C.shape[-1]) - np.einsum("gbca,gbcd->gbad", C, by_C)) / 2
+        S = np.triu(S) + np.triu(S, 1).mT
+        return by_m, np.einsum("gbac,gbcd,gbed->gbae", C, S, C)
+
+    def hessians(self) -> np.ndarray:
+        """Each group's, with nodes held still: the mean Hessian less the score's variance.
+
+        That is the identity of Louis (1982).
+        """
+        jacobian = self._jacobian_on_t()
+        weighted = np.einsum("bidn,bden->bien", jacobian, self._curvature_moments())
+        means = self.part.total(np.einsum("bidn,bjdn->nbij", weighted, jacobian))
+        return means - self._score_variances()
+
+    def _summed_hessian(self, weights: np.ndarray) -> np.ndarray:
+        """The weighted sum of `hessians`, as one product that forms no matrix for each row."""
+        jacobian = self._jacobian_on_t()
+        moments = self._curvature_moments() * weights.T[:, None, None, self.part.group].copy()
+        weighted = np.einsum("bidn,bden->bien", jacobian, moments)
+        flat = (len(self.L), self.scores.shape[2], -1)
+        mean = weighted.reshape(flat) @ jacobian.reshape(flat).mT
+        return mean - np.einsum("gb,gbij->bij", weights, self._score_variances())
+
+    def _jacobian_on_t(self) -> np.ndarray:
+        """J with ∂z/∂coefficient = J·(1, t), as members × coefficients × (1, t) × rows."""
+        part, p = self.part, self.part.X.shape[1]
+        jacobian = np.zeros((len(self.L), self.scores.shape[2], len(self.t), len(part.y)))
+        jacobian[:, :p, 0] = part.X.T
+        u_on_t = np.moveaxis(self.u_on_t[:, :, self.L_columns], 0, -1)
+        jacobian[:, p:] = part.Z.T[self.L_rows, None] * u_on_t[..., part.group]
+        return jacobian
+
+    def _curvature_moments(self) -> np.ndarray:
+        """The posterior mean of each row's IRLS weight times (1, t)·(1, t)ᵀ. The rows are last."""
+        size = len(self.t)
+        outer_products = (self.t[:, None] * self.t).reshape(size**2, -1).T
+        moments = product(self.probabilities[self.part.group] * self.curvatures, outer_products)
+        return np.moveaxis(moments, 0, -1).reshape(len(self.L), size, size, -1).copy()
+
+    def _score_variances(self) -> np.ndarray:
         centred = self.scores - self.mean_scores[..., None]
-        variances = (centred * self.probabilities[:, :, None]) @ centred.mT
-        if weights is None:
-            mapped = np.einsum("bidn,bden->bien", moves, moments)
-            return part.total(np.einsum("bidn,bjdn->nbij", mapped, moves)) - variances
-        mapped = np.einsum(
-            "bidn,bden->bien", moves, moments * weights.T[:, None, None, part.group].copy()
-        )
-        left, right = (x.reshape(*x.shape[:2], -1) for x in (mapped, moves))
-        return left @ right.mT - np.einsum("gb,gbij->bij", weights, variances)
+        return (centred * self.probabilities[:, :, None]) @ centred.mT
 
 
 @functools.lru_cache(32)
@@ -282,15 +348,10 @@ def _gauss_hermite(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
     return np.vstack([np.ones(grid.shape[1]), points[grid]]), logs[grid].sum(axis=0)
 
 
-def _inverse_roots(matrices: np.ndarray) -> np.ndarray:
-    q = matrices.shape[-1]
-    if q == 1:
-        return matrices**-0.5
-    return linear.inverse_root(matrices.reshape(-1, q, q)).reshape(matrices.shape)
-
-
-def _times(stack: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    return (stack.reshape(-1, len(matrix)) @ matrix).reshape(*stack.shape[:-1], -1)
+def _n_nodes(nodes: int, q: int) -> int:
+    """For q effects together. Nodes whose weight underflows are left out."""
+    _, log_weights = _gauss_hermite(nodes, q)
+    return len(log_weights)
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
