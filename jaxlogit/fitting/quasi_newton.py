@@ -7,22 +7,32 @@ docs/methods.md derives the bounds. Here the batch is the last axis of u.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import row_derivatives
-from jaxlogit.core.control import each
 from jaxlogit.core.matrix import Dense, block_gram
 from jaxlogit.core.solvers.hessians import restrict
-from jaxlogit.core.units.rows import Rows
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.rank import triangle
 from jaxlogit.fitting.reweighting import TiledRows
 
 TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
 ROUGH_STEPS = 10  # a separated refit never arrives
+_EXACT_STEPS = 4
+_SAMPLED_PER_COEFFICIENT = 12  # rows
+_LEAST_SAMPLED = 256
+_CACHED_WEIGHTS = 2**17
+
+
+class _Sample(NamedTuple):
+    """Each refit computes the Hessian of these rows, and borrows the rest from the full data."""
+
+    positions: np.ndarray | None  # None if they are all the rows
+    tiled: TiledRows
+    borrowed_hessian: Any
 
 
 class QuasiNewton:
@@ -39,111 +49,104 @@ class QuasiNewton:
     ) -> None:
         """`variances` says how much each row's weight varies between refits."""
         model, free, n = problem.model, problem.free, problem.n_rows
-        columns = problem.scaling.columns(problem.block.X, np.empty((n, model.width)).T)
-        rows, loss = model.family.rows(Dense(columns), problem.block), model.family.loss
-        rows = rows._replace(offset=rows.predictors(theta))
-        _, residuals, curvatures = row_derivatives(loss, rows.offset, rows.y)
-        self.rough, self.exact = (TiledRows(loss, rows, t, devices) for t in (np.float32, float))
+        self.layout, self.objective = model.layout, problem.objective
+        self.theta, self.hessian = theta, hessian
 
-        axes = linear.inverse_root(restrict(hessian, free)) * free
-        by_column = triangle([axes.T.reshape(-1, model.width)], model.width)
-        whitened = columns.T.astype(np.float32) @ by_column.T.astype(np.float32)
-        lengths = np.einsum("ij,ij->i", whitened, whitened).astype(float)  # over u, squared
-        noise = (variances * lengths) @ np.mean(residuals**2, axis=0)
-        self.precision = free.sum() * problem.total**2 / noise  # makes a unit one standard error
-        self.axes = axes / self.precision**0.5
-        self.inverse_axes = self.precision * self.axes.T @ hessian
-        self.widest_move = (lengths.max() / self.precision) ** 0.5  # of any z, for a unit of u
-        self.model, self.theta, self.hessian = model, theta, hessian
-        self.objective = problem.objective
+        columns = problem.scaling.columns(problem.block.X, np.empty((n, model.width)).T)
+        rows = model.family.rows(Dense(columns), problem.block)
+        rows = rows._replace(offset=rows.predictors(theta))
+        self.rough = TiledRows(model.family.loss, rows, np.float32, devices)
+        self.exact = TiledRows(model.family.loss, rows, float, devices)
+        _, residuals, curvatures = row_derivatives(model.family.loss, rows.offset, rows.y)
         # At u = 0 every refit has the same residuals, so its gradient is one plain product.
         self.scores = (residuals[:, None] * columns).reshape(-1, n).T.astype(np.float32, "C")
 
-        # Each refit computes the Hessian of a sample of rows, and borrows that of the others from
-        # the full data. Rows are picked by leverage, so that about 12 stand for every direction.
-        self.sampled, self.sample_X, self.sample, self.borrowed_hessian = (
-            None,
-            rows.X,
-            self.rough,
-            0.0,
-        )
-        if (count := max(256, 12 * len(theta))) < n:
-            leverage = rows.weights * lengths * np.abs(curvatures).sum(axis=(0, 1))
-            running = np.cumsum(np.minimum(1, count * leverage / leverage.sum()))
-            self.sampled = picked = np.unique(np.searchsorted(running, np.arange(0.5, running[-1])))
-            self.sample_X = Dense(columns[:, picked])
-            sample = Rows(self.sample_X, *(a[..., picked] for a in rows[1:]))
-            self.sample = TiledRows(loss, sample, np.float32, devices)
-            own = (curvatures * rows.weights / problem.total)[..., picked]
-            self.borrowed_hessian = hessian - self._hessian_of_sample(own, theta)
+        # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient
+        # does. They are then scaled to make that variance 1, on average over the axes.
+        axes = linear.inverse_root(restrict(hessian, free)) * free
+        squared_lengths = _squared_lengths(columns, axes)
+        variance_of_sum = (variances * squared_lengths) @ np.mean(residuals**2, axis=0)
+        self.precision = free.sum() * problem.total**2 / variance_of_sum
+        self.axes = axes / self.precision**0.5
+        self.inverse_axes = self.precision * self.axes.T @ hessian
+        self.widest_move = (squared_lengths.max() / self.precision) ** 0.5  # of z, for a unit of u
+
+        leverages = rows.weights * squared_lengths * np.abs(curvatures).sum(axis=(0, 1))
+        self.sample = self._sample(leverages, curvatures * rows.weights / problem.total)
+
+    def _sample(self, leverages: np.ndarray, curvatures: np.ndarray) -> _Sample:
+        """A systematic sample in proportion to leverage, which has rows for every direction."""
+        size = max(_LEAST_SAMPLED, _SAMPLED_PER_COEFFICIENT * len(self.theta))
+        if size >= len(leverages):
+            return _Sample(None, self.rough, 0.0)
+        expected = np.cumsum(np.minimum(1, size * leverages / leverages.sum()))
+        picked = np.unique(np.searchsorted(expected, np.arange(0.5, expected[-1])))
+        tiled = self.rough.only(picked)
+        own = self._plus_penalty(block_gram(tiled.rows.X, curvatures[..., picked]), self.theta)
+        return _Sample(picked, tiled, self.hessian - own)
 
     def __call__(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ for each row of weights, and whether it is proven to be the minimum."""
-        totals = weights.sum(axis=1, dtype=np.uint32 if weights.dtype == np.uint8 else float) * 1.0
+        are_counts = weights.dtype == np.uint8  # whose tiles serve in either precision
+        totals = weights.sum(axis=1, dtype=np.uint32 if are_counts else float) * 1.0
         tiles = self.rough.cut(weights)
+        proven = np.zeros(len(weights), bool)
+        left = np.arange(len(weights))
         with np.errstate(all="ignore"):
             u, slack = self._descend(weights, tiles, totals)
-            proven, left = np.zeros(len(weights), bool), np.arange(len(weights))
-            for _ in range(4):
-                if weights.dtype != np.uint8 or len(left) < len(proven):
+            for _ in range(_EXACT_STEPS):
+                if not are_counts or len(left) < len(proven):
                     tiles = self.exact.cut(weights)
                 step, is_finite = self._correct(u[:, left], weights, tiles, totals)
                 u[:, left] += step
-                near = self._error_after(_length(step), slack) <= TOLERANCE
-                proven[left], again = is_finite & near, is_finite & ~near
+                is_near = self._error_after(_length(step), slack) <= TOLERANCE
+                proven[left] = is_finite & is_near
+                again = is_finite & ~is_near
                 if not again.any():
                     break
                 left, weights, totals = left[again], weights[again], totals[again]
-        return self.theta + (self.axes @ u).T, proven
+        return self._theta_at(u), proven
 
     def _descend(
         self, weights: np.ndarray, tiles: Any, totals: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """BFGS, and the share by which a borrowed Hessian may be wrong."""
-        size, count, slack = len(self.theta), len(weights), 0.0
-        ends, left, u = np.empty((size, count)), np.arange(count), np.zeros((size, count))
+        """BFGS: where each refit ends, and the share by which a borrowed Hessian may be wrong."""
+        u = np.zeros((len(self.theta), len(weights)))
+        ends = np.empty_like(u)
+        left = np.arange(len(weights))
+        inverse = _InverseHessians(*u.shape)
         gradient = self._gradient_from_sums(self._sums_at_estimate(weights), u, totals)
-        # The inverse Hessian is I + Σ (step·halfᵀ + half·stepᵀ), which is never multiplied out.
-        steps, halves = np.empty((2, ROUGH_STEPS, size, count))
-        scaled, step = gradient, -gradient  # the inverse times the gradient, and the step taken
+        step = full_step = -gradient
+        longest_step = 3 * len(u) ** 0.5  # with no line search to catch it, none may be long
+        slack = 0.0
         for k in range(ROUGH_STEPS):
-            u, before, earlier = u + step, gradient, scaled
+            u = u + step
+            previous = gradient
             gradient = self._gradient(self.rough, u, tiles, totals)
-            scaled = gradient + _rank_two(steps[:k], halves[:k], gradient)
-            change, mapped = gradient - before, scaled - earlier
-            seen = _dot(step, change)
-            rate = np.where(seen > 1e-12, 1 / seen, 0)
-            steps[k], halves[k] = (
-                step,
-                rate * ((1 + rate * _dot(change, mapped)) * step / 2 - mapped),
-            )
-            scaled += _rank_two(steps[k : k + 1], halves[k : k + 1], gradient)
+            full_step = inverse.update(step, full_step, gradient - previous, gradient)
 
-            # With no line search to catch it, a step may not be long.
-            full, last = _length(scaled), _length(step)
-            length = np.minimum(full, 3 * size**0.5)
-            step, shrinking = scaled * -np.fmin(1, length / full), np.nan_to_num(length / last)
-            if k == 0 and self.sampled is not None:
-                # The first step took every Hessian for the identity, and shows how wrong that is.
-                worst = np.clip(shrinking.max(), 0.5 / count, 0.9)
-                slack = 3 * worst / (1 - worst)
+            full_length = _length(full_step)
+            length = np.minimum(full_length, longest_step)
+            contraction = np.nan_to_num(length / _length(step))
+            step = full_step * np.fmin(1, length / full_length)
             ends[:, left] = u + step
-            going = self._error_after(1.5 * shrinking * length, slack) > TOLERANCE
-            going &= (shrinking <= 0.9) | (k < 3)
+            if k == 0 and self.sample.positions is not None:
+                # The first step took every Hessian for the identity, and shows how wrong that is.
+                worst = np.clip(contraction.max(), 0.5 / len(left), 0.9)
+                slack = 3 * worst / (1 - worst)
+
+            # Go on while the exact step would leave too much error, and the steps still shrink.
+            going = self._error_after(1.5 * contraction * length, slack) > TOLERANCE
+            going &= (contraction <= 0.9) | (k < 3)
             if not going.any():
                 break
             # Members leave once that frees a tile, or a good part of the work on the host.
-            if (
-                going.mean() < 0.5
-                or (going.sum() - 1) // self.rough.n_resamples
-                < (len(going) - 1) // self.rough.n_resamples
-            ):
+            frees_a_tile = self.rough.tiles_for(going.sum()) < self.rough.tiles_for(len(left))
+            if frees_a_tile or going.mean() < 0.5:
                 left, weights, totals = left[going], weights[going], totals[going]
+                u, gradient, full_step, step = (a[:, going] for a in (u, gradient, full_step, step))
+                inverse.keep(going)
                 tiles = self.rough.cut(weights)
-                u, gradient, scaled, step = (a[:, going] for a in (u, gradient, scaled, step))
-                history = np.empty((2, ROUGH_STEPS, size, len(left)))
-                history[:, : k + 1] = steps[: k + 1, :, going], halves[: k + 1, :, going]
-                steps, halves = history
         return ends, slack
 
     def _correct(
@@ -154,50 +157,54 @@ class QuasiNewton:
         A zero gradient is not enough: a refit may have lost every row that bears on a coefficient.
         But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
         """
-        free, gradient = self.objective.free, self._gradient(self.exact, u, tiles, totals)
-        if self.sampled is not None or weights.dtype != np.uint8:
-            tiles = self.sample.cut(weights if self.sampled is None else weights[:, self.sampled])
-        curvatures = self.sample.curvatures(self._shifts(u), tiles)
-        seen = self._hessian_of_sample(curvatures, self.theta + (self.axes @ u).T, totals)
-        factor = linear.cholesky(restrict(seen + self.borrowed_hessian, free))
-        slope = gradient.T @ self.inverse_axes / self.precision
+        free, sample = self.objective.free, self.sample
+        gradient = self._gradient(self.exact, u, tiles, totals)
+        if sample.positions is not None:
+            tiles = sample.tiled.cut(weights[:, sample.positions])
+        elif weights.dtype != np.uint8:
+            tiles = sample.tiled.cut(weights)
+        own = block_gram(sample.tiled.rows.X, sample.tiled.curvatures(self._shifts(u), tiles))
+        own /= totals[:, None, None]
+        own = self._plus_penalty(own, self._theta_at(u))
+        factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))
+        slope = gradient.T @ self.inverse_axes / self.precision  # over θ
         step = -self.inverse_axes @ linear.cho_solve(factor, slope * free).T
-        if self.sampled is None:  # then this is the true step, unless the Hessian is singular
+        if sample.positions is None:  # then this is the true step, unless the Hessian is singular
             least = 1e-9 * linear.diagonal(self.hessian).max() * free
-            regular = (linear.diagonal(factor) ** 2 > least).all(axis=1)
-            return step, regular & (self.widest_move * _length(step) < 0.25)
+            is_regular = (linear.diagonal(factor) ** 2 > least).all(axis=1)
+            return step, is_regular & (self.widest_move * _length(step) < 0.25)
         # The true Hessian is at least the sample's, so it is enough that the sample's is large.
         needed = 4 * self.widest_move * _length(gradient) + 1e-9
-        margin = linear.cholesky(restrict(seen - needed[:, None, None] * self.hessian, free))
+        margin = linear.cholesky(restrict(own - needed[:, None, None] * self.hessian, free))
         return step, (linear.diagonal(margin) > 0).all(axis=1)
 
-    def _hessian_of_sample(
-        self, curvatures: np.ndarray, theta: np.ndarray, totals: Any = 1.0
-    ) -> Any:
-        """With that of the penalty."""
-        seen, penalty = block_gram(self.sample_X, curvatures), self.objective.penalty
-        seen /= each(each(totals))
-        return seen if penalty is None else seen + penalty.expand(self.objective, theta, 2).hessian
+    def _plus_penalty(self, hessian: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        penalty = self.objective.penalty
+        if penalty is None:
+            return hessian
+        return hessian + penalty.expand(self.objective, theta, 2).hessian
+
+    def _theta_at(self, u: np.ndarray) -> np.ndarray:
+        return self.theta + (self.axes @ u).T
 
     def _shifts(self, u: np.ndarray) -> np.ndarray:
-        return self.model.layout.by_predictor(u.T @ self.axes.T)
+        return self.layout.by_predictor(u.T @ self.axes.T)
 
     def _gradient(self, rows: TiledRows, u: np.ndarray, tiles: Any, totals: np.ndarray) -> Any:
         return self._gradient_from_sums(rows.gradients(self._shifts(u), tiles), u, totals)
 
-    def _sums_at_estimate(self, weights: np.ndarray) -> np.ndarray:
-        step = max(2**17 // len(weights), 256)  # rows, whose weights then stay in the cache
-        parts = (slice(start, start + step) for start in range(0, len(self.scores), step))
-        return sum(weights[:, rows].astype(np.float32) @ self.scores[rows] for rows in parts)  # pyright: ignore
+    def _sums_at_estimate(self, weights: np.ndarray) -> Any:
+        """Xᵀ(w·r) at u = 0, over so few rows at a time that their weights stay in the cache."""
+        n_rows = max(_CACHED_WEIGHTS // len(weights), 256)
+        parts = (slice(start, start + n_rows) for start in range(0, len(self.scores), n_rows))
+        return sum(weights[:, rows].astype(np.float32) @ self.scores[rows] for rows in parts)
 
-    def _gradient_from_sums(
-        self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray
-    ) -> np.ndarray:
-        scaled, penalty = self.precision * self.axes.T, self.objective.penalty
-        gradient = scaled @ sums.reshape(len(sums), -1).T / totals
-        if penalty is not None:
-            theta = self.theta + (self.axes @ u).T
-            gradient += scaled @ penalty.expand(self.objective, theta, 1).gradient.T
+    def _gradient_from_sums(self, sums: np.ndarray, u: np.ndarray, totals: np.ndarray) -> Any:
+        """The gradient over u, with the penalty's, from each refit's Xᵀ(w·r)."""
+        to_u = self.precision * self.axes.T
+        gradient = to_u @ sums.reshape(len(sums), -1).T / totals
+        if (penalty := self.objective.penalty) is not None:
+            gradient += to_u @ penalty.expand(self.objective, self._theta_at(u), 1).gradient.T
         return gradient
 
     def _error_after(self, length: np.ndarray, slack: float) -> np.ndarray:
@@ -205,11 +212,46 @@ class QuasiNewton:
         return length * (self.widest_move * length + slack)
 
 
-def _rank_two(steps: np.ndarray, halves: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    def outer_times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.einsum("kib,kb->ib", left, np.einsum("kib,ib->kb", right, vectors))
+class _InverseHessians:
+    """For each member, BFGS's B = I + Σ (step·partnerᵀ + partner·stepᵀ), never multiplied out."""
 
-    return outer_times(steps, halves) + outer_times(halves, steps)
+    def __init__(self, size: int, n_members: int) -> None:
+        self.pairs = np.empty((ROUGH_STEPS, 2, size, n_members))  # each step and its partner
+        self.n_steps = 0
+
+    def update(
+        self, step: np.ndarray, full_step: np.ndarray, change: np.ndarray, gradient: np.ndarray
+    ) -> np.ndarray:
+        """Learn from the `change` of gradient over `step`, and give the next step, −B·gradient.
+
+        `full_step` is the last such result, of which `step` may have been only a part.
+        """
+        k = self.n_steps
+        B_gradient = gradient + _rank_two(self.pairs[:k], gradient)
+        B_change = B_gradient + full_step
+        curvature = _dot(step, change)
+        rho = np.where(curvature > 1e-12, 1 / curvature, 0)
+        self.pairs[k, 0] = step
+        self.pairs[k, 1] = rho * ((1 + rho * _dot(change, B_change)) * step / 2 - B_change)
+        self.n_steps += 1
+        return -(B_gradient + _rank_two(self.pairs[k : k + 1], gradient))
+
+    def keep(self, members: np.ndarray) -> None:
+        kept = self.pairs[: self.n_steps, ..., members]
+        self.pairs = np.empty((ROUGH_STEPS, *kept.shape[1:]))
+        self.pairs[: self.n_steps] = kept
+
+
+def _rank_two(pairs: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Σ (a·bᵀ + b·aᵀ)·vector over the pairs (a, b), for each member."""
+    return np.einsum("kpib,kpb->ib", pairs, np.einsum("kpib,ib->kpb", pairs, vectors)[:, ::-1])
+
+
+def _squared_lengths(columns: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """For each row, the sum of squares of how far each of the axes moves each of its z."""
+    root = triangle([axes.T.reshape(-1, len(columns))], len(columns))
+    whitened = columns.T.astype(np.float32) @ root.T.astype(np.float32)
+    return np.einsum("ij,ij->i", whitened, whitened).astype(float)
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
