@@ -39,13 +39,13 @@ def build(
     coef = jnp.zeros(shape, dtype) if coef is None else coef.astype(dtype)
     if coef.shape != shape:
         raise ValueError(f"The coefficients must have shape {shape}, not {coef.shape}.")
-    weights = repeated(1 if weights is None else weights, y.shape[:1], dtype, "weights")
-    weights = nan_unless(weights >= 0, weights)
+    weights = row_weights(weights, len(y), dtype)
     offset = None if offset is None else repeated(offset, y.shape, dtype, "offset")
 
     row = jax.ShapeDtypeStruct(y.shape[1:], dtype)
-    traced = Partial(loss) if loss in losses.BY_NAME.values() else as_pytree(loss, "loss", row, row)
-    if y.ndim == 1 and loss not in losses.BY_NAME.values():
+    is_built_in = loss in losses.BY_NAME.values()
+    traced = Partial(loss) if is_built_in else as_pytree(loss, "loss", row, row)
+    if y.ndim == 1 and not is_built_in:
         y = _unless_misread(traced, y)
     smooth, l1, unpenalised = _penalty(penalty, X, weights, coef)
     free = jnp.ones(shape, bool)
@@ -54,9 +54,16 @@ def build(
         # penalty settles the choice.
         free = free.at[:, 0].set(~jnp.all(unpenalised, axis=1))
     y, offset = (a if a is None else a.reshape(len(X), -1).T for a in (y, offset))
-    blocks, total = (Rows(Dense(X.T), y, weights, offset),), jnp.sum(weights)
-    loss, scale = losses.on_vectors(traced, shape[1:]), column_scale(X.T, coef.size)
-    return Objective(blocks, total, loss, flatten(free), scale, smooth, l1), flatten(coef), shape
+    objective = Objective(
+        blocks=(Rows(Dense(X.T), y, weights, offset),),
+        total=jnp.sum(weights),
+        loss=losses.on_vectors(traced, shape[1:]),
+        free=flatten(free),
+        scale=column_scale(X.T, coef.size),
+        penalty=smooth,
+        l1=l1,
+    )
+    return objective, flatten(coef), shape
 
 
 def flatten(coef: Any) -> Any:
@@ -65,7 +72,7 @@ def flatten(coef: Any) -> Any:
 
 
 def unflatten(flat: Any, shape: tuple[int, ...]) -> Any:
-    """The reverse, along the last axis."""
+    """From flat coefficients along the last axis to the caller's `shape`."""
     lead = flat.shape[:-1]
     return flat.reshape(*lead, -1, shape[0]).mT.reshape(*lead, *shape)
 
@@ -151,6 +158,11 @@ def repeated(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Arra
     return jnp.broadcast_to(values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape)
 
 
+def row_weights(given: Any, n_rows: int, dtype: Any) -> Array:
+    weights = repeated(1 if given is None else given, (n_rows,), dtype, "weights")
+    return nan_unless(weights >= 0, weights)
+
+
 def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, Any, Array]:
     """The smooth part, the L1 strengths, and which coefficients feel neither."""
     if penalty is None or isinstance(penalty, penalties.Firth):
@@ -161,21 +173,23 @@ def _penalty(penalty: Any, X: Array, weights: Array, coef: Array) -> tuple[Any, 
         smooth = penalties.Smooth(on_flat(as_pytree(penalty, "penalty", coef), coef.shape))
         return smooth, None, _ignores_shift(penalty, coef)
 
-    standard_deviation = None
+    standard_deviations = None
     if penalty.standardize:
-        share = (weights / jnp.sum(weights))[:, None]
-        shifted = X - X[:1]  # makes a constant column exactly zero, and so leaves it free
-        variance = jnp.sum(share * (shifted - jnp.sum(share * shifted, 0, keepdims=True)) ** 2, 0)
-        standard_deviation = jnp.where(
-            variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0
-        )
-        standard_deviation = repeated(standard_deviation, coef.shape, coef.dtype, "X")
+        standard_deviations = repeated(_standard_deviations(X, weights), coef.shape, X.dtype, "X")
     alpha = repeated(penalty.alpha, coef.shape, coef.dtype, "alpha")
     penalty = jax.tree.map(lambda a: jnp.asarray(a).astype(coef.dtype), penalty)
-    both = penalties.strengths(penalty, alpha, standard_deviation)
+    both = penalties.strengths(penalty, alpha, standard_deviations)
     l1, l2 = (nan_unless(strength >= 0, strength) for strength in both)
     smooth = None if isinstance(penalty, penalties.L1) else penalties.Ridge(flatten(l2))
     return smooth, None if isinstance(penalty, penalties.L2) else flatten(l1), (l1 == 0) & (l2 == 0)
+
+
+def _standard_deviations(X: Array, weights: Array) -> Array:
+    shares = (weights / jnp.sum(weights))[:, None]
+    shifted = X - X[:1]  # makes a constant column exactly zero, and so leaves it free
+    variances = jnp.sum(shares * (shifted - jnp.sum(shares * shifted, 0, keepdims=True)) ** 2, 0)
+    # The inner `where` keeps the derivative of a constant column finite.
+    return jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
 
 
 def _ignores_shift(penalty: Any, coef: Array) -> Array:

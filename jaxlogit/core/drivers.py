@@ -43,7 +43,7 @@ class Solver(NamedTuple):
 
     def tree_flatten(self) -> tuple:
         """The numbers can change without compiling."""
-        return self[2:], self[:2]
+        return (self.max_steps, self.tol, self.seed), (self.method, self.batch_size)
 
     @classmethod
     def tree_unflatten(cls, static: tuple, numbers: tuple) -> "Solver":
@@ -114,7 +114,8 @@ def _rests_on_rounding(objective: Objective, coef: Array, solver: Solver) -> Arr
     rest = objective._replace(blocks=(rows._replace(weights=weights),))
     step, trusted = newton.direction(coef, expand(rest, coef), rest)
     near = eps**0.25 + (0 if solver.tol is None else solver.tol)
-    return ~(trusted & (newton.measure(step, coef, objective.scale)[0] <= near))
+    size, _ = newton.measure(step, coef, objective.scale)
+    return ~(trusted & (size <= near))
 
 
 def trace(objective: Objective, start: Array, solver: Solver, steps: int) -> Trace:

@@ -48,7 +48,8 @@ def objective(
     0.6931
     """
     arguments = Arguments(X, y, loss, weights, offset, penalty, parameters, within, trials)
-    return run_whole(drivers.value, *_built(arguments, coef)[:2])
+    built, at, _ = _built(arguments, coef)
+    return run_whole(drivers.value, built, at)
 
 
 def gradient(
@@ -158,7 +159,9 @@ def _built(
     refuse_forked_jax()
     if not arguments.is_plain:
         return arguments.build(coef, solving)
-    built, flat, shape = build(coef, *arguments[:6])
+    X, y, loss = arguments.X, arguments.y, arguments.loss
+    weights, offset, penalty = arguments.weights, arguments.offset, arguments.penalty
+    built, flat, shape = build(coef, X, y, loss, weights, offset, penalty)
     return built, flat, lambda flat: unflatten(flat, shape)
 
 

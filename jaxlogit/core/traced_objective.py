@@ -12,10 +12,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxlogit.core import losses, penalties
-from jaxlogit.core.arguments import column_scale, loss_function, nan_unless, repeated
+from jaxlogit.core.arguments import column_scale, loss_function, nan_unless, repeated, row_weights
 from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.matrix import product
 from jaxlogit.core.objective import Objective
@@ -26,10 +25,10 @@ ORDINAL = {"ordinal": losses.logistic, "ordinal_probit": losses.probit}
 
 
 class TracedObjective(NamedTuple):
-    function: Partial
+    """The kernel of an objective whose `loss` is the whole function of the coefficients."""
 
     def expand(self, loss: Any, coef: Array, total: Any, order: int) -> Quadratic:
-        derivatives = (self.function, jax.grad(self.function), jax.hessian(self.function))
+        derivatives = (loss, jax.grad(loss), jax.hessian(loss))
         return Quadratic(*(derivative(coef) for derivative in derivatives[: order + 1]))
 
 
@@ -48,8 +47,11 @@ class Arguments(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        is_named = isinstance(self.loss, str) and self.loss in (*ORDINAL, "conditional")
+        is_named = self._loss_is(*ORDINAL, "conditional")
         return not (is_named or self.parameters) and self.within is None and self.trials is None
+
+    def _loss_is(self, *names: str) -> bool:
+        return isinstance(self.loss, str) and self.loss in names
 
     def build(self, coef: Any, solving: bool) -> tuple[Objective, Array, Callable]:
         """The objective and its start, and the way back from a solver's unbounded coordinates."""
@@ -58,56 +60,46 @@ class Arguments(NamedTuple):
             raise ValueError(
                 f"X must be rows × columns and y as long: got {X.shape} and {np.shape(self.y)}."
             )
-        kinds = {
-            k: p if isinstance(p, Parameter) else jnp.asarray(p).astype(X.dtype)
-            for k, p in (self.parameters or {}).items()
-        }
-        if any(
-            not isinstance(p, Parameter) and (p.ndim != 2 or len(p) != len(X))
-            for p in kinds.values()
-        ):
-            raise ValueError("Each of parameters must be a Parameter, or rows × columns like X.")
-        designs = [
-            jnp.ones((len(X), 1), X.dtype) if isinstance(p, Parameter) else p
-            for p in kinds.values()
-        ]
-        edges = np.cumsum([self._n_thresholds(coef), *(d.shape[1] for d in (X, *designs))])
-        numbers = {
-            i: p
-            for i, p in zip(edges[1:], kinds.values(), strict=False)
-            if isinstance(p, Parameter)
-        }
+        parameters = self.parameters or {}
+        designs = [X, *(_design_of(parameter, X) for parameter in parameters.values())]
+        n_thresholds = self._n_thresholds(coef)
+        *starts, size = np.cumsum([n_thresholds, *(design.shape[1] for design in designs)])
+        places = zip(starts[1:], parameters.values(), strict=True)
+        scalars = {place: each for place, each in places if isinstance(each, Parameter)}
+
         if coef is None:
-            coef = np.append(np.linspace(-1, 1, edges[0]), np.zeros(edges[-1] - edges[0]))
-            coef[list(numbers)] = [p.init for p in numbers.values()]
+            coef = np.append(np.linspace(-1, 1, n_thresholds), np.zeros(size - n_thresholds))
+            coef[list(scalars)] = [scalar.init for scalar in scalars.values()]
         coef = jnp.asarray(coef).astype(X.dtype)
-        if coef.shape != (edges[-1],):
-            raise ValueError(f"The coefficients must have shape ({edges[-1]},), not {coef.shape}.")
+        if coef.shape != (size,):
+            raise ValueError(f"The coefficients must have shape ({size},), not {coef.shape}.")
 
-        def natural(free: Array) -> Array:
-            for i, p in numbers.items() if solving else ():
-                free = free.at[..., i].set(p.natural(free[..., i]))
-            return free
+        # Only a solver needs coordinates that cannot leave their bounds.
+        transformed = scalars if solving else {}
+        for place, scalar in transformed.items():
+            coef = coef.at[place].set(scalar.free(coef[place], margin=0.1))
 
-        def objective(free: Array) -> Array:
-            thresholds, *parts = jnp.split(at := natural(free), edges[:-1])
-            z, *others = (product(d, part) for d, part in zip((X, *designs), parts, strict=True))
-            z += repeated(0 if self.offset is None else self.offset, z.shape, z.dtype, "offset")
-            return self._mean_loss(
-                thresholds, z, dict(zip(kinds, others, strict=True))
-            ) + self._penalty(at)
+        def natural(point: Array) -> Array:
+            for place, scalar in transformed.items():
+                point = point.at[..., place].set(scalar.natural(point[..., place]))
+            return point
 
-        for i, p in numbers.items() if solving else ():
-            coef = coef.at[i].set(p.free(coef[i], 0.1))
-        columns = jnp.hstack([jnp.ones((len(X), edges[0]), X.dtype), X, *designs]).T
-        blocks, free = (
-            (TracedObjective(as_pytree(objective, "loss", coef)),),
-            jnp.ones(len(coef), bool),
-        )
-        return Objective(blocks, 1.0, None, free, column_scale(columns, len(coef))), coef, natural  # pyright: ignore
+        def objective(point: Array) -> Array:
+            coef = natural(point)
+            thresholds, *slopes = jnp.split(coef, starts)
+            z, *others = map(product, designs, slopes)
+            if self.offset is not None:
+                z += repeated(self.offset, z.shape, z.dtype, "offset")
+            keywords = dict(zip(parameters, others, strict=True))
+            return self._mean_loss(thresholds, z, keywords) + self._penalty(coef)
+
+        function = as_pytree(objective, "loss", coef)
+        columns = jnp.hstack([jnp.ones((len(X), n_thresholds), X.dtype), *designs]).T
+        free, scale = jnp.ones(len(coef), bool), column_scale(columns, len(coef))
+        return Objective((TracedObjective(),), 1.0, function, free, scale), coef, natural
 
     def _n_thresholds(self, coef: Any) -> int:
-        if not (isinstance(self.loss, str) and self.loss in ORDINAL):
+        if not self._loss_is(*ORDINAL):
             return 0
         if self.parameters or self.within is not None or self.trials is not None:
             raise ValueError("An ordinal loss takes no parameters, within or trials.")
@@ -117,26 +109,22 @@ class Arguments(NamedTuple):
 
     def _mean_loss(self, thresholds: Array, z: Array, keywords: dict[str, Array]) -> Array:
         y = jnp.asarray(self.y).astype(z.dtype)
-        weights = repeated(1 if self.weights is None else self.weights, z.shape, z.dtype, "weights")
-        weights = nan_unless(weights >= 0, weights)
-        if len(thresholds):
-            values = jax.vmap(functools.partial(_ordinal, ORDINAL[self.loss], thresholds))(z, y)
-            return jnp.sum(weights * values) / jnp.sum(weights)
-        is_conditional = isinstance(self.loss, str) and self.loss == "conditional"
-        loss = losses.conditional if is_conditional else loss_function(self.loss)
+        weights = row_weights(self.weights, len(z), z.dtype)
+        if self._loss_is(*ORDINAL):
+            loss = functools.partial(_ordinal, ORDINAL[self.loss], thresholds)
+        else:
+            loss = losses.conditional if self._loss_is("conditional") else loss_function(self.loss)
         if self.trials is not None:
             keywords["trials"] = repeated(self.trials, z.shape, z.dtype, "trials")
         if self.within is None:
-            if is_conditional:
+            if self._loss_is("conditional"):
                 raise ValueError("loss='conditional' needs within=, each row's matched set.")
             return jnp.sum(weights * jax.vmap(loss)(z, y, **keywords)) / jnp.sum(weights)
 
-        total, numbers = (
-            0.0,
-            {k for k, p in (self.parameters or {}).items() if isinstance(p, Parameter)},
-        )
+        scalars = {k for k, p in (self.parameters or {}).items() if isinstance(p, Parameter)}
+        total = 0.0
         for rows in _groups_by_size(self.within, len(z)):
-            own = {k: v[rows[:, 0] if k in numbers else rows] for k, v in keywords.items()}
+            own = {k: v[rows[:, 0] if k in scalars else rows] for k, v in keywords.items()}
             # A weight multiplies its group's loss, so the group's rows must agree on it.
             shared = nan_unless(jnp.ptp(weights[rows], axis=1) == 0, weights[rows[:, 0]])
             total += jnp.sum(shared * jax.vmap(loss)(z[rows], y[rows], **own))
@@ -153,6 +141,16 @@ class Arguments(NamedTuple):
         return 0 if penalty is None else penalty(coef)
 
 
+def _design_of(parameter: Any, X: Array) -> Array:
+    """The columns of a further parameter. One number is a column of ones."""
+    if isinstance(parameter, Parameter):
+        return jnp.ones((len(X), 1), X.dtype)
+    design = jnp.asarray(parameter).astype(X.dtype)
+    if design.ndim != 2 or len(design) != len(X):
+        raise ValueError("Each of parameters must be a Parameter, or rows × columns like X.")
+    return design
+
+
 def _groups_by_size(within: Any, n_rows: int) -> list[np.ndarray]:
     """For each size, its groups × rows."""
     if isinstance(within, jax.core.Tracer) or np.shape(within) != (n_rows,):
@@ -163,6 +161,7 @@ def _groups_by_size(within: Any, n_rows: int) -> list[np.ndarray]:
 
 
 def _ordinal(binary: losses.Loss, thresholds: Array, z: Array, y: Array) -> Array:
+    """One row's loss for its level y, from the binary loss at the thresholds on either side."""
     last, level = len(thresholds), y.astype(jnp.int32)
     above, below = (z - thresholds[jnp.clip(k, 0, last - 1)] for k in (level - 1, level))
     is_inner = (level > 0) & (level < last)
