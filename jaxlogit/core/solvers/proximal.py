@@ -12,6 +12,9 @@ import numpy as np
 from jaxlogit.core.control import Array, choose, dot, each, namespace, repeat
 from jaxlogit.core.solvers.hessians import Hessian, for_each_member, more_damping
 
+_MAX_ROUNDS = 200
+_LEAST_ADMITTED = 16  # the coefficients that may enter at once, however small the support
+
 
 class Lasso(NamedTuple):
     """What a step depends on, apart from the Hessian. Each has an entry for every coefficient."""
@@ -54,28 +57,31 @@ def direction(lasso: Lasso, hessian: Hessian) -> tuple[Array, Array]:
     the Hessian is damped only if the search meets a support without it.
     """
     lasso = Lasso(*for_each_member(hessian, *lasso))
-    xp, zero = namespace(lasso.coef), 0 * dot(lasso.gradient, lasso.coef)
 
     def again(last: _Attempt, *_: Any) -> Array:
         return last.failed & (last.damping < np.inf)
 
     def attempt(last: _Attempt, hessian: Hessian, lasso: Lasso) -> _Attempt:
-        (coef, gradient, l1, free, scale), damping = lasso, last.damping
+        coef, gradient, l1, free, scale = lasso
         distance = _distance(hessian.diagonal(), lasso)
-        extra = _extra_curvature(hessian, lasso, distance) + each(damping) * scale**2
+        extra = _extra_curvature(hessian, lasso, distance) + each(last.damping) * scale**2
         step, finished = _search(hessian.plus_diagonal(extra), lasso, distance)
         promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
         failed = ~(promised < np.finfo(coef.dtype).eps)
-        more = more_damping(damping, hessian, free, scale)
-        return _Attempt(step, finished & ~failed & (damping == 0), failed, more)
+        more = more_damping(last.damping, hessian, free, scale)
+        return _Attempt(step, finished & ~failed & (last.damping == 0), failed, more)
 
-    untried = _Attempt(xp.full_like(lasso.coef, np.nan), zero != 0, zero == 0, zero)
-    return repeat(again, attempt, untried, hessian, lasso)[:2]
+    zero = 0 * dot(lasso.gradient, lasso.coef)  # one for each member
+    no_step = namespace(lasso.coef).full_like(lasso.coef, np.nan)
+    untried = _Attempt(no_step, is_true=zero != 0, failed=zero == 0, damping=zero)
+    last = repeat(again, attempt, untried, hessian, lasso)
+    return last.step, last.is_true
 
 
 def _distance(diagonal: Array, lasso: Lasso) -> Array:
     """Roughly how far the optimum is, from the steps that each coefficient would take alone."""
-    (coef, gradient, l1, free, scale), xp = lasso, namespace(lasso.coef)
+    coef, gradient, l1, free, scale = lasso
+    xp = namespace(lasso.coef)
     steps = abs(scale * steepest(coef, gradient, l1) / diagonal)
     steps = xp.where(free & ~_is_flat(diagonal, scale), steps, 0)
     return xp.minimum(steps.max(axis=-1) / (1 + abs(scale * coef).max(axis=-1)), 0.1)
@@ -89,16 +95,16 @@ def _extra_curvature(hessian: Hessian, lasso: Lasso, distance: Array) -> Array:
     """More curvature for penalised coefficients, which leaves the optimum where it is.
 
     L1 has an optimum even with a singular Hessian, as with more columns than rows. On the way to it
-    the support can outgrow the rank, and conjugate gradients would then crawl. For them the lift is
+    the support can outgrow the rank, and conjugate gradients would then crawl. For them it is
     therefore large far away. It fades with the subgradient, which keeps convergence quadratic.
 
     Unpenalised coefficients get nothing, so that redundancy or separation among them still shows.
     Nor do those whose penalty is lost in the rounding of their gradient.
     """
-    (coef, _, l1, _, scale), xp = lasso, namespace(lasso.coef)
+    coef, _, l1, _, scale = lasso
+    xp = namespace(lasso.coef)
     diagonal, limits = hessian.diagonal(), np.finfo(coef.dtype)
-    far = distance * hessian.far_lift
-    share = each(xp.maximum(far, limits.eps ** (2 / 3)))
+    share = each(xp.maximum(distance * hessian.far_lift, limits.eps ** (2 / 3)))
     # A column that no row uses gets so little that one step takes it to zero.
     least = xp.where(abs(coef) * scale**2 > l1 / 2, l1 / abs(2 * coef), scale**2)
     extra = xp.where(_is_flat(diagonal, scale), least, share * diagonal)
@@ -108,18 +114,17 @@ def _extra_curvature(hessian: Hessian, lasso: Lasso, distance: Array) -> Array:
 
 def _search(hessian: Hessian, lasso: Lasso, distance: Array) -> tuple[Array, Array]:
     """The step, and whether the search for it finished. It is NaN where curvature fails."""
-    (coef, gradient, l1, free, _), xp = lasso, namespace(lasso.coef)
+    coef, gradient, l1, free, _ = lasso
+    xp = namespace(lasso.coef)
     units = xp.where(free, abs(hessian.diagonal()) ** -0.5, 0)
     violation = abs(steepest(coef, gradient, l1)) * units
     rounding = 4 * np.finfo(coef.dtype).eps * _length(xp.minimum(l1, abs(gradient)) * units)
     # Far from the optimum, the quadratic itself is only so accurate.
-    enough = (
-        xp.maximum(2 * hessian.accuracy, xp.minimum(30 * distance, 0.3)) * _length(violation)
-        + rounding
-    )
+    share = xp.maximum(2 * hessian.accuracy, xp.minimum(30 * distance, 0.3))
+    enough = share * _length(violation) + rounding
 
     def unfinished(search: _Search, enough: Array, *_: Any) -> Array:
-        return ((search.residual > enough) & (search.rounds < 200)) | (search.rounds == 0)
+        return ((search.residual > enough) & (search.rounds < _MAX_ROUNDS)) | (search.rounds == 0)
 
     support = _admit(free & ((coef != 0) | (l1 == 0)), violation)
     rounds = xp.zeros(coef.shape[:-1], np.int32)[()]
@@ -129,15 +134,19 @@ def _search(hessian: Hessian, lasso: Lasso, distance: Array) -> tuple[Array, Arr
 
 
 def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: Array) -> _Search:
-    (point, slope, support, is_bold, _, rounds), xp = search, namespace(search.point)
+    """One round: solve on the support, drop what crosses zero, and admit what wants to enter."""
+    point, slope, support, is_bold, _, rounds = search
+    xp = namespace(search.point)
     l1 = lasso.l1
     subgradient = steepest(point, slope, l1)
     signs = xp.sign(xp.where(point == 0, -subgradient, point))
+    # What was dropped from the support in an uphill round must still be taken to zero.
     leaving = xp.where(support | ~lasso.free, 0, -point)
     is_pruned = (leaving != 0).any(axis=-1)
     rest = subgradient if xp is np and not is_pruned.any() else subgradient + hessian.times(leaving)
     solution, is_definite = hessian.solve(rest, support, lasso.scale)
     direction = leaving - xp.where(each(is_definite), solution, np.nan)
+
     closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
     reaches_zero = xp.where(closing, -point / direction, np.inf)
     first = reaches_zero.min(axis=-1)
@@ -147,13 +156,15 @@ def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: A
     dropped = reaches_zero <= length
     move = xp.where(dropped, -point, length * direction)
     mapped = hessian.times(move)
-    change, is_minimum = dot(move, subgradient + mapped / 2), first > 1
+    change = dot(move, subgradient + mapped / 2)
+    is_minimum = first > 1  # no sign changed, so this is the minimum on the support
     is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
     point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
 
-    support = choose(
-        is_minimum & is_uphill, support | (point != 0) & lasso.free, support & ~dropped
-    )
+    # If the minimum on a pruned support is uphill, undo the pruning and go on with caution.
+    restored = support | (point != 0) & lasso.free
+    support = choose(is_minimum & is_uphill, restored, support & ~dropped)
+    is_bold = choose(is_minimum, ~is_uphill, is_bold)
     violation = abs(steepest(point, slope, l1)) * units
     residual, inside = _length(violation), _length(xp.where(support, violation, 0))
     # Clipping cost little, and there is more to gain outside the support than within it.
@@ -161,18 +172,16 @@ def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: A
         (change < 0.45 * dot(direction, subgradient)) & ~is_pruned & (residual**2 > 2 * inside**2)
     )
     support = choose(is_minimum | is_near, _admit(support, violation), support)
-    return _Search(
-        point, slope, support, choose(is_minimum, ~is_uphill, is_bold), residual, rounds + 1
-    )
+    return _Search(point, slope, support, is_bold, residual, rounds + 1)
 
 
 def _admit(support: Array, violation: Array) -> Array:
     """The support at most doubles, so that it seldom outgrows the rank of a wide X."""
     xp, size = namespace(violation), support.shape[-1]
     outside = xp.where(support, 0, violation)
-    if xp is np and np.count_nonzero(outside, axis=-1).max() <= 16:
+    if xp is np and np.count_nonzero(outside, axis=-1).max() <= _LEAST_ADMITTED:
         return support | (outside > 0)
-    room = xp.minimum(xp.maximum(support.sum(axis=-1, keepdims=True), 16), size)
+    room = xp.minimum(xp.maximum(support.sum(axis=-1, keepdims=True), _LEAST_ADMITTED), size)
     least = xp.take_along_axis(xp.sort(outside, axis=-1), size - room, axis=-1)
     return support | ((outside > 0) & (outside >= least))
 

@@ -22,6 +22,7 @@ from jaxlogit.runtime.threads import batches
 
 _NEAR = 0.98  # of the gradient at which a coefficient leaves zero
 _ROUGH = 0.1  # the tolerance while the columns are changing
+_LEAST_ROOM = 64  # columns that may be added at once, however small the model
 
 
 class Narrowable(Matrix, Protocol):
@@ -52,20 +53,21 @@ Allowance = Callable[[Narrowing], float]  # of products. With none, the Hessian 
 def minimize(
     objective: Objective, coef: np.ndarray, max_steps: int, tolerance: Any, allowance: Allowance
 ) -> newton.State:
-    """As `newton.minimize`, but the result has no Hessian."""
+    """Choose columns, solve among them, and repeat. The result has no Hessian."""
     solver = _AmongColumns(allowance, sum(rows.y.shape[-1] for rows in objective.blocks))
 
     def step(state: newton.State, objective: Objective) -> newton.State:
         columns, is_rough = _candidates(objective, state.point, state.here.gradient, solver.n_rows)
         stop = _Stop(max_steps - state.n_steps.min() - 1, _ROUGH if is_rough else tolerance)
-        point, outside, n_steps, status = solver.solve(objective, columns, state.point, stop)
+        end = solver.solve(objective, columns, state.point, stop)
 
-        here, n_steps = expand(objective, point, 1), state.n_steps + n_steps + 1
-        wants_in = outside & objective.free & (abs(here.gradient) > objective.l1 * (1 + 1e-9))
-        goes_on = (wants_in.any(axis=-1) | is_rough) & (status != Status.NOT_FINITE)
+        here = expand(objective, end.coef, 1)
+        n_steps = state.n_steps + end.n_steps + 1
+        wants_in = end.outside & objective.free & (abs(here.gradient) > objective.l1 * (1 + 1e-9))
+        goes_on = (wants_in.any(axis=-1) | is_rough) & (end.status != Status.NOT_FINITE)
         unfinished = np.where(n_steps < max_steps, RUNNING, Status.MAX_STEPS).astype(np.int32)
-        status = choose(goes_on, unfinished[()], status)
-        return state._replace(point=point, here=here, n_steps=n_steps, status=status)
+        status = choose(goes_on, unfinished[()], end.status)
+        return state._replace(point=end.coef, here=here, n_steps=n_steps, status=status)
 
     with np.errstate(all="ignore"):
         start = newton.start(coef)._replace(here=expand(objective, coef, 1))
@@ -77,6 +79,13 @@ class _Stop(NamedTuple):
     tolerance: Any
 
 
+class _End(NamedTuple):
+    coef: np.ndarray  # all of them, with zeros outside the chosen columns
+    outside: np.ndarray
+    n_steps: Any
+    status: Any
+
+
 @dataclass
 class _AmongColumns:
     allowance: Allowance
@@ -85,8 +94,8 @@ class _AmongColumns:
 
     def solve(
         self, objective: Objective, columns: np.ndarray, coef: np.ndarray, stop: _Stop
-    ) -> tuple:
-        """As `_solved`: by conjugate gradients while they are cheaper, and else with Hessians."""
+    ) -> _End:
+        """The minimum among `columns`, by conjugate gradients while they beat forming Hessians."""
         union = np.unique(columns)
         narrow, places = _narrowed(objective, union, coef.shape[-1])
         job = Narrowing(
@@ -108,12 +117,13 @@ class _AmongColumns:
 
         # A Hessian's cost is quadratic in its columns, so each member has only its own.
         parts = []
-        for some in batches(len(coef), 16 * job.size * (self.n_rows + 2 * job.size)):
+        bytes_each = 16 * job.size * (self.n_rows + 2 * job.size)  # copies of its X and Hessian
+        for some in batches(len(coef), bytes_each):
             own = np.searchsorted(union, columns[some])
             own = own[0] if len(own) == 1 else own
             part, within = _narrowed(narrow.select(some), own, len(places))
             parts.append(_solved(part, coef[some], places[within], stop))
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+        return _End(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _width(objective: Objective) -> int:
@@ -126,14 +136,14 @@ def _solved(
     places: np.ndarray,
     stop: _Stop,
     evaluate: Callable = expand,
-) -> tuple:
-    """The minimum as all the coefficients, which of those were left outside, and how it ended."""
+) -> _End:
+    """Newton's method on a narrowed objective, whose coefficients are those at `places`."""
     end = newton.minimize(narrow, _gather(coef, places), *stop, evaluate=evaluate)
     point, outside = np.zeros_like(coef), np.ones(coef.shape, bool)
     places = np.broadcast_to(places, end.point.shape)
     np.put_along_axis(point, places, end.coef, -1)
     np.put_along_axis(outside, places, False, -1)
-    return point, outside, end.n_steps, end.status
+    return _End(point, outside, end.n_steps, end.status)
 
 
 def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray, n_rows: int) -> tuple:
@@ -148,13 +158,13 @@ def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray, n_
         stack = values.reshape(*values.shape[:-1], -1, width)
         return stack[..., 0, :] if stack.shape[-2] == 1 else stack.max(axis=-2)
 
-    pull = abs(gradient) / l1
+    pull = abs(gradient) / l1  # above 1, a coefficient wants to leave zero
     pull = pull if free.all() else np.where(free, pull, 0)
     pull[objective.moving(coef) | (coef != 0)] = np.inf  # a fixed coefficient acts, too
     pull = by_column(pull)
     pull[..., 0] = np.inf  # it may be the intercept, which centres the others
     inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1.001, _NEAR))
-    room = np.maximum(inside // coef.ndim, max(min(width, 4 * n_rows) // 64, 64))
+    room = np.maximum(inside // coef.ndim, max(min(width, 4 * n_rows) // 64, _LEAST_ROOM))
     count = np.minimum(near, inside + room).max()
     is_rough = np.any(wanting > (count if coef.ndim > 1 else 1.02 * inside + 16))
     return np.sort(np.argpartition(pull, width - count)[..., width - count :]), bool(is_rough)
@@ -164,18 +174,18 @@ def _narrowed(objective: Objective, columns: np.ndarray, size: int) -> tuple[Obj
     """The objective on some columns, or on each member's own, and their coefficients' places."""
 
     def only(rows: Rows) -> Rows:
-        X = rows.X
-        is_dense = isinstance(X, Dense)
-        return rows._replace(
-            X=Dense(X.columns[columns]) if is_dense else cast(Narrowable, X).only(columns)
-        )
+        if isinstance(rows.X, Dense):
+            return rows._replace(X=Dense(rows.X.columns[columns]))
+        return rows._replace(X=cast(Narrowable, rows.X).only(columns))
 
     places = np.concatenate([columns + k for k in range(0, size, _width(objective))], axis=-1)
     penalty = cast(Ridge | None, objective.penalty)
     narrow = objective._replace(
         blocks=with_blocks(objective.blocks, list(each_block(objective.blocks, only))),
         penalty=penalty and Ridge(_gather(penalty.strength, places)),
-        **{name: _gather(getattr(objective, name), places) for name in ("free", "scale", "l1")},
+        free=_gather(objective.free, places),
+        scale=_gather(objective.scale, places),
+        l1=_gather(objective.l1, places),
     )
     return narrow, places
 
