@@ -161,6 +161,7 @@ def fit_path(
 
     index = pd.Index(alphas, name="alpha")
     in_use = np.count_nonzero(specified.layout.by_predictor(coefs[:, 0]), axis=1) > 0
+    in_use &= ~specified.fixed_columns
     table = pd.DataFrame({"n_nonzero": in_use[:, int(specified.intercept) :].sum(axis=1)}, index)
     alpha, best, one_se, by_fold = float(alphas[-1]), None, None, None
     if held_out is not None:

@@ -60,8 +60,12 @@ def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
     if reason := solver.why_not(model.has_l1, model.is_firth):
         raise DataError(reason)
     if not solver.is_newton:
-        require_shared(model.family, "An optax solver")
-        require_dense(dataset, "An optax solver")
+        _require_traceable(model, dataset, "An optax solver")
+
+
+def _require_traceable(model: Model, dataset: Dataset, what: str) -> None:
+    require_shared(model.family, what)
+    require_dense(dataset, what)
 
 
 def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
@@ -69,8 +73,7 @@ def check_devices(devices: Any, model: Model, dataset: Dataset) -> None:
     known = all(isinstance(device, jax.Device) for device in listed)
     if not (listed and known and len(set(listed)) == len(listed)):
         raise DataError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
-    require_shared(model.family, "Sharing rows between devices")
-    require_dense(dataset, "Sharing rows between devices")
+    _require_traceable(model, dataset, "Sharing rows between devices")
     if is_too_wide(model):
         raise DataError("A penalised fit on several devices takes at most 1,500 coefficients.")
 

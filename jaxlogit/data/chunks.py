@@ -168,3 +168,7 @@ def longest_run(X: Any) -> slice:
     starts = np.maximum.accumulate(starts)
     last = np.argmax(np.arange(width) - starts) if width else 0
     return slice(starts[last : last + 1].sum(), last + 1)
+
+
+def trials_of(block: Block) -> np.ndarray:
+    return np.ones(len(block.y)) if block.trials is None else block.trials

@@ -7,15 +7,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy.special import gammaln, xlogy
+from scipy.special import gammaln, rel_entr, xlogy
 
+from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of
-from jaxlogit.families.family import Family
+from jaxlogit.data.chunks import trials_of, weights_of
+from jaxlogit.families.family import Family, Residuals
 
 
 class Binary(Family):
     has_event = True
+
+    @property
+    def has_residuals(self) -> bool:
+        return self.has_expected_information
+
+    def residuals(self, z: np.ndarray, block: Block) -> Residuals:
+        counts = np.stack([trials_of(block) - block.y, block.y])
+        losses = [row_derivatives(self.loss, z, np.full(z.shape, y)).value for y in (0.0, 1.0)]
+        loss = np.sum(counts * losses, axis=0, where=counts > 0)
+        chance = np.exp(self.log_chances(z))
+        return Residuals(
+            excess=counts[1] * chance[0] - counts[0] * chance[1],  # y − np, without cancellation
+            variance=counts.sum(axis=0) * chance[0] * chance[1],
+            deviance=2 * (loss - saturated_loss(block)),
+        )
 
     def totals(self, block: Block) -> np.ndarray:
         """A number counts as that many events, so the two still add up to the total weight."""
@@ -55,6 +71,15 @@ class Binary(Family):
 
 class Poisson(Binary):
     @property
+    def has_residuals(self) -> bool:
+        return True
+
+    def residuals(self, z: np.ndarray, block: Block) -> Residuals:
+        mean = trials_of(block) * np.exp(z[0])
+        excess = block.y - mean
+        return Residuals(excess, mean, deviance=2 * (rel_entr(block.y, mean) - excess))
+
+    @property
     def constants(self) -> Callable[[np.ndarray], np.ndarray]:
         return lambda y: np.array([y - xlogy(y, y), -gammaln(y + 1)])
 
@@ -62,3 +87,12 @@ class Poisson(Binary):
 def log_link(z: jax.Array) -> jax.Array:
     """Zero, and beside it the log of the mean."""
     return jnp.append(0 * z, z)
+
+
+def saturated_loss(block: Block) -> np.ndarray:
+    """The loss of a model with a parameter for every row. Deviance is measured from it."""
+    if block.trials is None:
+        return np.zeros(len(block.y))
+    fewer = np.minimum(block.y, block.trials - block.y)
+    share = fewer / np.maximum(block.trials, 1)
+    return -xlogy(fewer, share) - (block.trials - fewer) * np.log1p(-share)

@@ -38,6 +38,14 @@ class Structure(NamedTuple):
     examples: tuple[float, ...] = (0.0, 1.0)  # outcomes to try a loss on. Within, one group's
 
 
+class Residuals(NamedTuple):
+    """Of each row, with all its trials."""
+
+    excess: np.ndarray  # the outcome less its mean
+    variance: np.ndarray  # of the outcome, by the model
+    deviance: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Family(abc.ABC):
     """A loss over one or more linear predictors, and the outcomes that it is for.
@@ -225,6 +233,14 @@ class Family(abc.ABC):
     def has_expected_information(self) -> bool:
         """Whether errors come from that, as in R's glm, or from the observed, as in clm."""
         return self.is_likelihood and self.shares_columns and not self.outcome.is_number
+
+    @property
+    def has_residuals(self) -> bool:
+        """Whether each row has a mean, a variance and a leverage, as in R's glm."""
+        return False
+
+    def residuals(self, z: np.ndarray, block: Block) -> Residuals:
+        raise NotImplementedError
 
     @property
     def takes_offset(self) -> np.ndarray:

@@ -113,7 +113,7 @@ def find_limit(
     sizes, axes = np.linalg.eigh(loose)
     with np.errstate(all="ignore"):
         flat = flat_axes(end.here.hessian, axes[:, sizes > 0.5])
-        if not flat.size or np.abs(flat.T @ end.here.gradient).max() > 1e-6:
+        if not flat.size or np.abs(flat.T @ _slope(objective, end)).max() > 1e-6:
             return None
         unseen = flat_axes(np.nan_to_num(expand(objective, start).hessian), flat)
         reach = 1 + np.abs(theta).max()
@@ -136,7 +136,7 @@ def find_valley(
     was_cut_short = end.status == Status.MAX_STEPS and end.n_steps < PATIENCE
     if end.status == Status.CONVERGED or was_cut_short:
         return None
-    theta, (_, gradient, hessian), none = end.point, end.here, np.zeros((len(start), 0))
+    theta, hessian, none = end.point, end.here.hessian, np.zeros((len(start), 0))
     family, n_steps = problem.model.family, min(int(end.n_steps), _MOST_RETRACED)
     is_built_in = isinstance(family.given, str)
     # A likelihood above a half has every outcome on the right side.
@@ -146,13 +146,19 @@ def find_valley(
     if not is_built_in and (idle := _first_idle_step(problem, objective, start, n_steps)):
         return _limit(problem, idle.point, idle.step, none, 1e-2)
 
-    if not (np.isfinite(hessian).all() and np.all(np.abs(gradient[objective.free]) < 1e-6)):
+    if not (np.isfinite(hessian).all() and np.all(np.abs(_slope(objective, end)) < 1e-6)):
         return None
     sizes, axes = np.linalg.eigh(restrict(np.asarray(hessian), objective.moving(theta)))
     flat = axes[:, np.abs(sizes) < 1e-6 * np.abs(sizes).max()]
     if np.abs(runaway := flat @ flat.T @ (theta - start)).max() > FAR:
         return _limit(problem, theta, runaway, none, 1e-3)
     return _limit(problem, theta, 0 * theta, flat, 1e-3) if flat.size else None
+
+
+def _slope(objective: Objective, end: newton.State) -> np.ndarray:
+    """The gradient with any L1 penalty's, among the coefficients that can move."""
+    pull = 0 if objective.l1 is None else objective.l1 * np.sign(end.point)
+    return (end.here.gradient + pull) * objective.moving(end.point)
 
 
 def _first_idle_step(

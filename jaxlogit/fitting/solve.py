@@ -141,9 +141,11 @@ def _first_steps(
         objective = problem.traceable(devices)
         return fetch(run_whole(drivers.minimize, objective, theta, solver, problem.n_rows))
 
-    enough = WITHOUT_ERRORS if model.is_shrunk else CONFIRMED
+    # Along a curved valley, a point that is merely near the floor seems to have curvature.
+    is_rough = model.is_shrunk and model.is_convex
+    enough = WITHOUT_ERRORS if is_rough else CONFIRMED
     ahead = head_start(problem, theta, enough) if takes_shortcuts and chosen.pilot_rows else None
-    tolerance = solver.tol or (enough if model.is_shrunk or ahead is not None else None)
+    tolerance = solver.tol or (enough if is_rough or ahead is not None else None)
     return problem.minimize(theta if ahead is None else ahead, steps, tolerance)
 
 

@@ -77,6 +77,8 @@ def _covariance(solved: Solved, data: Dataset, kind: str | None) -> tuple[Any, A
     problem, family = solved.problem, solved.problem.model.family
     if kind is None:
         return None, None
+    if not problem.free.any():
+        return np.zeros((0, problem.model.size)), None
     if kind in leverage.POWERS:
         rows = sandwich.observations(
             data.blocks, data.weight_kind == "sampling", family.n_predictors

@@ -6,7 +6,6 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import split_trials, sum_by, weights_of
 from jaxlogit.errors import DataError
@@ -14,7 +13,6 @@ from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.covariance.units import units_of
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.deviance import saturated_loss
 from jaxlogit.inference.prediction import row_index
 from jaxlogit.inference.resamples import plans
 from jaxlogit.inference.resamples.jackknife import weight_derivative
@@ -51,7 +49,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
         plan = plans.Plan(group, without, n, "leave one out")
         refits = plans.run(fitted, plan, variation=1 / group.counts.sum())
         refitted = labelled(refits.linear(model.reported) + fitted.nan_if_aliased)
-    if model.family.has_expected_information and model.family.has_event and not model.is_shrunk:
+    if model.family.has_residuals and not model.is_shrunk:
         unit = float(weights[weights > 0].mean()) if sample.weight_kind == "sampling" else 1.0
         table = pd.DataFrame(_diagnostics(fitted.optimum, block, each, unit), index)
     return labelled(effects), refitted, table
@@ -68,13 +66,8 @@ def _diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) ->
     leverage = units_of(family, problem.units, solved.theta, root, one_copy, ones).leverage
 
     z = problem.units(block).predictors(solved.theta)
-    counts = np.stack([(1 if block.trials is None else block.trials) - block.y, block.y])
-    losses = np.stack([row_derivatives(family.loss, z, y * ones[None]).value for y in (0, 1)])
-    loss = np.sum(counts * losses, axis=0, where=counts > 0)
-    deviance = np.maximum(2 * each / unit * (loss - saturated_loss(block)), 0)
-    chance = np.exp(family.log_chances(z))
-    excess = counts[1] * chance[0] - counts[0] * chance[1]  # y − np, without cancellation
-    variance = counts.sum(axis=0) * chance[0] * chance[1]
+    excess, variance, deviance = family.residuals(z, block)
+    deviance = np.maximum(each / unit * deviance, 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         pearson = np.where(excess == 0, 0, excess * np.sqrt(each / unit / variance))
         cook = np.where(leverage < 1 - 1e-12, (pearson / (1 - leverage)) ** 2, np.nan)

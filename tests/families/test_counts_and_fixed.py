@@ -217,3 +217,36 @@ def test_a_count_loss_of_your_own_takes_a_lasso_and_sparse_rows():
     y, options = DATA["count"].to_numpy(), {"penalty": jl.L1(0.05)}
     found = jl.fit(sparse.csr_array(X[:, 1:]), y, loss=own, **options)
     assert_allclose(found.coef, jl.fit(X[:, 1:], y, loss="poisson", **options).coef, 1e-7)
+
+
+def test_counts_have_the_leverages_and_residuals_of_statsmodels():
+    peer = sm.GLM(DATA["count"], X, sm.families.Poisson()).fit(tol=1e-13)
+    influence, fit = peer.get_influence(), jl.fit(COUNTS, DATA, loss="poisson", cov="HC3")
+    expected = [influence.hat_matrix_diag, peer.resid_pearson, peer.resid_deviance]
+    assert_allclose(fit.influence().table.T, [*expected, influence.cooks_distance[0]], rtol=1e-6)
+
+    scores = X * (peer.resid_response.to_numpy() / (1 - influence.hat_matrix_diag))[:, None]
+    assert_allclose(fit.se, np.linalg.norm(scores @ peer.cov_params().to_numpy(), axis=0), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"penalty": jl.Firth()}, {"cluster": "site"}, {"sampling_weights": "age"}],
+    ids=["plain", "Firth", "clustered", "weighted"],
+)
+def test_every_coefficient_can_be_fixed(options):
+    fit = jl.fit("y ~ x", DATA, fixed={"Intercept": 0.1, "x": 0.4}, **options)
+    assert "Intercept" in str(fit.summary())
+    assert_allclose(fit.bootstrap(5).coef, [[0.1, 0.4]] * 5)
+    assert_allclose(fit.influence(leave_one_out=True).leave_one_out, [[0.1, 0.4]] * len(DATA))
+
+
+@pytest.mark.parametrize("start", [0.1, 0.3])
+def test_a_lasso_that_leaves_a_parameter_unidentified_says_so(start):
+    def lapsing(z, y, lapse):
+        p = lapse / 2 + (1 - lapse) / (1 + jnp.exp(-z))
+        return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
+
+    options = {"loss": lapsing, "parameters": {"lapse": jl.Parameter(start, (0, 0.6))}}
+    with pytest.raises(jl.DataError, match="cannot tell apart the values of 'Intercept', 'lapse'"):
+        jl.fit("low ~ smoke + ht", jl.datasets.birthwt(), penalty=jl.L1(0.5), **options)

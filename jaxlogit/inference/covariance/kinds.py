@@ -43,11 +43,9 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
             "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "
             "rare categories if the data are separated."
         )
-    if kind in ("HC2", "HC3") and (
-        not (model.family.has_event and model.family.has_expected_information) or dataset.n_clusters
-    ):
+    if kind in ("HC2", "HC3") and (dataset.n_clusters or not model.family.has_residuals):
         raise DataError(
-            f"{kind} needs each row's leverage, so a binary likelihood and no cluster. "
+            f"{kind} needs each row's leverage, so a binary or Poisson model and no cluster. "
             f"Use 'CR{kind[2]}'."
         )
     return kind

@@ -9,6 +9,7 @@ from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chosen_columns, single_trials, weights_of
 from jaxlogit.errors import ConvergenceError, DataError
+from jaxlogit.families.binary import saturated_loss
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
@@ -122,15 +123,6 @@ def _fitted_null_loss(fitted: Fitted) -> float:
     if solved.status:
         raise ConvergenceError(f"The null model did not converge. {solved.status.advice}")
     return float(solved.end.here.value * solved.problem.total)
-
-
-def saturated_loss(block: Block) -> np.ndarray:
-    """The loss of a model with a parameter for every row. Deviance is measured from it."""
-    if block.trials is None:
-        return np.zeros(len(block.y))
-    fewer = np.minimum(block.y, block.trials - block.y)
-    share = fewer / np.maximum(block.trials, 1)
-    return -xlogy(fewer, share) - (block.trials - fewer) * np.log1p(-share)
 
 
 def log_combinations(block: Block) -> np.ndarray:

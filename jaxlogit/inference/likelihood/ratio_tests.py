@@ -53,7 +53,7 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     by_term = term_hypotheses(fitted)
     terms, hypotheses = list(by_term), list(by_term.values())
     df = np.array([len(rows) for rows in hypotheses], int)
-    chi2 = _ratios(fitted, hypotheses) * (df > 0) if terms else np.zeros(0)
+    chi2 = _ratios(fitted, hypotheses) * (df > 0)
     p = np.where(df > 0, chdtrc(df, chi2), np.nan)
     return pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
 
@@ -82,4 +82,6 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
 
 
 def _ratios(fitted: Fitted, hypotheses: list[np.ndarray]) -> np.ndarray:
+    if not hypotheses:
+        return np.zeros(0)
     return profile.likelihood_ratios(fitted.solution("A likelihood-ratio test"), hypotheses)

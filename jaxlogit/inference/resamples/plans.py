@@ -83,16 +83,16 @@ def drawn(
         group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
         draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
         return Plan(group, draw(group, seed), n_resamples, scheme, recipe)
+    if model.family.outcome.is_number or model.family.mean is not None:
+        raise DataError(
+            "Outcomes are drawn only for events and classes, with no mean=. Use kind='cases'."
+        )
     if not model.family.is_likelihood:
         raise DataError("Outcomes can be drawn only from a likelihood. Use kind='cases'.")
     if scheme != kind or dataset.weight_kind == "sampling":
         raise DataError(
             "The parametric bootstrap draws independent outcomes from a likelihood, so it would "
             "ignore clusters, strata and sampling_weights. Use kind='cases'."
-        )
-    if model.family.outcome.is_number or model.family.mean is not None:
-        raise DataError(
-            "Outcomes are drawn only for events and classes, with no mean=. Use kind='cases'."
         )
     coef, simulate = fitted.estimate.coef, None
     if block.group is not None:
