@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.special import expit
 
 HERE = Path(__file__).parent
@@ -63,3 +64,8 @@ def numeric_maximum(loglik, start):
         hessian = approx_hess(coef, loglik, epsilon=np.full(len(coef), 1e-3))
         coef -= np.linalg.solve(hessian, approx_fprime(coef, loglik, 1e-5, centered=True).ravel())
     return coef, np.sqrt(np.diag(np.linalg.inv(-hessian)))
+
+
+def quick_first(first, *others):
+    """Parameters, of which only the first runs unless slow tests are asked for."""
+    return [first, *(pytest.param(each, marks=pytest.mark.slow) for each in others)]

@@ -249,6 +249,7 @@ def test_a_fitted_estimator_holds_only_small_numpy_results():
     assert jnp.zeros(1).dtype == np.float32
 
 
+@pytest.mark.slow
 def test_pipeline_in_a_parallel_grid_search():
     def search(model, n_jobs):
         grid = {"logisticregression__C": [0.01, 1]}

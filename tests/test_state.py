@@ -156,6 +156,7 @@ def test_a_large_table_is_edited_through_numpy(as_formula):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_forked_worker_names_spawn():
     script = """
 import multiprocessing, numpy as np, jaxlogit as jl

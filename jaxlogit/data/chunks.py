@@ -172,3 +172,8 @@ def longest_run(X: Any) -> slice:
 
 def trials_of(block: Block) -> np.ndarray:
     return np.ones(len(block.y)) if block.trials is None else block.trials
+
+
+def weighted_total(block: Block, values: np.ndarray) -> np.ndarray:
+    """Over the rows. A dot product would wake BLAS's threads, which then spin beside ours."""
+    return np.einsum("...n,...n->...", weights_of(block), values)

@@ -11,7 +11,7 @@ from scipy.special import gammaln, rel_entr, xlogy
 
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import trials_of, weights_of
+from jaxlogit.data.chunks import trials_of, weighted_total
 from jaxlogit.families.family import Family, Residuals
 
 
@@ -36,8 +36,7 @@ class Binary(Family):
     def totals(self, block: Block) -> np.ndarray:
         """A number counts as that many events, so the two still add up to the total weight."""
         share = block.y if block.size is None else block.y / np.maximum(block.size, 1)
-        weights = weights_of(block)
-        return np.stack([np.vecdot(weights, 1 - share), np.vecdot(weights, share)], axis=-1)
+        return np.stack([weighted_total(block, 1 - share), weighted_total(block, share)], axis=-1)
 
     def _null_intercepts(self, totals: np.ndarray) -> np.ndarray:
         if not self.outcome.is_number:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.chunks import weighted_total
 from jaxlogit.families.family import Family, text_index
 
 
@@ -41,8 +41,7 @@ class Softmax(SeveralOutcomes):
         return np.arange(self.n_outcomes) == 0
 
     def totals(self, block: Block) -> np.ndarray:
-        weights = weights_of(block)
-        return np.stack([np.vecdot(weights, block.y == k) for k in range(self.n_outcomes)], -1)
+        return np.stack([weighted_total(block, block.y == k) for k in range(self.n_outcomes)], -1)
 
     def encode(self, codes: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
         return (codes[..., None, :] == np.arange(self.n_outcomes)[:, None]).astype(float)

@@ -128,8 +128,8 @@ class Model:
         """Linear functions of the columns' coefficients, for every predictor that has them free."""
         used, found = rows.any(axis=0), [np.zeros((0, self.size))]
         places, anchored = self.layout.places[:, used], self.family.anchored
-        for own in np.unique(places[~anchored], axis=0):
-            if np.all(own >= 0):
+        for own in map(list, sorted(set(map(tuple, places[~anchored].tolist())))):
+            if -1 not in own:
                 found.append(np.zeros((len(rows), self.size)))
                 found[-1][:, own] = rows[:, used] * ~self.is_fixed[own]
                 for reference in places[anchored]:

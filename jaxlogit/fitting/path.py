@@ -123,9 +123,9 @@ class _Path:
         parts = (group[some] for group in groups for some in batches(len(group), size, budget))
         for i in np.concatenate(list(in_threads(run, parts))):
             own = problem.with_penalty(self._penalty(stages[i]))
-            ((_, settled),) = Rescue(own, thetas[i]).settle(self.weights[folds[i], None])
-            _require_finite(settled.status, int(folds[i]))
-            thetas[i] = problem.start_at(settled.finite)
+            ((_, limiting),) = Rescue(own, thetas[i]).settle(self.weights[folds[i], None])
+            _require_finite(limiting.status, int(folds[i]))
+            thetas[i] = problem.start_at(limiting.finite)
         self.thetas[stages, folds] = thetas
         return thetas
 

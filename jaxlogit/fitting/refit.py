@@ -35,10 +35,10 @@ class Refits:
     def of(cls, coef: np.ndarray) -> "Refits":
         return cls(coef, np.zeros(len(coef), np.int8), {})
 
-    def record(self, member: int, settled: LimitingEstimate) -> None:
-        self.status[member], self.finite[member] = settled.status, settled.finite
-        if settled.limit is not None:
-            self.limits[member] = settled.limit
+    def record(self, member: int, limiting: LimitingEstimate) -> None:
+        self.status[member], self.finite[member] = limiting.status, limiting.finite
+        if limiting.limit is not None:
+            self.limits[member] = limiting.limit
 
     def linear(self, apply: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Linear functions of each refit, with ±inf or NaN where one has no finite limit."""
@@ -178,8 +178,8 @@ class _Refitter:
         return members.only(~is_proven(problem.model, problem.free, end))
 
     def rescue(self, members: _Members) -> None:
-        for i, settled in self.rescuer.settle(members.weights.astype(float)):
-            self.refits.record(int(members.numbers[i]), settled)
+        for i, limiting in self.rescuer.settle(members.weights.astype(float)):
+            self.refits.record(int(members.numbers[i]), limiting)
 
 
 def _hessian_to_share(start: Solved) -> np.ndarray | None:

@@ -74,14 +74,14 @@ class Rescue:
         while left:
             if n_tried < len(self.patterns):
                 found = dict(self._along(self.patterns[n_tried], weights[left]))
-                yield from ((left[i], settled) for i, settled in found.items())
+                yield from ((left[i], limiting) for i, limiting in found.items())
                 left, n_tried = [m for i, m in enumerate(left) if i not in found], n_tried + 1
                 continue
             member = left.pop()
             rows = take(problem.block._replace(weights=weights[member]), weights[member] > 0)
-            settled = settle(problem.model, rows, problem.aliased, limits.get(member))
-            self._remember(settled)
-            yield member, settled
+            limiting = settle(problem.model, rows, problem.aliased, limits.get(member))
+            self._remember(limiting)
+            yield member, limiting
 
     def _run_on(self, weights: np.ndarray) -> Iterator[LimitingEstimate]:
         """Follow Newton's method until it arrives, or the loss has levelled off."""
@@ -99,8 +99,8 @@ class Rescue:
                 coef = problem.basis.to_user(end.coef) + (np.nan if end.status else 0)
                 yield LimitingEstimate(Status(int(end.status)), coef)
 
-    def _remember(self, settled: LimitingEstimate) -> None:
-        limit, solved, cone, problem = settled.limit, settled.solved, settled.cone, self.problem
+    def _remember(self, limiting: LimitingEstimate) -> None:
+        limit, solved, cone, problem = limiting.limit, limiting.solved, limiting.cone, self.problem
         if limit is None or solved is None or cone is None or len(self.patterns) >= _MOST_PATTERNS:
             return
         simple = problem.model.family.has_event and problem.model.penalty is None

@@ -6,12 +6,12 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from jaxlogit.core.likelihood import row_information
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import split_trials, sum_by, weights_of
+from jaxlogit.data.chunks import split_trials, sum_by, trials_of, weights_of
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
-from jaxlogit.inference.covariance.units import units_of
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.prediction import row_index
 from jaxlogit.inference.resamples import plans
@@ -37,7 +37,8 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
 
     need = 24.0 * len(rows.y) * len(model.functionals)
     require_memory(need, "the influence of every row", "Use fewer rows or terms.")
-    rates = weight_derivative(plans.on_population(fitted, group))(model.functionals)
+    solved = fitted.solved or fitted.optimum
+    rates = weight_derivative(plans.on_population(solved, group))(model.functionals)
     effects = sum_by(source, rates * group.copy_weights[:, None], n) + fitted.nan_if_aliased
 
     def without(numbers: range) -> np.ndarray:
@@ -51,7 +52,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
         refitted = labelled(refits.linear(model.reported) + fitted.nan_if_aliased)
     if model.family.has_residuals and not model.is_shrunk:
         unit = float(weights[weights > 0].mean()) if sample.weight_kind == "sampling" else 1.0
-        table = pd.DataFrame(_diagnostics(fitted.optimum, block, each, unit), index)
+        table = pd.DataFrame(_diagnostics(solved, block, each, unit), index)
     return labelled(effects), refitted, table
 
 
@@ -62,11 +63,13 @@ def _diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) ->
     """
     problem, family = solved.problem, solved.problem.model.family
     root = model_root(family, problem.objective, solved.end)
-    one_copy, ones = block._replace(weights=each), np.ones(len(each))
-    leverage = units_of(family, problem.units, solved.theta, root, one_copy, ones).leverage
-
-    z = problem.units(block).predictors(solved.theta)
+    rows = problem.units(block)
+    z, whitened = rows.predictors(solved.theta), rows.X.times(root)
     excess, variance, deviance = family.residuals(z, block)
+    information = variance  # as it is under a canonical link
+    if not (family.has_odds or family.is_log_linear):
+        information = trials_of(block) * row_information(family.loss, z)[0, 0]
+    leverage = each * information * np.einsum("kn,kn->n", whitened, whitened)
     deviance = np.maximum(each / unit * deviance, 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         pearson = np.where(excess == 0, 0, excess * np.sqrt(each / unit / variance))

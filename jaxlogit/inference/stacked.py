@@ -41,15 +41,15 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         member = take(batch, i)
         rows, source, _ = split_trials(member)
         used = weights_of(rows) > 0
-        settled = settle(model, take(rows, used))
-        fits.record(int(i), settled)
-        if settled.solved is not None and not model.is_shrunk:
-            problem, end = settled.solved.problem, settled.solved.end
+        limiting = settle(model, take(rows, used))
+        fits.record(int(i), limiting)
+        if limiting.solved is not None and not model.is_shrunk:
+            problem, end = limiting.solved.problem, limiting.solved.end
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
             if is_corrected:
                 trials = sandwich.observations([kept], False, model.family.n_predictors)
-                root, _, found = sandwich.corrected(settled.solved, trials, None, "CR2", None)
+                root, _, found = sandwich.corrected(limiting.solved, trials, None, "CR2", None)
                 se[i] = np.linalg.norm(model.reported(root), axis=0)
                 df[i] = found.df(model.functionals)
             else:

@@ -7,7 +7,7 @@ import pytest
 import jaxlogit as jl
 from jaxlogit import closed_form, core
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
+pytestmark = pytest.mark.usefixtures("float64")
 N, P = 18, 26
 
 
@@ -29,7 +29,12 @@ def design(kind, seed):
 
 @pytest.mark.parametrize("kind", ["wide", "duplicated", "correlated", "mostly empty", "scaled"])
 @pytest.mark.parametrize(
-    ("loss", "dtype"), [("logistic", np.float64), ("softmax", np.float64), ("logistic", np.float32)]
+    ("loss", "dtype"),
+    [
+        ("logistic", np.float64),
+        pytest.param("softmax", np.float64, marks=pytest.mark.slow),
+        pytest.param("logistic", np.float32, marks=pytest.mark.slow),
+    ],
 )
 def test_optimality_conditions(kind, loss, dtype):
     cuts = [1 / 3, 2 / 3] if loss == "softmax" else [0.5]
@@ -57,6 +62,7 @@ def test_redundant_columns_that_the_penalty_leaves_free_do_not_converge():
     assert core.solve(X, signal > 0, penalty=penalty).status == jl.Status.SINGULAR
 
 
+@pytest.mark.slow
 def test_a_column_that_float32_cannot_tell_from_the_intercept_is_singular():
     rng = np.random.default_rng(0)
     signal = rng.normal(size=100)

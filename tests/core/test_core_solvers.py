@@ -9,12 +9,12 @@ import optax
 import pandas as pd
 import pytest
 from scipy.special import expit
-from support import HERE, simulate, textbook_newton
+from support import HERE, quick_first, simulate, textbook_newton
 
 import jaxlogit as jl
 from jaxlogit import Status, closed_form, core
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
+pytestmark = pytest.mark.usefixtures("float64")
 SLOPES, Y = simulate(60, 2)
 X = np.column_stack([np.ones(60), SLOPES])
 WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, (3, 60))
@@ -37,7 +37,11 @@ def plain_logistic(z, y):
 @pytest.mark.parametrize(
     ("name", "dtype", "x64"),
     [(name, np.float64, True) for name in SOLVERS]
-    + [(name, np.float32, x64) for name in ("newton", "adam", "lbfgs") for x64 in (False, True)],
+    + [
+        pytest.param(name, np.float32, x64, marks=pytest.mark.slow)
+        for name in ("newton", "adam", "lbfgs")
+        for x64 in (False, True)
+    ],
 )
 def test_jit_of_vmap_with_strict_promotion(name, dtype, x64):
     def solve(weights):
@@ -84,20 +88,22 @@ HOPELESS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("name", HOPELESS)
+@pytest.mark.parametrize("dtype", quick_first(np.float64, np.float32))
+@pytest.mark.parametrize("name", quick_first(*HOPELESS))
 def test_separated_or_collinear_data_never_converge(name, dtype):
     solve = jax.jit(lambda X, y: core.solve(X, y, max_steps=1000, **HOPELESS[name]).status)
     statuses = [int(solve(X.astype(dtype), y)) for X, y in zip(*hopeless(), strict=True)]
     assert Status.CONVERGED not in statuses, statuses
 
 
+@pytest.mark.slow
 def test_a_custom_loss_that_fits_every_row_exactly_converges():
     coef, status, _ = core.solve(X, expit(X @ EXACT[0]), loss=plain_logistic)
     assert status == Status.CONVERGED
     np.testing.assert_allclose(coef, EXACT[0], 1e-12)
 
 
+@pytest.mark.slow
 def test_one_separated_row_among_many_is_seen_in_float32():
     n = 200_000
     design = np.column_stack([np.ones(n), np.arange(n) == 0]).astype(np.float32)
@@ -109,6 +115,7 @@ def spoiled(values, bad):
 
 
 @pytest.mark.parametrize("solver", ["newton", "sgd"])
+@pytest.mark.slow
 def test_impossible_input_is_not_finite(solver):
     good = {"X": X, "y": Y, "weights": WEIGHTS[0], "offset": np.zeros(60)}
     faults = [{key: spoiled(value, bad)} for key, value in good.items() for bad in (np.nan, np.inf)]
@@ -133,6 +140,7 @@ def test_init_and_max_steps():
     np.testing.assert_allclose(solve(np.array([300.0, -80, 500]), 200).coef, EXACT[0], 1e-12)
 
 
+@pytest.mark.slow
 def test_negative_curvature_still_leads_downhill_to_the_minimum():
     start, loss = np.array([3.0, 0, 0]), jl.losses.squared_error
     assert np.linalg.eigvalsh(jax.jit(lambda: core.hessian(start, X, Y, loss=loss))())[0] < 0
@@ -147,6 +155,7 @@ FINITE = ["timestamp", "year_poly", "col_scales", "newton_diverges", "far_outlie
 
 
 @pytest.mark.parametrize("name", FINITE)
+@pytest.mark.slow
 def test_hard_cases(name):
     expected = json.loads((HERE / "hard_cases/expected.json").read_text())[f"{name}_a"]["coef"]
     frame = pd.read_csv(HERE / f"hard_cases/{name}_a.csv").assign(Intercept=1.0)
@@ -157,6 +166,7 @@ def test_hard_cases(name):
     np.testing.assert_allclose(coef, list(expected.values()), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_raw_cubic_in_the_year_equals_the_centred_one():
     year = np.round(2005 + 5 * SLOPES[:, 0])
     centred, raw = (np.vander(t, 4, increasing=True) for t in (year - 2005, year))

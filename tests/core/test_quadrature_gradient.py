@@ -105,6 +105,7 @@ def test_the_gradient_follows_the_moving_nodes(link, n_effects, nodes):
     np.testing.assert_allclose(found.gradient, gradient[:size], rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_many_nodes_give_the_hessian_without_moving():
     hessian = plain_hessian(COEF, False, *gauss_hermite(31))
     found = by_hand("logistic", 2, 31, order=2, is_exact=True)

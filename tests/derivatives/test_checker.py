@@ -12,8 +12,6 @@ from jaxlogit.derivatives import closed_form
 from jaxlogit.derivatives.checker import check_derivatives
 from jaxlogit.errors import DataError
 
-pytestmark = pytest.mark.slow
-
 BIRTHS = datasets.birthwt()
 X = np.c_[np.ones(189), BIRTHS[["age", "lwt", "smoke", "ht"]]]
 Y = BIRTHS["low"].to_numpy(float)
@@ -72,6 +70,7 @@ def only_problem(report):
 
 @pytest.mark.parametrize("scales", [np.ones(5), SCALES], ids=["raw", "wild"])
 @pytest.mark.parametrize("where", ["zero", "optimum", "ones"])
+@pytest.mark.slow
 def test_unscaled_data_passes_when_right_and_fails_one_percent_off(scales, where):
     at = {"zero": np.zeros(5), "optimum": optimum() / scales, "ones": np.ones(5)}[where]
     data = X * scales
@@ -95,6 +94,7 @@ def test_the_table_holds_the_three_values_at_each_point():
 
 
 @pytest.mark.parametrize("cast", [jnp.float64, jnp.float32])
+@pytest.mark.slow
 def test_float32_data_or_arithmetic(cast):
     data, y = jnp.asarray(X * SCALES, jnp.float32), jnp.asarray(Y, jnp.float32)
 
@@ -220,6 +220,7 @@ def test_overflow_fails_at_the_given_point_and_is_a_note_far_out():
 
 @pytest.mark.parametrize("row_loss", [naive, naive_with_own_sigmoid])
 @pytest.mark.parametrize("largest_score", [0, 2, 20, 25, 30, 33, 36, 250])
+@pytest.mark.slow
 def test_a_naive_loss_is_never_blamed_on_the_formulas(row_loss, largest_score):
     at = np.ones(5) * largest_score / X.sum(axis=1).max()
     report = check_derivatives(mean_loss(row_loss), at, gradient=gradient, hessian=hessian)
@@ -241,6 +242,7 @@ def test_a_naive_loss_is_never_blamed_on_the_formulas(row_loss, largest_score):
         (lambda x: x**3 if x > 0 else 0 * x, 2.0, lambda x: 3 * max(x, 0) ** 2, None),
     ],
 )
+@pytest.mark.slow
 def test_functions_that_are_not_losses(function, at, first, second):
     report = check_derivatives(function, at, gradient=first, hessian=second)
     assert report.ok, report

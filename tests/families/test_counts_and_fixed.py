@@ -55,6 +55,7 @@ def fixed_and_offset(outcome="y", data=DATA, terms="arm + x", **options):
 @pytest.mark.parametrize(
     ("outcome", "loss"), [("y", "logistic"), ("y", "probit"), ("count", "poisson")]
 )
+@pytest.mark.slow
 def test_a_fixed_slope_is_an_offset(outcome, loss, penalty):
     has_errors = penalty in (None, jl.Firth())
     options = {"loss": loss, "penalty": penalty, "cov": "model" if has_errors else None}
@@ -139,6 +140,7 @@ def test_a_factor_of_many_levels(outcome, loss):
 
 
 @pytest.mark.parametrize(("outcome", "loss"), [("y", "logistic"), ("count", "poisson")])
+@pytest.mark.slow
 def test_streams_and_optax(outcome, loss, tmp_path):
     """The first chunk has only counts of 0 and 1."""
     DATA.sort_values("count").to_parquet(tmp_path / "rows.parquet")
@@ -242,6 +244,7 @@ def test_every_coefficient_can_be_fixed(options):
 
 
 @pytest.mark.parametrize("start", [0.1, 0.3])
+@pytest.mark.slow
 def test_a_lasso_that_leaves_a_parameter_unidentified_says_so(start):
     def lapsing(z, y, lapse):
         p = lapse / 2 + (1 - lapse) / (1 + jnp.exp(-z))

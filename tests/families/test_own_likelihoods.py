@@ -88,6 +88,7 @@ def test_poisson_gives_risk_ratios_with_robust_errors():
         ("I(hb - 7) ~ size", lambda z, y: (y - z) ** 2 / 2, families.Gaussian()),
     ],
 )
+@pytest.mark.slow
 def test_counts_fractions_and_measurements(formula, loss, family):
     model = smf.glm(formula, LITTERS, family=family).fit(tol=1e-13, scale=1.0)
     robust = smf.glm(formula, LITTERS, family=family).fit(tol=1e-13, cov_type="HC0")
@@ -119,6 +120,7 @@ def test_a_loss_that_implies_no_mean_needs_one(tmp_path):
         jl.load(tmp_path / "model.json", loss=robust, mean=jnp.exp)
 
 
+@pytest.mark.slow
 def test_a_loss_over_groups_is_a_random_intercept():
     nodes, weights = np.polynomial.hermite_e.hermegauss(40)
 
@@ -154,6 +156,7 @@ def test_any_loss_predicts_the_observed_risks(loss):
     assert "The loss is not a likelihood" in str(fit)
 
 
+@pytest.mark.slow
 def test_a_guarded_logarithm_changes_nothing():
     doses = pd.DataFrame(
         {"x": np.linspace(-3, 3, 9), "k": [29, 33, 38, 44, 43, 51, 57, 57, 58], "n": 60}
@@ -167,6 +170,7 @@ def test_a_guarded_logarithm_changes_nothing():
     assert limits.min() > 0.5 and limits.max() < 0.97
 
 
+@pytest.mark.slow
 def test_what_runs_off_to_infinity_is_infinite():
     doses = pd.DataFrame({"x": np.linspace(-3, 3, 7), "k": [9, 13, 9, 15, 19, 19, 20], "n": 20})
     fit = jl.fit("k ~ x", doses, trials="n", loss=two_choices(0.48))
@@ -239,6 +243,7 @@ def test_the_core_takes_the_same_models(float64):
     assert jl.check_derivatives(objective, [0.1, 1, -2]).ok
 
 
+@pytest.mark.slow
 def test_a_precision_that_runs_off_is_named_before_rounding_takes_over():
     options = {"loss": likelihoods.beta_binomial, "parameters": {"log_precision": "1"}}
     outcomes = set()
@@ -319,6 +324,7 @@ def with_guessing(z, y, guess, lapse):
     return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
 
 
+@pytest.mark.slow
 def test_resamples_of_a_curve_with_a_rate_on_its_bound():
     x, counts = np.repeat(np.arange(-3.0, 4), 20), np.repeat([5, 4, 8, 12, 17, 20, 20], 20)
     rates = {"guess": jl.Parameter(0.2, (0, 0.6)), "lapse": jl.Parameter(0.02, (0, 0.3))}

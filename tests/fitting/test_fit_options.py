@@ -12,7 +12,7 @@ from fitting.hard_inputs import dummy_beside_timestamp
 from jax.scipy.stats import norm
 from scipy.optimize import minimize
 from scipy.special import expit
-from support import simulate, textbook_newton
+from support import quick_first, simulate, textbook_newton
 
 import jaxlogit as jl
 
@@ -119,10 +119,9 @@ def test_no_setting_of_jax_changes():
 
 @pytest.mark.parametrize(
     "options",
-    [{"solver": LBFGS}, {"solver": optax.sgd(0.5), "batch_size": 32, "seed": 3}],
+    quick_first({"solver": LBFGS}, {"solver": optax.sgd(0.5), "batch_size": 32, "seed": 3}),
     ids=["lbfgs", "minibatches"],
 )
-@pytest.mark.slow
 def test_optax_reaches_the_estimate_and_finds_separation(options):
     scale = np.array([1e6, 1, 1e-6])
     fit = jl.fit(X * scale, Y, **options)

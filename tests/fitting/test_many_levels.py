@@ -91,6 +91,7 @@ def test_no_dense_design_is_made():
     "terms", ["x + g + h", "np.exp(x / 3) * h + g", "0 + g + x + I(2 * w) + w"]
 )
 @pytest.mark.filterwarnings("ignore:Redundant")
+@pytest.mark.slow
 def test_effects_are_those_of_the_dense_design(terms):
     sparse = jl.fit(f"y ~ {terms}", DATA)
     dense = jl.fit(f"y ~ {terms}", DATA, devices=jax.devices()[:1])  # which rules out a sparse X

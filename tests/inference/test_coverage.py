@@ -18,6 +18,7 @@ coverage = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/coverage.p
         ("AUC 0.9, 10 events in 100", "DeLong"),
     ],
 )
+@pytest.mark.slow
 def test_the_default_covers_where_the_plain_method_does_not(design, plain):
     shares, _ = coverage(design, 100)
     (default,) = (share for name, share in shares.items() if name.startswith("**"))

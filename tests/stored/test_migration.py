@@ -54,6 +54,7 @@ def new_rows(name):
     return NEW.get(name, BIRTHS.assign(**extra))[:5]
 
 
+@pytest.mark.slow
 def test_fits_of_every_kind_keep_their_numbers(stored):
     for name, entry in stored["fits"].items():
         fit = entry["fit"]
@@ -128,6 +129,7 @@ def test_names_that_old_pickles_hold(name):
     assert pickle.Unpickler(io.BytesIO()).find_class(module, attribute).__name__ == attribute
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_pickle():
     code = (
         "import pickle, sys, jaxlogit.storage; assert not {'numpy', 'jax'} & set(sys.modules); "

@@ -11,6 +11,7 @@ from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
+from jaxlogit.fitting import method
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.problem import Problem
@@ -243,7 +244,8 @@ class _Spring(NamedTuple):
 
 def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
     """The rise in deviance when each set of linear functions (rows) is held at zero."""
-    theta, root, starts, held, wald = solved.theta, _root(solved), [], [], []
+    problem, theta, root = solved.problem, solved.theta, _root(solved)
+    starts, held, wald = [], [], []
     for functionals in hypotheses:
         rows = np.linalg.qr(_over_theta(solved, functionals).T)[0].T
         # The nearest point that obeys the hypothesis, by the quadratic approximation.
@@ -252,9 +254,12 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
         starts.append((theta - root @ shift) - held[-1] @ (theta - root @ shift))
         wald.append(shift @ shift)
 
+    tolerance = method.deviance_tolerance(problem.model, problem.total)
+
     def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
-        end = _constrained(solved, starts, constraint_projection=held)
-        rise = 2 * solved.problem.total * (end.here.value - solved.end.here.value)
+        end = _constrained(solved, starts, tolerance, constraint_projection=held)
+        last_gain = np.vecdot(end.here.gradient, end.coef - end.point) / 2
+        rise = 2 * problem.total * (end.here.value + last_gain - solved.end.here.value)
         is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
         return np.where(is_sound, np.maximum(rise, 0), np.inf)
 
@@ -292,7 +297,9 @@ def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
     return functionals @ problem.basis.jacobian(solved.theta) * problem.free
 
 
-def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newton.State:
+def _constrained(
+    solved: Solved, starts: np.ndarray, tolerance: float | None = None, **constraint: Any
+) -> newton.State:
     """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
     problem, objective = solved.problem, solved.problem.objective
     if _widest_effects(solved, starts).max() > max(6, 1.5 * _widest_effects(solved, solved.theta)):
@@ -300,7 +307,7 @@ def _constrained(solved: Solved, starts: np.ndarray, **constraint: Any) -> newto
     by_secants = problem.model.is_firth and problem.method.uses_secants
     hessian = solved.end.here.hessian if by_secants else None
     starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
-    return problem.minimize_batch(objective, starts, newton.MAX_STEPS // 2, None, hessian)
+    return problem.minimize_batch(objective, starts, newton.MAX_STEPS // 2, tolerance, hessian)
 
 
 def _for_wide_effects(problem: Problem) -> Objective:

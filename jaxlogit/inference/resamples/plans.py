@@ -168,20 +168,20 @@ def run(
     counts = group.counts if group.unit is None else group.counts[group.unit]
     variances = variation * counts * group.copy_weights**2
     refits = refit(
-        on_population(fitted, group), weighting, n_refits, variances, batch_size, devices
+        on_population(fitted.optimum, group), weighting, n_refits, variances, batch_size, devices
     )
     if failed := count_endings(refits.status)["failed"]:
         warn(f"{failed:,} of {n_refits:,} refits did not converge. They are NaN, and left out.")
     return refits
 
 
-def on_population(fitted: Fitted, group: Population) -> Solved:
-    problem = fitted.optimum.problem
+def on_population(solved: Solved, group: Population) -> Solved:
+    problem = solved.problem
     same = group.rows is problem.block
     problem = problem if same else problem.on(group.rows)
     if group.unit is None and group.rows.group is not None:
         problem = replace(problem, simulates=True)
-    return fitted.optimum._replace(problem=problem)
+    return solved._replace(problem=problem)
 
 
 def count_endings(status: np.ndarray) -> dict[str, int]:

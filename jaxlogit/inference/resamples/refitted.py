@@ -94,7 +94,7 @@ class Refitted(Source):
 
     @functools.cached_property
     def _influence(self) -> Callable[[np.ndarray], np.ndarray]:
-        return weight_derivative(on_population(self.fitted, self.group))
+        return weight_derivative(on_population(self.fitted.optimum, self.group))
 
     @functools.cached_property
     def _sandwiches(self) -> sandwich.Corrected | None:
@@ -105,7 +105,7 @@ class Refitted(Source):
         is_needed = is_uneven or self._strata is not None or self.scheme.startswith("bayesian")
         if not is_needed or fitted.model.penalty is not None or self.scheme.startswith("given"):
             return None
-        return expansion.sandwiches(on_population(fitted, group), group, is_sampled)
+        return expansion.sandwiches(on_population(fitted.optimum, group), group, is_sampled)
 
     def _method(self, method: str | None, level: float) -> str:
         require_level(level)
