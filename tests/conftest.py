@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -9,6 +11,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # JAX keeps millions of small objects alive, and searching them for cycles finds little.
 gc.set_threshold(200_000, 50, 100)
+
+
+def pytest_configure(config):
+    """The workers, and the processes that tests start, share what any of them compiles."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture

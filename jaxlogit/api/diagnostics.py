@@ -22,8 +22,8 @@ class Influence(Stored, tag="influence"):
         """leverage, pearson_residual, deviance_residual and cooks_distance, as R gives them."""
         if self._table is None:
             raise DataError(
-                "Leverage and residuals need a binary likelihood or a Poisson model, with no L1, L2 "
-                "or custom penalty. Use .effects, or .leave_one_out."
+                "Leverage and residuals need a binary likelihood or a Poisson model, with no L1, "
+                "L2 or custom penalty. Use .effects, or .leave_one_out."
             )
         return self._table
 

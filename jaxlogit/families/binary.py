@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.tree_util import Partial
 from scipy.special import gammaln, rel_entr, xlogy
 
-from jaxlogit.core.autodiff import row_derivatives
+from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import trials_of, weighted_total
-from jaxlogit.families.family import Family, Residuals
+from jaxlogit.families.family import Family, Residuals, log_chances
 
 
 class Binary(Family):
@@ -24,9 +25,8 @@ class Binary(Family):
 
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         counts = np.stack([trials_of(block) - block.y, block.y])
-        losses = [row_derivatives(self.loss, z, np.full(z.shape, y)).value for y in (0.0, 1.0)]
-        loss = np.sum(counts * losses, axis=0, where=counts > 0)
-        chance = np.exp(self.log_chances(z))
+        logs = log_chances(Partial(log_probabilities, self.loss), z)  # whatever mean= says
+        loss, chance = -np.sum(counts * logs, axis=0, where=counts > 0), np.exp(logs)
         return Residuals(
             excess=counts[1] * chance[0] - counts[0] * chance[1],  # y − np, without cancellation
             variance=counts.sum(axis=0) * chance[0] * chance[1],

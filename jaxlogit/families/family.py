@@ -308,7 +308,7 @@ class Family(abc.ABC):
 
     def log_chances(self, z: np.ndarray) -> np.ndarray:
         """From predictors × rows to outcomes × rows."""
-        return by_row(_apply, self.link, z)[0]
+        return log_chances(self.link, z)
 
     def means(self, logs: np.ndarray) -> np.ndarray:
         """From what the link gives."""
@@ -338,6 +338,10 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def describe(self, totals: np.ndarray, has_trials: bool, by_weight: bool) -> str:
         """The summary's line on the outcome."""
+
+
+def log_chances(link: Partial, z: np.ndarray) -> np.ndarray:
+    return by_row(_apply, link, z)[0]
 
 
 def _apply(link: Partial, z: Any) -> tuple:

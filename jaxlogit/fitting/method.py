@@ -130,7 +130,7 @@ def _large_factor(model: Model, X: Any) -> Split | None:
 def _may_need_no_hessian(model: Model, X: Any) -> bool:
     """A ridge has no covariance, and its penalty proves the minimum finite and unique.
 
-    Conjugate gradients are then 3 to 8 times as fast on wide data. On tall data they are 2 to 3
+    Conjugate gradients are then 3 to 8 times as fast on wide data. On tall data they are 1.5 to 6
     times as slow as a head start, which forms one Hessian.
     """
     if not (model.is_ridge and model.penalises_every_slope and model.is_convex):

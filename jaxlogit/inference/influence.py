@@ -78,5 +78,5 @@ def _diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) ->
         "leverage": leverage,
         "pearson_residual": pearson,
         "deviance_residual": np.sign(excess) * np.sqrt(deviance),
-        "cooks_distance": cook * leverage / len(root),
+        "cooks_distance": cook * leverage / max(len(root), 1),
     }
