@@ -34,10 +34,7 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
 
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
     moving = objective.moving(theta)
-    hessian = solved.end.here.hessian
-    if not isinstance(hessian, np.ndarray):
-        hessian = expand(objective, theta).hessian
-    inverse = linear.inverse(restrict(hessian, moving)) * moving
+    inverse = linear.inverse(restrict(expand(objective, theta).hessian, moving)) * moving
     responses = solved.changes(inverse).T / -problem.total
 
     def of(functionals: np.ndarray) -> np.ndarray:
