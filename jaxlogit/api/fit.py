@@ -1,6 +1,7 @@
 """`fit`: from a formula or arrays to a `Fit`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxlogit.api import options
@@ -12,7 +13,7 @@ from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
 from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
-from jaxlogit.inference.covariance.kinds import covariance_kind
+from jaxlogit.inference.covariance.kinds import covariance_kind, takes_whole_rows
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.precision import in_float64
 
@@ -65,9 +66,11 @@ def fit(
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
-    cov: "model", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights), "CR3", or
-        "survey" (the default with strata or fpc), which is that of R's svyglm.
-    cluster: the groups whose rows are correlated. Several columns together make one label.
+    cov: "model", "quasi", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights),
+        "CR3", or "survey" (the default with strata or fpc), which is that of R's svyglm. With
+        trials, the default allows for overdispersion if Pearson's test finds it.
+    cluster: the groups whose rows are correlated. A list allows for each of its columns, and "a:b"
+        makes one label from two.
     strata, fpc: a survey's strata, and the size of each one's population or its sampled share.
     subset: the rows to fit, as "age >= 18" or a mask. The others stay in a survey's design.
     solver: "newton" or an optax optimizer, with `max_steps`, `tol` and `init`.
@@ -103,6 +106,7 @@ def fit(
     )
     specified = specify(dataset, likelihood.family(dataset), penalty)
     kind = covariance_kind(cov, specified, dataset)
+    dataset = replace(dataset, by_row=True) if takes_whole_rows(cov, dataset) else dataset
     method = Solver(solver, batch_size, max_steps, tol, seed)
     options.check_solver(method, specified, dataset)
     if devices is not None:

@@ -105,6 +105,7 @@ class Fit(Effects, tag="fit"):
         """Intervals for the coefficients, or for some `terms`: "wald" or "profile".
 
         The default is the profile for a Firth fit and for a bounded parameter, and otherwise Wald.
+        If `coef` is biased by over half an error, the default is about the bias-reduced estimate.
         """
         return self._limits(method, level, terms)
 
@@ -217,21 +218,21 @@ class Fit(Effects, tag="fit"):
         return ratio_tests.term_tests(self._fitted)
 
     @in_float64
-    def wald_tests(self) -> pd.DataFrame:
+    def wald_tests(self, method: str | None = None) -> pd.DataFrame:
         """A Wald test for each term of `lr_tests`. It holds with clusters and weights too.
 
         The `statistic` is χ² on `df`. Where the fit's own `df` is finite, `p` comes from an F with
-        `denominator_df`.
+        `denominator_df`. method="wald" tests `coef` itself, even if that is biased.
         """
-        return wald_tests.term_tests(self._fitted)
+        return wald_tests.term_tests(self._fitted, method)
 
     @in_float64
-    def joint_test(self, what: Any) -> pd.Series:
+    def joint_test(self, what: Any, method: str | None = None) -> pd.Series:
         """Wald's test that several values are all zero, with the figures of `wald_tests`.
 
         what: anything that `contrast` takes, or a list of terms, coefficients and combinations.
         """
-        return wald_tests.joint_test(self._fitted, what)
+        return wald_tests.joint_test(self._fitted, what, method)
 
     @in_float64
     def parallel_tests(self) -> pd.DataFrame:

@@ -165,8 +165,8 @@ def _check_groups(dataset: Dataset, effects: int) -> None:
             f"The likelihood is of whole groups of {dataset.within}, so it cannot weight rows as a "
             "survey does. Leave out the survey's design, or fit the rows with cluster=."
         )
-    if block.cluster is not None:
-        require_nested(block, block.cluster, "cluster")
+    for cluster in () if block.cluster is None else (block.cluster, *dataset.other_clusters):
+        require_nested(block, cluster, "cluster")
 
 
 def _examples(dataset: Dataset, name: str | None) -> tuple[float, ...]:

@@ -64,8 +64,8 @@ def odds_ratio_table(
         raise DataError("The table needs a formula first, as in ('y ~ age + sex', data).")
     if penalty is not None and not isinstance(named_penalty(penalty), Firth):
         raise DataError("The table takes no penalty but jl.Firth(): others have no valid errors.")
-    method = ("wald" if penalty is None else "profile") if method is None else method
-    require_choice(method, "method", ("wald", "profile"))
+    if method is not None:
+        require_choice(method, "method", ("wald", "profile"))
     require_choice(loss, "loss", ("logistic", "conditional", "ordinal"))
     require_level(level)
     try:

@@ -103,7 +103,7 @@ class SamplingOptions(Record):
         "Survey or inverse-probability weights, with robust errors.", COLUMN
     )
     cluster: list[str] = option(
-        "Groups of correlated rows, such as sites. Repeat it for one label from several columns.",
+        "Groups of correlated rows, such as sites. Repeat it to allow for each; a:b pastes two.",
         COLUMN,
     )
     strata: str | None = option(
@@ -116,7 +116,7 @@ class SamplingOptions(Record):
     )
     cov: str | None = option(
         "The errors. Default with clusters or survey weights: CR2; with strata: survey.",
-        choices="model HC0 HC1 HC2 HC3 CR2 CR3 survey",
+        choices="model quasi HC0 HC1 HC2 HC3 CR2 CR3 survey",
     )
 
     @property

@@ -58,7 +58,6 @@ def fit_document(
     table, fitted, family = report.table, fit._fitted, fit._fitted.model.family
     intervals, is_shrunk = asked.intervals, asked.penalty.is_shrunk
     ratio = family.ratio or "odds_ratio"
-    default = "profile" if fit._fitted.model.is_firth else "wald"
     document = {
         "formula": formula,
         "loss": asked.likelihood.loss,
@@ -68,11 +67,15 @@ def fit_document(
         "n_dropped": fit.n_dropped,
         **{name: _by_term(table, name) for name in ("coef", "se", "p")},
         **(
-            {name: _by_term(table, name) for name in ("df", "missing_information") if name in table}
+            {
+                name: _by_term(table, name)
+                for name in ("df", "missing_information", "reduced_coef", "reduced_se")
+                if name in table
+            }
         ),
         "per": per,
         "level": intervals.level,
-        "interval": None if is_shrunk else intervals.fit_method or default,
+        "interval": None if is_shrunk else intervals.fit_method or fit._source.default,
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }

@@ -98,6 +98,7 @@ class Sample(NamedTuple):
     has_trials: bool
     n_strata: int | None = None
     n_outside: int = 0
+    n_other_clusters: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,12 @@ class Dataset:
     n_outside: int = 0  # the subset
     within: str | None = None  # what the groups of `Block.group` are called
     groups: tuple[Any, ...] = ()  # their labels, if they have random effects
+    other_clusters: tuple[np.ndarray, ...] = ()  # codes that cross those of `Block.cluster`
+    by_row: bool = False  # whether a row's trials are one unit of a sandwich or a resample
+
+    @property
+    def n_other_clusters(self) -> tuple[int, ...]:
+        return tuple(int(codes.max()) + 1 for codes in self.other_clusters)
 
     @property
     def n_strata(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
-from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.crossed import cluster_ways, crossed, names_columns, several_columns
 from jaxlogit.data.formulas.design import learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
@@ -22,7 +23,7 @@ from jaxlogit.data.snapshots import snapshot, snapshot_beside
 from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.names import require_distinct
+from jaxlogit.names import listing, require_distinct
 
 _ZERO_ONE, _FALSE_TRUE = Outcome("y", (0, 1)), Outcome("y", (False, True))
 
@@ -55,10 +56,12 @@ def prepare(
     (('Intercept', 'dose', 'sex[T.m]'), ('no', 'yes'))
     """
     table = data if isinstance(model, str) else model
-    if names_columns(cluster, table):
-        also_required, cluster = [*also_required, *cluster], crossed(cluster, table, "cluster")
-    if names_columns(within, table):
-        also_required, within = [*also_required, *within], crossed(within, table, "within")
+    also_required = [also_required] if isinstance(also_required, str) else also_required
+    ways = cluster if names_columns(cluster, table) else None
+    if names := several_columns(cluster, table):
+        also_required, cluster = [*also_required, *names], crossed(cluster, table, "cluster")
+    if names := several_columns(within, table):
+        also_required, within = [*also_required, *names], crossed(within, table, "within")
     per_row = {
         "within": within,
         "trials": trials,
@@ -69,8 +72,24 @@ def prepare(
     }
     given = {role: value for role, value in per_row.items() if value is not None}
     request = Request(given, multiclass, event, reference, **needs or {})
-    intercept = bool(intercept)
-    also_required = [also_required] if isinstance(also_required, str) else also_required
+    dataset = _from_anything(model, data, bool(intercept), request, also_required)
+    return dataset if ways is None else _with_cluster_ways(dataset, ways, table)
+
+
+def _with_cluster_ways(dataset: Dataset, names: Sequence[str], table: Any) -> Dataset:
+    first, *others = cluster_ways(
+        names, table, slice(None) if dataset.kept is None else dataset.kept
+    )
+    if not first.any():
+        raise DataError(f"One of {listing(names)} has a single cluster. Leave it out of cluster=.")
+    blocks = tuple(block._replace(cluster=first) for block in dataset.blocks)
+    n_clusters = int(first.max()) + 1
+    return replace(dataset, blocks=blocks, n_clusters=n_clusters, other_clusters=tuple(others))
+
+
+def _from_anything(
+    model: Any, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
+) -> Dataset:
     if isinstance(model, str):
         return _from_formula(model, data, intercept, request, also_required)
     if formulas := [name for name, formula in request.further if formula is not None]:

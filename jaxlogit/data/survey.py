@@ -15,7 +15,7 @@ import pandas as pd
 
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Strata
-from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.crossed import crossed, names_columns, several_columns
 from jaxlogit.data.formulas.conditions import check_sought, sought_values, syntax_tree
 from jaxlogit.data.formulas.parsing import parse
 from jaxlogit.data.matrices import as_matrix
@@ -44,6 +44,8 @@ def prepare_survey(
         options["also_required"].append(subset)
     stratum = found = None
     if is_survey:
+        if names_columns(options.get("cluster"), rows.frame):  # stages: the first holds the others
+            options["cluster"] = options["cluster"][0]
         counted = {}
         if is_formula and rows.frame is not None:  # cbind() gives the trials
             trials = parse(model, rows.frame.columns.tolist()).per_row.get("trials")
@@ -89,12 +91,10 @@ class _AllRows:
 
     def names(self, value: Any) -> Sequence[str]:
         """The columns that a per-row argument names."""
-        if isinstance(value, str):
-            return [value]
-        return value if names_columns(value, self.frame) else []
+        return several_columns(value, self.frame) or ([value] if isinstance(value, str) else [])
 
     def labels(self, value: Any, role: str) -> np.ndarray:
-        if names_columns(value, self.frame):
+        if several_columns(value, self.frame):
             return crossed(value, self.frame, role)
         return column_values(value, self.frame, self.n, role, allow_missing=True)
 

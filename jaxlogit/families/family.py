@@ -235,6 +235,11 @@ class Family(abc.ABC):
         return self.is_likelihood and self.shares_columns and not self.outcome.is_number
 
     @property
+    def is_canonical(self) -> bool:
+        """Whether the loss's curvature is the same whatever the outcome."""
+        return self.has_odds or self.is_log_linear
+
+    @property
     def has_residuals(self) -> bool:
         """Whether each row has a mean, a variance and a leverage, as in R's glm."""
         return False

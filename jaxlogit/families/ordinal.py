@@ -47,6 +47,10 @@ class Ordinal(SeveralOutcomes):
         return Layout(tuple(names), places, signs, [np.array(own + shared)])
 
     @property
+    def is_canonical(self) -> bool:
+        return False
+
+    @property
     def takes_offset(self) -> np.ndarray:
         return np.ones(self.n_predictors, bool)
 

@@ -54,6 +54,12 @@ class Factored(NamedTuple):
         own = sparse_product(residuals, self.levels)
         return self.split.join(own, self.others.transposed_times(residuals))
 
+    def variances(self, root: np.ndarray) -> np.ndarray:
+        """Of each row's z, from `Bordered.inverse_root`, whose levels' rows have one entry each."""
+        levels, others = self.split.levels, self.split.others
+        through_others = np.sum(self.times(root[others]) ** 2, axis=0)
+        return through_others + self.levels.power(2) @ root[levels, levels] ** 2
+
     def gram(self, weights: np.ndarray) -> np.ndarray:
         return np.asarray(self.bordered(weights))
 

@@ -1,19 +1,24 @@
 """What a fit found, with no rows."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Dataset, Sample
-from jaxlogit.data.chunks import chunks
+from jaxlogit.data.chunks import chunks, trials_of, weighted_total, weights_of
 from jaxlogit.fitting.conditioning import null_space
+from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance import leverage, sandwich
+from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
-from jaxlogit.inference.covariance.imputations import BarnardRubin
-from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.covariance.dispersion import Dispersion
+from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED
+
+LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +33,16 @@ class Estimate:
     n_steps: int
     outcomes: np.ndarray  # the total weight of each
     sample: Sample
-    satterthwaite: Satterthwaite | BetweenGroups | BarnardRubin | None = None  # None: the normal
+    satterthwaite: Degrees | BarnardRubin | None = None  # None: the normal
+    may_be_biased: bool = False  # by `LARGE_BIAS`
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
         problem, end, model = solved.problem, solved.end, solved.problem.model
-        root, satterthwaite = _covariance(solved, data, cov_kind)
+        bread = np.zeros((0, model.size))
+        if cov_kind is not None and problem.free.any():
+            bread = sandwich.model_root(model.family, problem.objective, end)
+        cov_kind, root, satterthwaite = _covariance(solved, data, cov_kind, bread)
         mean_loss = end.here.value
         if model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
@@ -49,6 +58,7 @@ class Estimate:
             outcomes=problem.outcomes,
             sample=data.sample,
             satterthwaite=satterthwaite,
+            may_be_biased=_may_be_biased(model, data, bread),
         )
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
@@ -64,6 +74,10 @@ class Estimate:
         return len(source.between) if isinstance(source, BarnardRubin) else 0
 
     @property
+    def dispersion(self) -> Dispersion | None:
+        return self.satterthwaite if isinstance(self.satterthwaite, Dispersion) else None
+
+    @property
     def total(self) -> float:
         return float(self.outcomes.sum())
 
@@ -72,23 +86,83 @@ class Estimate:
         return ~np.any(np.abs(rows @ self.null) > 1e-7 * abs(rows) @ np.abs(self.null), axis=-1)
 
 
-def _covariance(solved: Solved, data: Dataset, kind: str | None) -> tuple[Any, Any]:
-    """Its root, and the source of its degrees of freedom."""
-    problem, family = solved.problem, solved.problem.model.family
+class _Covariance(NamedTuple):
+    kind: str | None
+    root: np.ndarray | None
+    degrees: Any = None  # the source of its degrees of freedom
+
+
+def _covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarray) -> _Covariance:
+    """`bread` is the root of the model's own covariance, over θ."""
     if kind is None:
-        return None, None
-    if not problem.free.any():
-        return np.zeros((0, problem.model.size)), None
+        return _Covariance(None, None)
+    if not len(bread):
+        return _Covariance("model" if kind == OVERDISPERSED else kind, bread)
+    if kind == OVERDISPERSED:
+        return _if_overdispersed(solved, data, bread)
+    if kind not in ("model", "quasi"):
+        one_way = functools.partial(_robust, solved, kind=kind, bread=bread)
+        if data.other_clusters:
+            return _Covariance(kind, *several_ways.combined(data, solved.changes(bread), one_way))
+        return _Covariance(kind, *one_way(data))
+    root = solved.changes(bread)
+    if kind == "quasi":
+        found = dispersion.of_all_rows(solved, data)
+        return _Covariance(kind, root * np.sqrt(found.factor), found)
+    has_groups = solved.problem.model.family.structure.effects
+    return _Covariance(kind, root, BetweenGroups.of(solved, root) if has_groups else None)
+
+
+def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tuple[np.ndarray, Any]:
+    problem, family = solved.problem, solved.problem.model.family
     if kind in leverage.POWERS:
-        rows = sandwich.observations(
-            data.blocks, data.weight_kind == "sampling", family.n_predictors
-        )
+        is_sampled = data.weight_kind == "sampling"
+        rows = sandwich.observations(data.blocks, is_sampled, family.n_predictors, data.by_row)
         found = sandwich.corrected(solved, rows, data.n_clusters, kind, data.strata)
         return found.root, found.satterthwaite
-    root = sandwich.model_root(family, problem.objective, solved.end)
-    if kind != "model":
-        at = (chunks(data.blocks), solved.theta, root)
-        root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
-    root = solved.changes(root)
-    has_few_groups = kind == "model" and family.structure.effects
-    return root, BetweenGroups.of(solved, root) if has_few_groups else None
+    at = (chunks(data.blocks), solved.theta, bread)
+    root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
+    return solved.changes(root), None
+
+
+def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> _Covariance:
+    """The larger of the quasi-binomial covariance and the sandwich of whole rows.
+
+    The first is wrong when the rows' trials differ much in number, and the second is noisy.
+    """
+    root = solved.changes(bread)
+    found = dispersion.if_overdispersed(solved, data)
+    if found is None:
+        return _Covariance("model", root)
+    larger = np.sqrt(found.factor) * np.eye(len(root))
+    if not solved.problem.model.is_firth:
+        robust, _ = _robust(solved, replace(data, by_row=True), "CR3", bread)
+        larger = sandwich.root_of_larger(larger, robust @ np.linalg.pinv(root, rtol=1e-15))
+    return _Covariance(OVERDISPERSED, larger @ root, found)
+
+
+def weight_inflation(data: Dataset) -> float:
+    """The factor by which sampling weights make the score's variance exceed the information."""
+    if data.weight_kind != "sampling":
+        return 1.0
+    total = squares = 0.0
+    for block in data.blocks:
+        total += weighted_total(block, trials_of(block))
+        squares += weighted_total(block, trials_of(block) * weights_of(block))
+    return float(squares / total)
+
+
+def _may_be_biased(model: Model, data: Dataset, bread: np.ndarray) -> bool:
+    """Whether the bias is worth a pass over the rows, from a bound that needs none.
+
+    In standard errors it is at most ½·√(k·v), for k coefficients and a variance v of each row's z.
+    The solver's columns have a size near 1, so v is about the trace of the covariance.
+    """
+    family = model.family
+    is_plain = (
+        model.penalty is None and not family.structure.effects and not family.structure.parameters
+    )
+    if not (is_plain and family.is_likelihood and family.is_convex) or family.outcome.is_number:
+        return False
+    variance = weight_inflation(data) * np.einsum("ij,ij->", bread, bread)
+    return bool(np.sqrt(len(bread) * variance) / 2 > LARGE_BIAS / 2)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
@@ -41,16 +41,22 @@ class Fitted:
         problem, model = solved.problem, solved.problem.model
         units = next(iter(problem.objective.blocks)) if model.family.structure.within else None
         cache = model.family.facts(units, solved.theta, problem.basis, data)
-        return cls(model, Estimate.of(solved, data, cov_kind), data, cache, solved)
+        estimate = Estimate.of(solved, data, cov_kind)
+        data = data if estimate.dispersion is None else replace(data, by_row=True)
+        return cls(model, estimate, data, cache, solved)
 
     @classmethod
     def checked(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Fitted":
         """`of`, with an error if there is no estimate, and a warning of any redundant columns."""
         require_estimate(data, solved)
-        if (aliased := solved.problem.aliased).any():
-            names = listing(list(itertools.compress(data.design.names, aliased)))
-            warn(f"Redundant given the columns before them, and so reported as NaN: {names}.")
-        return cls.of(solved, data, cov_kind)
+        fitted = cls.of(solved, data, cov_kind)
+        if solved.problem.aliased.any():
+            warn(
+                _describe_redundancy(
+                    data.design.names, fitted.estimate, solved.problem.scaling.scale
+                )
+            )
+        return fitted
 
     @functools.cached_property
     def nan_if_aliased(self) -> np.ndarray:
@@ -109,8 +115,8 @@ class Fitted:
 
     @property
     def is_likelihood(self) -> bool:
-        """Whether the loss shows that it is one, or cov="model" says so."""
-        return self.model.family.is_likelihood or self.estimate.cov_kind == "model"
+        """Whether the loss shows that it is one, or `cov` says so."""
+        return self.model.family.is_likelihood or self.estimate.cov_kind in ("model", "quasi")
 
     @property
     def missing_information(self) -> np.ndarray:
@@ -183,3 +189,14 @@ class Fitted:
         here = expand_at(afresh, end.point, 1)
         moved = np.abs(here.gradient - end.here.gradient).max() + abs(here.value - end.here.value)
         return not moved <= 1e-11 * abs(end.here.value)
+
+
+def _describe_redundancy(names: Sequence[str], estimate: Estimate, scales: np.ndarray) -> str:
+    """The columns that are kept stand in for the redundant ones, which changes their meaning."""
+    sizes = np.abs(estimate.null) * scales[:, None]
+    is_tied = np.any(sizes > 1e-7 * sizes.max(axis=0), axis=1) & ~estimate.aliased
+    redundant = listing(list(itertools.compress(names, estimate.aliased)))
+    text = f"Redundant given the columns before them, and so reported as NaN: {redundant}."
+    if tied := [name for name in itertools.compress(names, is_tied) if name != "Intercept"]:
+        text += f" The data cannot tell their effects from those of {listing(tied)}."
+    return text

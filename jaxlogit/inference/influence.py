@@ -67,7 +67,7 @@ def _diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) ->
     z, whitened = rows.predictors(solved.theta), rows.X.times(root)
     excess, variance, deviance = family.residuals(z, block)
     information = variance  # as it is under a canonical link
-    if not (family.has_odds or family.is_log_linear):
+    if not family.is_canonical:
         information = trials_of(block) * row_information(family.loss, z)[0, 0]
     leverage = each * information * np.einsum("kn,kn->n", whitened, whitened)
     deviance = np.maximum(each / unit * deviance, 0)

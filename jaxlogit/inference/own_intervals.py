@@ -1,5 +1,7 @@
 """Intervals and p-values from a fit's own covariance and likelihood."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 
@@ -7,8 +9,15 @@ from jaxlogit.checks import require_level
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import text_index
 from jaxlogit.inference import wald
+from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects import estimands
-from jaxlogit.inference.effects.estimands import Estimand, Linear, linearised
+from jaxlogit.inference.effects.estimands import (
+    Estimand,
+    Linear,
+    PredictedLogOdds,
+    Predictors,
+    linearised,
+)
 from jaxlogit.inference.effects.row_means import with_sampled_rows
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.fitted import Fitted
@@ -22,14 +31,19 @@ from jaxlogit.inference.likelihood.ratio_tests import coefficient_tests
 
 
 class OwnIntervals(Source):
-    """Wald's or the profile's."""
+    """Wald's or the profile's. Where the estimate is biased, the default is about a better one."""
 
     @property
     def default(self) -> str:
-        return "profile" if self.fitted.model.is_firth else "wald"
+        if self.fitted.model.is_firth:
+            return "profile"
+        return "wald" if self.centre(None) is self.fitted else REDUCED
+
+    def centre(self, method: str | None) -> Fitted:
+        return for_inference(self.fitted) if method is None else self.fitted
 
     def limits(self, method: str | None, level: float, chosen: np.ndarray) -> np.ndarray:
-        fitted, bounds = self.fitted, self.fitted.model.bounds
+        fitted, bounds = self.centre(method), self.fitted.model.bounds
         if method not in (None, "wald", "profile"):
             raise DataError(
                 f"method must be 'wald' or 'profile', not {method!r}. "
@@ -48,7 +62,8 @@ class OwnIntervals(Source):
     def infer(
         self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
     ) -> pd.DataFrame:
-        fitted, estimate = self.fitted, self.fitted.estimate
+        fitted = self.centre(method)
+        estimate = fitted.estimate
         rows = estimand.functionals if isinstance(estimand, Linear) else None
         if method not in (None, "wald") and (method != "profile" or rows is None):
             raise DataError(
@@ -65,6 +80,8 @@ class OwnIntervals(Source):
         has_none = np.isnan(df) | (se == 0) & slopes[:, fitted.on_bound].any(axis=1)
         table = wald.figures(value, np.where(has_none, np.nan, se), df, level)
         table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
+        if fitted is not self.fitted and isinstance(estimand, PredictedLogOdds | Predictors):
+            table["estimate"] = linearised(estimand, self.fitted.estimate.coef, False)[0]
         if rows is not None and is_profiled(fitted, rows, method):
             table |= profile_contrasts(fitted, rows, level, method is None)
         elif estimate.satterthwaite is not None:
@@ -72,11 +89,18 @@ class OwnIntervals(Source):
         values = np.column_stack([*table.values()])
         return pd.DataFrame(values, columns=text_index(tuple(table)), copy=False)
 
+    def infer_mean(
+        self, build: Callable[[Fitted], Estimand], method: str | None, level: float, rows_vary: bool
+    ) -> pd.DataFrame:
+        """A mean over the fitted rows has almost no bias, whatever the coefficients have."""
+        return super().infer_mean(build, method or "wald", level, rows_vary)
 
-def coefficient_p_values(fitted: Fitted) -> np.ndarray:
+
+def coefficient_p_values(fitted: Fitted, method: str | None = None) -> np.ndarray:
     """By Wald's test or, with Firth's penalty, by the penalised likelihood ratio."""
     if fitted.model.is_firth:
         return coefficient_tests(fitted)
+    fitted = OwnIntervals(fitted).centre(method)
     lower, upper = fitted.model.bounds.T
     p = wald.p_values(fitted.coef, fitted.se, fitted.df)
     return np.where((lower < 0) & (upper > 0), p, np.nan)  # compare() tests a bound

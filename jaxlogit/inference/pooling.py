@@ -14,11 +14,12 @@ from jaxlogit.data.further import further_of, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.inference import wald
+from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.covariance import imputations
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
-from jaxlogit.inference.covariance.imputations import BarnardRubin
-from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.effects.estimands import Estimand
+from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals
 
@@ -55,26 +56,33 @@ def pooled(members: list[Fitted]) -> Fitted:
     for number, other in enumerate(members[1:], 2):
         if difference := _difference(members[0], other):
             raise DataError(f"Fits 1 and {number} cannot be pooled: {difference}")
-    model, first, estimates = members[0].model, members[0].estimate, [m.estimate for m in members]
+    model, centres, cache = members[0].model, list(map(for_inference, members)), {}
+    if any(centre is not member for centre, member in zip(centres, members, strict=True)):
+        cache[REDUCED] = _pooled_estimate(centres)
+    if model.is_firth:  # only its Wald errors are pooled
+        model = replace(model, penalty=None, penalty_note="Firth")
+    return Fitted(model, _pooled_estimate(members), cache=cache)
+
+
+def _pooled_estimate(members: list[Fitted]) -> Estimate:
+    first, estimates = members[0].estimate, [member.estimate for member in members]
     coefs = np.array([each.coef for each in estimates])
     # On its bound, a parameter has no Wald error in that copy, and so no pooled one.
     has_error = ~np.any([each.on_bound for each in members], axis=0)
     within = np.linalg.qr(np.vstack([each.root for each in members]), "r") / np.sqrt(len(members))
     within, between = within * has_error, imputations.between_root(coefs) * has_error
-    sources = tuple(
-        s for e in estimates if isinstance(s := e.satterthwaite, Satterthwaite | BetweenGroups)
-    )
+    sources = tuple(s for e in estimates if isinstance(s := e.satterthwaite, Degrees))
+    is_overdispersed = any(each.cov_kind == OVERDISPERSED for each in estimates)
     count = first.sample.n_rows if first.sample.weight_kind == "sampling" else first.total
-    estimate = replace(
+    return replace(
         first,
+        cov_kind=OVERDISPERSED if is_overdispersed else first.cov_kind,
+        may_be_biased=False,
         coef=coefs.mean(axis=0),
         root=np.vstack([within, between]),
         outcomes=np.mean([each.outcomes for each in estimates], axis=0),
         satterthwaite=BarnardRubin(within, between, max(count - first.n_free, 1.0), sources),
     )
-    if model.is_firth:  # only its Wald errors are pooled
-        model = replace(model, penalty=None, penalty_note="Firth")
-    return Fitted(model, estimate)
 
 
 def _difference(one: Fitted, other: Fitted) -> str | None:
@@ -85,7 +93,8 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
     def options(fitted: Fitted) -> tuple:
         model, estimate = fitted.model, fitted.estimate
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
-        sampling = estimate.cov_kind, estimate.sample.weight_kind
+        kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.cov_kind
+        sampling = kind, estimate.sample.weight_kind
         return *family, model.fixed.tobytes(), *sampling, model.family.structure.within
 
     clusters = [each.estimate.sample.n_clusters for each in (one, other)]

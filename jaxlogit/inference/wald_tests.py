@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
+from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import term_hypotheses
@@ -15,28 +16,31 @@ from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 
-def term_tests(fitted: Fitted) -> pd.DataFrame:
-    hypotheses = term_hypotheses(fitted)
+def term_tests(fitted: Fitted, method: str | None) -> pd.DataFrame:
+    hypotheses, fitted = term_hypotheses(fitted), _tested(fitted, method)
     tests = [_test(fitted, rows @ fitted.estimate.coef, rows) for rows in hypotheses.values()]
     return pd.DataFrame(tests, pd.Index(list(hypotheses)), _columns(fitted))
 
 
 @in_float64
-def joint_tests_of(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+def joint_tests_of(fitted: Fitted, terms: list[str], method: str | None = None) -> pd.DataFrame:
     """As `term_tests`, for these terms. A penalised fit has none."""
     terms = terms if fitted.estimate.root is not None else []
+    is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
+    method, prefix = ("wald", "plain ") if is_plain else (None, "")
 
     def find(term: str) -> np.ndarray:
         if not _combinations(fitted, term):
             return np.full(len(_columns(fitted)), np.nan)
-        return joint_test(fitted, term).to_numpy()
+        return joint_test(fitted, term, method).to_numpy()
 
     # They are kept, since a saved model may have too little to find their df again.
-    tests = [fitted.cached(f"joint test of {term}", partial(find, term)) for term in terms]
+    tests = [fitted.cached(f"{prefix}joint test of {term}", partial(find, term)) for term in terms]
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
 
 
-def joint_test(fitted: Fitted, what: Any) -> pd.Series:
+def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:
+    fitted = _tested(fitted, method)
     if isinstance(what, str | list | tuple):
         parts = [what] if isinstance(what, str) else what
         what = dict(enumerate(each for part in parts for each in _combinations(fitted, part)))
@@ -44,6 +48,12 @@ def joint_test(fitted: Fitted, what: Any) -> pd.Series:
             raise DataError(f"Every column of {listing(parts)} is redundant, so there is no test.")
     values, slopes = as_estimand(fitted, what)[0].linearised(fitted.estimate.coef)
     return pd.Series(_test(fitted, values, slopes), _columns(fitted), float)
+
+
+def _tested(fitted: Fitted, method: str | None) -> Fitted:
+    if method not in (None, "wald"):
+        raise DataError(f"method must be None or 'wald', not {method!r}. See lr_tests() too.")
+    return for_inference(fitted) if method is None else fitted
 
 
 def _combinations(fitted: Fitted, part: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from jaxlogit.reports.report import p_value
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_METHODS = {"wald": "Wald", "profile": "Profile", "bca": "BCa"}
+_METHODS = {"wald": "Wald", "profile": "Profile", "bca": "BCa", "bias-reduced": "Bias-reduced"}
 _FARTHEST = 1e12  # a limit beyond this gets an arrow, so that it cannot squash the other terms
 
 
@@ -130,7 +130,7 @@ def _odds_ratios(
     ratios = result.risk_ratios if result._fitted.model.family.is_log_linear else result.odds_ratios
     table = ratios(method, level, per)
     if isinstance(result, Fit):
-        return {_named(method or ("profile" if result._fitted.model.is_firth else "wald")): table}
+        return {_named(method or result._source.default): table}
     return {f"Bootstrap, {_named(method or result._source.default)}": table}
 
 

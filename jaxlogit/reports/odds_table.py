@@ -16,6 +16,7 @@ from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import wald_tests
+from jaxlogit.inference.bias import REDUCED
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.wald_tests import joint_tests_of
@@ -37,7 +38,12 @@ class _Line(NamedTuple):
 
 
 def odds_table(
-    fitted: Fitted, per: Mapping[str, float], labels: Any, terms: Any, method: str, level: float
+    fitted: Fitted,
+    per: Mapping[str, float],
+    labels: Any,
+    terms: Any,
+    method: str | None,
+    level: float,
 ) -> Report:
     named, design = Labels(fitted.model, labels), main_design(fitted.model.design)
     if not design.terms or not (design.intercept or fitted.model.family.given == "conditional"):
@@ -46,7 +52,7 @@ def odds_table(
     shown = _lines_by_term(fitted, order, per, named)
     table = pd.DataFrame(_records(fitted, shown, per, method, level), columns=_columns(fitted))
     table = table.set_index(["term", "level"])
-    tests = _joint_tests(fitted, [term for term in order if term not in shown])
+    tests = _joint_tests(fitted, [term for term in order if term not in shown], method)
     heading = (f"Odds ratios for {named.outcome}", describe_outcome(fitted), describe_rows(fitted))
     left_out = {term: named.of(term) for term in design.terms if term not in shown}
     notes = _notes(fitted, table, left_out, tests, method)
@@ -79,12 +85,12 @@ def _lines_by_term(
     return shown
 
 
-def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
+def _joint_tests(fitted: Fitted, terms: list[str], method: str | None) -> pd.DataFrame:
     """Wald's tests of those of `terms` that no interaction contains."""
     design = main_design(fitted.model.design)
     parts = design.parts
     tests = joint_tests_of(
-        fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())]
+        fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())], method
     )
 
     def crude(term: str) -> Any:
@@ -95,7 +101,8 @@ def _joint_tests(fitted: Fitted, terms: list[str]) -> pd.DataFrame:
         ):
             return np.nan
         alone = _crude_fit(fitted, list(design.terms[term]))
-        return wald_tests.joint_test(alone, [design.names[j] for j in design.terms[term]])["p"]
+        names = [design.names[j] for j in design.terms[term]]
+        return wald_tests.joint_test(alone, names, method and "wald")["p"]
 
     return pd.DataFrame(
         {"df": tests["df"], "crude_p": list(map(crude, tests.index)), "adjusted_p": tests["p"]}
@@ -138,7 +145,7 @@ def _records(
     fitted: Fitted,
     shown: dict[str, list[_Line]],
     per: Mapping[str, float],
-    method: str,
+    method: str | None,
     level: float,
 ) -> Iterator[dict[str, Any]]:
     block = fitted.rows("The table")
@@ -190,10 +197,11 @@ def _crude_fit(fitted: Fitted, positions: list[int]) -> Fitted:
     return Fitted.checked(solve(problem), data, fitted.estimate.cov_kind)
 
 
-def _log_figures(fitted: Fitted, names: list[str], method: str, level: float) -> np.ndarray:
+def _log_figures(fitted: Fitted, names: list[str], method: str | None, level: float) -> np.ndarray:
     chosen = fitted.model.index.isin(names)
-    limits = OwnIntervals(fitted).limits(method, level, chosen)
-    figures = np.column_stack([fitted.coef[chosen], limits, coefficient_p_values(fitted)[chosen]])
+    source, p = OwnIntervals(fitted), coefficient_p_values(fitted, method)
+    limits = source.limits(method, level, chosen)
+    figures = np.column_stack([source.centre(method).coef[chosen], limits, p[chosen]])
     # The column that is kept in place of a redundant one has absorbed that one's effect.
     columns = np.array([np.equal(fitted.model.design.names, name) for name in names], float)
     figures[~fitted.estimate.is_estimable(columns)] = np.nan
@@ -232,18 +240,24 @@ def _cells(
 
 
 def _notes(
-    fitted: Fitted, table: pd.DataFrame, left_out: dict[str, str], tests: pd.DataFrame, method: str
+    fitted: Fitted,
+    table: pd.DataFrame,
+    left_out: dict[str, str],
+    tests: pd.DataFrame,
+    method: str | None,
 ) -> tuple[str, ...]:
     sample = fitted.estimate.sample
-    how = "Wald intervals" if method == "wald" else "Profile-likelihood intervals"
+    method = method or OwnIntervals(fitted).default
+    how = "Wald intervals" if method != "profile" else "Profile-likelihood intervals"
     if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
     elif fitted.estimate.cov_kind != "model":
-        robust = "cluster-robust" if sample.n_clusters else "robust"
-        how += f" and p-values, from {robust} errors ({describe_errors(fitted)})."
+        how += " and p-values, from {} errors ({}).".format(*describe_errors(fitted))
     else:
-        how += " and p-values." if method == "wald" else "; Wald p-values."
+        how += " and p-values." if method != "profile" else "; Wald p-values."
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
+    if method == REDUCED:
+        notes.append("With so many terms for these rows, adjusted estimates are bias-reduced.")
     family = fitted.model.family
     if (name := "mixed" if family.structure.effects else family.name) != "logistic":
         within = family.structure.within

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.effects.scales import exponentiate
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import coefficient_ratios
@@ -25,6 +26,10 @@ from jaxlogit.reports.report import Report, interval, number, p_value
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
 _DEBIASED = "Debiased intervals are for the true values, so they are not centred on shrunken ones."
+_REDUCED = (
+    "With so many terms for these rows, maximum likelihood (coef) is biased by over half an error. "
+    "Ratios, intervals and p-values come from the bias-reduced estimate (reduced coef)."
+)
 
 
 def summarise(
@@ -38,7 +43,7 @@ def summarise(
     resampled_method: str | None = None,
 ) -> Report:
     named = Labels(fitted.model, labels)
-    table = _figures(fitted, named, per, resamples)
+    table = _figures(fitted, method, named, per, resamples)
     table = table.iloc[named.chosen(list(table.index), terms)].copy()
     columns = [[name.replace("_", " "), *_cells(table, name)] for name in table]
 
@@ -58,28 +63,34 @@ def summarise(
     texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
     cells = tuple(zip(["term", *texts], *columns, strict=True))
     present = {named.term_of(key) for key in table.index}
-    tests = joint_tests_of(fitted, [term for term in named.bases if term in present])
+    tests = joint_tests_of(fitted, [term for term in named.bases if term in present], method)
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
+    notes += [_REDUCED] * ("reduced_coef" in table)
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
 
 
-def _figures(fitted: Fitted, named: Labels, per: Any, resamples: Refitted | None) -> pd.DataFrame:
+def _figures(
+    fitted: Fitted, method: str | None, named: Labels, per: Any, resamples: Refitted | None
+) -> pd.DataFrame:
     """The columns before the intervals."""
     ratio = fitted.model.family.ratio
     if per and not ratio:
         raise DataError("per scales odds ratios, which this loss does not have.")
     table = pd.DataFrame({"coef": fitted.coef}, fitted.model.index)
+    centre = OwnIntervals(fitted).centre(method)
     if fitted.estimate.root is not None:
         table["se"] = fitted.se
+        if centre is not fitted:
+            table["reduced_coef"], table["reduced_se"] = centre.coef, centre.se
         if fitted.estimate.satterthwaite is not None:
-            table["df"] = fitted.df + 0 * fitted.se
-        table["p"] = coefficient_p_values(fitted)
+            table["df"] = centre.df + 0 * centre.se
+        table["p"] = coefficient_p_values(fitted, method)
     if fitted.estimate.n_imputations:
         table["missing_information"] = fitted.missing_information
     if ratio:
-        table[ratio] = exponentiate(fitted, table.loc[:, ["coef"]], per)["coef"]
+        table[ratio] = exponentiate(fitted, pd.DataFrame(centre.coef, table.index), per)[0]
         table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
     if resamples is not None and fitted.model.has_l1:
         table["selected"] = resamples.selection_frequency
@@ -132,12 +143,19 @@ def describe_rows(fitted: Fitted) -> str:
     text += f", with {sample.weight_kind} weights" if sample.weight_kind else ""
     text += ", with an offset" if fitted.model.has_offset else ""
     text += f", in {sample.n_clusters:,} clusters" if sample.n_clusters else ""
+    text += "".join(f" crossed with {count:,}" for count in sample.n_other_clusters)
     return text + (f", from {sample.n_strata:,} strata" if (sample.n_strata or 0) > 1 else "")
 
 
-def describe_errors(fitted: Fitted) -> str:
-    kind, source = fitted.estimate.cov_kind, fitted.estimate.satterthwaite
-    return f"{kind}" if source is None else f"{kind}, with {source.description}"
+def describe_errors(fitted: Fitted) -> tuple[str, str]:
+    """What kind they are, and the details."""
+    estimate = fitted.estimate
+    kind, source = estimate.cov_kind, estimate.satterthwaite
+    if kind in ("quasi", OVERDISPERSED):
+        name = "quasi-likelihood" if kind == "quasi" else "overdispersed"
+        return name, "" if source is None else source.description
+    name = "cluster-robust" if estimate.sample.n_clusters else "robust"
+    return name, f"{kind}" if source is None else f"{kind}, with {source.description}"
 
 
 def _describe_loss(fitted: Fitted) -> str:
@@ -192,8 +210,7 @@ def _heading(fitted: Fitted) -> list[str]:
     if fitted.model.penalty_note is not None:
         lines.append(f"Penalty: {fitted.model.penalty_note}")
     if fitted.estimate.cov_kind not in (None, "model"):
-        clustered = "cluster-" if fitted.estimate.sample.n_clusters else ""
-        lines.append(f"Standard errors: {clustered}robust ({describe_errors(fitted)})")
+        lines.append("Standard errors: {} ({})".format(*describe_errors(fitted)))
     return lines
 
 
@@ -216,6 +233,11 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
     has_likelihood = fitted.is_likelihood and not estimate.n_imputations
     if has_likelihood and estimate.sample.weight_kind != "sampling":
         notes.append(_describe_likelihood(fitted))
+    if estimate.cov_kind == OVERDISPERSED and (found := estimate.dispersion):
+        notes.append(
+            f"The counts vary more than binomial ones would (Pearson's test, p {p_value(found.p)}), "
+            "so errors and tests allow for overdispersion. A missing term can cause that too."
+        )
     if model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
     is_determined = np.isnan(fitted.df) & ~np.isnan(fitted.nan_if_aliased)

@@ -29,9 +29,11 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.covariance.leverage import Spectra
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.covariance.several_ways import FewestDegrees
 from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.resamples.plans import Recipe
@@ -101,6 +103,8 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "estimate": record(Estimate),
     "sample": record(blocks.Sample),
     "satterthwaite": record(Satterthwaite, Satterthwaite.without_rows),
+    "dispersion": record(Dispersion),
+    "fewest degrees": record(FewestDegrees),
     "barnard rubin": record(BarnardRubin),
     "spectra": record(Spectra),
 }

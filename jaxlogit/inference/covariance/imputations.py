@@ -5,7 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
+from jaxlogit.inference.covariance.several_ways import FewestDegrees
+
+Degrees = Satterthwaite | BetweenGroups | Dispersion | FewestDegrees  # of freedom, of one fit
 
 
 class BarnardRubin(NamedTuple):
@@ -14,7 +18,7 @@ class BarnardRubin(NamedTuple):
     within: np.ndarray
     between: np.ndarray  # a row for each imputation
     residual_df: float  # had no value been missing
-    sources: tuple[Satterthwaite | BetweenGroups, ...]  # of the fits' own df, if they have any
+    sources: tuple[Degrees, ...]  # of the fits' own df, if they have any
 
     @property
     def description(self) -> str:

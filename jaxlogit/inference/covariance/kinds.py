@@ -6,6 +6,10 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.inference.covariance import leverage, sandwich
 from jaxlogit.names import listing
 
+# Asked for, it means the model's errors unless Pearson's test finds overdispersion.
+OVERDISPERSED = "overdispersed"
+_BY_MODEL = ("model", "quasi")
+
 
 def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | None:
     """Which covariance the fit has, if it has a valid one."""
@@ -26,19 +30,18 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     needs_sandwich = {
         "cluster": dataset.n_clusters is not None,
         "sampling_weights": dataset.weight_kind == "sampling",
-        "a loss that is not a likelihood": not model.family.is_likelihood and cov != "model",
+        "a loss that is not a likelihood": not (model.family.is_likelihood or cov in _BY_MODEL),
     }
     cause = next((name for name, applies in needs_sandwich.items() if applies), None)
-    is_few = needs_sandwich["cluster"] or needs_sandwich["sampling_weights"] or dataset.has_trials
-    kind = cov or (("CR2" if is_few else "HC0") if cause else "model")
-    if cause and kind == "model":
-        raise DataError(f"cov='model' would be wrong with {cause}. Leave out cov, or use 'CR2'.")
+    kind = cov or (_usual_sandwich(dataset) if cause else "model")
+    if cause and kind in _BY_MODEL:
+        raise DataError(f"cov={kind!r} would be wrong with {cause}. Leave out cov, or use 'CR2'.")
     if model.is_firth and cause == "a loss that is not a likelihood":
         raise DataError(
             "Firth's penalty corrects a likelihood, and robust errors are not valid with it. Pass "
             "cov='model' if the outcome is as variable as a Poisson count, or use jl.L2(alpha)."
         )
-    if model.is_firth and kind != "model":
+    if model.is_firth and kind not in _BY_MODEL:
         raise DataError(
             "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "
             "rare categories if the data are separated."
@@ -48,4 +51,18 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
             f"{kind} needs each row's leverage, so a binary or Poisson model and no cluster. "
             f"Use 'CR{kind[2]}'."
         )
-    return kind
+    if kind == "quasi" and not model.family.has_residuals:
+        raise DataError("cov='quasi' is for a binary or Poisson model. Use 'CR2'.")
+    may_be_overdispersed = cov is None and dataset.has_trials and model.family.has_residuals
+    return OVERDISPERSED if kind == "model" and may_be_overdispersed else kind
+
+
+def _usual_sandwich(dataset: Dataset) -> str:
+    """The plain one is too small when a few units carry much of the variance."""
+    is_sampled = dataset.n_clusters is not None or dataset.weight_kind == "sampling"
+    return "CR2" if is_sampled or dataset.has_trials or dataset.outcome.is_number else "HC0"
+
+
+def takes_whole_rows(cov: str | None, dataset: Dataset) -> bool:
+    """Beside `trials`, whoever names a robust covariance doubts that a row's are independent."""
+    return dataset.has_trials and dataset.strata is None and cov not in (None, "model")

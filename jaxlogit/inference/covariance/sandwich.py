@@ -29,7 +29,7 @@ from jaxlogit.inference.covariance import leverage
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
 from jaxlogit.inference.covariance.units import Units, copies_of, units_of
 
-KINDS = ("model", "HC0", "HC1", "HC2", "HC3", *leverage.POWERS)
+KINDS = ("model", "quasi", "HC0", "HC1", "HC2", "HC3", *leverage.POWERS)
 _KEPT_ENTRIES = 1 << 24  # between passes over clusters. More are computed again for each
 
 Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, and each row's copies
@@ -159,8 +159,14 @@ def corrected(
     return Corrected(root, plain_root, satterthwaite)
 
 
-def observations(blocks: Iterable[Block], is_sampled: bool, n_predictors: int) -> Observations:
+def observations(
+    blocks: Iterable[Block], is_sampled: bool, n_predictors: int, by_row: bool = False
+) -> Observations:
+    """Each trial is one, unless `by_row`."""
+
     def of_chunk(block: Block) -> tuple[Block, np.ndarray]:
+        if by_row:
+            return block, copies_of(block, is_sampled)
         rows, source, trials = split_trials(block)
         return rows, copies_of(block, is_sampled)[source] * trials
 
@@ -170,6 +176,11 @@ def observations(blocks: Iterable[Block], is_sampled: bool, n_predictors: int) -
 
 def _each(function: Callable, items: Iterable) -> Iterable:
     return Lazily(lambda source: map(function, source), items)
+
+
+def root_of_larger(root: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Of a covariance that is as large as both in every direction. Both must be whitened."""
+    return np.linalg.qr(np.vstack([root, _root(other.T @ other - root.T @ root)]), "r")
 
 
 def _root(meat: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ def units_of(
             np.zeros((2, *factors.shape[:-1], len(copies))),
         )
         by_outcome[rows.y.astype(int), :, :, source] = np.moveaxis(factors, -1, 0)
-        return Units(scores, np.concatenate(by_outcome), copies, block.cluster, block.stratum)
+        factors, each = np.concatenate(by_outcome), weights_of(block) / np.maximum(copies, 1e-300)
     return Units(scores, factors, copies, block.cluster, block.stratum, each)
 
 

@@ -1,9 +1,11 @@
 """What the sampling of the covariates adds to the variance of a mean over the fitted rows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxlogit.data.blocks import Dataset
-from jaxlogit.data.chunks import sum_by
+from jaxlogit.data.chunks import sum_by, trials_of
 from jaxlogit.inference.covariance import strata
 from jaxlogit.inference.covariance.units import copies_of
 
@@ -16,8 +18,11 @@ def with_sampled_rows(
     Scores have mean zero whatever the covariates, so the variances add (Graubard and Korn, 1999).
     """
     block = next(iter(data.blocks))
+    for codes in data.other_clusters:  # each kind of cluster adds its own part
+        own = replace(data, blocks=(block._replace(cluster=codes),), other_clusters=())
+        se, df = with_sampled_rows(se, df, effects, shares, own)
     copies = copies_of(block, data.weight_kind == "sampling")
-    copies, stratum = copies if block.trials is None else copies * block.trials, block.stratum
+    copies, stratum = copies * (1 if data.by_row else trials_of(block)), block.stratum
     if (cluster := block.group if block.cluster is None else block.cluster) is not None:
         shares, copies = np.bincount(cluster, shares), np.ones(cluster.max() + 1)
         effects = sum_by(cluster, effects, len(shares))

@@ -22,6 +22,10 @@ class Source(abc.ABC):
     def default(self) -> str:
         """The name of its usual method."""
 
+    def centre(self, method: str | None) -> Fitted:
+        """The estimate that goes with the method's limits."""
+        return self.fitted
+
     @abc.abstractmethod
     def limits(self, method: str | None, level: float, chosen: np.ndarray) -> np.ndarray:
         """Of the chosen ones among the reported coefficients."""

@@ -27,7 +27,7 @@ def coefficient_ratios(
     fitted, model = source.fitted, source.fitted.model
     chosen, limits = chosen & model.is_effect, np.full((len(chosen), 2), np.nan)
     limits[chosen] = source.limits(method, level, chosen)
-    table = pd.DataFrame(np.column_stack([fitted.coef, limits]), model.index)
+    table = pd.DataFrame(np.column_stack([source.centre(method).coef, limits]), model.index)
     table = scales.exponentiate(fitted, table, per).loc[chosen[model.is_effect]]
     table.iloc[:, 1:] = np.sort(table.iloc[:, 1:], axis=1)  # for negative units
     return table.set_axis([model.family.ratio, "lower", "upper"], axis=1)

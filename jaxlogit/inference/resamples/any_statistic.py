@@ -11,7 +11,7 @@ import pandas as pd
 from jaxlogit.checks import require_choice, require_count
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.crossed import resampled_labels, several_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, DataWarning, SeparationError, warn
 from jaxlogit.inference.resamples import expansion, plans, schemes
@@ -30,7 +30,7 @@ def resample_statistic(
     cluster: Any,
 ) -> tuple[pd.Series, pd.DataFrame, np.ndarray, np.ndarray]:
     """The estimate, each resample's values and status, and what BCa needs from the jackknife."""
-    group, name = plan.group, cluster[-1] if names_columns(cluster, data) else cluster
+    group, name = plan.group, (several_columns(cluster, data) or [cluster])[-1]
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
@@ -106,7 +106,7 @@ def plan_of_rows(
     require_choice(kind, "kind", ("cases", "bayesian"))
 
     def labels(values: Any, role: str) -> np.ndarray | None:
-        values = crossed(values, frame, role) if names_columns(values, frame) else values
+        values = resampled_labels(values, frame, role)
         return None if values is None else column_values(values, frame, n, role)
 
     group = schemes.population(block, False, labels(strata, "strata"), labels(cluster, "cluster"))

@@ -12,7 +12,7 @@ from jaxlogit.checks import require_choice, require_count
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import weights_of
-from jaxlogit.data.crossed import crossed, names_columns
+from jaxlogit.data.crossed import crossed_clusters_error, resampled_labels
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.sets import require_nested
 from jaxlogit.errors import DataError, warn
@@ -68,10 +68,11 @@ def drawn(
         return Plan(group, weighting, n_resamples, "rescaled, as the survey was drawn", recipe)
 
     def labels(values: Any, role: str) -> np.ndarray:
-        if names_columns(values, dataset.frame):
-            values = crossed(values, dataset.frame, role)
+        values = resampled_labels(values, dataset.frame, role)
         return column_values(values, dataset.frame, dataset.n_rows, role, kept=dataset.kept)
 
+    if cluster is None and dataset.other_clusters:
+        raise crossed_clusters_error()
     strata = None if strata is None else labels(strata, "strata")
     cluster = block.cluster if cluster is None else pd.factorize(labels(cluster, "cluster"))[0]
     if block.group is not None and kind != "parametric":
@@ -80,7 +81,9 @@ def drawn(
     recipe = Recipe(kind, seed, cluster)
     scheme = scheme_name(kind, strata, cluster)
     if kind != "parametric":
-        group = schemes.population(block, dataset.weight_kind == "frequency", strata, cluster)
+        is_frequency = dataset.weight_kind == "frequency"
+        group = schemes.population(block, is_frequency, strata, cluster, dataset.by_row)
+        scheme += ", of whole rows" * (dataset.by_row and cluster is None)
         draw = schemes.bayesian if kind == "bayesian" else schemes.with_replacement
         return Plan(group, draw(group, seed), n_resamples, scheme, recipe)
     if model.family.outcome.is_number or model.family.mean is not None:
@@ -89,6 +92,8 @@ def drawn(
         )
     if not model.family.is_likelihood:
         raise DataError("Outcomes can be drawn only from a likelihood. Use kind='cases'.")
+    if fitted.estimate.dispersion is not None:
+        raise DataError("Drawn outcomes would lack the overdispersion. Use kind='cases'.")
     if scheme != kind or dataset.weight_kind == "sampling":
         raise DataError(
             "The parametric bootstrap draws independent outcomes from a likelihood, so it would "

@@ -13,6 +13,7 @@ from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.refit import Weighting
 from jaxlogit.inference.covariance.strata import of_clusters
+from jaxlogit.inference.covariance.units import copies_of
 from jaxlogit.inference.resamples.sampler import Sampler
 
 MERGE_GAIN = (
@@ -44,10 +45,19 @@ class Population:
 
 
 def population(
-    block: Block, is_frequency: bool, strata: np.ndarray | None, cluster: np.ndarray | None
+    block: Block,
+    is_frequency: bool,
+    strata: np.ndarray | None,
+    cluster: np.ndarray | None,
+    by_row: bool = False,
 ) -> Population:
+    """With `by_row`, and no clusters, a row's trials are drawn together."""
     rows, source, trials = _observed(block)
     strata = None if strata is None else pd.factorize(strata[source])[0]
+    if cluster is None and by_row:
+        _, first, unit = np.unique(source, return_index=True, return_inverse=True)
+        counts = copies_of(block, not is_frequency)[source[first]]
+        return _varied(Population(rows, counts, unit, None if strata is None else strata[first]))
     if cluster is None:
         counts = weights_of(rows) if is_frequency else trials
         return _varied(merge_identical(Population(rows, counts, None, strata)))
@@ -59,7 +69,7 @@ def population(
         if np.any(of_cluster[unit] != strata):
             raise DataError(
                 "A cluster spans several strata. Give strata that hold whole clusters or, if they "
-                "are numbered within strata, both columns: cluster=['stratum', 'cluster']."
+                "are numbered within strata, both columns: cluster='stratum:cluster'."
             )
         strata = of_cluster
     return _varied(Population(rows, np.ones(len(labels)), unit, strata))
