@@ -7,45 +7,87 @@ it too small. docs/methods.md derives the formulas.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, fdtrc
 
 from jaxlogit.core.units.designs import curvature_roots
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 
+FEW_GROUPS = "model, for few groups"  # a mixed model's default. cov="model" asks for R's errors
+
 
 class BetweenGroups(NamedTuple):
-    root: np.ndarray  # of the coefficients' covariance
+    root: np.ndarray  # of the coefficients' covariance, once enlarged
     inner: np.ndarray  # of the part of it that comparisons within groups account for
     n_groups: float
     n_between: float  # how many coefficients rest on comparisons between groups
+    n_left: float | None = None  # groups, to estimate a variance. None in an older release's fit
 
     @classmethod
-    def of(cls, solved: Solved, root: np.ndarray) -> "BetweenGroups":
+    def of(cls, solved: Solved) -> "BetweenGroups":
         problem, (units,) = solved.problem, solved.problem.objective.blocks
+        family, n_groups = problem.model.family, len(units.weights)
         within = curvature_roots(units.within_information(solved.theta)[..., None])[..., 0]
-        bread = model_root(problem.model.family, problem.objective, solved.end)
+        bread = model_root(family, problem.objective, solved.end)
         inner, fixed = within @ bread[:, : len(within)].T, problem.free[: len(within)].sum()
         n_between = max(float(fixed - np.sum(inner**2)), 0)
-        return cls(root, solved.changes(inner @ bread), len(units.weights), n_between)
+        # The mean of a random slope is paid for by that slope's variance, and not by the others'.
+        n_used = max(n_between - (family.structure.effects - 1), 0)
+        n_left = max(n_groups - n_used, 1)
+
+        # Along these axes the variance is 1, and only its share from between groups is too small.
+        shares_within, axes = np.linalg.eigh(inner.T @ inner)
+        variances = 1 + (n_groups / n_left - 1) * np.clip(1 - shares_within, 0, 1)
+        root = (axes * np.sqrt(variances)).T @ bread
+        return cls(solved.changes(root), solved.changes(inner @ bread), n_groups, n_between, n_left)
 
     @property
     def description(self) -> str:
         return "df from the number of groups"
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
+        share = self._shares(contrasts)
+        with np.errstate(divide="ignore"):
+            if self.n_left is None:  # its errors were not enlarged, and fewer df made up for that
+                left = max(self.n_groups - self.n_between, 1)
+                return np.maximum(left / (share * (share + 0.41 * self.n_between)), 1)
+            return self.n_left / share**2
+
+    def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
+        """For a joint test: the covariance root, a scale for its F, and the denominator's df."""
+        return root, 1.0, 1 / max(float(np.mean(1 / self.df(self._apart(contrasts)))), 1e-9)
+
+    def ratio_test(self, contrasts: np.ndarray, chi2: float) -> tuple[float, float]:
+        """The p-value of a rise in deviance, and the denominator's df of the F that gives it.
+
+        For normal outcomes in G equal groups, the rise is G·log(1 + q·F/df) exactly.
+        """
+        q, (_, _, df) = len(contrasts), self.joint(contrasts, self.root)
+        enlarged_by = 1 - (self.n_left or self.n_groups) / self.n_groups
+        count = df / (1 - enlarged_by * np.mean(self._shares(self._apart(contrasts))))
+        with np.errstate(over="ignore"):
+            p = fdtrc(q, df, np.expm1(chi2 / count) * df / q)
+        return float(p), df if df < 1e8 else np.inf
+
+    def _shares(self, contrasts: np.ndarray) -> np.ndarray:
+        """Of each contrast's variance, the part from comparisons between groups."""
         whole, inner = (
             np.sum((contrasts @ root.T) ** 2, axis=1) for root in (self.root, self.inner)
         )
         with np.errstate(all="ignore"):
-            share = np.clip(np.nan_to_num(1 - inner / whole), 0, 1)
-            left = max(self.n_groups - self.n_between, 1)
-            return np.maximum(left / (share * (share + 0.41 * self.n_between)), 1)
+            return np.clip(np.nan_to_num(1 - inner / whole), 0, 1)
 
-    def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
-        """For a joint test: the covariance root, a scale for its F, and the denominator's df."""
-        apart = np.linalg.svd(contrasts @ self.root.T, full_matrices=False)[0].T @ contrasts
-        return root, 1.0, 1 / max(float(np.mean(1 / self.df(apart))), 1e-9)
+    def _apart(self, contrasts: np.ndarray) -> np.ndarray:
+        """The same hypothesis, as contrasts that are uncorrelated within and between groups.
+
+        Only those are the same whichever level of a category is its reference.
+        """
+        axes, sizes, _ = np.linalg.svd(contrasts @ self.root.T, full_matrices=False)
+        if self.n_left is None:
+            return axes.T @ contrasts
+        whitened = (axes / np.where(sizes > 0, sizes, 1)).T @ contrasts
+        inner = whitened @ self.inner.T
+        return np.linalg.eigh(inner @ inner.T)[1].T @ whitened
 
     def cutoffs(self, level: float, n_effects: int) -> np.ndarray:
         """The root of the deviance at a deviation's two limits. For normal outcomes it is exact."""

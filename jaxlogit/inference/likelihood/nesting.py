@@ -11,6 +11,7 @@ from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_int
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
+from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.runtime.memory import require_memory
@@ -47,12 +48,34 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
+    groups = large.estimate.satterthwaite
+    if isinstance(groups, BetweenGroups) and _n_estimated(many) == _n_estimated(few):
+        contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
+        p, denominator_df = groups.ratio_test(contrasts, chi2)
+        return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
     p = chdtrc(df, chi2)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
     bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
     if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
         p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
     return pd.Series({"chi2": chi2, "df": df, "p": p})
+
+
+def _n_estimated(others: dict[str, tuple]) -> int:
+    return sum(bool(np.isnan(value)) for value, _ in others.values())
+
+
+def _dropped(large: Fitted, kept: np.ndarray, count: int) -> np.ndarray:
+    """That many contrasts of a mixed model's fixed terms, which leaving only `kept` holds still."""
+    model, n_main = large.model, large.model.family.n_main
+    free = np.flatnonzero(~(model.is_fixed[:n_main] | large.estimate.aliased[:n_main]))
+    X = with_intercept(large.rows("Comparing fits").X, model.intercept)[:, free]
+    sizes = np.linalg.norm(X, axis=0)
+    kept = kept / np.maximum(np.linalg.norm(kept, axis=0), 1e-300)
+    axes = np.linalg.svd(np.linalg.lstsq(X / sizes, kept, rcond=1e-15)[0])[0]
+    contrasts = np.zeros((count, model.size))
+    contrasts[:, free] = axes[:, -count:].T * sizes
+    return contrasts
 
 
 def _holds(large: dict[str, tuple], small: dict[str, tuple]) -> bool:

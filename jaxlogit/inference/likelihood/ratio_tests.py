@@ -9,6 +9,7 @@ from scipy.special import chdtrc
 from jaxlogit.errors import warn
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
+from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
@@ -55,7 +56,14 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     df = np.array([len(rows) for rows in hypotheses], int)
     chi2 = _ratios(fitted, hypotheses) * (df > 0)
     p = np.where(df > 0, chdtrc(df, chi2), np.nan)
-    return pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
+    table = pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
+    if isinstance(groups := fitted.estimate.satterthwaite, BetweenGroups):
+        tests = [
+            groups.ratio_test(rows, rise) if len(rows) else (np.nan, np.nan)
+            for rows, rise in zip(hypotheses, chi2, strict=True)
+        ]
+        table[["p", "denominator_df"]] = np.reshape(tests, (-1, 2))
+    return table
 
 
 def parallel_tests(fitted: Fitted) -> pd.DataFrame:
