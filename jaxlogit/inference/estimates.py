@@ -13,7 +13,7 @@ from jaxlogit.fitting.conditioning import null_space
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
@@ -68,6 +68,10 @@ class Estimate:
         return self.satterthwaite.df(contrasts)
 
     @property
+    def kind_for_refits(self) -> str | None:
+        return FEW_GROUPS if isinstance(self.satterthwaite, BetweenGroups) else self.cov_kind
+
+    @property
     def n_imputations(self) -> int:
         """Zero, unless it was pooled."""
         source = self.satterthwaite
@@ -97,9 +101,12 @@ def _covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarr
     if kind is None:
         return _Covariance(None, None)
     if not len(bread):
-        return _Covariance("model" if kind == OVERDISPERSED else kind, bread)
+        return _Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
     if kind == OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
+    if kind == FEW_GROUPS:
+        groups = BetweenGroups.of(solved)
+        return _Covariance("model", groups.root, groups)
     if kind not in ("model", "quasi"):
         one_way = functools.partial(_robust, solved, kind=kind, bread=bread)
         if data.other_clusters:
@@ -108,9 +115,9 @@ def _covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarr
     root = solved.changes(bread)
     if kind == "quasi":
         found = dispersion.of_all_rows(solved, data)
-        return _Covariance(kind, root * np.sqrt(found.factor), found)
-    has_groups = solved.problem.model.family.structure.effects
-    return _Covariance(kind, root, BetweenGroups.of(solved, root) if has_groups else None)
+        scaled = root * np.sqrt(found.factor)
+        return _Covariance(kind, scaled, Dispersion(found, scaled, root))
+    return _Covariance(kind, root)
 
 
 def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -138,7 +145,8 @@ def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> _Cova
     if not solved.problem.model.is_firth:
         robust, _ = _robust(solved, replace(data, by_row=True), "CR3", bread)
         larger = sandwich.root_of_larger(larger, robust @ np.linalg.pinv(root, rtol=1e-15))
-    return _Covariance(OVERDISPERSED, larger @ root, found)
+    larger = larger @ root
+    return _Covariance(OVERDISPERSED, larger, Dispersion(found, larger, root))
 
 
 def weight_inflation(data: Dataset) -> float:

@@ -93,7 +93,7 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
     def options(fitted: Fitted) -> tuple:
         model, estimate = fitted.model, fitted.estimate
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
-        kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.cov_kind
+        kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.kind_for_refits
         sampling = kind, estimate.sample.weight_kind
         return *family, model.fixed.tobytes(), *sampling, model.family.structure.within
 

@@ -194,7 +194,7 @@ def _crude_fit(fitted: Fitted, positions: list[int]) -> Fitted:
     blocks = (block._replace(X=block.X[:, np.array(positions) - first]),)
     data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
     problem = set_up(specify(data, whole.family, whole.penalty), single_trials(blocks))
-    return Fitted.checked(solve(problem), data, fitted.estimate.cov_kind)
+    return Fitted.checked(solve(problem), data, fitted.estimate.kind_for_refits)
 
 
 def _log_figures(fitted: Fitted, names: list[str], method: str | None, level: float) -> np.ndarray:

@@ -29,7 +29,7 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
-from jaxlogit.inference.covariance.dispersion import Dispersion
+from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.covariance.leverage import Spectra
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
@@ -103,6 +103,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "estimate": record(Estimate),
     "sample": record(blocks.Sample),
     "satterthwaite": record(Satterthwaite, Satterthwaite.without_rows),
+    "pearson test": record(PearsonTest),
     "dispersion": record(Dispersion),
     "fewest degrees": record(FewestDegrees),
     "barnard rubin": record(BarnardRubin),

@@ -7,7 +7,7 @@ Pearson's residuals (Wedderburn, 1974).
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc, stdtrit
 
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, trials_of, weights_of
@@ -18,30 +18,51 @@ SIGNIFICANT = 0.05
 _LEAST_VARIANCE = 0.2  # of a count. Below it, one stray event would swamp Pearson's statistic
 
 
-class Dispersion(NamedTuple):
-    """Pearson's statistic. Errors that are scaled by it have its degrees of freedom."""
-
+class PearsonTest(NamedTuple):
     chi2: float
-    residual_df: float
+    df: float
     p: float
 
     @property
     def factor(self) -> float:
-        return self.chi2 / self.residual_df
+        return self.chi2 / self.df
+
+
+class Dispersion(NamedTuple):
+    """Errors that are scaled by Pearson's statistic have its degrees of freedom."""
+
+    test: PearsonTest
+    root: np.ndarray  # of the covariance that allows for it
+    model_root: np.ndarray  # of the one that does not
 
     @property
     def description(self) -> str:
-        return f"a dispersion of {self.factor:.3g} on {self.residual_df:,.3g} df"
+        return f"a dispersion of {self.test.factor:.3g} on {round(self.test.df, 1):,.10g} df"
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
-        return np.full(len(contrasts), self.residual_df)
+        return np.full(len(contrasts), self.test.df)
 
     def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
         """As `Satterthwaite.joint`."""
-        return root, 1.0, self.residual_df
+        return root, 1.0, self.test.df
+
+    def inflation(self, contrasts: np.ndarray) -> float:
+        """The mean factor by which their variances, and so rises in deviance, are too large."""
+        whitened = np.linalg.lstsq(contrasts @ self.model_root.T, contrasts @ self.root.T)[0]
+        return float(np.sum(whitened**2) / len(contrasts))
+
+    def ratio_test(self, contrasts: np.ndarray, chi2: float) -> tuple[float, float]:
+        """The p-value of a rise in deviance, and the denominator's df of the F that gives it."""
+        q = len(contrasts)
+        return float(fdtrc(q, self.test.df, chi2 / q / self.inflation(contrasts))), self.test.df
+
+    def cutoffs(self, contrasts: np.ndarray, level: float) -> np.ndarray:
+        """The root of the rise in deviance at each one's limits."""
+        factors = [self.inflation(row[None]) for row in contrasts]
+        return np.sqrt(factors)[:, None] * stdtrit(self.test.df, (1 + level) / 2)
 
 
-def of_all_rows(solved: Solved, data: Dataset) -> Dispersion:
+def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
     """As R's quasibinomial and quasipoisson."""
     found = _pearson(solved, data, least_trials=1, least_variance=0)
     if found is None or not found.chi2 > 0:
@@ -52,7 +73,7 @@ def of_all_rows(solved: Solved, data: Dataset) -> Dispersion:
     return found
 
 
-def if_overdispersed(solved: Solved, data: Dataset) -> Dispersion | None:
+def if_overdispersed(solved: Solved, data: Dataset) -> PearsonTest | None:
     """By the rows that can show it: a single trial cannot, nor can a tiny expected count."""
     found = _pearson(solved, data, least_trials=2, least_variance=_LEAST_VARIANCE)
     return found if found is not None and found.p < SIGNIFICANT else None
@@ -60,7 +81,7 @@ def if_overdispersed(solved: Solved, data: Dataset) -> Dispersion | None:
 
 def _pearson(
     solved: Solved, data: Dataset, least_trials: int, least_variance: float
-) -> Dispersion | None:
+) -> PearsonTest | None:
     model, coef = solved.problem.model, solved.coef
 
     def sums(block: Block) -> np.ndarray:
@@ -82,4 +103,4 @@ def _pearson(
         return None
     scale = spread / (2 * n_rows)
     with np.errstate(all="ignore"):
-        return Dispersion(float(chi2), df, float(chdtrc(df / scale, chi2 / scale)))
+        return PearsonTest(float(chi2), df, float(chdtrc(df / scale, chi2 / scale)))

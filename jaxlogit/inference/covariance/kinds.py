@@ -4,6 +4,7 @@ from jaxlogit.data.blocks import Dataset
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.covariance import leverage, sandwich
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS
 from jaxlogit.names import listing
 
 # Asked for, it means the model's errors unless Pearson's test finds overdispersion.
@@ -53,8 +54,11 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         )
     if kind == "quasi" and not model.family.has_residuals:
         raise DataError("cov='quasi' is for a binary or Poisson model. Use 'CR2'.")
-    may_be_overdispersed = cov is None and dataset.has_trials and model.family.has_residuals
-    return OVERDISPERSED if kind == "model" and may_be_overdispersed else kind
+    if cov is not None or kind != "model":
+        return kind
+    if model.family.structure.effects:
+        return FEW_GROUPS
+    return OVERDISPERSED if dataset.has_trials and model.family.has_residuals else kind
 
 
 def _usual_sandwich(dataset: Dataset) -> str:

@@ -65,9 +65,8 @@ def require_plain_likelihood(fitted: Fitted, what: str, robust_too: bool = True)
     require_likelihood(fitted, what)
     if fitted.model.is_shrunk:
         raise DataError(f"A penalised fit has no valid {what}. Use the bootstrap, or jl.fit_path.")
-    if fitted.estimate.sample.weight_kind == "sampling" or (
-        robust_too and fitted.estimate.cov_kind != "model"
-    ):
+    is_robust = fitted.estimate.cov_kind != "model" and fitted.estimate.dispersion is None
+    if fitted.estimate.sample.weight_kind == "sampling" or (robust_too and is_robust):
         raise DataError(
             f"There is no {what} for a fit with robust errors, clusters or sampling_weights, "
             "since it would ignore them. Use wald_tests(), or Wald or bootstrap intervals."

@@ -12,6 +12,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.runtime.memory import require_memory
@@ -48,10 +49,10 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
-    groups = large.estimate.satterthwaite
-    if isinstance(groups, BetweenGroups) and _n_estimated(many) == _n_estimated(few):
+    source = large.estimate.satterthwaite
+    if isinstance(source, BetweenGroups | Dispersion) and _n_estimated(many) == _n_estimated(few):
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
-        p, denominator_df = groups.ratio_test(contrasts, chi2)
+        p, denominator_df = source.ratio_test(contrasts, chi2)
         return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
     p = chdtrc(df, chi2)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
@@ -66,7 +67,7 @@ def _n_estimated(others: dict[str, tuple]) -> int:
 
 
 def _dropped(large: Fitted, kept: np.ndarray, count: int) -> np.ndarray:
-    """That many contrasts of a mixed model's fixed terms, which leaving only `kept` holds still."""
+    """That many contrasts of the formula's terms, which leaving only `kept` holds still."""
     model, n_main = large.model, large.model.family.n_main
     free = np.flatnonzero(~(model.is_fixed[:n_main] | large.estimate.aliased[:n_main]))
     X = with_intercept(large.rows("Comparing fits").X, model.intercept)[:, free]

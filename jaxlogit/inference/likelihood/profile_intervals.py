@@ -3,13 +3,15 @@
 import json
 
 import numpy as np
-from scipy.special import chdtrc, ndtri
+from scipy.special import ndtri
 
 from jaxlogit.errors import DataError
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.ratio_tests import single_tests
 
 
 def profiled(fitted: Fitted) -> np.ndarray:
@@ -61,7 +63,7 @@ def profile_contrasts(
         solved, rows, _cutoffs(fitted, rows, level, is_default)
     )
     if (tested := ~is_bounded & rows.any(axis=1)).any():
-        p[tested] = chdtrc(1, profile.likelihood_ratios(solved, list(rows[tested, None])))
+        p[tested] = single_tests(fitted, rows[tested])
     return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
 
 
@@ -71,6 +73,8 @@ def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -
     if is_default and isinstance(source, BetweenGroups):
         is_deviation = fitted.model.bounds[:, 0] == 0
         cutoffs[rows[:, is_deviation].any(axis=1)] = source.cutoffs(level, int(is_deviation.sum()))
+    if isinstance(source, Dispersion):
+        cutoffs[:] = source.cutoffs(rows, level)
     return cutoffs
 
 

@@ -10,6 +10,7 @@ from jaxlogit.errors import warn
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
@@ -22,10 +23,21 @@ def coefficient_tests(fitted: Fitted) -> np.ndarray:
     def find() -> np.ndarray:
         present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
         p = np.full(len(present), np.nan)
-        p[present] = chdtrc(1, _ratios(fitted, list(fitted.model.functionals[present, None, :])))
+        p[present] = single_tests(fitted, fitted.model.functionals[present])
         return p
 
     return fitted.cached("likelihood ratios", find).copy()
+
+
+def single_tests(fitted: Fitted, contrasts: np.ndarray) -> np.ndarray:
+    """The p-value that each one is zero."""
+    hypotheses, dispersion = list(contrasts[:, None]), fitted.estimate.dispersion
+    rises = _ratios(fitted, hypotheses)
+    if dispersion is None:
+        return chdtrc(1, rises)
+    return np.array(
+        [dispersion.ratio_test(*pair)[0] for pair in zip(hypotheses, rises, strict=True)]
+    )
 
 
 def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
@@ -57,9 +69,9 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     chi2 = _ratios(fitted, hypotheses) * (df > 0)
     p = np.where(df > 0, chdtrc(df, chi2), np.nan)
     table = pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
-    if isinstance(groups := fitted.estimate.satterthwaite, BetweenGroups):
+    if isinstance(source := fitted.estimate.satterthwaite, BetweenGroups | Dispersion):
         tests = [
-            groups.ratio_test(rows, rise) if len(rows) else (np.nan, np.nan)
+            source.ratio_test(rows, rise) if len(rows) else (np.nan, np.nan)
             for rows, rise in zip(hypotheses, chi2, strict=True)
         ]
         table[["p", "denominator_df"]] = np.reshape(tests, (-1, 2))
