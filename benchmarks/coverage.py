@@ -45,7 +45,61 @@ def draw(rng, n, terms, intercept, slope=TRUTH, binary=False):
 def independent(rng, n, terms, intercept=-0.5, slope=TRUTH, binary=False):
     X, chance = draw(rng, n, terms, intercept, slope, binary)
     fit = jl.fit(X, rng.random(n) < chance)
-    return {"**Wald**": holds(fit.conf_int(), slope)} | by_bootstrap(resample(fit, rng), slope)
+    return {"**default**": holds(fit.conf_int(), slope)} | by_bootstrap(resample(fit, rng), slope)
+
+
+def many_terms(rng, n, terms, loss="logistic"):
+    """Ten slopes of 1 on the latent scale, whose error has the logistic's spread, and noise."""
+    X = rng.normal(size=(n, terms))
+    noise = rng.normal(0, 1.7, n) if loss == "probit" else rng.logistic(size=n)
+    y = np.digitize(X[:, :10].sum(axis=1) + noise, [-1, 1] if loss == "ordinal" else [0])
+    fit, truth = jl.fit(X, y, loss=loss), 1 / 1.7 if loss == "probit" else 1
+    found = {
+        "**default**": holds(fit.conf_int(terms="x0"), truth, 0),
+        "plain Wald": holds(fit.conf_int("wald", terms="x0"), truth, 0),
+    }
+    return found | {"**test of noise**": fit.p_values.iloc[-1] > 0.05}
+
+
+def factor_tests(rng, n, levels):
+    """Whether tests at 5% keep the true hypothesis that a factor has no effect."""
+    X, chance = draw(rng, n, 2, -0.5)
+    data = {"x": X[:, 0], "w": X[:, 1], "f": np.arange(n) % levels, "y": rng.random(n) < chance}
+    fit = jl.fit("y ~ x + w + C(f)", data)
+    tests = {"**LR**": fit.lr_tests(), "**Wald**": fit.wald_tests()}
+    return {name: table.loc["C(f)", "p"] > 0.05 for name, table in tests.items()}
+
+
+def overdispersed(rng, n, trials, correlation):
+    """Beta-binomial counts. With no number of `trials`, they are lognormal about 20."""
+    X = np.linspace(-1.5, 1.5, n)[:, None]
+    chance = expit(-0.3 + TRUTH * X[:, 0])
+    if correlation:
+        chance = rng.beta(*np.array([chance, 1 - chance]) * (1 / correlation - 1))
+    trials = np.full(n, trials) if trials else 2 + rng.lognormal(3, 1, n).astype(int)
+    y = rng.binomial(trials, chance)
+    kinds = {"**default**": None, "model": "model", "quasi": "quasi"}
+    return {k: holds(jl.fit(X, y, trials=trials, cov=cov).conf_int()) for k, cov in kinds.items()}
+
+
+def counts(rng, n, shape):
+    """Negative binomial counts or, with no `shape`, Poisson ones."""
+    X = rng.normal(size=(n, 1))
+    frailty = rng.gamma(shape, 1 / shape, n) if shape else 1
+    y = rng.poisson(np.exp(0.5 + TRUTH * X[:, 0]) * frailty)
+    kinds = {"**CR2**": None, "HC0": "HC0"}
+    return {k: holds(jl.fit(X, y, loss="poisson", cov=cov).conf_int()) for k, cov in kinds.items()}
+
+
+def crossed(rng, n_subjects, n_items):
+    """Every subject answers every item, and half of the subjects are treated."""
+    subject, item = np.divmod(np.arange(n_subjects * n_items), n_items)
+    shared = rng.normal(size=n_subjects)[subject] + rng.normal(size=n_items)[item]
+    uniform = ndtr(np.sqrt(0.2) * shared + np.sqrt(0.6) * rng.normal(size=len(item)))
+    data = {"subject": subject, "item": item, "t": subject % 2}
+    data["y"] = uniform < expit(-0.5 + TRUTH * data["t"])
+    kinds = {"**CR2**": ["subject", "item"], "pasted": "subject:item"}
+    return {k: holds(jl.fit("y ~ t", data, cluster=c).conf_int()) for k, c in kinds.items()}
 
 
 def other_schemes(rng, n, terms, kind):
@@ -171,6 +225,19 @@ DESIGNS = {
     "200 rows, 20 terms": (independent, 200, 20),
     "200 rows, 5% events, binary exposure": (independent, 200, 2, -3.4, TRUTH, True),
     "1000 rows, 2% events, 5 terms": (independent, 1000, 5, -4.25),
+    **{f"{n} rows, {k} terms": (many_terms, n, k) for n, k in ((400, 60), (1300, 60), (1000, 200))},
+    "probit, 400 rows, 60 terms": (many_terms, 400, 60, "probit"),
+    "ordinal, 300 rows, 30 terms": (many_terms, 300, 30, "ordinal"),
+    "a factor of 10 levels, 150 rows": (factor_tests, 150, 10),
+    **{
+        f"{n} rows of {trials} trials, correlation {rho}": (overdispersed, n, trials, rho)
+        for n, trials in ((20, 50), (60, 10), (8, 50))
+        for rho in (0, 0.01, 0.03, 0.1)
+    },
+    "30 rows of uneven trials, correlation 0.1": (overdispersed, 30, None, 0.1),
+    "30 Poisson counts": (counts, 30, None),
+    "30 overdispersed counts": (counts, 30, 2),
+    "20 subjects crossed with 20 items": (crossed, 20, 20),
     "Bayesian, 50 rows": (other_schemes, 50, 2, "bayesian"),
     "parametric, 50 rows": (other_schemes, 50, 2, "parametric"),
     "15 strata of 2 clusters": (stratified, 15, 2),

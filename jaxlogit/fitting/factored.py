@@ -54,11 +54,16 @@ class Factored(NamedTuple):
         own = sparse_product(residuals, self.levels)
         return self.split.join(own, self.others.transposed_times(residuals))
 
-    def variances(self, root: np.ndarray) -> np.ndarray:
-        """Of each row's z, from `Bordered.inverse_root`, whose levels' rows have one entry each."""
-        levels, others = self.split.levels, self.split.others
-        through_others = np.sum(self.times(root[others]) ** 2, axis=0)
-        return through_others + self.levels.power(2) @ root[levels, levels] ** 2
+    def variances(self, root: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Of each row's z, from the free rows of `Bordered.inverse_root`.
+
+        A level's row of that has only one entry.
+        """
+        is_level, places = self.split.is_level[free], np.flatnonzero(free)
+        own = np.zeros(len(free))
+        own[places[is_level]] = root[np.flatnonzero(is_level), places[is_level]] ** 2
+        through_others = np.sum(self.times(root[~is_level]) ** 2, axis=0)
+        return through_others + self.levels.power(2) @ own[self.split.levels]
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         return np.asarray(self.bordered(weights))

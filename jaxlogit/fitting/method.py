@@ -194,6 +194,12 @@ def has_many_levels(n_levels: float) -> bool:
     return n_levels >= _LEAST_PURE
 
 
+def bias_probes(n_rows: int, size: int) -> int:
+    """How many directions the bias is summed over. Each costs two passes, so on much data a few
+    random ones stand for all."""
+    return size if n_rows * size <= 2e5 else min(size, 16)
+
+
 def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
     """BLAS starts none for tiny products, and to limit them would take longer than the fit."""
     return n_rows * theta.size * theta.shape[-1] >= 2e5

@@ -12,12 +12,14 @@ import numpy as np
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.objective import expand_at, sum_over
-from jaxlogit.core.solvers.hessians import as_operator
+from jaxlogit.core.solvers import newton
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.errors import ConvergenceError
+from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import standing_at
+from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.estimates import LARGE_BIAS, Estimate, weight_inflation
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.precision import in_float64
@@ -80,14 +82,12 @@ def _solve_adjusted(
 
 def _scoring_step(problem: Problem, theta: np.ndarray, inflation: float) -> tuple[np.ndarray, Any]:
     """Towards a zero of the adjusted score, and its length in standard errors."""
-    here, free = problem.expand(theta), problem.free
+    here, family = problem.expand(theta), problem.model.family
     with np.errstate(all="ignore"):
-        root = as_operator(here.hessian).restrict(free).inverse_root()
-        root[~free] = 0
-        has_leverages = problem.model.family.has_residuals
-        pull = (_by_leverages if has_leverages else _by_differences)(problem, theta, root)
-        whitened = root @ (inflation * pull / problem.total - here.gradient)
-    return whitened @ root, np.sqrt(problem.total / inflation) * np.linalg.norm(whitened)
+        root = model_root(family, problem.objective, newton.start(theta)._replace(here=here))
+        pull = (_by_leverages if family.has_residuals else _by_differences)(problem, theta, root)
+        whitened = root @ (inflation * pull - problem.total * here.gradient)
+    return whitened @ root, np.linalg.norm(whitened) / np.sqrt(inflation)
 
 
 def _by_leverages(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
@@ -95,12 +95,14 @@ def _by_leverages(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.n
     objective = problem.objective
 
     def of_block(rows: Any) -> np.ndarray:
-        X = rows.X
-        variances = X.variances(root) if isinstance(X, Factored) else np.sum(X.times(root) ** 2, 0)
+        if isinstance(rows.X, Factored):
+            variances = rows.X.variances(root, problem.free)
+        else:
+            variances = np.sum(rows.X.times(root) ** 2, axis=0)
         bends = _bends(objective.loss, rows.predictors(theta))
         return rows.summed((rows.weights * variances * bends)[None])
 
-    return sum_over(objective.blocks, of_block) / (2 * problem.total)
+    return sum_over(objective.blocks, of_block) / 2
 
 
 def _bends(loss: Loss, z: np.ndarray) -> np.ndarray:
@@ -118,18 +120,20 @@ def _by_differences(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np
 
     That is half the gradient's second derivative, summed along the rows of the root.
     """
-    axes = root[problem.free]
+    axes, count = root, method.bias_probes(problem.n_rows, len(root))
+    if count < len(root):  # random signs give the same sum on average (Hutchinson, 1989)
+        axes = np.random.default_rng(0).choice([-1, 1], (count, len(root))) @ root / np.sqrt(count)
     sizes = _PROBE / np.abs(axes).max(axis=1, keepdims=True)
     points = np.vstack([theta + sizes * axes, theta - sizes * axes])
     parts = batches(len(points), problem.bytes_each)
     gradients = np.vstack([expand_at(problem.objective, points[k], 1).gradient for k in parts])
     above, below = np.split(gradients - expand_at(problem.objective, theta, 1).gradient, 2)
-    pull = np.sum((above + below) / sizes**2, axis=0) / 2
+    pull = problem.total * np.sum((above + below) / sizes**2, axis=0) / 2
     return pull if problem.model.family.is_canonical else pull - _covariation(problem, theta, root)
 
 
 def _covariation(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """The mean of each unit's Hessian·Σ·score, which is not zero if the outcome moves both."""
+    """The sum of each unit's Hessian·Σ·score, which is not zero if the outcome moves both."""
     objective, axes = problem.objective, np.eye(len(theta))
 
     def of_block(units: Any) -> np.ndarray:
@@ -137,4 +141,4 @@ def _covariation(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.nd
         moves = np.einsum("rkn,kn->rn", factors, root.T @ root @ scores)
         return np.einsum("rkn,rn->k", factors, moves * units.weights)
 
-    return sum_over(objective.blocks, of_block) / problem.total
+    return sum_over(objective.blocks, of_block)

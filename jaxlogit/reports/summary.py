@@ -235,8 +235,9 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
         notes.append(_describe_likelihood(fitted))
     if estimate.cov_kind == OVERDISPERSED and (found := estimate.dispersion):
         notes.append(
-            f"The counts vary more than binomial ones would (Pearson's test, p {p_value(found.test.p)}), "
-            "so errors and tests allow for overdispersion. A missing term can cause that too."
+            "The counts vary more than binomial ones would (Pearson's test, p "
+            f"{p_value(found.test.p)}), so errors and tests allow for overdispersion. A missing "
+            "term can cause that too."
         )
     if model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")

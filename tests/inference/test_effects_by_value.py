@@ -33,13 +33,13 @@ def test_odds_ratios_in_each_level_of_a_modifier(births, by):
 
 
 def test_odds_ratios_along_a_spline(curved):
-    found = curved.odds_ratios(of="age", at=[18, 25, 32], reference=25)
+    found = curved.odds_ratios(of="age", at=[18, 25, 32], reference=25, method="wald")
     assert logs(found) == approx([-0.5791689325, 0, -1.015835653, 0.455508031, 0, 0.6147787048])
     assert found.loc[25, ["lower", "upper"]].tolist() == [1, 1]
 
 
 def test_odds_ratios_against_a_chosen_level_at_chosen_values(curved):
-    found = curved.odds_ratios(of="race", reference="white", by={"lwt": [100, 150]})
+    found = curved.odds_ratios(of="race", reference="white", by={"lwt": [100, 150]}, method="wald")
     estimates = [0.7488709417, 0.5443712887, 1.097425619, 0.05307468075]
     assert logs(found) == approx(
         [*estimates, 0.737561409, 0.5041926876, 0.5488852755, 0.6580153232]
@@ -138,7 +138,9 @@ def test_unclear_comparisons_are_refused(crossed, options, message):
 
 def test_the_curve_draws_the_table(curved):
     figure = pytest.importorskip("matplotlib.figure").Figure()
-    ax = jl.plots.odds_ratio_curve(curved, "lwt", reference=120, ax=figure.subplots())
+    ax = jl.plots.odds_ratio_curve(
+        curved, "lwt", reference=120, method="wald", ax=figure.subplots()
+    )
     x, y = ax.lines[2].get_data()
     slope = curved.coef["lwt"] + curved.coef["race[T.white]:lwt"]
     assert y == approx(np.exp(slope * (x - 120)))

@@ -114,7 +114,7 @@ def test_what_single_clusters_determine_has_no_error():
 
 def test_several_columns_make_one_cluster():
     data = BACTERIA.assign(letter=BACTERIA.ID.str[0], number=BACTERIA.ID.str[1:])
-    one, other = (jl.fit("y ~ week", data, cluster=c) for c in ("ID", ["letter", "number"]))
+    one, other = (jl.fit("y ~ week", data, cluster=c) for c in ("ID", "letter:number"))
     assert other.se.tolist() == approx(one.se.tolist())
 
 

@@ -10,7 +10,7 @@ import jaxlogit as jl
 
 
 def test_terms_match_car(births):
-    found = jl.fit("low ~ bs(age, df=4) + race * smoke + lwt", births).wald_tests()
+    found = jl.fit("low ~ bs(age, df=4) + race * smoke + lwt", births).wald_tests("wald")
     assert found.to_dict("list") == {
         "statistic": approx([7.16438286462, 2.54500304024, 3.44203375381]),
         "df": [4, 1, 2],

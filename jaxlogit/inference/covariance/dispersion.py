@@ -96,7 +96,9 @@ def _pearson(
         used = np.sum(parts, axis=1, where=counts > 0)
         return np.append(used, np.sum(weights_of(block) * variance))
 
-    chi2, spread, n_rows, information, all_information = sum(map(sums, chunks(data.blocks)))
+    chi2, spread, n_rows, information, all_information = np.sum(
+        [sums(block) for block in chunks(data.blocks)], axis=0
+    )
     # The coefficients use up rows in proportion to their information.
     df = float(n_rows - solved.problem.free.sum() * information / all_information)
     if not df > 0.999:

@@ -180,7 +180,8 @@ def _each(function: Callable, items: Iterable) -> Iterable:
 
 def root_of_larger(root: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Of a covariance that is as large as both in every direction. Both must be whitened."""
-    return np.linalg.qr(np.vstack([root, _root(other.T @ other - root.T @ root)]), "r")
+    excess = _root(other.T @ other - root.T @ root)  # its negative part is dropped
+    return _root(root.T @ root + excess.T @ excess)
 
 
 def _root(meat: np.ndarray) -> np.ndarray:
