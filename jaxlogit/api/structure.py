@@ -86,6 +86,7 @@ class Likelihood:
                 "is_ordered": is_ordinal,
                 "levels": self.levels,
                 "may_be_number": name in (None, "poisson"),
+                "is_count": name == "poisson",
                 "takes_trials": lookup.takes_trials(self.loss),
                 "further": tuple(further.items()),
                 "may_be_random": random and name in lookup.BINARY,

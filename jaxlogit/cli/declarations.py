@@ -163,6 +163,7 @@ class ReadingOptions(Record):
     missing: list[str] = option(
         "A missing value, in place of the usual marks. May be repeated.", "MARK"
     )
+    text: list[str] = option("A column of codes, to keep as text. May be repeated.", "NAME")
 
 
 class Variants(Record):

@@ -9,7 +9,6 @@ import pandas as pd
 from jaxlogit.data.frames import first_row
 from jaxlogit.data.levels import LabelCounter, is_non_label, near_duplicates, non_labels, truth_of
 from jaxlogit.errors import DataError
-from jaxlogit.files.written import as_codes
 
 
 def holds_text(values: pd.Series) -> bool:
@@ -37,7 +36,6 @@ def refuse_near_duplicates(labels: Iterable[Any], what: str) -> None:
 
 def group_labels(values: pd.Series, what: str) -> np.ndarray:
     """The checked labels as a new array, with yes and no spelled once, as in a predictor."""
-    values = as_codes(values)
     if not holds_text(values):
         return values.to_numpy(copy=True)
     try:

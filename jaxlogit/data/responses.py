@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Block, Outcome
-from jaxlogit.data.frames import as_numbers, require_present
+from jaxlogit.data.frames import as_numbers, holds_numerals, require_present
 from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
 from jaxlogit.data.levels import LabelCounter, Levels
 from jaxlogit.data.outcome import ordered_levels, outcome_levels
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import UNSAVED_FORMULA
-from jaxlogit.files.written import as_codes
 from jaxlogit.names import listing
 from jaxlogit.runtime.memory import refuse_identifier
 
@@ -37,6 +36,7 @@ class Request:
     further: tuple[tuple[str, str | None], ...] = ()  # each parameter, with any formula
     may_be_random: bool = False
     may_be_sparse: bool = False  # the design, if it has a factor of many levels
+    is_count: bool = False  # the outcome, which is then a number unless it is all 0 and 1
 
     def __post_init__(self) -> None:
         given = self.per_row
@@ -80,7 +80,8 @@ class Request:
 
     def labels(self, values: Values) -> pd.Series:
         """Classes are codes, whereas the 1 and 1.0 of a binary outcome are one number."""
-        return as_codes(values["y"]) if self.multiclass else values["y"]
+        y = values["y"]
+        return y.astype(np.float64) if holds_numerals(y) and not self.multiclass else y
 
     def numbers(self, values: Values, role: str) -> np.ndarray | None:
         if role not in values:
@@ -223,8 +224,10 @@ def learn_response(
 
 def _is_number(y: pd.Series, earlier: LabelCounter, request: Request) -> bool:
     """A stream's third value may come in any chunk."""
-    is_numeric = request.event is None and y.dtype.kind in "iuf"
-    return is_numeric and len({*y.dropna().unique()[:3].tolist(), *earlier.counts}) > 2
+    if request.event is not None or y.dtype.kind not in "iuf":
+        return False
+    seen = {*y.dropna().unique()[:3].tolist(), *earlier.counts}
+    return not seen <= {0, 1} if request.is_count else len(seen) > 2
 
 
 class _Clusters:
@@ -264,7 +267,6 @@ class _Clusters:
 
 def _cluster_labels(values: pd.Series) -> pd.Series:
     """Whole floats as integers: joined with floats, another chunk's long integers would merge."""
-    values = as_codes(values)
     is_whole = values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() < 2**63)).all()
     return values.astype(np.int64) if is_whole else values
 

@@ -11,7 +11,6 @@ from jaxlogit.data.chunks import chunks, with_intercept
 from jaxlogit.data.levels import Levels
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
-from jaxlogit.files.written import as_codes
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
 
@@ -69,7 +68,7 @@ def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | Non
         return None
     levels, (codes, seen) = (
         Levels(name, labels),
-        pd.factorize(as_codes(frames.column_of(rows, name))),
+        pd.factorize(frames.column_of(rows, name)),
     )
     positions = (levels.position(label) for label in seen.tolist())
     found = np.array([*(-1 if k is None else k for k in positions), -1])[codes]

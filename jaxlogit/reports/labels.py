@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.data.formulas.design import FormulaDesign
-from jaxlogit.data.formulas.factors import CategoryFactor, Factor
+from jaxlogit.data.formulas.factors import BooleanFactor, CategoryFactor, Factor
 from jaxlogit.data.further import further_of, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
@@ -143,6 +143,8 @@ class Labels:
 
     def _part(self, factor: Factor, suffix: str, is_reduced: bool) -> str:
         """Which of a factor's columns this is."""
+        if isinstance(factor, BooleanFactor):
+            return suffix[1:-1]
         if isinstance(factor, CategoryFactor):
             level, named = suffix[1:-1], functools.partial(self.level, factor.expression.name)
             if is_reduced and level.startswith("T."):

@@ -93,6 +93,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "array design": record(ArrayDesign),
     "formula design": record(design.FormulaDesign),
     "numeric factor": record(factors.NumericFactor),
+    "boolean factor": record(factors.BooleanFactor),
     "category factor": record(factors.CategoryFactor),
     "coding": record(factors.Coding),
     "expression": record(expressions.Expression),

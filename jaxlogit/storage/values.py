@@ -14,6 +14,7 @@ import pandas as pd
 from scipy.sparse import csc_array, csr_array
 
 from jaxlogit.errors import DataError
+from jaxlogit.files.numerals import Numeral
 
 
 class Form(NamedTuple):
@@ -118,6 +119,7 @@ VALUES: dict[str, Form] = {
     "dict": _as_pairs(dict),
     "counter": _as_pairs(Counter),
     "bytes": _as_text(bytes, bytes.hex, bytes.fromhex),
+    "numeral": _as_text(Numeral, str, Numeral),
     "decimal": _as_text(Decimal, str, Decimal),
     "uuid": _as_text(UUID, str, UUID),
     "date": _as_text(dt.date, dt.date.isoformat, dt.date.fromisoformat),
