@@ -75,6 +75,30 @@ def test_imputations_are_pooled_without_the_original(run):
     assert found["se"] == approx(expected.se.to_dict())
 
 
+@pytest.mark.parametrize("style", ["spss", "flong", "mlong", "from one"])
+def test_stacks_of_other_programs(run, style):
+    gap = BIRTHS.age > 30
+    copies = [BIRTHS.assign(lwt=BIRTHS.lwt.mask(gap, v)) for v in (None, 100, 180)]
+    expected = jl.pool(jl.fit(FORMULA, data) for data in copies[1:])
+    if style.endswith("long"):  # Stata fills _mi_miss only in the original.
+        copies[0] = copies[0].assign(_mi_miss=gap * 1)
+        copies[1:] = [data[gap] if style == "mlong" else data for data in copies[1:]]
+    keys = {"spss": ["Original data", 1, 2], "from one": [1, 2, 3]}.get(style, range(3))
+    stacked = pd.concat(copies, keys=keys, names=["imp", "_mi_id"]).reset_index()
+    assert run("--imputation imp --format json", stacked)["se"] == approx(expected.se.to_dict())
+    if style == "mlong":
+        assert "_mi_id" in run("--imputation imp", stacked.drop(columns="_mi_id"), status=1)
+
+
+def test_codes_in_new_rows_are_read_as_they_were_fitted(run, tmp_path):
+    data = BIRTHS.assign(icd=BIRTHS.race.map({"white": "250.1", "black": "250.10", "other": "9"}))
+    (new := tmp_path / "new.csv").write_text("ICD\n250.10\n")
+    found = run(f"--predict {new} --format json", data, "low ~ C(icd)")
+    assert found["predictions"][0]["probability"] == approx(11 / 26)
+    found = run("--text ICD --format json", data[data.icd != "250.1"], "low ~ icd")
+    assert list(found["coef"]) == ["Intercept", "icd[T.9]"]
+
+
 def test_a_fit_for_each_group(run):
     found = run("race --format json", formula="low ~ smoke", command="many")["rows"]
     expected = jl.fit("low ~ smoke", BIRTHS.query("race == 'white'")).p_values

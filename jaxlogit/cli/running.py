@@ -14,11 +14,11 @@ from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output
 from jaxlogit.cli.declarations import PenaltyOptions
 from jaxlogit.cli.drawing import draw, draw_evaluation
+from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
 from jaxlogit.data.frames import column_of
-from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
 from jaxlogit.inference.prediction import offset_columns, predictors
@@ -28,14 +28,13 @@ from jaxlogit.reports.labels import Labels
 
 def run_fit(asked: Invocation) -> None:
     data = inputs.read_data(asked)
-    new = None if asked.output.predict is None else inputs.read_new(asked, data.columns)
     formula = inputs.formula_for(asked, data)
     strata = inputs.column(asked.sampling.strata, "strata", data)
     fit_to = functools.partial(
         fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
     )
     numbering = inputs.column(asked.source.imputation, "imputation", data)
-    model = fit_to(data) if numbering is None else pool(map(fit_to, _copies(data, numbering)))
+    model = fit_to(data) if numbering is None else pool(map(fit_to, copies(data, numbering)))
     slopes = [name for name in model.coef.index if name != "Intercept"]
     if not slopes and (asked.terms.per or asked.output.plot):
         raise DataError("The model has no predictor, so no odds ratio for --per or --plot.")
@@ -43,7 +42,10 @@ def run_fit(asked: Invocation) -> None:
     for name in (name for name in per if name not in slopes):
         hint = nearest(name, slopes) or f" It has {listing(slopes)}."
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
-    predictions = None if new is None else _predictions(asked, model, new)
+    predictions = None
+    if asked.output.predict is not None:
+        new = inputs.read_new(asked, data.columns, model._fitted.model.design)
+        predictions = _predictions(asked, model, new)
 
     intervals, wording = asked.intervals, inputs.wording(asked, data)
     level, fit_method = intervals.level, intervals.fit_method
@@ -79,16 +81,6 @@ def run_fit(asked: Invocation) -> None:
         draw(asked, model if resamples is None else resamples, per, wording)
 
 
-def _copies(data: pd.DataFrame, numbering: str) -> list[pd.DataFrame]:
-    labels = column_values(numbering, data, len(data), "--imputation")
-    copies = {label: rows.drop(columns=numbering) for label, rows in data.groupby(labels)}
-    gaps = {label: rows.isna().to_numpy().sum() for label, rows in copies.items()}
-    if gaps.get(0, 0) > min(gaps.values()):  # as mice and Stata stack them
-        warn("Imputation 0 is the incomplete original, and is left out.")
-        del copies[0]
-    return list(copies.values())
-
-
 def run_many(asked: Invocation) -> None:
     data = inputs.read_data(asked)
     keywords = inputs.fit_keywords(asked, data)
@@ -107,7 +99,7 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
 
     fit = load(str(asked.source.model))
     model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
-    new = inputs.read_data(asked, marks)
+    new = inputs.read_data(asked, marks, model.design)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}

@@ -10,15 +10,20 @@ import pandas as pd
 
 from jaxlogit.data.frames import column_of, is_missing
 from jaxlogit.errors import DataError
+from jaxlogit.files.gaps import noted_marks
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.files.written import missing_marks
 from jaxlogit.names import listing
 
 # Groups of columns. A complete row has a value in at least one column of each.
 Needs = tuple[tuple[str, ...], ...]
 
-# What pandas, R and readr call row names that were saved as a column.
-_ROW_NAMES = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1")
+# What pandas, R, readr, mice and Stata's mi call the columns with which they keep track of rows.
+_ROW_NAMES = re.compile(
+    r"Unnamed: 0(\.\d+)?|__index_level_\d+__|row[._]?names?|\.\.\.1|\.id|_mi_id|_mi_miss"
+)
+# From reset_index, to_stata and read.csv. A measurement may have such a name too.
+_ROW_NUMBERS = re.compile(r"index|level_0|X(\.\d+)?")
+_FEW_ROWS = 12  # so few values of X may well be doses
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,24 @@ class MemoryTable:
         names += [name for name in columns[:1] if not name.strip()]
         if columns[:1] == ["column_1"] and "column_2" not in columns:  # read_table's, for no name
             names += ["column_1"]
-        if columns[:1] == ["index"]:  # from reset_index or to_stata, unless it is a measurement
-            first = self.frame.iloc[:, 0]
-            names += ["index"] if first.dtype.kind in "iu" and first.is_unique else []
+        for j, name in enumerate(columns):
+            if name not in names:
+                if not (_ROW_NUMBERS.fullmatch(name) and self._numbers_rows(j)):
+                    break
+                names.append(name)
         return names
+
+    def _numbers_rows(self, j: int) -> bool:
+        column = self.frame.iloc[:, j]
+        if not (column.dtype.kind in "iu" and column.is_unique):
+            return False
+        if not str(column.name).startswith("X"):
+            return True
+        # R's row numbers survive a filter or a sort. With one other column, X is the predictor.
+        is_run = column.is_monotonic_increasing or column.max() == len(column)
+        return bool(
+            is_run and column.min() > 0 and len(column) > _FEW_ROWS and len(self.columns) > 2
+        )
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
         yield self.frame
@@ -89,7 +108,7 @@ class CompleteRows:
 
         def describe(name: str) -> str:
             frame, count = getattr(self.table, "frame", None), self.missing[name]
-            marks = [] if frame is None else missing_marks(column_of(frame, name))
+            marks = [] if frame is None else noted_marks(frame, name)
             return f"{name!r} ({count:,}{', marked ' * bool(marks)}{listing(marks, limit=3)})"
 
         return listing([name for name, _ in self.missing.most_common()], describe)

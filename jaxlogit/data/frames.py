@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
+from jaxlogit.files.numerals import Numeral
 from jaxlogit.files.parquet import from_arrow
-from jaxlogit.files.written import holds_numerals
 from jaxlogit.names import repeated_name, unknown_column
 
 # Smaller inputs are copied, so that changing them later cannot change a fit.
@@ -77,7 +77,11 @@ def as_rows(new: Any, columns: Iterable[str]) -> Any:
     """A Series that is labelled by the model's columns is one row. Anything else stays."""
     if isinstance(new, pd.Series) and set(columns).intersection(map(str, new.index[:10_000])):
         label = 0 if new.name is None else new.name
-        return pd.DataFrame([new.tolist()], pd.Index([label]), new.index)
+        row = pd.DataFrame([new.tolist()], pd.Index([label]), new.index)
+        numerals = [name for name, cell in new.items() if isinstance(cell, Numeral)]
+        for name in numerals:  # which pandas would turn into plain text
+            row[name] = pd.Series([new[name]], row.index, object)
+        return row
     return new
 
 
@@ -136,8 +140,19 @@ def require_present(column: pd.Series, what: str) -> None:
         raise not_finite(what, np.nan, first_row(column, missing))
 
 
+def holds_numerals(column: pd.Series) -> bool:
+    """Whether these are numbers that keep their spelling, perhaps among plain numbers."""
+    if column.dtype != object:
+        return False
+    cells = column.to_numpy()
+    if type(next((cell for cell in cells[:100] if isinstance(cell, str)), None)) is str:
+        return False  # spares ordinary text a look at each cell
+    kinds = set(map(type, cells))
+    return Numeral in kinds and str not in kinds
+
+
 def kind_of(column: pd.Series) -> Kind:
-    if column.dtype.kind == "O" and holds_numerals(column):
+    if holds_numerals(column):
         return "number"
     if isinstance(column.dtype, (pd.CategoricalDtype, pd.StringDtype)):
         return "label"

@@ -14,7 +14,7 @@ import pandas as pd
 from jaxlogit.data.frames import first_row, not_finite
 from jaxlogit.errors import DataError
 from jaxlogit.files.gaps import UNSAVED_FORMULA
-from jaxlogit.files.numerals import are_well_filled
+from jaxlogit.files.numerals import Numeral, are_well_filled
 from jaxlogit.names import listing, nearest, quoted
 from jaxlogit.runtime.memory import MAX_LEVELS
 
@@ -40,6 +40,8 @@ def truth_of(label: Any) -> bool | None:
 
 def plain(label: Any) -> Any:
     """A Python value. 2.0 is 2, so that a gap in a column of integers renames no level."""
+    if isinstance(label, Numeral):
+        return str(label)
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, Decimal):
@@ -92,7 +94,8 @@ class Levels:
         if len(found) > 1:
             raise DataError(
                 f"{self.name!r} is {label!r}, which could be any of the levels "
-                f"{listing([self.labels[code] for code in found])}. Give it as text, as fitted."
+                f"{listing([self.labels[code] for code in found])}. Give it as text, as "
+                f"read_table does with text={self.name!r}."
             )
         both_text = found and isinstance(label, str) and isinstance(self.labels[found[0]], str)
         return None if not found or (both_text and value % 1) else found[0]  # 250.10 is not 250.1

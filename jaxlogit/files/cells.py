@@ -13,11 +13,10 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxlogit.errors import DataError
-from jaxlogit.files.gaps import DOUBTFUL_MARKS, STANDARD_MARKS, Gaps
+from jaxlogit.files.gaps import DOUBTFUL_MARKS, STANDARD_MARKS, Gaps, note_marks
 from jaxlogit.files.layout import TEXT, Grid, as_seen, buffers, find_table, pc
-from jaxlogit.files.numerals import are_well_filled, is_number, readings
+from jaxlogit.files.numerals import Numeral, are_well_filled, is_number, readings
 from jaxlogit.files.totals import refuse_totals
-from jaxlogit.files.written import Written
 
 _BATCH = 2**16  # cells
 _FLOAT_DIGITS = 15
@@ -29,7 +28,7 @@ class _TextColumn(NamedTuple):
     cells: Any  # with the marks of gaps as nulls
     kind: Any  # how Arrow may cast it, or None if it needs a closer look
     mark: str  # its decimal mark, if it has one
-    is_padded: bool  # with a spare zero or more digits than a float holds, as identifiers are
+    padded: np.ndarray  # the cells with a spare zero or, if whole, more digits than a float holds
     is_ascii: bool
     stored: Any  # which cells a sheet stores as numbers: True for all of them, None in text
 
@@ -44,7 +43,12 @@ class _Numbers(NamedTuple):
 
 
 def table_from_grid(
-    grid: Grid, source: str, decimal: str | None, gaps: Gaps | None, is_used: Callable[[str], bool]
+    grid: Grid,
+    source: str,
+    decimal: str | None,
+    gaps: Gaps | None,
+    is_text: Callable[[str], bool],
+    is_used: Callable[[str], bool],
 ) -> pd.DataFrame:
     """The table under the header, with columns of numbers as numbers."""
     names, rows, row_names = find_table(grid, source)
@@ -62,24 +66,29 @@ def table_from_grid(
     marks = marks.union(*(column.marks for column in pending.values()))
     if usual and any("." in "".join(column.cells) for column in pending.values()):
         marks.add(usual)
-    numerals = []
+    numerals = set()
     for j, column in pending.items():
         try:
-            values[j] = _settle(column, names[j], index, decimal, marks)
-            numerals += [names[j]] if values[j].type == TEXT else []
+            values[j] = _settle(column, names[j], index, decimal, marks, gaps)
+            numerals |= {j} if values[j].type == TEXT else set()
         except DataError:
-            if is_used(names[j]):
+            if is_used(names[j]) and not is_text(names[j]):
                 raise
             values[j] = pa.array(column.cells, TEXT).take(column.codes)
-    if gaps is not None and gaps.values:  # A cell such as 9.999 has a value only now.
+    if gaps is not None and gaps.values:
         values = {j: _without(column, gaps.values) for j, column in values.items()}
-    refuse_totals(list(values.values()), index, source)
+    numbers = [v.cast(pa.float64()) if j in numerals else v for j, v in values.items()]
+    refuse_totals(numbers, index, source)
+    for j in (j for j in names if is_text(names[j]) and values[j].type != TEXT):
+        values[j] = pc.if_else(values[j].is_valid(), columns[j].cells, None)
     table = pa.table(list(values.values()), list(map(str, names))).to_pandas(use_threads=False)
+    for j in (j for j in numerals if not is_text(names[j])):
+        cells = [np.nan if cell is None else Numeral(cell) for cell in values[j].to_pylist()]
+        table[str(j)] = pd.Series(cells, dtype=object)
     table.columns, table.index = list(names.values()), index
-    places = {name: j for j, name in names.items()}
-    by_name = {name: values[j] for name, j in places.items()}
-    table.attrs = {"written": Written(index, by_name, lambda name: grid.column(places[name], rows))}
-    table.attrs |= {k: v for k, v in [("row_names", row_names), ("numerals", numerals)] if v}
+    table.attrs = {"row_names": row_names} if row_names else {}
+    lost = ((j, rows[np.array(v.is_null())]) for j, v in values.items() if v.null_count)
+    note_marks(table, {names[j]: grid.column(j, own).unique().to_pylist() for j, own in lost})
     return table
 
 
@@ -102,22 +111,26 @@ def _columns(
         cells = pa.concat_arrays(parts).cast(TEXT) if step > 1 else parts[0]
         cells = cells if span == n else cells.filter(np.tile(is_data, len(batch)))
         offsets, data = buffers(cells)
-        sizes, firsts = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
-        firsts = firsts.take(offsets[:-1], mode="clip")
-        is_padded = (sizes > _FLOAT_DIGITS) | ((firsts == ord("0")) & (sizes > 1))
+        sizes, codes = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
+        places = offsets[:-1], offsets[:-1] + 1, offsets[1:] - 1
+        firsts, seconds, lasts = (codes.take(each, mode="clip") for each in places)
+        has_leading_zero = (firsts == ord("0")) & (sizes > 1) & (seconds >= ord("0"))
         starts_like_a_gap = len(firsts.tobytes().translate(None, letters)) < len(firsts)
         if starts_like_a_gap or not sizes.all():
             is_gap = pc.is_in(cells, pa.array(marks, cells.type))
             if is_gap.true_count:
                 cells = cells.take(pa.array(np.arange(len(cells)), mask=np.array(is_gap)))
                 offsets, data = buffers(cells)
-        ends, padded = offsets[::n].tolist(), is_padded.reshape(-1, n).any(axis=1).tolist()
+        ends = offsets[::n].tolist()
+        if_whole = (has_leading_zero | (sizes > _FLOAT_DIGITS)).reshape(-1, n)
+        if_decimal = (has_leading_zero | (lasts == ord("0"))).reshape(-1, n)
         for k, j in enumerate(batch):
             own, text = cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]])
             stored = None if grid.stored is None else grid.stored[j, rows]
             stored = True if stored is not None and stored.sum() == n - own.null_count else stored
             kind, mark = _plain_kind(own, text, "." if stored is True else decimal, usual)
-            yield _TextColumn(j, own, kind, mark, padded[k], text.isascii(), stored)
+            padded = (if_whole if kind is _TO_INT else if_decimal)[k]
+            yield _TextColumn(j, own, kind, mark, padded, text.isascii(), stored)
 
 
 def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None) -> tuple[Any, str]:
@@ -154,10 +167,13 @@ def _converted(columns: list[_TextColumn]) -> dict[int, Any]:
 
 
 def _would_merge(column: _TextColumn, numbers: Any) -> bool:
-    if not (column.is_padded and column.kind is _TO_INT):
+    if not column.padded.any() or numbers.null_count == len(numbers):
         return False
-    is_long = pc.max(pc.abs(numbers)).as_py() >= 2**53
-    return is_long or len(numbers.unique()) < len(column.cells.unique())
+    if column.kind is _TO_INT and pc.max(pc.abs(numbers)).as_py() >= 2**53:
+        return True
+    # Only a value that some cell pads can have two spellings, and comparing text is slow.
+    suspects = pc.is_in(numbers, numbers.filter(column.padded))
+    return len(numbers.filter(suspects).unique()) < len(column.cells.filter(suspects).unique())
 
 
 def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:
@@ -200,9 +216,14 @@ def _bare(cells: list[str]) -> list[str]:
 
 
 def _settle(
-    column: _Numbers, name: str, index: pd.Index, decimal: str | None, file_marks: set[str]
+    column: _Numbers,
+    name: str,
+    index: pd.Index,
+    decimal: str | None,
+    file_marks: set[str],
+    gaps: Gaps | None,
 ) -> Any:
-    """The column's numbers, or its digits as text if they are identifiers that would merge."""
+    """The column's numbers, or its digits as text if they are codes that would merge."""
     marks = {decimal} if decimal else column.marks or file_marks
     plain: list[str | None] = []
     for code, (cell, found) in enumerate(zip(column.cells, column.readings, strict=True)):
@@ -218,14 +239,18 @@ def _settle(
                 'nothing in the file settles which. Give the decimal mark, "." or "," '
                 "(decimal= or --decimal)."
             )
-        plain.append(choices.pop() if found else None)
+        number = choices.pop() if found else None  # A cell such as 9.999 has a value only now.
+        plain.append(None if number and gaps and float(number) in gaps.values else number)
     present, texts = set(filter(None, plain)), pa.array(plain, TEXT).take(column.codes)
-    if not present or not all(number.lstrip("-").isdecimal() for number in present):
-        return texts.cast(pa.float64())
-    sizes = set(map(float, present))
-    would_merge = len(sizes - {0}) < len(present - {"0", "-0"})
-    is_exact = max(map(abs, sizes)) < (2**53 if texts.null_count else 2**63)
-    return texts.cast(pa.int64()) if is_exact and not would_merge else texts
+    # Rounding leaves -0.0 beside 0.0. Decimals with all of a float's digits are no codes.
+    is_whole = bool(present) and all(number.lstrip("-").isdecimal() for number in present)
+    codes = {number for number in present if is_whole or len(number) <= _FLOAT_DIGITS}
+    codes = {code if float(code) else code.lstrip("-") for code in codes}
+    sizes = set(map(float, codes))
+    is_long = is_whole and max(map(abs, sizes)) >= (2**53 if texts.null_count else 2**63)
+    if is_long or len(sizes) < len(codes):
+        return texts
+    return texts.cast(pa.int64() if is_whole else pa.float64())
 
 
 def _without(column: Any, values: list[float]) -> Any:

@@ -1,5 +1,6 @@
 """The marks for a missing value: the usual ones, and those that a user names."""
 
+import json
 import numbers
 import re
 from collections.abc import Iterable
@@ -54,6 +55,17 @@ def gaps_from(missing: object) -> Gaps:
                 f'The missing option takes text or numbers, such as ["NA", -99], not {mark!r}.'
             )
     return gaps
+
+
+def note_marks(table: pd.DataFrame, marks: dict[str, list[str]]) -> None:
+    """Only for the wording of a warning, since pandas often drops `attrs`."""
+    if marks := {name: [*filter(str.strip, own)] for name, own in marks.items() if any(own)}:
+        table.attrs["missing marks"] = json.dumps(marks)  # as text, which pandas copies for free
+
+
+def noted_marks(table: pd.DataFrame, name: str) -> list[str]:
+    """How the file wrote a column's gaps, other than by an empty cell."""
+    return json.loads(table.attrs.get("missing marks", "{}")).get(name, [])
 
 
 def _value(cell: str) -> float:

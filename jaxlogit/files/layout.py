@@ -33,6 +33,7 @@ class Grid(NamedTuple):
     lengths: np.ndarray | None = None  # Text only: how many cells each row has.
     separator: str | None = None
     is_split_well: bool = False  # Text only: whether a comma within a cell can be ruled out.
+    is_quoted: bool = False  # Text only: whether rows start with a quote, as R's row names do.
     stored: np.ndarray | None = None  # Sheets only, columns × rows: which cells are not text.
 
     def column(self, j: int, rows: Any = None) -> Any:
@@ -79,6 +80,15 @@ def find_table(grid: Grid, source: str) -> TablePlace:
         raise empty(source)
     top = _header_row(grid, rows[:_TOP_ROWS], counts)
     header, rows = grid.rows(top), rows[rows > top]
+    if (
+        top
+        and counts[top - 1] > 1
+        and np.ptp(np.flatnonzero(filled[:, top - 1])) >= counts[top - 1]
+    ):
+        warn(  # Headings are spread over their columns, as in a survey tool's export.
+            f"Row {grid.lines[top - 1]} of {source} is left out as a title, and the next row names "
+            "the columns. If it is the first of two header rows, join them into one."
+        )
     if len(rows) and _RULE.fullmatch("".join(grid.rows(rows[0]))):
         rows = rows[1:]
     if counts.max() > 1:
@@ -164,9 +174,10 @@ def _aligned(grid: Grid, top: int, rows: np.ndarray, filled: np.ndarray, source:
     header, expected, lengths = grid.rows(top), grid.lengths[top], grid.lengths[rows]
     # R writes no header cell over its row names. A decimal comma in every row would look the same.
     one_more = (lengths == expected + 1).all() and filled[expected].any()
-    may_be_names = one_more and (grid.separator != "," or grid.is_split_well)
-    if may_be_names and len(grid.column(0, rows).unique()) == len(rows):
-        if not (grid.is_split_well or grid.separator in (" ", "\t")):
+    may_be_names = one_more and (grid.separator != "," or grid.is_split_well or grid.is_quoted)
+    if may_be_names and len((firsts := grid.column(0, rows)).unique()) == len(rows):
+        counts_rows = set(firsts.to_pylist()) <= set(map(str, range(len(rows) + 1)))
+        if not (grid.is_quoted or (counts_rows and grid.separator in (",", " ", "\t"))):
             warn(
                 f"The header of {source} is one name short, so the first cell of each row is taken "
                 "for its name, as R writes them. If a column's name is missing, add it."

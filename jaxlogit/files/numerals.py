@@ -17,10 +17,19 @@ _TO_PLAIN = {
     for mark, other in (".,", ",.")
 }
 _FITS = {mark: re.compile(pattern).fullmatch for mark, pattern in _PATTERNS.items()}
-_MOST_NUMBERED_LEVELS = 24  # hours, or chromosomes
+MOST_NUMBERED_LEVELS = 24  # hours, or chromosomes
 _SCALE_POINTS = 11  # More numbers than from 0 to 10 may as well be ages.
 
 is_number = re.compile("|".join(_PATTERNS.values())).fullmatch
+
+
+class Numeral(str):
+    """A number as its file spelled it, in a column where two spellings have one value.
+
+    250.1 and 250.10 are one number but two codes, and only the model knows which is meant.
+    """
+
+    __slots__ = ()
 
 
 def readings(cell: str) -> dict[str, str]:
@@ -39,7 +48,7 @@ def are_well_filled(numbers: Mapping[Any, int], words: Mapping[Any, int]) -> boo
     is_scale = len(numbers) <= _SCALE_POINTS
     rare = max(least, n_rows / (200 if is_scale else 3 * len(numbers)))
     return (
-        len(numbers) <= _MOST_NUMBERED_LEVELS
+        len(numbers) <= MOST_NUMBERED_LEVELS
         and (is_scale or not any(str(word).lower() in DOUBTFUL_MARKS for word in words))
         and all(count >= rare for count in words.values())
         and sum(count for count in numbers.values() if count < least) <= n_rows / 20

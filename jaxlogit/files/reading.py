@@ -16,6 +16,7 @@ from jaxlogit.files.gaps import gaps_from
 from jaxlogit.files.sheets import read_sheet
 from jaxlogit.files.text import split_text
 from jaxlogit.files.typed import read_typed
+from jaxlogit.names import unknown_column
 
 Source = str | os.PathLike[str] | BinaryIO
 
@@ -33,8 +34,8 @@ _UNSUPPORTED = {
     rb"(?i)\s*<(\?xml|!doctype|html|table)": "HTML or XML, not a table. Export the data as CSV",
 }
 _OPTIONS = {
-    "text": {"decimal", "separator", "encoding", "missing"},
-    "Excel": {"decimal", "sheet", "missing"},
+    "text": {"decimal", "separator", "encoding", "missing", "text"},
+    "Excel": {"decimal", "sheet", "missing", "text"},
     "SPSS": {"encoding", "missing"},
     "SAS": {"encoding", "missing"},
 }
@@ -48,6 +49,7 @@ def read_table(
     encoding: str | None = None,
     sheet: str | int | None = None,
     missing: str | float | Sequence[str | float] | None = None,
+    text: str | Sequence[str] | None = None,
 ) -> pd.DataFrame:
     r"""Read a CSV, TSV, Excel, Parquet, Stata, SPSS or SAS table, as people really save them.
 
@@ -62,15 +64,20 @@ def read_table(
         sheet: An Excel sheet's name, or its position counting from 1.
         missing: The marks for a missing value, in place of the usual ones. Numbers match by
             value, and a labelled value by its code or its label.
+        text: The columns to keep as text, such as codes that look like numbers.
 
     >>> read_table(io.BytesIO(b"Trial 7\n\ndose;cured\n0,5;no\n1,5;yes\n"))
        dose cured
     4   0.5    no
     5   1.5   yes
     """
-    return File.open(source).table(
-        decimal=decimal, separator=separator, encoding=encoding, sheet=sheet, missing=missing
-    )
+    names = [text] if isinstance(text, str) else list(text or ())
+    options = {"decimal": decimal, "separator": separator, "encoding": encoding, "sheet": sheet}
+    is_text = names.__contains__ if names else None
+    table = File.open(source).table(missing=missing, text=is_text, **options)
+    if unknown := [name for name in names if name not in table.columns]:
+        raise unknown_column(unknown[0], list(table.columns), "the text option")
+    return table
 
 
 class File(NamedTuple):
@@ -107,7 +114,8 @@ class File(NamedTuple):
             grid = read_sheet(content, name, options.get("sheet"))
         else:
             return read_typed(content, name, kind, gaps, encoding)
-        return table_from_grid(grid, name, decimal, gaps, is_used)
+        is_text = options.get("text") or (lambda _: False)  # says so of a column's name
+        return table_from_grid(grid, name, decimal, gaps, is_text, is_used)
 
 
 def _read_bytes(source: Source) -> tuple[bytes, str]:

@@ -53,7 +53,7 @@ def split_text(content: bytes, name: str, separator: str | None, encoding: str |
     last = data[data.rfind(b"\n", 0, -1) + 1 :]
     # Beside a decimal point, a comma in a cell could only group digits or come before a space.
     has_point = re.search(rb",-?\d+\.\d+[,\n]", last) and not re.search(rb", |\d,\d{3}\b", last)
-    return Grid(cells, lines, lengths, separator, bool(last.startswith(b'"') or has_point))
+    return Grid(cells, lines, lengths, separator, bool(has_point), last.startswith(b'"'))
 
 
 def _as_utf8(content: bytes, name: str, encoding: str | None) -> bytes:

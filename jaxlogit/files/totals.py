@@ -51,15 +51,23 @@ def _totals(texts: list[Any], numbers: list[Any]) -> Iterator[int]:
         for is_blank in np.isnan(values[:, :_LABEL_COLUMNS]).T:
             if is_blank.sum() > 1 and _summed(values, is_blank, is_blank).sum() > 1:
                 yield int(is_blank.argmax())
-    # With no label to go by: small counts add up by chance, and so do doses of 10, 20 and 30.
-    for row, inward in ((len(values) - 1, values[::-1]), (0, values)):
-        end, second, third = inward[:3]
-        could_be = (np.abs(end) >= 10) & (end != 2 * second - third) & (end != second)
-        sums = {
-            tuple(c[:99]) for c in inward.T[could_be] if np.isclose(np.nansum(c), 2 * c[0], 1e-6)
-        }
-        if len(sums) > 1:  # a set, since a copy of a column is no further evidence
-            yield row
+    # With no label to go by, a row that sums all those above it, or all those below.
+    for step in (1, -1):
+        rows, top = range(len(values))[::step], values[::step][:_SUMMED_ROWS]
+        adds_up = np.isclose(np.nancumsum(top, axis=0), 2 * top, 1e-6).sum(axis=1)
+        # Within a table, a few rows add up by chance in some columns, but not in half of them.
+        inner = np.flatnonzero(adds_up >= max(2, values.shape[1] / 2)) if texts else []
+        for k in [*(k for k in inner[:50] if k > 1 and top[k].any()), len(rows) - 1]:
+            if _ends_in_sum(values[::step][: k + 1]):
+                yield rows[k]
+
+
+def _ends_in_sum(values: np.ndarray) -> bool:
+    """Small counts add up by chance, and so do doses of 10, 20 and 30."""
+    third, second, end = values[-3:]
+    could_be = (np.abs(end) >= 10) & (end != 2 * second - third) & (end != second)
+    sums = {tuple(c[-99:]) for c in values.T[could_be] if np.isclose(np.nansum(c), 2 * c[-1], 1e-6)}
+    return len(sums) > 1  # a set, since a copy of a column is no further evidence
 
 
 def _labelled_totals(values: np.ndarray, texts: list[Any], labels: Any) -> Iterator[int]:

@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxlogit.errors import DataError
-from jaxlogit.files.gaps import Gaps, marked
+from jaxlogit.files.gaps import Gaps, marked, note_marks
 from jaxlogit.files.layout import tidy_names
+from jaxlogit.files.numerals import MOST_NUMBERED_LEVELS, are_well_filled
 from jaxlogit.files.parquet import from_arrow, saved_index
-from jaxlogit.files.written import Written
 
 ValueLabels = Mapping[Any, str]  # by code
 
@@ -40,20 +40,15 @@ def read_typed(
     attrs, names = table.attrs, tidy_names(map(str, table.columns))
     table.attrs, table.index = {}, pd.RangeIndex(1, len(table) + 1)
     columns = [_column(column, labels.get(label, {}), gaps) for label, column in table.items()]
-    if gaps is not None:  # The warning about dropped rows names the marks.
-        pairs = zip(names, (column for _, column in table.items()), columns, strict=True)
-        lost = {k: (stored, read) for k, stored, read in pairs if read.count() < stored.count()}
-        values = {name: pa.array(read) for name, (_, read) in lost.items()}
-        attrs["written"] = Written(table.index, values, lambda name: _cells(*lost[name]))
+    marks = {}
+    if gaps is not None:
+        for own, (_, stored), read in zip(names, table.items(), columns, strict=True):
+            lost = stored.loc[read.isna()].dropna().unique()
+            marks[own] = [str(mark).removesuffix(".0") for mark in lost]
     table = pd.DataFrame(dict(enumerate(columns))).set_axis(names, axis=1)
     table.attrs = attrs
+    note_marks(table, marks)
     return table
-
-
-def _cells(stored: Any, read: Any) -> Any:
-    """The values as text, with the mark wherever `missing` made a gap."""
-    cells = stored.astype(object).where(read.isna(), read.astype(object)).astype("string")
-    return pa.array(cells.fillna("").str.removesuffix(".0"))
 
 
 def _read_parquet(content: bytes) -> pd.DataFrame:
@@ -124,6 +119,17 @@ def _labelled(column: Any, labels: ValueLabels) -> Any:
     texts = {code: labels.get(code, "").strip() or shown[code] for code in codes}
     uses = Counter(texts.values())
     texts = {code: f"{t} ({shown[code]})" if uses[t] > 1 else t for code, t in texts.items()}
-    if all(code in labels for code in codes):
-        return column.map(texts).astype(pd.CategoricalDtype(list(texts.values()), ordered=True))
+    counts = column.value_counts().to_dict()
+    words = {texts[code]: counts.pop(code) for code in codes if code in labels}
+    is_ordered = not counts or _is_scale(codes)
+    if is_ordered or are_well_filled(counts, words):
+        return column.map(texts).astype(pd.CategoricalDtype(list(texts.values()), is_ordered))
     return column.astype(object).map(texts).astype(object)
+
+
+def _is_scale(codes: list[Any]) -> bool:
+    """Whether the codes are few, and neither end stands apart, as 9 for "don't know" does."""
+    if not 2 < len(codes) <= MOST_NUMBERED_LEVELS or isinstance(codes[0], str):
+        return False
+    steps = np.diff(np.array(codes, float))
+    return steps[0] == steps[-1] == steps.min() and steps.max() <= 3 * steps.min()

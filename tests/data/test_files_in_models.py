@@ -1,11 +1,13 @@
 """What a file says reaches the model: no level merges, and no row is lost or added silently."""
 
 import io
+import pickle
 from decimal import Decimal
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pyreadstat
@@ -13,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogit as jl
+from jaxlogit.data.prepare import prepare
 
 BIRTHS = jl.datasets.birthwt()[["low", "age", "race"]]
 
@@ -59,7 +62,8 @@ def test_the_warning_names_the_mark():
 def test_cells_that_differ_are_two_codes_but_one_number(codes):
     table = table_of(codes.split())
     fit = jl.fit("y ~ C(a)", table)
-    assert_allclose(fit.predict_proba(read(f"id,a\n1,{codes.split()[1]}\n")), 2 / 20)
+    new = f"id,a\n1,{codes.split()[1]}\n"
+    assert_allclose(fit.predict_proba(read(new, text="a")), 2 / 20)
     assert "3 clusters" in str(jl.fit("y ~ 1", table, cluster="a").summary())
     assert_allclose(jl.fit("y ~ a", table).predict_proba()[:3], [0.075, 0.075, 0.15])
 
@@ -236,11 +240,13 @@ def test_a_short_header_without_quotes_is_pointed_out():
         assert read("age;y\n1;30;0\n2;40;1\n3;50;1\n")["age"].tolist() == [30, 40, 50]
 
 
-def test_text_terms_and_levels_match_however_new_rows_were_read():
+def test_text_terms_and_levels_match_in_new_rows():
     fit = jl.fit('y ~ I(a.str.startswith("25"))', table_of(["250.1", "250.2", "V1", "401"]))
-    assert_allclose(fit.predict_proba(read("a\n250.1\n401\n")), [3 / 40, 7 / 40])
+    with pytest.raises(jl.DataError, match="text='a'"):
+        fit.predict_proba(read("a\n250.1\n401\n"))
+    assert_allclose(fit.predict_proba(read("a\n250.1\n401\n", text="a")), [3 / 40, 7 / 40])
     regions = table_of(["north", "EU"]).replace("north", "NA")
-    found = jl.fit("y ~ a", regions).predict_proba(read("a,b\nNA,1\nEU,1\n"))
+    found = jl.fit("y ~ a", regions).predict_proba(read("a,b\nNA,1\nEU,1\n", missing=[]))
     assert_allclose(found, [1 / 20, 2 / 20])
 
 
@@ -250,3 +256,104 @@ def test_rs_labels_and_membership():
     fit = jl.fit(f"low ~ {terms}", BIRTHS.assign(old=(BIRTHS.age > 20) * 1))
     assert_allclose(fit.coef, plain.coef)
     assert fit.coef.index[-1].endswith("[T.b]") and len(fit.risks("old").risks) == 2
+
+
+STEPS = {
+    "merge": lambda table: table.merge(pd.DataFrame({"y": [0, 1], "z": 1})),
+    "concat": lambda table: pd.concat([table[:30], table[30:]], ignore_index=True),
+    "shuffle": lambda table: table.sample(frac=1, random_state=0).reset_index(drop=True),
+    "pickle": lambda table: pickle.loads(pickle.dumps(table)),
+    "parquet": lambda table: read(table.to_parquet()),
+    "polars": lambda table: pl.from_pandas(table),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_codes_stay_apart_whatever_is_done_to_the_table(step):
+    table = STEPS[step](table_of(["250.1", "250.10", "250.2"]))
+    assert prepare("y ~ C(a)", table).design.levels == {"a": ("250.1", "250.10", "250.2")}
+    assert prepare("y ~ 1", table, cluster="a").n_clusters == 3
+
+
+def test_a_measurement_with_two_spellings_is_numbers_in_any_of_its_rows():
+    table = table_of(["0.5", "0.50", "2", ""]).dropna()
+    for rows in (table, table[table.a != "0.50"], STEPS["merge"](table)):
+        expected = np.where(rows.a == "2", 2, 0.5)
+        assert_allclose(prepare("y ~ a + log(a)", rows).blocks[0].X.T, [expected, np.log(expected)])
+        assert_allclose(prepare(rows[["a"]], rows.y).blocks[0].X[:, 0], expected)
+    fit = pickle.loads(pickle.dumps(jl.fit("y ~ a", table, subset="a < 3")))
+    assert_allclose(fit.predict_proba(table.iloc[1]), 3 / 40)
+    plain = jl.fit("y ~ a", table.astype(float))
+    assert_allclose(fit.risks("a", values=[1, 2]).risks, plain.risks("a", values=[1, 2]).risks)
+
+
+def test_a_code_is_chosen_by_its_text():
+    table = table_of(["250.1", "250.10", "250.2"])
+    assert prepare("y ~ I(a == '250.10')", table).blocks[0].X.sum() == 20
+    assert jl.fit("y ~ 1", table, subset="a != '250.10'").n_rows == 40
+
+
+def test_an_outcome_of_one_and_one_point_zero_is_binary():
+    assert prepare("y ~ x", read("x,y\n1,0\n2,1\n3,1.0\n")).blocks[0].y.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("cells", ["0.0 -0.0 1.0", "0.10 0.20 0.10", "0.1 0.10000000000000001"])
+def test_numbers_as_programs_write_them_stay_floats(cells):
+    assert table_of(cells.split()).a.dtype == float
+
+
+def test_the_text_option():
+    table = read("a;b;c\n007;1,234;1\nNA;2,345;2\n", text=["a", "b"])
+    assert table.fillna("").to_dict("list") == {
+        "a": ["007", ""],
+        "b": ["1,234", "2,345"],
+        "c": [1, 2],
+    }
+    with pytest.raises(jl.DataError, match="no column 'z'"):
+        read("a\n1\n", text="z")
+
+
+@pytest.mark.parametrize(
+    ("codes", "labels", "levels", "is_ordered"),
+    [
+        ([1, 2, 3, 4], {1: "low", 4: "high"}, "low 2 3 high", True),
+        ([0, 1, 2, 3], {3: "3+"}, "0 1 2 3+", True),
+        ([1, 2, 3, 9], {1: "low", 3: "high", 9: "unsure"}, "low 2 high unsure", False),
+    ],
+)
+def test_a_partly_labelled_scale_keeps_the_order_of_its_codes(codes, labels, levels, is_ordered):
+    frame = pd.DataFrame({"a": codes[::-1] * 10})
+    column = read(saved(lambda file: frame.to_stata(file, value_labels={"a": labels})))["a"]
+    assert (column.cat.categories.tolist(), column.cat.ordered) == (levels.split(), is_ordered)
+
+
+def test_rs_x_is_row_numbers_only_where_it_numbers_the_rows():
+    rows = BIRTHS[["low", "age"]]
+    numbered = rows.set_axis(range(1, 190)).reset_index(names="X")
+    for table in (numbered, numbered[::2], numbered.sort_values("age")):
+        assert prepare("low ~ .", table).design.names == ("Intercept", "age")
+    for table in (numbered.assign(X=rows.age // 2), numbered[["X", "low"]], numbered[::20]):
+        assert "X" in prepare("low ~ .", table).design.names
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "A,2,20 B,5,20 C,9,21 North,16,61 D,3,20 E,8,20",
+        "North,16,61 A,2,20 B,5,20 C,9,21 South,11,45 D,3,20 E,8,25",
+    ],
+)
+def test_a_subtotal_within_the_table_is_refused_under_any_label(rows):
+    with pytest.raises(jl.DataError, match="totals"):
+        read("site,dead,n\n" + rows.replace(" ", "\n"))
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", " "])
+def test_a_short_header_over_measurements_is_pointed_out(separator):
+    with pytest.warns(jl.DataWarning, match="one name short"):
+        read("age,y\n31,70.5,1\n45,82.5,0\n52,64.5,1\n".replace(",", separator))
+
+
+def test_a_first_header_row_that_is_left_out_is_pointed_out():
+    with pytest.warns(jl.DataWarning, match="Row 1 .* two header rows"):
+        read("Papers,,,,Age\nA,B,C,D,Years\nA,,C,D,30\nA,B,C,D,41\n")
