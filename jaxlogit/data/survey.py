@@ -4,7 +4,6 @@ Rows that are outside the subset, or incomplete, are not fitted. But they might 
 so they still count among the units that were drawn from their stratum.
 """
 
-import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +15,14 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Strata
 from jaxlogit.data.crossed import crossed, names_columns
-from jaxlogit.data.formulas.conditions import check_sought, sought_values, syntax_tree
 from jaxlogit.data.formulas.parsing import parse
+from jaxlogit.data.formulas.subsets import evaluate_condition
 from jaxlogit.data.matrices import as_matrix
 from jaxlogit.data.per_row import as_series, column_values
 from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.names import listing, replace_names
+from jaxlogit.names import listing
 
 _PER_ROW = ("trials", "offset", "freq_weights", "sampling_weights", "cluster", "within")
 
@@ -104,7 +103,7 @@ class _AllRows:
     def chosen(self, subset: Any) -> np.ndarray:
         """As in R, a row whose condition is unknown is outside."""
         if isinstance(subset, str) and self.frame is not None and subset not in self.frame.columns:
-            subset = _evaluated(subset, self.frame)
+            subset = evaluate_condition(subset, self.frame)
         marks = as_series(subset, self.frame, self.n, "subset", self.index)
         known = ~frames.is_missing(marks)
         if not set(marks.loc[known].unique()) <= {0, 1}:
@@ -113,34 +112,6 @@ class _AllRows:
         if not known.any():
             raise DataError("No row is in the subset. Check its condition against the data.")
         return known
-
-
-def _check_values(condition: str, frame: pd.DataFrame) -> None:
-    aliases = {name: f"_column{j}_" for j, name in enumerate(frame.columns)}
-    names = {alias: name for name, alias in aliases.items()}
-    with contextlib.suppress(SyntaxError):  # pandas reports it
-        tree = syntax_tree(replace_names(condition, lambda name, _: aliases.get(name)))
-        for alias, sought in sought_values(tree):
-            if alias in names:
-                column = frames.column_of(frame, names[alias]).dropna()
-                kind = frames.kind_of(column)
-                if kind == "label" or (kind == "number" and isinstance(sought.value, str)):
-                    check_sought("subset", names[alias], sought.value, column.unique().tolist())
-
-
-def _evaluated(condition: str, frame: pd.DataFrame) -> Any:
-    """On nullable types, in which `x != 1` is unknown where x is."""
-    read = frame.loc[:, [str(name) in condition for name in frame.columns]]
-    _check_values(condition, read)
-    unordered = [k for k, dtype in read.dtypes.items() if getattr(dtype, "ordered", True) is False]
-    read = read.astype(dict.fromkeys(unordered, object)).convert_dtypes()
-    try:
-        return read.eval(condition, engine="python", local_dict={}, global_dict={})
-    except Exception as error:
-        raise DataError(
-            f"subset={condition!r} cannot be evaluated: {error}. Write it as for DataFrame.query, "
-            f"with the columns {listing(frame.columns.tolist())}."
-        ) from error
 
 
 def _design(

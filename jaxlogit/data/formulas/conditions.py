@@ -14,10 +14,12 @@ from jaxlogit.names import listing
 # Python would read x == 1 & z as x == (1 & z). Its words bind as loosely as R's signs do.
 _WORDS = {"&": " and ", "|": " or ", "!": " not ", "%in%": " in "}
 _PIECE = re.compile(rf"{STRING}|!=|%in%|[&|!]")
+_CARET = re.compile(rf"({STRING})|\^")
 
 
 def syntax_tree(code: str) -> ast.AST:
-    if re.search(r"\b(lambda|for)\b", code):  # Python through and through, on single values
+    code = _CARET.sub(lambda piece: piece[1] or "**", code)  # which binds as R's ^ does
+    if re.search(r"\b(lambda|for)\b", re.sub(STRING, "", code)):  # plain Python, on single values
         return ast.parse(code.strip(), mode="eval")
     code = _PIECE.sub(lambda piece: _WORDS.get(piece[0], piece[0]), code)
     return _Elementwise().visit(ast.parse(code.strip(), mode="eval"))
@@ -45,6 +47,7 @@ class _Elementwise(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         match self.generic_visit(node):
             case ast.Compare(ast.Name() as column, [ast.In()], [values]):
+                values = ast.List([values]) if isinstance(values, ast.Constant) else values
                 return ast.Call(ast.Attribute(column, "isin", ast.Load()), [values], [])
         return node
 
@@ -65,6 +68,16 @@ def sought_values(tree: ast.AST) -> Iterator[tuple[str, ast.Constant]]:
                 is_c = isinstance(other, ast.Call) and ast.unparse(other.func) == "c"
                 parts = getattr(other, "args" if is_c else "elts", [other])
                 yield from ((name, part) for part in parts if isinstance(part, ast.Constant))
+
+
+def used_as_text(tree: ast.AST) -> set[str]:
+    """The names that are compared with text, or whose `str` methods are called."""
+    names = {name for name, sought in sought_values(tree) if isinstance(sought.value, str)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name(name), "str"):
+                names.add(name)
+    return names
 
 
 def check_sought(where: str, name: str, value: Any, held: Collection[Any]) -> None:

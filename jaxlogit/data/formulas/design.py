@@ -13,10 +13,9 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.complete_rows import CompleteRows, is_complete
 from jaxlogit.data.formulas.expressions import Expression
-from jaxlogit.data.formulas.factors import CategoryFactor, Factor, learn_factors
+from jaxlogit.data.formulas.factors import BooleanFactor, CategoryFactor, Factor, learn_factors
 from jaxlogit.data.matrices import as_array, empty_matrix, require_room
 from jaxlogit.errors import DataError
-from jaxlogit.files.written import as_levels
 from jaxlogit.names import require_distinct
 
 # Factors by position, each with whether it leaves out its reference. Their columns multiply.
@@ -58,6 +57,19 @@ class FormulaDesign:
                 levels[name] = (factor.reference, *others)
         return levels
 
+    @property
+    def text_columns(self) -> set[str]:
+        """The columns that are read only as text, however much their cells look like numbers."""
+        texts = {k for k, labels in self.levels.items() if any(isinstance(v, str) for v in labels)}
+        numeric: set[str] = set()
+        for factor in self.factors:
+            expression = factor.expression
+            if not isinstance(factor, CategoryFactor) or expression.category_column is None:
+                own = {*expression.columns} if expression.is_column else expression.numeric
+                numeric |= own
+                texts.update(expression.columns)
+        return texts - numeric
+
     def multiplied(self) -> Iterator[list[tuple[Factor, str, bool]]]:
         """Each column's factors, with the suffix of each and whether it leaves out a reference."""
         for choices in _columns(self.products, self.factors):
@@ -70,8 +82,6 @@ class FormulaDesign:
             new = _labelled(as_array(new, "X"), columns)
         frame = frames.as_pandas(new)
         frames.require_columns(columns, frame.columns, "the model")
-        if frame.attrs:
-            frame = self._with_levels_as_written(frame)
         needs = (need for factor in self.factors for need in factor.expression.required)
         complete = is_complete(frame, needs if self.from_formula else ())
         if len(frame) and complete.all():
@@ -87,21 +97,6 @@ class FormulaDesign:
         if complete.any():
             X[complete] = self.build(frame.loc[complete, columns])
         return X
-
-    def _with_levels_as_written(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """A file with few rows can give numbers or gaps where the fitted one gave labels."""
-        frame = frame.copy(deep=False)
-        numeric: set[str] = set()
-        for factor in self.factors:
-            if not isinstance(factor, CategoryFactor) or factor.expression.category_column is None:
-                numeric |= set(factor.expression.columns) - factor.expression.texts.keys()
-        for name, labels in self.levels.items():
-            if name not in numeric and any(isinstance(label, str) for label in labels):
-                frame[name] = as_levels(frames.column_of(frame, name), labels)
-        for expression in (f.expression for f in self.factors if not f.expression.is_column):
-            for name in set(expression.columns) - expression.numeric:
-                frame[name] = as_levels(frames.column_of(frame, name), ())  # as for x.str.len()
-        return frame
 
     def build(self, frame: pd.DataFrame) -> Any:
         """X for complete rows, a column at a time, so that nothing as large as X is held twice."""
@@ -149,9 +144,11 @@ def learn_design(
     expressions = {factor.name: factor for term in terms for factor in term}
     position = {name: i for i, name in enumerate(expressions)}
     factors = learn_factors(list(expressions.values()), rows, n_observations)
-    layout = _layout([[position[each.name] for each in term] for term in terms], factors, intercept)
-    products = tuple(itertools.chain(*layout))
-    width = sum(math.prod(len(factors[i].suffixes(cut)) for i, cut in each) for each in products)
+    places = [[position[each.name] for each in term] for term in terms]
+    layout, of_numbers = (_layout(places, factors, intercept, each) for each in (True, False))
+    if not from_formula or _width(of_numbers, factors) == _width(layout, factors):
+        layout = of_numbers  # In X, and where the model is the same, a boolean keeps one column.
+    products, width = tuple(itertools.chain(*layout)), _width(layout, factors)
     n_rows = max(rows.chunk_sizes)
     if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_ENTRIES:
         filled = sum(math.prod(factors[i].filled(cut) for i, cut in each) for each in products)
@@ -185,21 +182,30 @@ def learn_design(
 
 
 def _layout(
-    terms: Sequence[Sequence[int]], factors: Sequence[Factor], intercept: bool
+    terms: Sequence[Sequence[int]], factors: Sequence[Factor], intercept: bool, split_booleans: bool
 ) -> list[list[Product]]:
     """Each term's products, with the reference levels left out that keep the design full rank."""
     spanned: set[frozenset[tuple[int, bool]]] = {frozenset()} if intercept else set()
+    has_levels = [
+        split_booleans if isinstance(factor, BooleanFactor) else factor.spans_intercept
+        for factor in factors
+    ]
     layout = []
     for term in terms:
-        if sum(factors[i].spans_intercept for i in term) > _MOST_CROSSED:
+        if sum(has_levels[i] for i in term) > _MOST_CROSSED:
             raise DataError(f"A term crosses more than {_MOST_CROSSED} categories. Cross fewer.")
         # A category spans its contrasts and the constant, so a term spans each product of those.
-        spans = [[(i, True), None] if factors[i].spans_intercept else [(i, False)] for i in term]
+        spans = [[(i, factors[i].spans_intercept)] + [None] * has_levels[i] for i in term]
         pieces = [tuple(filter(None, piece)) for piece in itertools.product(*spans)]
         pieces = sorted((piece for piece in pieces if frozenset(piece) not in spanned), key=len)
         spanned.update(map(frozenset, pieces))
         layout.append(_merged(pieces))
     return layout
+
+
+def _width(layout: Sequence[Sequence[Product]], factors: Sequence[Factor]) -> int:
+    products = itertools.chain(*layout)
+    return sum(math.prod(len(factors[i].suffixes(cut)) for i, cut in each) for each in products)
 
 
 def _merged(pieces: Sequence[Product]) -> list[Product]:

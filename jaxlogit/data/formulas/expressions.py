@@ -11,13 +11,15 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.complete_rows import CompleteRows, Needs, is_complete
-from jaxlogit.data.formulas.conditions import check_sought, sought_values
+from jaxlogit.data.formulas.conditions import check_sought, sought_values, used_as_text
+from jaxlogit.data.formulas.long_integers import LateFloats, are_long, refuse_rounding
 from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.data.formulas.transforms import CATEGORIES, STATEFUL, functions
 from jaxlogit.data.frames import (
     as_numbers,
     as_pandas,
     column_of,
+    holds_numerals,
     is_missing,
     kind_of,
     require_columns,
@@ -26,7 +28,7 @@ from jaxlogit.data.levels import LabelCounter, Levels, truth_of
 from jaxlogit.errors import DataError
 from jaxlogit.runtime.memory import refuse_identifier
 
-_GAP_FUNCTIONS = ("isna", "isnull", "notna", "notnull", "is_na", "isnan", "isfinite", "nan_to_num")
+GAP_FUNCTIONS = ("isna", "isnull", "notna", "notnull", "is_na", "isnan", "isfinite", "nan_to_num")
 _ANY_COUNTS = ("min", "max", "ptp", "unique", "nunique", "any", "all")  # repeats change nothing
 
 
@@ -52,6 +54,7 @@ class Expression:
     texts: Mapping[str, _Text] = field(default_factory=dict)
     learned: tuple[Any, ...] = ()  # states of transforms, and summaries such as x.mean()
     needs: Needs | None = None  # if it fills or flags gaps; None: a value in every column
+    exact: frozenset[str] = frozenset()  # the columns of whole numbers too long for a float
 
     @classmethod
     def of_column(cls, name: str) -> "Expression":
@@ -108,8 +111,10 @@ class Expression:
             return self
         tree = ast.parse(self.code, mode="eval")
         numeric = frozenset(c for c in self.columns if kind_of(rows.sample(c)) == "number")
-        typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows))
-        typed = typed._respelled(rows)
+        as_text = {self.aliases[alias] for alias in used_as_text(tree) & self.aliases.keys()}
+        numeric -= {name for name in as_text if holds_numerals(rows.sample(name))}
+        typed = replace(self, numeric=numeric, texts=self._learn_texts(tree, rows, numeric))
+        typed = typed._respelled(rows)._with_exact_differences(rows)
         if not any(_called(node) in STATEFUL for node in ast.walk(tree)):
             # Most expressions summarise nothing, and then a stream need not load whole columns.
             trial = typed._learn_from(rows.first_chunk, None)
@@ -117,17 +122,22 @@ class Expression:
                 return trial
         return typed._learn_from(rows.whole(self.columns), rows.frequencies())
 
-    def _learn_texts(self, tree: ast.AST, rows: CompleteRows) -> dict[str, _Text]:
+    def _learn_texts(
+        self, tree: ast.AST, rows: CompleteRows, numeric: frozenset[str]
+    ) -> dict[str, _Text]:
         texts = {}
         for alias, name in self.aliases.items():
             sample = rows.sample(name)
             declared = isinstance(sample.dtype, pd.CategoricalDtype)
-            if kind_of(sample) != "label" or _is_handled(tree, alias, by_methods=not declared):
+            is_code = name not in numeric and holds_numerals(sample)
+            is_text = is_code or kind_of(sample) == "label"
+            if not is_text or _is_handled(tree, alias, by_methods=not declared):
                 continue
             counter = LabelCounter(name)
             for chunk in rows.chunks([name]):
                 counter.add(column_of(chunk, name).dropna())
-            counter.refuse_numbers_as_text(rows.dropped(name))
+            if not is_code:
+                counter.refuse_numbers_as_text(rows.dropped(name))
             counter.refuse_non_labels()
             refuse_identifier(
                 name, len(counter.counts), np.inf, "Compute the term as a column first."
@@ -155,6 +165,17 @@ class Expression:
                 )
         return replace(self, code=ast.unparse(tree))
 
+    def _with_exact_differences(self, rows: CompleteRows) -> "Expression":
+        """As floats, times in nanoseconds would lose their last digits before t - t0 is taken."""
+        exact = frozenset(name for name in self.numeric if are_long(rows.sample(name)))
+        if not exact or self.category_column:
+            return self
+        late = LateFloats({alias for alias, name in self.aliases.items() if name in exact})
+        tree = late.visit(ast.parse(self.code, mode="eval"))
+        for name in sorted(self.aliases[alias] for alias in late.rounded):
+            refuse_rounding(name, rows.sample(name))
+        return replace(self, code=ast.unparse(tree), exact=exact)
+
     def _learn_from(self, frame: pd.DataFrame, counts: np.ndarray | None) -> "Expression":
         if counts is not None:
             frame = frame.loc[counts > 0].reset_index(drop=True)
@@ -179,11 +200,24 @@ class Expression:
     def _read(self, name: str, column: pd.Series) -> pd.Series:
         if name in self.texts:
             return self.texts[name].read(column)
-        if name == self.category_column or name not in self.numeric:
+        if name == self.category_column:
             return column
+        if name not in self.numeric:
+            has_text_method = ".str." in self.code or ".astype(" in self.code
+            if has_text_method and column.dtype.kind in "iuf" and len(column):
+                raise DataError(
+                    f"{self.name} was fitted to text, but {name!r} now holds numbers, which have "
+                    f"lost their spelling. Give it as text, as read_table does with text={name!r}."
+                )
+            return column
+        if name in self.exact and are_long(column):
+            return pd.Series(list(map(int, column)), column.index, object)
         values = as_numbers(column, f"Column {name!r}") if len(column) else np.empty(0)
         # Integers would overflow silently in year**6, and exp(flag) would be float16.
-        if not (values.dtype.kind == "b" and any(sign in self.code for sign in "&|~")):
+        is_condition = any(sign in self.code for sign in "&|~") or re.fullmatch(
+            r"I\(\w+\)", self.code
+        )
+        if not (values.dtype.kind == "b" and is_condition):
             values = values.astype(np.float64, copy=False)
         return pd.Series(values, column.index, copy=False)
 
@@ -201,7 +235,7 @@ class Expression:
 
 def needs_of(code: str, aliases: Mapping[str, str]) -> Needs | None:
     """The values that a row needs, if the code fills or flags gaps: x.fillna(z) needs x or z."""
-    if not any(word in code for word in (*_GAP_FUNCTIONS, "fillna")):
+    if not any(word in code for word in (*GAP_FUNCTIONS, "fillna")):
         return None
     flagged: set[tuple[str, ...]] = set()
 
@@ -213,7 +247,7 @@ def needs_of(code: str, aliases: Mapping[str, str]) -> Needs | None:
         if name == "fillna":
             fillers = set().union(*parts[1:]) - parts[0]
             return {own + filler for own in parts[0] for filler in fillers}
-        if name in _GAP_FUNCTIONS:
+        if name in GAP_FUNCTIONS:
             flagged.update(*parts)
         return set().union(*parts)
 
@@ -275,10 +309,10 @@ class _Learner(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.op, (ast.Add, ast.Sub)):
-            node.left = _as_count(node.left)
-        elif isinstance(node.op, (ast.BitAnd, ast.BitOr)):
+        if isinstance(node.op, (ast.BitAnd, ast.BitOr)):
             node.left, node.right = self._as_condition(node.left), self._as_condition(node.right)
+        elif not isinstance(node.left, ast.Constant):
+            node.left = _as_count(node.left)
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
@@ -334,7 +368,7 @@ def _is_handled(tree: ast.AST, alias: str, by_methods: bool) -> bool:
     """Whether each use says how to read the text, as C(x), lower(x) and x.str.len() do."""
     return all(
         _called(node) in (*CATEGORIES, "is_na")
-        or (isinstance(node, ast.Attribute) and node.attr in _GAP_FUNCTIONS)
+        or (isinstance(node, ast.Attribute) and node.attr in GAP_FUNCTIONS)
         or (by_methods and isinstance(node, ast.Attribute) and node.attr in ("str", "astype"))
         for node in ast.walk(tree)
         if any(_is_name(child, [alias]) for child in ast.iter_child_nodes(node))

@@ -9,11 +9,11 @@ import pandas as pd
 
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
+from jaxlogit.data.formulas.long_integers import are_long, refuse_rounding
 from jaxlogit.data.formulas.transforms import Category
 from jaxlogit.data.frames import as_numbers, is_missing, kind_of
 from jaxlogit.data.levels import LabelCounter, Levels, plain
 from jaxlogit.errors import DataError
-from jaxlogit.files.written import as_codes
 from jaxlogit.names import listing, nearest
 from jaxlogit.runtime.memory import refuse_identifier
 
@@ -57,8 +57,6 @@ def _as_column(values: Any, expression: Expression, frame: pd.DataFrame) -> pd.S
     if getattr(values, "shape", None) != (len(frame),):
         raise DataError(f"{expression.name} must give one value for each row.")
     column = pd.Series(getattr(values, "array", values), frame.index, copy=False)
-    if isinstance(values, pd.Series) and values.name == expression.category_column:
-        column.name, column.attrs = values.name, values.attrs  # which say how a file spelled it
     wrong = is_missing(column)
     if column.dtype.kind == "f":
         wrong = wrong | np.isinf(column.to_numpy(np.float64, na_value=np.nan))
@@ -132,6 +130,26 @@ class NumericFactor:
         return csr_array(np.column_stack(values[reduced:]), dtype=np.float64)
 
 
+@dataclass(frozen=True)
+class BooleanFactor(NumericFactor):
+    """Two levels, as in R. Where False is the reference, True's column has the factor's name."""
+
+    fields: tuple[str, ...] = ("[False]", "[True]")
+    spans_intercept: bool = True
+
+    def suffixes(self, reduced: bool) -> Sequence[str]:
+        return ("",) if reduced else self.fields
+
+    def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
+        return values[0] if reduced or j else 1 - values[0]
+
+    def filled(self, reduced: bool) -> float:
+        return 1
+
+    def sparse(self, values: Any, reduced: bool) -> Any:
+        return super().sparse([1 - values[0], values[0]], reduced)
+
+
 class Coding(NamedTuple):
     suffixes: tuple[str, ...]
     matrix: Any  # CSC, levels × columns: dense, 50,000 levels would take 20 GB
@@ -150,9 +168,7 @@ class CategoryFactor:
         return self.codings[reduced].suffixes
 
     def values(self, frame: pd.DataFrame) -> np.ndarray:
-        labels = evaluate(self.expression, frame).first
-        has_text = any(isinstance(label, str) for label in self.levels.labels)
-        return self.levels.codes(as_codes(labels) if has_text else labels)
+        return self.levels.codes(evaluate(self.expression, frame).first)
 
     def column(self, values: Any, j: int, reduced: bool) -> np.ndarray:
         coding = self.codings[reduced]
@@ -190,15 +206,19 @@ def learn_factors(
         if sample.category or (len(sample.columns) == 1 and kind_of(sample.first) == "label"):
             name = expression.category_column or expression.name
             categories[i] = expression, sample.category, LabelCounter(name)
+        elif len(sample.columns) == 1 and pd.api.types.infer_dtype(sample.first) == "boolean":
+            factors[i] = BooleanFactor(expression)
         else:
             factors[i] = NumericFactor(expression, tuple(sample.columns), sample.spans_intercept)
             if kind_of(sample.first) != "number":  # refuse dates before any long pass
                 factors[i].values(rows.first_chunk.iloc[:1])
+            elif expression.is_column and are_long(sample.first):
+                refuse_rounding(expression.name, sample.first)
     if categories:
         columns = [name for expression, _, _ in categories.values() for name in expression.columns]
         for chunk in rows.chunks(columns):
             for expression, _, counter in categories.values():
-                counter.add(as_codes(evaluate(expression, chunk).first))
+                counter.add(evaluate(expression, chunk).first)
     for i, (expression, category, counter) in categories.items():
         if category is None:
             column = expression.category_column

@@ -138,6 +138,8 @@ def learn_formula(
     outcome, sample = learn_expression(parsed.outcome, rows)
     if len(sample.columns) != 1:
         raise DataError(f"The outcome {outcome.name} must be one column.")
+    if sample.category and request.is_ordered and request.levels is None:
+        request = replace(request, levels=sample.category.levels)
     computed = {}
     for role in sources.keys() - named.keys():
         computed[role], values = learn_expression(parsed.per_row[role], rows)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxlogit.data.formulas.conditions import syntax_tree
 from jaxlogit.data.formulas.expressions import Expression, needs_of
-from jaxlogit.data.formulas.terms import Expansion, power_error, tokens_of
+from jaxlogit.data.formulas.terms import Expansion, tokens_of
 from jaxlogit.data.formulas.transforms import NAMES, RECODINGS
 from jaxlogit.errors import DataError
 from jaxlogit.names import DOTTED, quoted, replace_names, unknown_column
@@ -167,8 +167,6 @@ def _checked(token: str, names: Names) -> str:
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}  # by a lambda
     for node in nodes:
         match node:
-            case ast.BinOp(op=ast.BitXor(), right=ast.Constant()):
-                raise power_error(ast.unparse(node.left), ast.unparse(node.right))
             case ast.Name(id=name) if name in names or name in NAMES or name in bound:
                 pass
             case ast.Name(id=name) if node not in called:

@@ -7,7 +7,7 @@ from jaxlogit.errors import DataError
 
 MAX_TERMS = 50_000  # the Hessian of so many would take 20 GB
 
-# Each term's factors in order, by the set of them as bits. The intercept has none.
+# Each term's factors in order, by the set of them as bits.
 Terms = dict[int, tuple[str, ...]]
 
 STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
@@ -35,48 +35,59 @@ class Expansion:
     def __init__(
         self, tokens: Iterable[str], dot: Sequence[str], factor: Callable[[str], str]
     ) -> None:
-        self.tokens, self.dot, self.factor = [*tokens, ""][::-1], dot, factor
+        self.source, self.dot, self.factor = [*tokens, ""], dot, factor
+        self.tokens = self.source[::-1]  # those that are left, with the next one last
         self.bits: dict[str, int] = {}
+        # As in R, a 0 or a 1 sets the intercept of the whole model, in whatever brackets it stands.
+        self.intercept, self.adds = True, True
 
     def terms(self, intercept: bool) -> list[tuple[str, ...]]:
         """Main effects first, and then interactions by their order."""
-        terms = self._sum({0: ()} if intercept else {})
+        self.intercept = intercept
+        terms = self._sum()
         if self.tokens[-1]:
             raise SyntaxError(f"{self.tokens[-1]} is out of place.")
-        return sorted(terms.values(), key=len)
+        return [()] * self.intercept + sorted(terms.values(), key=len)
 
     def _take(self, *signs: str) -> str:
         return self.tokens.pop() if self.tokens[-1] in signs else ""
 
-    def _sum(self, terms: Terms) -> Terms:
+    def _sum(self) -> Terms:
+        terms: Terms = {}
+        around = self.adds
         while True:
             adds = True
             while sign := self._take("+", "-"):
                 adds ^= sign == "-"
-            if self._take("0"):
-                adds, operand = not adds, {0: ()}
-            else:
-                operand = self._product()
-            for key, term in operand.items():
-                if adds:
+            self.adds = adds == around
+            if number := self._take("0", "1"):
+                self.intercept = self.adds == (number == "1")
+            elif adds:
+                for key, term in self._product().items():
                     terms.setdefault(key, term)
-                else:
+            else:
+                for key, term in self._product().items():
+                    _refuse_subtracted_offset(term[0])
                     terms.pop(key, None)
             if self.tokens[-1] not in ("+", "-"):
+                self.adds = around
                 return terms
 
     def _product(self) -> Terms:
-        terms = self._interaction()
-        while sign := self._take("*", "/", "%in%", "in"):
-            other = self._interaction()
+        terms = self._nesting()
+        while sign := self._take("*", "/"):
+            other = self._nesting()
             if sign == "*":
                 terms = _union(terms, other, _cross(terms, other))
             else:
-                outer, inner = (terms, other) if sign == "/" else (other, terms)
-                common: Terms = {0: ()}
-                for key, term in outer.items():
-                    common = _cross(common, {key: term})
-                terms = _union({} if sign == "%in%" else outer, _cross(common, inner))
+                terms = _union(terms, _within(other, terms))
+        return terms
+
+    def _nesting(self) -> Terms:
+        terms = self._interaction()
+        while sign := self._take("%in%", "in"):
+            outer = self._interaction()
+            terms = _union(outer if sign == "in" else {}, _within(terms, outer))
         return terms
 
     def _interaction(self) -> Terms:
@@ -86,12 +97,13 @@ class Expansion:
         return terms
 
     def _power(self) -> Terms:
-        is_dot, terms = "." in self.tokens[-2:], self._operand()
+        n_left, is_dot, terms = len(self.tokens), "." in self.tokens[-2:], self._operand()
         if not self._take("**", "^"):
             return terms
+        written = " ".join(self.source[-n_left : -len(self.tokens) - 1])
         power, base = self.tokens.pop(), terms
         if len(base) == 1 and not is_dot:
-            raise power_error(":".join(*base.values()), power)
+            raise _power_error(written.replace("( ", "(").replace(" )", ")"), power)
         if not power.isdecimal() or not int(power):
             raise SyntaxError("a power must be a whole number from 1 up.")
         for _ in range(min(int(power), len(base) + 1) - 1):  # higher powers add nothing
@@ -100,12 +112,12 @@ class Expansion:
 
     def _operand(self) -> Terms:
         if opening := self._take("(", "["):
-            terms = self._sum({})
+            terms = self._sum()
             if not self._take(")" if opening == "(" else "]"):
                 raise SyntaxError("a bracket is not closed, or an operator is missing.")
             return terms
-        if self._take("1"):
-            return {0: ()}
+        if self.tokens[-1] in ("0", "1"):
+            raise SyntaxError(f"{self.tokens[-1]} can only be added or subtracted.")
         if not re.match(r"[\w.{]", self.tokens[-1]):
             raise SyntaxError(f"a term is missing before {self.tokens[-1] or 'the end'}.")
         names = self.dot if self._take(".") else [self.factor(self.tokens.pop())]
@@ -133,7 +145,25 @@ def _cross(left: Terms, right: Terms) -> Terms:
     return terms
 
 
-def power_error(base: str, power: str) -> DataError:
+def _within(inner: Terms, outer: Terms) -> Terms:
+    """Each inner term, crossed with all the factors of the outer ones."""
+    common: Terms = {0: ()}
+    for key, term in outer.items():
+        common = _cross(common, {key: term})
+    return _cross(common, inner)
+
+
+def _refuse_subtracted_offset(factor: str) -> None:
+    if factor.startswith("offset("):
+        raise DataError(
+            f"A minus sign removes a term, so it cannot subtract {factor}. "
+            f"Write + offset(-{factor.removeprefix('offset')})."
+        )
+
+
+def _power_error(base: str, power: str) -> DataError:
+    base = base.strip("()") if re.fullmatch(r"\(\w+\)", base) else base
+    power = power if re.fullmatch(r"[\w.]+", power) else "p"  # the start of -1 or (1 / 2)
     return DataError(
         f"{base}^{power} is not a power in a formula, where ^ and ** cross terms. "
         f"Write I({base}**{power}) or poly({base}, {power})."

@@ -78,7 +78,7 @@ def cut(
             f"{x[outside][0]:g} lies in no interval. Widen the breaks, as with -Inf and Inf, "
             "or give include.lowest=TRUE."
         )
-    return pd.Categorical.from_codes(codes, pd.Index(labels))
+    return pd.Categorical.from_codes(codes, pd.Index(labels), ordered=True)
 
 
 _BUILT_IN = (abs, bool, float, int, len, list, max, min, range, round, str, sum)
