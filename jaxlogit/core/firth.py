@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import Quadratic
@@ -103,7 +104,10 @@ def _of_row(loss: Loss, z: Array, variance: Array) -> tuple[Array, Array, Array]
 
 def _variances(columns: Array, covariance: Array) -> Array:
     """xᵀ·covariance·x for each row and each pair of predictors."""
-    xp, p = namespace(covariance), columns.shape[-2]
+    p = columns.shape[-2]
     lead, K = covariance.shape[:-2], covariance.shape[-1] // p
     mapped = product(covariance.reshape(*lead, K * p * K, p), columns)
-    return xp.einsum("...kpmn,...pn->...kmn", mapped.reshape(*lead, K, p, K, -1), columns)
+    subscripts, mapped = "...kpmn,...pn->...kmn", mapped.reshape(*lead, K, p, K, -1)
+    if isinstance(mapped, np.ndarray):
+        return np.einsum(subscripts, mapped, columns)
+    return jnp.einsum(subscripts, mapped, columns, precision="highest")
