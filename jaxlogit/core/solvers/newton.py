@@ -112,7 +112,28 @@ def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array
     if objective.l1 is not None:
         lasso = proximal.Lasso(coef, gradient, objective.l1, free, scale)
         return proximal.direction(lasso, as_operator(hessian))
-    return solve_damped(as_operator(hessian), -gradient, free, scale)
+    step, trusted = solve_damped(as_operator(hessian), -gradient, free, scale)
+    if isinstance(hessian, np.ndarray) and not trusted.all():
+        step = _off_a_saddle(step, hessian, free, scale)
+    return step, trusted
+
+
+def _off_a_saddle(step: np.ndarray, hessian: np.ndarray, free: Array, scale: Array) -> np.ndarray:
+    """The step, with a move along any negative curvature that it would leave alone.
+
+    On a ridge, such as a standard deviation of zero, there is no slope to lead off either side.
+    """
+    both_free = free[..., None] & free[..., None, :]
+    scaled = hessian / (scale[..., None] * scale[..., None, :])
+    curvatures, axes = np.linalg.eigh(np.where(both_free & np.isfinite(scaled), scaled, 0))
+    axis = axes[..., 0] * free
+    is_negative = curvatures[..., 0] < -1e-6 * np.maximum(abs(curvatures).max(axis=-1), 0.01)
+    along = dot(axis, step * scale)
+    # Where neither side is downhill, take the one that makes the parameter positive.
+    largest = np.take_along_axis(axis, abs(axis).argmax(axis=-1)[..., None], -1)[..., 0]
+    side = np.sign(np.where(abs(along) > 1e-10, along, largest))
+    is_stuck = is_negative & (abs(along) < 1e-6)
+    return np.where(is_stuck[..., None] & free, step + side[..., None] * axis / scale, step)
 
 
 def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
