@@ -33,6 +33,9 @@ __all__ = [
 Scalar = Array
 Loss = Callable[[Array, Array], Array]
 
+LARGEST_SMALL_SET = 512  # rows, for which `conditional` visits every root of unity
+_PAIRS_OF_ROOTS = 32
+
 
 def logistic(z: Scalar, y: Scalar) -> Scalar:
     """Cross-entropy −y·log(p) − (1 − y)·log(1 − p), where p = 1 / (1 + exp(−z)).
@@ -101,7 +104,9 @@ def conditional(z: Array, y: Array) -> Scalar:
     An intercept that makes Σy about what is expected keeps that mean from cancelling, and then
     4.5·√rows roots are exact to rounding, by Hoeffding's inequality.
     """
-    z = z + _matching_intercept(jax.lax.stop_gradient(z), jax.lax.stop_gradient(y))
+    if z.size > LARGEST_SMALL_SET:
+        return conditional_of_counts(z, y, jnp.ones_like(z))
+    z = z + _matching_intercept(*jax.lax.stop_gradient((z, y, jnp.ones_like(z))))
     count = min(z.size + 1, math.ceil(4.5 * z.size**0.5) + 1) | 1
     angles = 2 * math.pi / count * jnp.arange(1, count // 2 + 1, dtype=z.dtype)
     turns, p = jax.lax.complex(jnp.cos(angles) - 1, jnp.sin(angles)), jax.nn.sigmoid(z)
@@ -112,6 +117,31 @@ def conditional(z: Array, y: Array) -> Scalar:
         values = jax.lax.scan(lambda v, p: (v + v * turns * p, None), 1 + 0 * turns, p)[0]
     chance = (1 + 2 * jnp.sum(values.real * jnp.cos(back) + values.imag * jnp.sin(back))) / count
     return jnp.sum(jax.vmap(logistic)(z, y)) + jnp.log(chance)
+
+
+def conditional_of_counts(z: Array, y: Array, counts: Array) -> Scalar:
+    """`conditional`, where each row stands for `counts` people. Its cost does not grow with them.
+
+    If Σy has the standard deviation s, 9·s + 27 roots are exact to rounding, by Bernstein's
+    inequality. The polynomial is below rounding at all but the 32 pairs of them nearest to 1.
+    """
+    z = z + _matching_intercept(*jax.lax.stop_gradient((z, y, counts)))
+    p, q = jax.nn.sigmoid(z), jax.nn.sigmoid(-z)
+    spread = jnp.sqrt(jax.lax.stop_gradient(jnp.sum(counts * p * q)))
+    n_roots = 2 * jnp.maximum(jnp.ceil(4.5 * spread) + 13, _PAIRS_OF_ROOTS) + 1
+
+    @jax.checkpoint  # or else derivatives would hold a number for each row and each root
+    def at_root(angle: Scalar) -> Scalar:
+        half_chord = jnp.sin(angle / 2)
+        log_sizes = jnp.log1p(-4 * p * q * half_chord**2) / 2
+        phases = jnp.arctan2(p * jnp.sin(angle), 1 - 2 * p * half_chord**2) - y * angle
+        return jnp.exp(jnp.sum(counts * log_sizes)) * jnp.cos(jnp.sum(counts * phases))
+
+    angles = 2 * math.pi / n_roots * jnp.arange(1, _PAIRS_OF_ROOTS + 1, dtype=z.dtype)
+    is_small = z.size <= LARGEST_SMALL_SET
+    values = jax.vmap(at_root)(angles) if is_small else jax.lax.map(at_root, angles)
+    chance = (1 + 2 * jnp.sum(values)) / n_roots
+    return jnp.sum(counts * jax.vmap(logistic)(z, y)) + jnp.log(chance)
 
 
 def focal(gamma: float = 2.0) -> Loss:
@@ -142,21 +172,21 @@ def _log1p_to_one(u: Scalar) -> Scalar:
 _log1p_to_one.defjvps(lambda change, _, u: change / (1 + u))
 
 
-def _matching_intercept(z: Array, y: Array) -> Scalar:
+def _matching_intercept(z: Array, y: Array, counts: Array) -> Scalar:
     """By bisection, until the expected number of events is within a half of Σy."""
 
     def excess(ends: tuple[Scalar, Scalar]) -> Scalar:
-        return jnp.sum(jax.nn.sigmoid(z + (ends[0] + ends[1]) / 2) - y)
+        return jnp.sum(counts * (jax.nn.sigmoid(z + (ends[0] + ends[1]) / 2) - y))
 
     def halve(ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         middle, over = (ends[0] + ends[1]) / 2, excess(ends) > 0
         return jnp.where(over, ends[0], middle), jnp.where(over, middle, ends[1])
 
     def wide(ends: tuple[Scalar, Scalar]) -> Array:
-        room = ends[1] - ends[0] > 1e-3 + 1e-6 * jnp.abs(ends[0])
+        room = ends[1] - ends[0] > 8 * jnp.finfo(z.dtype).eps * (1 + jnp.abs(ends[0]))
         return room & (jnp.abs(excess(ends)) > 0.5)
 
-    top, spare = jnp.max(z), math.log(4 * z.size)
+    top, spare = jnp.max(z), jnp.log(4 * jnp.sum(counts))
     ends = jax.lax.while_loop(
         wide, halve, (-top - spare, spare - jnp.min(jnp.where(y > 0, z, top)))
     )

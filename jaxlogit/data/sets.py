@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of, whole_numbers
+from jaxlogit.data.chunks import weights_of
 from jaxlogit.errors import DataError
+from jaxlogit.runtime.memory import require_memory
+
+_BYTES_FOR_EACH_CELL = 400  # of a design: its copies, and what a typical loss's derivatives hold
 
 
 def group_numbers(block: Block) -> np.ndarray:
@@ -26,8 +29,24 @@ def one_row_each(block: Block) -> np.ndarray:
     return one
 
 
+def head_counts(block: Block) -> np.ndarray:
+    """How many observations each row stands for."""
+    counts = np.rint(weights := weights_of(block))
+    if np.any(np.abs(weights - counts) > 1e-9):
+        raise DataError(
+            "A loss over a group counts observations, so freq_weights must be whole numbers. "
+            "Round them."
+        )
+    if counts.sum() > 2**53:
+        raise DataError(
+            f"The rows stand for {counts.sum():.3g} observations, which is too many to count "
+            "exactly. Check freq_weights and trials, or fit each group's intercept as a term."
+        )
+    return counts
+
+
 class Sets(NamedTuple):
-    """Each group's rows, with one of weight 2 listed twice."""
+    """The rows of each group that has weight."""
 
     rows: np.ndarray
     starts: np.ndarray
@@ -35,12 +54,30 @@ class Sets(NamedTuple):
 
     @classmethod
     def of(cls, block: Block) -> "Sets":
+        """With a row of weight 2 listed twice."""
+        counts = head_counts(block)
+        require_memory(
+            _BYTES_FOR_EACH_CELL * counts.sum() * (block.X.shape[1] + 1),
+            f"a loss over a group takes a row for each observation, and these {counts.sum():,.0f}",
+            "Give the loss an argument named trials, and pass the counts as trials=.",
+        )
+        return cls.distinct(block).repeated(counts)
+
+    @classmethod
+    def distinct(cls, block: Block) -> "Sets":
+        """With each row listed once, whatever its weight."""
         group = group_numbers(block)
-        counts = whole_numbers(weights_of(block), "A loss over a group", "Round them")
-        order = np.argsort(group, kind="stable")
-        rows = np.repeat(order, counts[order])
+        rows = np.argsort(group, kind="stable")[np.sum(group < 0) :]
         sizes = np.bincount(group[rows])
         return cls(rows, np.cumsum(sizes) - sizes, sizes)
+
+    def repeated(self, copies: np.ndarray) -> "Sets":
+        copies = copies.astype(np.int64)
+        sizes = self.totals(copies)
+        return Sets(np.repeat(self.rows, copies[self.rows]), np.cumsum(sizes) - sizes, sizes)
+
+    def totals(self, by_row: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(by_row[self.rows], self.starts)
 
     def by_length(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each length but 0: its groups, their rows as length × groups, and which are real."""

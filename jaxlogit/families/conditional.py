@@ -12,7 +12,7 @@ from jaxlogit.core import losses
 from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, single_trials, weights_of
-from jaxlogit.data.sets import Sets
+from jaxlogit.data.sets import Sets, group_numbers, head_counts
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary
 from jaxlogit.families.layout import Layout
@@ -20,6 +20,7 @@ from jaxlogit.names import listing
 
 _ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
 _ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
+_MOST_COPIES = 8  # of the mean row of a set. Up to here it is quicker to list people than to count
 
 
 class Conditional(Binary):
@@ -49,21 +50,29 @@ class Conditional(Binary):
         return block._replace(X=X * varies, weights=weights)
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
-        sets, offset, runs = Sets.of(block), offset_of(block), []
-        events = np.add.reduceat(block.y[sets.rows], sets.starts)
-        useful = (events > 0) & (events < sets.sizes)
-        lengths = np.maximum(2 ** np.ceil(np.log2(sets.sizes)).astype(int), 2) * useful
-        # Each length is compiled, which takes longer than some padding does.
-        for short, long in itertools.pairwise(np.union1d(lengths[useful], max(lengths.max(), 4))):
-            if np.sum(lengths == short) * (long**1.5 - short**1.5) < 1e5:
-                lengths[lengths == short] = long
-        loss = Partial(_one_event if np.all(events[useful] == 1) else losses.conditional)
-        for units, rows, real in sets.by_length(lengths):
-            shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
-            differences = columns[:, rows] - columns[:, rows[:1]]
-            y = block.y[rows] * real
-            runs += self._similar_units(loss, [0], differences, y, shifts, units)
-        return UnitDesigns(tuple(runs), np.ones(len(lengths)))
+        sets, counts, offset = Sets.distinct(block), head_counts(block), offset_of(block)
+        people, events = sets.totals(counts), sets.totals(counts * block.y)
+        useful = (events > 0) & (events < people)
+        if np.all(events[useful] == 1):  # copies of a row then only multiply its odds
+            kinds = [(_one_event, sets, useful)]
+            offset = offset + np.log(np.maximum(counts, 1))
+        else:
+            is_counted = people > np.minimum(_MOST_COPIES * sets.sizes, losses.LARGEST_SMALL_SET)
+            listed = sets.repeated(np.where(is_counted[group_numbers(block)], 1, counts))
+            kinds = [
+                (losses.conditional, listed, useful & ~is_counted),
+                (_of_counts, sets, useful & is_counted),
+            ]
+
+        runs = []
+        for loss, own, chosen in kinds:
+            for units, rows, real in own.by_length(_padded_lengths(own.sizes, chosen)):
+                shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
+                differences = columns[:, rows] - columns[:, rows[:1]]
+                y = block.y[rows] * real
+                y = np.vstack([y, counts[rows] * real]) if loss is _of_counts else y
+                runs += self._similar_units(Partial(loss), [0], differences, y, shifts, units)
+        return UnitDesigns(tuple(runs), np.ones(len(useful)))
 
     def facts(self, units: UnitDesigns, theta: np.ndarray, basis: Any, data: Dataset) -> dict:
         rows = self.informative(next(iter(single_trials(data.blocks))))
@@ -82,6 +91,20 @@ class Conditional(Binary):
         if constant:
             notes.append(f"Never vary within a set: {listing(constant, str)}")
         return notes
+
+
+def _padded_lengths(sizes: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Zero for the sets that are not chosen."""
+    lengths = np.maximum(2 ** np.ceil(np.log2(sizes)).astype(int), 2) * chosen
+    # Each length is compiled, which takes longer than some padding does.
+    for short, long in itertools.pairwise(np.union1d(lengths[chosen], max(lengths.max(), 4))):
+        if np.sum(lengths == short) * (long**1.5 - short**1.5) < 1e5:
+            lengths[lengths == short] = long
+    return lengths
+
+
+def _of_counts(z: jax.Array, y_and_counts: jax.Array) -> jax.Array:
+    return losses.conditional_of_counts(z, *y_and_counts.reshape(2, -1))
 
 
 def _one_event(z: jax.Array, y: jax.Array) -> jax.Array:

@@ -96,10 +96,10 @@ def _tile_shape(width: int, n_rows: int, is_cheap: bool) -> tuple[int, int]:
     """
     length = 4 * SHORT if is_cheap else SHORT
     if width > 32:  # a group of rows, or very many classes
-        length = max(2**14 >> width.bit_length(), 8)
+        length = max(2**14 >> width.bit_length(), 8 if width < 2**11 else 1)
     if n_rows >= min(7 * length, LONG) and width <= 6:
         return LONG, LONG
-    return length, 8 if is_cheap else max(length // 16, 8)
+    return length, 8 if is_cheap else min(max(length // 16, 8), length)
 
 
 @jax.tree_util.register_static
