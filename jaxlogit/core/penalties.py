@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial, register_dataclass
 
 from jaxlogit.core.autodiff import Quadratic
-from jaxlogit.core.control import Array, dot, namespace, select_if_batched
+from jaxlogit.core.control import Array, dot, each, namespace, select_if_batched
 from jaxlogit.core.matrix import product
 from jaxlogit.core.objective import Objective
 from jaxlogit.runtime.tiles import compiled, pad
@@ -97,13 +97,15 @@ class MixedRidge(NamedTuple):
 
 
 class Smooth(NamedTuple):
-    """Any JAX function of axes·b, or of b itself."""
+    """A multiple of any JAX function of axes·b, or of b itself."""
 
     function: Partial
     axes: Array = None
+    multiple: Array = None
 
     def select(self, members: Array) -> "Smooth":
-        return Smooth(self.function, select_if_batched(self.axes, members, 2))
+        axes = select_if_batched(self.axes, members, 2)
+        return Smooth(self.function, axes, select_if_batched(self.multiple, members, 0))
 
     def expand(self, objective: Objective, coef: Array, order: int) -> Quadratic:
         axes = self.axes
@@ -112,6 +114,9 @@ class Smooth(NamedTuple):
         )
         if axes is not None:
             gradient, hessian = _times(axes.mT, gradient), product(axes.mT, product(hessian, axes))
+        if (multiple := self.multiple) is not None:
+            value, gradient = multiple * value, each(multiple) * gradient
+            hessian = each(each(multiple)) * hessian
         return Quadratic(*(value, gradient, hessian)[: order + 1])
 
 

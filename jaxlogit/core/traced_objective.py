@@ -91,7 +91,8 @@ class Arguments(NamedTuple):
             if self.offset is not None:
                 z += repeated(self.offset, z.shape, z.dtype, "offset")
             keywords = dict(zip(parameters, others, strict=True))
-            return self._mean_loss(thresholds, z, keywords) + self._penalty(coef)
+            penalty = self._penalty(coef) * self._mean_trials(z)
+            return self._mean_loss(thresholds, z, keywords) + penalty
 
         function = as_pytree(objective, "loss", coef)
         columns = jnp.hstack([jnp.ones((len(X), n_thresholds), X.dtype), *designs]).T
@@ -129,6 +130,13 @@ class Arguments(NamedTuple):
             shared = nan_unless(jnp.ptp(weights[rows], axis=1) == 0, weights[rows[:, 0]])
             total += jnp.sum(shared * jax.vmap(loss)(z[rows], y[rows], **own))
         return total / jnp.sum(weights)
+
+    def _mean_trials(self, z: Array) -> Any:
+        """A penalty is weighed against the loss of one trial, and a row's loss is of several."""
+        if self.trials is None:
+            return 1
+        weights = row_weights(self.weights, len(z), z.dtype)
+        return jnp.average(repeated(self.trials, z.shape, z.dtype, "trials"), weights=weights)
 
     def _penalty(self, coef: Array) -> Any:
         penalty = self.penalty

@@ -173,8 +173,10 @@ def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     """
     family, n_rows, size = model.family, X.shape[0], model.size
     has_unit = not family.outcome.is_number or family.is_log_linear or family.has_odds
-    is_smooth = not (model.has_l1 or model.is_firth or model.is_standardised)
-    if not (has_unit and is_smooth) or is_too_wide(model) or model.is_fixed.all():
+    follows_weights = model.is_firth or model.is_standardised or model.penalises_by_trial
+    if not has_unit or model.has_l1 or follows_weights:
+        return False
+    if is_too_wide(model) or model.is_fixed.all():
         return False
     if is_sparse(X):
         return route is Route.FORMED and n_rows * model.width <= MOST_MADE_DENSE

@@ -34,6 +34,9 @@ class Model:
     formula: str | None = None
     has_offset: bool = False
     offset_column: str | None = None  # lets prediction find the offset in new rows
+    # Whether the penalty is weighed against the mean loss of a trial, though the loss takes a row's
+    # trials together. Older stored fits weighed it against that of a row.
+    penalises_by_trial: bool = False
 
     @property
     def intercept(self) -> bool:

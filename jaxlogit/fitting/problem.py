@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jaxlogit.core import penalties
 from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.firth import Jeffreys
+from jaxlogit.core.control import each
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
@@ -51,6 +52,7 @@ class Problem:
     column_sds: np.ndarray | None  # the columns' standard deviations, if the penalty asks
     nodes: int | None  # of any quadrature
     simulates: bool = False  # whether other weights change a group's rows, or repeat the group
+    mean_trials: float = 1.0  # of a row, if the model `penalises_by_trial`
 
     @property
     def basis(self) -> Basis:
@@ -117,7 +119,10 @@ class Problem:
 
     def under(self, weights: np.ndarray) -> Objective:
         """With other row weights, or a batch of them, and the penalty that follows from those."""
-        smooth, l1 = penalties_in(self.model, self.basis, self.method, self.sds_under(weights))
+        sds, mean_trials = self.sds_under(weights), 1.0
+        if self.model.penalises_by_trial:
+            mean_trials = weights @ self.trials / weights.sum(axis=-1)
+        smooth, l1 = penalties_in(self.model, self.basis, self.method, sds, mean_trials)
         return self.objective._replace(
             blocks=with_blocks(self.objective.blocks, list(self._reweighted(weights))),
             total=weights.sum(axis=-1),
@@ -129,7 +134,12 @@ class Problem:
     def sds_under(self, weights: np.ndarray) -> np.ndarray | None:
         if self.column_sds is None:
             return None
-        return standard_deviations(self.blocks, self.model.intercept, weights)
+        return standard_deviations(self.blocks, self.model.intercept, weights * self.trials)
+
+    @property
+    def trials(self) -> Any:
+        """How many observations each row is to the penalty."""
+        return self.block.size if self.model.penalises_by_trial else 1.0
 
     def _reweighted(self, weights: np.ndarray) -> Iterator[Any]:
         kernels, block, start = self.objective.blocks, self.block, 0
@@ -145,7 +155,7 @@ class Problem:
 
     def _summing(self, kernels: Any) -> Objective:
         model, scale = self.model, self.model.by_coefficient(self.sizes)
-        penalty = penalties_in(model, self.basis, self.method, self.column_sds)
+        penalty = penalties_in(model, self.basis, self.method, self.column_sds, self.mean_trials)
         return Objective(kernels, self.total, model.family.loss, self.free, scale, *penalty)
 
     def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
@@ -284,15 +294,24 @@ def set_up(
         outcomes += model.family.totals(block)
         n_rows += len(block.y)
     chosen = method.choose(model, blocks, n_rows, is_mild_ridge)
-    sds = standard_deviations(blocks, model.intercept) if model.is_standardised else None
+    counted, mean_trials = blocks, 1.0
+    if model.penalises_by_trial:
+        counted = Lazily(_weighted_by_trials, blocks)
+        mean_trials = float(sum(weights_of(block).sum() for block in counted) / outcomes.sum())
+    sds = standard_deviations(counted, model.intercept) if model.is_standardised else None
     scaling, aliased, sizes = condition(model, blocks, chosen, sds)
     chosen = chosen if scaling.rotation is None else chosen.rotated()
     aliased = aliased if leave_out is None else aliased | leave_out
     free = ~(model.by_coefficient(aliased) | model.is_fixed | anchored(model, chosen))
     nodes = model.family.node_counts()[0]
+    of_rows = (outcomes, n_rows, sds, nodes)
     return Problem(
-        model, blocks, chosen, scaling, aliased, sizes, free, outcomes, n_rows, sds, nodes
+        model, blocks, chosen, scaling, aliased, sizes, free, *of_rows, mean_trials=mean_trials
     )
+
+
+def _weighted_by_trials(blocks: Blocks) -> Iterator[Block]:
+    return (block._replace(weights=weights_of(block) * block.size) for block in blocks)
 
 
 def anchored(model: Model, chosen: Method) -> np.ndarray:
@@ -305,19 +324,26 @@ def anchored(model: Model, chosen: Method) -> np.ndarray:
 
 
 def penalties_in(
-    model: Model, basis: Basis, chosen: Method, column_sds: np.ndarray | None
+    model: Model,
+    basis: Basis,
+    chosen: Method,
+    column_sds: np.ndarray | None,
+    mean_trials: Any = 1.0,
 ) -> tuple[SmoothPenalty | None, np.ndarray | None]:
-    """The smooth penalty and the L1 strengths, as functions of θ."""
+    """The smooth penalty and the L1 strengths, as functions of θ.
+
+    The mean loss of rows that hold `mean_trials` is that many times a trial's, and so is this.
+    """
     penalty, scaling = model.penalty, basis.scaling
     if isinstance(penalty, CustomPenalty):
         function = cast(Partial, penalty.traced)
         if len(basis.bounded):
             function = Partial(_of_natural, function, basis.natural, basis.bounded)
-        return penalties.Smooth(function, basis.matrix()), None
+        return penalties.Smooth(function, basis.matrix(), mean_trials), None
     if not isinstance(penalty, penalties.Shrinkage):
         return None if penalty is None else Jeffreys(), None
 
-    l1, l2 = penalties.strengths(penalty, penalty.alpha, column_sds)
+    l1, l2 = penalties.strengths(penalty, each(mean_trials) * penalty.alpha, column_sds)
     smooth = penalties.Ridge(model.by_coefficient(l2 / scaling.scale**2))
     may_be_mixed = model.is_ridge and not chosen.is_matrix_free
     if may_be_mixed and model.family.anchored.any():

@@ -44,6 +44,8 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
         )
     offset = (dataset.has_offset, dataset.offset_column)
     model = Model(family, design, unpenalised, penalty, note, dataset.formula, *offset)
+    if family.structure.takes_trials and model.is_shrunk:
+        model = replace(model, penalises_by_trial=True)
     _require_room(model, dataset)
     return model
 
