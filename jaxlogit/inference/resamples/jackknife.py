@@ -27,10 +27,11 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
     follows_weights = model.is_firth or problem.column_sds is not None
     need = 8.0 * len(theta) * (len(theta) * 4 + problem.n_rows * 3 * follows_weights)
     require_memory(need, "the influence of every row", "Use the percentile bootstrap.")
+    sizes = problem.trials / problem.mean_trials  # of each row, as the penalty counts them
     # The total weight times the derivative of the penalty's gradient, as coefficients × rows.
     pushes = firth.weight_slopes(objective, theta) if model.is_firth else None
     if problem.column_sds is not None:
-        pushes = _through_deviations(solved, weights / problem.total)
+        pushes = _through_deviations(solved, weights * sizes / problem.total) * problem.trials
 
     # Under L1, a zero stays zero for small changes, and the other coefficients keep their signs.
     moving = objective.moving(theta)
@@ -43,7 +44,7 @@ def weight_derivative(solved: Solved) -> Callable[[np.ndarray], np.ndarray]:
     def of(functionals: np.ndarray) -> np.ndarray:
         rates = _scores(problem, theta, directions := functionals @ responses)
         if model.is_shrunk:  # the penalty is weighed against the mean loss, and not the sum
-            rates -= (rates @ weights / problem.total)[:, None]
+            rates -= (rates @ weights / problem.total)[:, None] * sizes
         return (rates if pushes is None else rates + directions @ pushes).T
 
     return of
