@@ -52,7 +52,8 @@ def _run_of(block: Block, start: int, stop: int) -> Block:
 def chunks(blocks: Blocks, wide: bool = False, n_predictors: int = 1) -> Iterator[Block]:
     for block in blocks:
         n, p = block.X.shape
-        size = max(4096, 1 << (CHUNK_ENTRIES // (p + n_predictors**2)).bit_length() >> 1)
+        least = min(4096, max(CHUNK_ENTRIES // n_predictors**2, 16))
+        size = max(least, 1 << (CHUNK_ENTRIES // (p + n_predictors**2)).bit_length() >> 1)
         if wide and is_sparse(block.X):  # each chunk costs a vector as long as the coefficients
             size = -(-n // min(n_workers(), 1 + 4 * block.X.nnz // CHUNK_ENTRIES))
         if n <= size or block.group is not None:

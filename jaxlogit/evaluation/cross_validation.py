@@ -69,7 +69,7 @@ def fold_score(name: str, problem: Problem, coefs: np.ndarray, weights: np.ndarr
         z = model.predictors(rows.X, coefs[some], rows.offset)
         if name == "log_loss" and (family.scale != "odds" or family.outcome.is_number):
             constant = family.constants(rows.y)[1] if family.constants else 0
-            losses = row_derivatives(family.loss, z, family.encode(rows.y)).value - constant
+            losses = row_derivatives(family.loss, z, family.encode(rows.y), 0).value - constant
             return np.average(losses, axis=1, weights=rows.weights)
         log_p = family.log_chances(z)
         if family.outcome.is_number:

@@ -276,7 +276,7 @@ class Family(abc.ABC):
         K = self.n_outcomes
         y = self.encode(np.repeat(np.arange(K, dtype=float), len(z)))
         at = np.stack([np.tile(np.roll(z, k), K) for k in range(len(y))])
-        return row_derivatives(self.loss, at, y).value.reshape(K, -1)
+        return row_derivatives(self.loss, at, y, 0).value.reshape(K, -1)
 
     @property
     def n_outcomes(self) -> int:

@@ -71,6 +71,8 @@ class Ordinal(SeveralOutcomes):
         edges = np.searchsorted(block.y[order], range(1, last + 1))
         offset, runs = offset_of(block), []
         for level, rows in enumerate(np.split(order, edges)):
+            if not len(rows):  # as in one chunk of many
+                continue
             around = [k for k in (level - 1, level) if 0 <= k < last]
             loss = self.loss if len(around) == 1 else Partial(_inner_level, self.loss)
             y = np.full((1, len(rows)), float(level > 0))

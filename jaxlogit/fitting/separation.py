@@ -71,7 +71,7 @@ def find_cone(
         return cone
 
     def constraints(blocks: Blocks) -> Iterator[np.ndarray]:
-        for block in chunks(blocks):
+        for block in chunks(blocks, n_predictors=n_outcomes - 1):
             A = cone.constraints(block).reshape(len(block.y) * n_outcomes, width)
             yield A[A.any(axis=1)]
 
