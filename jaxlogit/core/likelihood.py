@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxlogit.core.autodiff import irls_weight, row_derivatives
 from jaxlogit.core.control import Array, namespace
+from jaxlogit.core.curvature import Matrices, row_expansions
 from jaxlogit.core.losses import Loss, is_canonical
-from jaxlogit.core.matrix import block_gram
 from jaxlogit.core.objective import Objective, sum_over
 
 
@@ -51,7 +51,11 @@ def expected_information(objective: Objective, coef: Array) -> Array:
     """XᵀWX, with the curvature that the model expects in place of the observed one."""
 
     def of_block(rows: Any) -> Array:
-        weights = row_information(objective.loss, rows.predictors(coef))
-        return block_gram(rows.X, weights * rows.weights[..., None, None, :])
+        loss, z = objective.loss, rows.predictors(coef)
+        if is_canonical(loss):
+            curvatures = row_expansions(loss, z, namespace(z).zeros(z.shape[-2:], z.dtype)).hessian
+        else:
+            curvatures = Matrices(row_information(loss, z))
+        return curvatures.weighted(rows.weights).gram(rows.X)
 
     return sum_over(objective.blocks, of_block)

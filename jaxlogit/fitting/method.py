@@ -36,6 +36,7 @@ _TALL = 80  # rows for each coefficient, from which a head start leaves only one
 _DEAR_HESSIAN = 2e7  # rows × coefficients², or about a millisecond. Less is not worth avoiding
 _MOST_COPIED = 2**18  # entries of X. Centring more as they pass is 2.8 times as fast as a copy
 _LEAST_BORDERED = 100  # levels of a factor. With thousands, a bordered Hessian gains 61 times
+_MOST_COMPILED_CLASSES = 32
 _LEAST_PURE = 10  # levels. Fewer are lost in few patterns, which the rescue remembers
 _WORTH_MOVING = 2**18  # entries. On fewer, the host is done before a GPU has compiled
 _LEAST_SEEN = 1e-5  # below this share of a tolerance, steps are lost in rounding
@@ -98,12 +99,13 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
         route = Route.BORDERED
 
     is_formed, has_hessian = route is Route.FORMED, route in (Route.FORMED, Route.BORDERED)
-    is_small = X is not None and n_rows * model.width <= _MOST_COPIED
+    entries = n_rows * max(model.width, model.family.n_predictors)  # of X, or of z
+    is_small = X is not None and entries <= _MOST_COPIED
     return Method(
         route,
         levels,
         copies_columns=is_formed and (is_small or model.is_firth),
-        is_traceable=is_formed and is_dense,
+        is_traceable=is_formed and is_dense and not has_many_classes(model),
         can_rotate=has_hessian,
         tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
         starts_at_discriminant=is_formed and is_small and has_discriminant(model),
@@ -116,6 +118,11 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
 def is_too_wide(model: Model) -> bool:
     """Whether its Hessian is never formed, if its kernel can do without one."""
     return model.size > MOST_FORMED and isinstance(model.penalty, Shrinkage)
+
+
+def has_many_classes(model: Model) -> bool:
+    """Whether to keep off compiled routes, which hold classes × classes numbers for each row."""
+    return model.family.n_predictors > _MOST_COMPILED_CLASSES
 
 
 def _large_factor(model: Model, X: Any) -> Split | None:
@@ -176,7 +183,7 @@ def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     follows_weights = model.is_firth or model.is_standardised or model.penalises_by_trial
     if not has_unit or model.has_l1 or follows_weights:
         return False
-    if is_too_wide(model) or model.is_fixed.all():
+    if is_too_wide(model) or has_many_classes(model) or model.is_fixed.all():
         return False
     if is_sparse(X):
         return route is Route.FORMED and n_rows * model.width <= MOST_MADE_DENSE

@@ -11,9 +11,10 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core import penalties
-from jaxlogit.core.autodiff import Quadratic, row_derivatives
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.control import each
+from jaxlogit.core.curvature import MOST_HELD_WHOLE, row_expansions
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
@@ -163,7 +164,8 @@ class Problem:
         is_copied = scaling.rotation is not None or (
             scaling.needs_a_copy and not method.is_too_wide(self.model)
         )
-        for chunk in chunks(blocks, self.method.is_matrix_free, family.n_predictors):
+        held_whole = min(family.n_predictors, MOST_HELD_WHOLE)
+        for chunk in chunks(blocks, self.method.is_matrix_free, held_whole):
             X = Centred(chunk.X, scaling)
             if is_copied:
                 unchanged = Scaling((), np.zeros(scaling.width), np.ones(scaling.width))
@@ -199,8 +201,8 @@ class Problem:
 
         def curvatures(block: Block) -> np.ndarray:
             rows = self.units(block)
-            W = row_derivatives(self.model.family.loss, rows.predictors(theta), rows.y).hessian
-            return 1e-300 + weights_of(block) * np.abs(W).trace()
+            W = row_expansions(self.model.family.loss, rows.predictors(theta), rows.y).hessian
+            return 1e-300 + weights_of(block) * np.abs(W.diagonal()).sum(axis=0)
 
         found = Conditioned(self.scaling, self.aliased, self.sizes)
         found = rotate_to_weights(self.model, self.blocks, found, self.column_sds, curvatures)

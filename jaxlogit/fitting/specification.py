@@ -70,7 +70,9 @@ def _require_room(model: Model, dataset: Dataset) -> None:
     is_wide = method.is_too_wide(model) and model.family.shares_columns
     formed = int(model.by_coefficient(model.unpenalised).sum()) if is_wide else model.size
     remedy = "Use fewer columns, or jl.L2(alpha) or jl.L1(alpha), which need no Hessian."
-    need = 80.0 * formed**2 + 24.0 * formed**3 * model.is_firth
+    need = 80.0 * formed**2
+    if model.is_firth:
+        need += method.newton_bytes(model, method.Method(), dataset.n_rows, 0)
     require_memory(need, f"the Hessian of {formed:,} coefficients", remedy)
     if is_wide and not isinstance(dataset.blocks, tuple):
         require_memory(

@@ -5,8 +5,9 @@ from typing import cast
 import numpy as np
 
 from jaxlogit.core import linear
-from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.control import choose, dot, each
+from jaxlogit.core.curvature import row_expansions
+from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers.hessians import Formed
@@ -99,6 +100,8 @@ def rough_hessian(problem: Problem, theta: np.ndarray) -> np.ndarray:
     rows = problem.units(spaced_rows(problem.block, 300 * problem.model.width))
     objective, shares = problem.objective, rows.weights / rows.weights.sum()
     some = slice(None, None, 1 + len(shares) // 1024)
-    W = row_derivatives(objective.loss, rows.predictors(theta)[:, some], rows.y[:, some]).hessian
-    hessian = np.kron(np.average(W, -1, shares[some]), rows.X.gram(shares[None])[0])
+    W = row_expansions(objective.loss, rows.predictors(theta)[:, some], rows.y[:, some]).hessian
+    ones = Dense(np.ones((1, len(shares[some]))))
+    mean_curvature = W.weighted(shares[some] / shares[some].sum()).gram(ones)
+    hessian = np.kron(mean_curvature, rows.X.gram(shares[None])[0])
     return Formed(hessian).plus_diagonal(cast(Ridge, objective.penalty).strength).matrix

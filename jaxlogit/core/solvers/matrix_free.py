@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from jax.tree_util import register_dataclass
 
-from jaxlogit.core.autodiff import Quadratic, row_derivatives
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, dot, each, repeat
+from jaxlogit.core.curvature import row_expansions
 from jaxlogit.core.objective import Objective, each_block, sum_over, with_blocks
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers.hessians import for_each_member
@@ -57,7 +58,7 @@ def expand_matrix_free(
 ) -> Quadratic:
     """With the Hessian as v ↦ Xᵀ(W·(X·v)), which may be called `most` times."""
     value, gradient, weights, ridge = _expand(objective, coef)
-    typical = np.sum([np.einsum("...kkn->...k", part) for part in weights], axis=0)
+    typical = np.sum([part.diagonal().sum(axis=-1) for part in weights], axis=0)
     diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
     hessian = MatrixFree(_Through(objective.blocks, most), weights, ridge, diagonal)
     return Quadratic(value, gradient, hessian)
@@ -66,7 +67,7 @@ def expand_matrix_free(
 def expand_by_levels(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
     """With a `Bordered` Hessian, for one predictor and one block of rows that can give one."""
     (value, gradient, (weights,), ridge), (rows,) = _expand(objective, coef), objective.blocks
-    hessian = cast(Any, rows.X).bordered(weights[..., 0, 0, :])
+    hessian = cast(Any, rows.X).bordered(weights.values[..., 0, 0, :])
     return Quadratic(value, gradient, hessian.plus_diagonal(ridge))
 
 
@@ -74,10 +75,10 @@ def _expand(objective: Objective, coef: np.ndarray) -> tuple:
     """The value, the gradient, each block's curvature by row, and the penalty's by coefficient."""
 
     def of_block(rows: Rows) -> tuple:
-        losses, residuals, weights = row_derivatives(objective.loss, rows.predictors(coef), rows.y)
+        losses, residuals, weights = row_expansions(objective.loss, rows.predictors(coef), rows.y)
         shares = rows.weights / each(objective.total)
         gradient = rows.summed(residuals * shares[..., None, :])
-        return dot(losses, shares), gradient, weights * shares[..., None, None, :]
+        return dot(losses, shares), gradient, weights.weighted(shares)
 
     values, gradients, weights = zip(*each_block(objective.blocks, of_block), strict=True)
     value, gradient, ridge = sum(values), sum(gradients), np.zeros_like(coef)
@@ -95,10 +96,10 @@ class _Through:
     blocks: Iterable[Rows] = field(compare=False)
     left: float = field(compare=False)
 
-    def __call__(self, weights: tuple[np.ndarray, ...], vector: np.ndarray) -> np.ndarray:
+    def __call__(self, weights: tuple, vector: np.ndarray) -> np.ndarray:
         def of_block(rows: Rows) -> np.ndarray:
             z = rows.predictors(vector)
-            return rows.summed(np.einsum("...kmn,...mn->...kn", rows.weights, z))
+            return rows.summed(rows.weights.times(z))
 
         self.left -= 1
         if self.left < 0:

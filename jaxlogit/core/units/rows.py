@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.core.autodiff import Quadratic, row_derivatives
+from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, dot, each, select_if_batched
+from jaxlogit.core.curvature import MOST_HELD_WHOLE, Matrices, row_expansions
 from jaxlogit.core.likelihood import row_information
 from jaxlogit.core.losses import Loss, is_canonical
-from jaxlogit.core.matrix import Dense, Matrix, block_gram
+from jaxlogit.core.matrix import Dense, Matrix
 
 _ARRAYS_HELD = 12  # z, the loss, its derivatives and their weighted copies
 _LONGEST_CHUNK = 2**15  # rows
@@ -25,7 +26,8 @@ class Rows(NamedTuple):
     @property
     def numbers_held(self) -> int:
         n_predictors, n_rows = self.y.shape[-2:]
-        return _ARRAYS_HELD * min(n_rows, _LONGEST_CHUNK) * n_predictors**2
+        for_each_row = n_predictors if n_predictors > MOST_HELD_WHOLE else n_predictors**2
+        return _ARRAYS_HELD * min(n_rows, _LONGEST_CHUNK) * for_each_row
 
     def predictors(self, coef: Array) -> Array:
         """z, as predictors × rows."""
@@ -38,41 +40,34 @@ class Rows(NamedTuple):
         return sums.reshape(*sums.shape[:-2], -1)
 
     def expand(self, loss: Loss, coef: Array, total: Array, order: int) -> Quadratic:
-        losses, residuals, weights = row_derivatives(loss, self.predictors(coef), self.y, order)
+        losses, residuals, curvatures = row_expansions(loss, self.predictors(coef), self.y, order)
         shares = self.weights / each(total)
         return Quadratic(
             dot(losses, shares),
             self.summed(residuals * shares[..., None, :]) if order >= 1 else None,
-            block_gram(self.X, weights * shares[..., None, None, :]) if order >= 2 else None,
+            curvatures.weighted(shares).gram(self.X) if order >= 2 else None,
         )
 
     def by_unit(self, loss: Loss, coef: Array, axes: Array, information: str | None) -> tuple:
         z = self.predictors(coef)
-        _, residuals, curvatures = row_derivatives(loss, z, self.y)
+        order = 1 if information is None else 2
+        _, residuals, curvatures = row_expansions(loss, z, self.y, order)
         *batch, n_axes, _ = axes.shape
+        if information is None:  # one predictor at a time, since there may be very many
+            by_predictor = axes.reshape(*batch, n_axes, -1, self.X.width)
+            return sum(
+                residuals[..., k, None, :] * self.X.times(by_predictor[..., k, :])
+                for k in range(z.shape[-2])
+            ), None
         moves = self.X.times(axes.reshape(*batch, -1, self.X.width))  # of z, along each axis
         moves = moves.reshape(*batch, n_axes, *z.shape[-2:])
         scores = np.einsum("...kn,...akn->...an", residuals, moves)
-        if information is None:
-            return scores, None
         if information == "expected" and not is_canonical(loss):
-            curvatures = row_information(loss, z)
-        return scores, np.einsum("...rkn,...akn->...ran", _roots(curvatures), moves)
+            curvatures = Matrices(row_information(loss, z))
+        return scores, curvatures.root_times(moves)
 
     def select(self, members: Array) -> "Rows":
         X = self.X
         X = Dense(select_if_batched(X.columns, members, 2)) if isinstance(X, Dense) else X
         y, offset = (select_if_batched(a, members, 2) for a in (self.y, self.offset))
         return Rows(X, y, select_if_batched(self.weights, members, 1), offset)
-
-
-def _roots(matrices: np.ndarray) -> np.ndarray:
-    """R with RᵀR each row's matrix. Curvature that is zero or negative gives a row of zeros."""
-    left, roots = matrices, np.zeros_like(matrices)
-    for j in range(matrices.shape[-2]):
-        pivot = left[..., j, j, :]
-        sound = pivot > 1e-12 * np.abs(matrices[..., j, j, :])
-        scale = sound / np.sqrt(np.where(sound, pivot, 1))
-        roots[..., j, :, :] = row = left[..., j, :, :] * scale[..., None, :]
-        left = left - row[..., None, :] * row[..., None, :, :]
-    return roots
