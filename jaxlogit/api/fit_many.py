@@ -1,9 +1,9 @@
 """`fit_many`: thousands of separate fits in one call."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -20,10 +20,12 @@ from jaxlogit.data.prepare import prepare
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.lookup import require_simple
 from jaxlogit.fitting.method import is_too_wide
+from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import wald
 from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.stacked import solve_stacked
+from jaxlogit.inference.stacked_profiles import firth_figures
 from jaxlogit.reports.labels import Labels
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
@@ -41,6 +43,9 @@ class Fits(Stored, tag="fits"):
     _df: np.ndarray | float = np.inf
     _has_odds: np.ndarray | None = None  # for each column
     _is_firth: bool = False
+    # For each batch with coefficients that Firth's profile serves: members, which ones, and rows.
+    _profiled: tuple[tuple[np.ndarray, np.ndarray, Block], ...] = ()
+    _model: Model | None = None  # if there are any
 
     @property
     def se(self) -> pd.DataFrame:
@@ -50,38 +55,96 @@ class Fits(Stored, tag="fits"):
 
     @property
     def p_values(self) -> pd.DataFrame:
-        """Of Wald's test, shaped as `coef`."""
-        self._require_wald(None)
-        p = wald.p_values(self.coef.to_numpy(), self.se.to_numpy(), np.asarray(self._df))
-        return pd.DataFrame(p, self.coef.index, self.coef.columns)
+        """Shaped as `coef`. `methods` says which test gave each."""
+        self._require_method(None)
+        coef = self.coef.to_numpy()
+        p = wald.p_values(coef, self.se.to_numpy(), np.asarray(self._df))
+        return self._table(self._with_profiles(np.stack([coef, p], axis=-1), None)[..., 1])
+
+    @property
+    def methods(self) -> pd.DataFrame:
+        """What gives each p-value and default interval: "wald", or "firth" for Firth's profile."""
+        is_profiled = np.zeros(self.coef.shape, bool)
+        for numbers, chosen, _ in self._profiled:
+            is_profiled[numbers] = chosen
+        return self._table(np.where(is_profiled, "firth", "wald"))
 
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """Wald intervals. The result's `["lower"]` and `["upper"]` are each shaped as `coef`."""
-        self._require_wald(method)
-        require_level(level)
-        coef = self.coef
-        limits = wald.limits(coef.to_numpy(), self.se.to_numpy(), np.asarray(self._df), level)
-        sides = (pd.DataFrame(limits[..., j], coef.index, coef.columns) for j in (0, 1))
-        return pd.concat(sides, axis=1, keys=["lower", "upper"])
+        """The result's `["lower"]` and `["upper"]` are each shaped as `coef`.
+
+        By default they are as `methods` says. With "wald", they are all Wald's.
+        """
+        _, lower, upper = self._intervals(method, level)
+        return pd.concat({"lower": lower, "upper": upper}, axis=1)
 
     def odds_ratios(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept or splines."""
+        """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept or splines.
+
+        Where the limits are Firth's, so is the odds ratio.
+        """
         if self._has_odds is None or not self._has_odds.any():
             raise DataError("These fits have no slopes that are log-odds. Use conf_int().")
-        limits = self.conf_int(method, level)
-        logs = {"odds_ratio": self.coef, "lower": limits["lower"], "upper": limits["upper"]}
+        logs = dict(
+            zip(("odds_ratio", "lower", "upper"), self._intervals(method, level), strict=True)
+        )
         with np.errstate(over="ignore"):
             return pd.concat({k: np.exp(v.loc[:, self._has_odds]) for k, v in logs.items()}, axis=1)
 
-    def _require_wald(self, method: str | None) -> None:
+    def _intervals(self, method: str | None, level: float) -> list[pd.DataFrame]:
+        """The estimates, and their lower and upper limits."""
+        self._require_method(method)
+        require_level(level)
+        coef = self.coef.to_numpy()
+        limits = wald.limits(coef, self.se.to_numpy(), np.asarray(self._df), level)
+        figures = np.concatenate([coef[..., None], limits], axis=-1)
+        if method is None:
+            figures = self._with_profiles(figures, float(level))
+        return [self._table(figures[..., j]) for j in range(3)]
+
+    def _with_profiles(self, figures: np.ndarray, level: float | None) -> np.ndarray:
+        """Wald's figures, replaced where they should be by those of `firth_figures`."""
+        if level not in self._found:
+            self._found[level] = self._follow_profiles(level)
+        for (numbers, chosen, _), found in zip(self._profiled, self._found[level], strict=True):
+            figures[numbers] = np.where(chosen[..., None], found, figures[numbers])
+        return figures
+
+    @functools.cached_property
+    def _found(self) -> dict[float | None, list[np.ndarray]]:
+        return {}
+
+    @in_float64
+    def _follow_profiles(self, level: float | None) -> list[np.ndarray]:
+        def of_batch(batch: tuple[np.ndarray, np.ndarray, Block]) -> np.ndarray:
+            _, chosen, rows = batch
+            X = np.broadcast_to(rows.X, (len(chosen), *rows.X.shape[1:]))
+            return firth_figures(cast(Model, self._model), rows._replace(X=X), chosen, level)
+
+        found, failed = [], 0
+        count = sum(len(numbers) for numbers, _, _ in self._profiled)
+        with progress(count, "Following profiles", at_once=False) as advance:
+            results = in_threads(of_batch, self._profiled)
+            for (_, chosen, _), figures in zip(self._profiled, results, strict=True):
+                found.append(figures)
+                failed += int(np.isnan(figures[chosen]).any(axis=-1).sum())
+                advance(len(figures))
+        if failed:
+            warn(f"Firth's profile could not be followed for {failed:,} coefficients, left as NaN.")
+        return found
+
+    def _table(self, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, self.coef.index, self.coef.columns)
+
+    def _require_method(self, method: str | None) -> None:
         if method not in (None, "wald"):
             raise DataError(
-                f"fit_many gives 'wald' intervals, not {method!r}. Use jl.fit for those."
+                f"fit_many gives its default intervals or 'wald', not {method!r}. "
+                "Use jl.fit for those."
             )
-        if method is None and self._is_firth:
+        if method is None and self._is_firth and self._model is None:
             raise DataError(
-                "A Firth fit takes its intervals and p-values from the profile, which fit_many "
-                "does not follow. Use jl.fit, or ask for conf_int('wald')."
+                "A Firth fit takes its intervals and p-values from the profile, and these fits "
+                "were stored without their rows. Fit them again, or ask for conf_int('wald')."
             )
 
     @property
@@ -92,6 +155,8 @@ class Fits(Stored, tag="fits"):
         endings = ", ".join(
             f"{n:,} {name.replace('_', '-')}" for name, n in self.counts.items() if n
         )
+        if count := sum(int(chosen.sum()) for _, chosen, _ in self._profiled):
+            endings += f". Firth's profile gives {count:,} of the p-values and intervals"
         return f"{len(self.coef):,} fits: {endings}\n\n{self.coef!r}"
 
 
@@ -145,10 +210,12 @@ def fit_many(
     columns = specified.index
     coef, se, df = np.empty((3, len(index), len(columns)))
     status = np.empty(len(index), np.int8)
-    solved = in_threads(lambda m: (m[0], solve_stacked(specified, m[1]())), members)
+    profiled = []
+    solved = in_threads(lambda member: _solve(specified, *member), members)
     with progress(len(index), "Fitting") as advance:
-        for numbers, results in solved:
+        for numbers, results, to_profile in solved:
             coef[numbers], se[numbers], df[numbers], status[numbers] = results
+            profiled += to_profile
             advance(len(numbers))
     if failed := count_endings(status)["failed"]:
         warn(f"{failed:,} of {len(index):,} fits did not converge, and are NaN.")
@@ -157,7 +224,22 @@ def fit_many(
     is_slope = specified.is_effect & [not names.is_basis(key) for key in columns]
     tables = pd.DataFrame(coef, index, columns), pd.Series(status, index, name="status"), errors
     df = np.inf if np.isinf(df).all() else df
-    return Fits(*tables, df, is_slope & specified.family.has_odds, specified.is_firth)
+    has_odds, kept = is_slope & specified.family.has_odds, profiled or specified.is_firth
+    return Fits(
+        *tables, df, has_odds, specified.is_firth, tuple(profiled), specified if kept else None
+    )
+
+
+def _solve(model: Model, numbers: np.ndarray, gather: Callable[[], Block]) -> tuple:
+    """A batch's results, and what to keep of it so that its profiles can wait to be asked for."""
+    batch = gather()
+    *results, is_doubtful = solve_stacked(model, batch)
+    if not len(some := np.flatnonzero(is_doubtful.any(axis=1))):
+        return numbers, results, []
+    rows = take(batch, some)
+    if (rows.X[0] == rows.X).all():  # many outcomes on one X need only one copy of it
+        rows = rows._replace(X=rows.X[:1].copy())
+    return numbers, results, [(numbers[some], is_doubtful[some], rows)]
 
 
 def _in_batches(numbers: np.ndarray, cells: int) -> Iterator[np.ndarray]:

@@ -17,18 +17,27 @@ from jaxlogit.fitting.refit import Refits
 from jaxlogit.fitting.starts import discriminant
 from jaxlogit.inference.covariance import sandwich
 
+# Wald's test takes a coefficient's score to be normal. These bound how far from that it may be.
+_MOST_SKEWNESS = 0.2  # as when 25 rare events are expected among the exposed
+_FEWEST_EXPECTED = 5  # events among the exposed: Cochran's rule for a 2 × 2 table
+
 
 def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
-    """The reported coefficients, their errors and df, and the status. `batch` is stacked."""
+    """The reported coefficients, their errors and df, the status, and which of the coefficients
+    need Firth's profile in place of Wald's test. `batch` is stacked."""
     # As in a single fit, each trial is then a unit of a corrected sandwich, which has no batch.
     is_corrected = batch.trials is not None and not (model.family.is_likelihood or model.is_shrunk)
     with np.errstate(all="ignore"):
-        objective, basis, start = _set_up(model, _single_trials(batch))
+        objective, basis, start = set_up_stacked(model, batch)
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
         proven = is_proven(model, objective.free, end) & (not is_corrected)
         fits = Refits.of(basis.to_user(end.coef))
         se = np.full(model.reported(start).shape, np.nan)
         df = np.full(se.shape, np.inf)
+        can_profile = model.family.has_expected_information and not model.is_shrunk
+        is_doubtful = np.full(se.shape, model.is_firth)
+        if can_profile and not model.is_firth:
+            is_doubtful = model.by_reported(_is_sparse(model, objective))
         if proven.any() and not model.is_shrunk:
             some = slice(None) if proven.all() else proven
             scaling = basis.scaling
@@ -43,6 +52,13 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         used = weights_of(rows) > 0
         limiting = settle(model, take(rows, used))
         fits.record(int(i), limiting)
+        if not used.any():
+            is_doubtful[i] = False
+        elif limiting.limit is not None and can_profile:
+            limit, functionals = limiting.limit, model.functionals
+            is_doubtful[i] |= limit.limits_of(functionals) != 0
+            is_unseen = np.abs(functionals @ limit.flat) > np.abs(functionals) @ limit.rounding
+            is_doubtful[i] &= ~is_unseen.any(axis=1)
         if limiting.solved is not None and not model.is_shrunk:
             problem, end = limiting.solved.problem, limiting.solved.end
             # Separated rows have no part in the errors of what stays finite.
@@ -55,8 +71,34 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
             else:
                 se[i] = _errors(model, problem.objective, end, problem.scaling, kept)
     coef = fits.linear(model.reported)
-    has_error = np.isfinite(coef) & ~model.is_fixed[model.is_reported]
-    return coef, np.where(has_error, se, np.nan), df, fits.status
+    is_free = ~model.is_fixed[model.is_reported]
+    is_doubtful &= is_free & ~np.isnan(fits.finite).any(axis=1, keepdims=True)
+    return coef, np.where(np.isfinite(coef) & is_free, se, np.nan), df, fits.status, is_doubtful
+
+
+def _is_sparse(model: Model, objective: Objective) -> np.ndarray:
+    """For each member and column, whether too few events bear on it for its score to be normal.
+
+    With no effect, the score's skewness is the column's times the outcome's, over √n. A column's
+    kurtosis is about the rows for each that is exposed, and is as telling for doses as for 0 and 1.
+    Neither depends on the association, so the choice of test does not favour small p-values.
+    """
+    (rows,), total, first = objective.blocks, objective.total[:, None], int(model.intercept)
+    shares, columns = (rows.weights / total)[:, None], rows.X.columns[:, first:]
+    rates = np.vecdot(rows.y, shares)
+    rate = np.minimum(rates, 1 - rates).min(axis=1, keepdims=True)  # of the rarest outcome
+
+    skewness, kurtosis = np.ones((2, len(total), model.width))  # those of the intercept
+    skewness[:, :first] = 0
+    centred = columns - (np.vecdot(columns, shares)[..., None] if first else 0)
+    weighted = centred * shares
+    variance = np.vecdot(weighted, centred)
+    weighted *= centred
+    skewness[:, first:] = np.vecdot(weighted, centred) / variance**1.5
+    weighted *= centred
+    kurtosis[:, first:] = np.vecdot(weighted, centred) / variance**2
+    of_score = np.abs(skewness) * (1 - 2 * rate) / np.sqrt(total * rate * (1 - rate))
+    return (of_score > _MOST_SKEWNESS) | (total * rate / kurtosis < _FEWEST_EXPECTED)
 
 
 def _single_trials(batch: Block) -> Block:
@@ -69,8 +111,9 @@ def _single_trials(batch: Block) -> Block:
     return twice._replace(y=y, trials=None, weights=counts * weights_of(twice))
 
 
-def _set_up(model: Model, batch: Block) -> tuple[Objective, Basis, np.ndarray]:
+def set_up_stacked(model: Model, batch: Block) -> tuple[Objective, Basis, np.ndarray]:
     """The objective, its coordinates and a start, each with an axis of fits."""
+    batch = _single_trials(batch)
     family, weights, first = model.family, weights_of(batch), int(model.intercept)
     total, members = weights.sum(axis=1), np.arange(len(weights))
     # Measured from one of the rows, a timestamp keeps its digits and a constant is exactly zero.

@@ -1,8 +1,12 @@
 """Each member of `jl.fit_many` is what `jl.fit` gives, or is marked."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import minimize_scalar
+from scipy.stats import chi2
 from support import simulate, textbook_newton
 
 import jaxlogit as jl
@@ -108,9 +112,53 @@ def test_intervals_and_p_values_are_those_of_single_fits(options):
         np.testing.assert_allclose(fits.odds_ratios().loc[3], fit.odds_ratios().T.stack(), 1e-6)
 
 
-def test_firth_fits_give_wald_intervals_only_on_request():
-    fits = jl.fit_many(XS, YS, penalty=jl.Firth())
-    with pytest.raises(jl.DataError, match="profile"):
-        fits.conf_int()
-    expected = jl.fit(XS[0], YS[0], penalty=jl.Firth()).conf_int("wald")["upper"]
-    np.testing.assert_allclose(fits.conf_int("wald")["upper"].loc[0], expected, 1e-6)
+def test_firth_fits_have_the_profiles_of_single_fits():
+    fits, fit = jl.fit_many(XS, YS, penalty=jl.Firth()), jl.fit(XS[2], YS[2], penalty=jl.Firth())
+    np.testing.assert_allclose(fits.p_values.loc[2], fit.p_values, 1e-6)
+    for method in (None, "wald"):
+        expected = fit.conf_int(method, 0.9).T.stack()
+        np.testing.assert_allclose(fits.conf_int(method, 0.9).loc[2], expected, 1e-5)
+
+
+def firth_deviance(table, slope=None):
+    """−2 × the penalised log-likelihood of a 2 × 2 table at its best intercept, and that slope."""
+    events, sizes = table[:, 0], table.sum(axis=1)
+    if slope is None:  # Firth's penalty adds a half to each cell
+        slope = np.diff(np.log((events + 0.5) / (sizes - events + 0.5)))[0]
+
+    def deviance(intercept):
+        z = intercept + np.array([0, slope])
+        return -2 * ((events + 0.5) @ z - (sizes + 1) @ np.logaddexp(0, z))
+
+    return minimize_scalar(deviance, (-4, -2), tol=1e-12).fun, slope
+
+
+def test_rare_variants_get_firths_tests_and_limits():
+    y, variants = np.arange(2000) < 100, np.zeros((5, 2000))
+    for variant, cases in zip(variants, (12, 11, 4, 0), strict=False):
+        variant[100 - cases : 112 - cases] = 1  # twelve carriers. The last variant has none
+    fits = jl.fit_many(variants[:, :, None], y)
+    variants[:] = 0  # the profiles wait to be asked for, but not on the caller's array
+    fits = pickle.loads(pickle.dumps(fits))
+    assert list(fits.methods["x0"]) == ["firth"] * 4 + ["wald"]
+    assert np.isnan(fits.p_values["x0"][4]) and fits.coef["x0"][0] == np.inf
+    for i, cases in enumerate((12, 11, 4, 0)):
+        table = np.array([[100 - cases, 1888 + cases], [cases, 12 - cases]])
+        least, slope = firth_deviance(table)
+        p = chi2.sf(firth_deviance(table, 0)[0] - least, 1)
+        assert fits.p_values["x0"][i] == pytest.approx(p, rel=1e-6, abs=0)
+        ratio, *limits = np.log(fits.odds_ratios(level=0.99).loc[i])
+        assert ratio == pytest.approx(slope)
+        for limit in limits:
+            assert firth_deviance(table, limit)[0] - least == pytest.approx(chi2.ppf(0.99, 1), 1e-6)
+    wald = fits.conf_int("wald")["upper"]["x0"][2] - fits.coef["x0"][2]
+    assert wald == pytest.approx(1.959964 * (1 / 4 + 1 / 8 + 1 / 96 + 1 / 1892) ** 0.5)
+
+
+def test_a_rare_variant_beside_an_empty_column_is_profiled_alone():
+    X = XS[:1].copy()
+    X[0, :, 1], X[0, :, 2] = 0, (np.cumsum(YS[0]) <= 4) * YS[0]
+    fits, fit = jl.fit_many(X, YS[0]), jl.fit(X[0][:, [0, 2]], YS[0], penalty=jl.Firth())
+    assert fits.p_values["x2"][0] == pytest.approx(fit.p_values.iloc[2])
+    np.testing.assert_allclose(fits.conf_int().loc[0][:, "x2"], fit.conf_int().iloc[2], 1e-6)
+    assert np.isnan(fits.p_values["x1"][0])
