@@ -1,5 +1,6 @@
 """Profile-likelihood intervals and likelihood-ratio tests, from batches of constrained fits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
+from jaxlogit.runtime.progress import progress
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
 _WIDEST_EFFECT = 30  # past this deviation a chance is a step, which nodes cannot resolve
@@ -42,13 +44,16 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
     for kind, chosen in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
         if chosen.any():
             profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-            distances = _follow(solved, profiles, cutoffs[chosen].T.ravel())
+            with progress(len(profiles.room), "Following profiles", at_once=False) as advance:
+                distances = _follow(solved, profiles, cutoffs[chosen].T.ravel(), advance)
             below, above = np.split(distances * profiles.errors, 2)
             limits[chosen] = np.column_stack([-below, above])
     return limits
 
 
-def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
+def _follow(
+    solved: Solved, profiles: Any, targets: np.ndarray, advance: Callable[[int], None]
+) -> np.ndarray:
     """The distance at which the deviance has risen to each target, or else the most there is.
 
     Its square root is close to a straight line in the distance, so Newton's method on that takes a
@@ -72,7 +77,11 @@ def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
         height, target = height_of(found), targets[i]
         # Rounding in the objective limits how finely the deviance can be told apart.
         close = found.is_minimum & (np.abs(height - target) < 1e-6 + noise)
-        close |= outside[i] - inside[i] < 1e-8 * inside[i]
+        is_cornered = outside[i] - inside[i] < 1e-8 * inside[i]
+        # A profile has no jumps, so what seemed to be outside was only a poorer optimum.
+        was_misled = is_cornered & (height < target - 0.05)
+        outside[i[was_misled]] = np.inf
+        close |= is_cornered & ~was_misled
         # A likelihood that is far from a parabola may have several optima. The best one counts.
         if is_doubtful is None:
             is_parabola = np.all(np.abs(height / target - 1) < 0.15)
@@ -99,12 +108,15 @@ def _follow(solved: Solved, profiles: Any, targets: np.ndarray) -> np.ndarray:
         ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
         limits[i] = np.where(close, ends, np.nan)
         limits[i] = np.where(within & (distance[i] >= room[i]) | is_open, room[i], limits[i])
+        advance(int(np.sum(~np.isnan(limits[i]))))
 
         proposal = np.minimum(distance[i] + step, 3 * distance[i])
         fallback = np.where(np.isfinite(outside[i]), (inside[i] + outside[i]) / 2, 2 * distance[i])
         proposal = np.where((inside[i] < proposal) & (proposal < outside[i]), proposal, fallback)
-        shorter, j = (reached[i] + distance[i]) / 2, i[good]
-        points[j], reached[j], last[j] = found.points[good], distance[j], height[good]
+        # Far beyond the limit the loss may have levelled off, with no slope to lead back.
+        is_start = good & (solved.problem.model.is_convex | (height < 1.5 * target))
+        shorter, j = (reached[i] + distance[i]) / 2, i[is_start]
+        points[j], reached[j], last[j] = found.points[is_start], distance[j], height[is_start]
         distance[i] = np.minimum(np.where(good, proposal, shorter), room[i])
     raise ConvergenceError("The profile likelihood cannot be followed. Use the bootstrap.")
 
