@@ -12,9 +12,9 @@ from jax.tree_util import Partial
 
 from jaxlogit.core import penalties
 from jaxlogit.core.autodiff import Quadratic
-from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.control import each
 from jaxlogit.core.curvature import MOST_HELD_WHOLE, row_expansions
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
