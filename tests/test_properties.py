@@ -67,7 +67,7 @@ class Draw(NamedTuple):
     family: str
     terms: str
     options: dict
-    result: str
+    results: list[str]
     invariance: str
 
     def fit(self, data, extra_term="", **extra):
@@ -110,8 +110,8 @@ def drawn(seed, families):
         [{}, {}, {"penalty": one_of(PENALTIES)}, one_of(COVARIANCES), {"subset": "z < 2.8"}]
     )
     is_shrunk = options.get("penalty", jl.Firth()) != jl.Firth()
-    result = one_of(ESTIMATES if is_shrunk else RESULTS)
-    return Draw(seed, one_of(families), terms, options, result, one_of(INVARIANCES))
+    results = rng.permutation(list(ESTIMATES if is_shrunk else RESULTS))[:4].tolist()
+    return Draw(seed, one_of(families), terms, options, results, one_of(INVARIANCES))
 
 
 # Each gives two fits that must agree.
@@ -162,34 +162,42 @@ def numbers(answer):
     return np.asarray(answer, float)
 
 
-def check(draw, folder):
-    """Whether the draw gave answers, which then agree."""
-    data = table(draw.seed)
+def unless_refused(draw, function, *arguments):
+    """None for one of our own errors. Any other is a failure."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jl.DataWarning)
         try:
-            fits = INVARIANCES[draw.invariance](draw, data, folder)
-            found, expected = (numbers(RESULTS[draw.result](fit, data[:6])) for fit in fits)
+            return function(*arguments)
         except OUR_ERRORS:
-            return False
+            return None
         except Exception as error:
             raise AssertionError(f"{draw} raised {error!r}") from error
-    # Quadrature stops within a thousandth of a standard error.
-    tolerance = 2e-3 if draw.family == "mixed" else 1e-5
-    np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=str(draw))
-    return True
+
+
+def check(draw, folder):
+    """The share of the draw's results that both fits gave, and so agreed on."""
+    data, answered = table(draw.seed), 0
+    fits = unless_refused(draw, INVARIANCES[draw.invariance], draw, data, folder)
+    for name in draw.results if fits else []:
+        found, expected = (unless_refused(draw, RESULTS[name], fit, data[:6]) for fit in fits)
+        if found is not None and expected is not None:
+            # Quadrature stops within a thousandth of a standard error.
+            rtol = atol = 2e-3 if draw.family == "mixed" else 1e-5
+            message = f"{name} of {draw}"
+            np.testing.assert_allclose(numbers(found), numbers(expected), rtol, atol, True, message)
+            answered += 1
+    return answered / len(draw.results)
 
 
 def assert_most_are_answered(seeds, families, folder):
-    answered = [check(drawn(seed, families), folder) for seed in seeds]
-    assert np.mean(answered) > 0.6
+    assert np.mean([check(drawn(seed, families), folder) for seed in seeds]) > 0.6
 
 
 def test_draws_of_the_common_families(tmp_path):
-    assert_most_are_answered(range(120), QUICK_TO_COMPILE, tmp_path)
+    assert_most_are_answered(range(60), QUICK_TO_COMPILE, tmp_path)
 
 
 @pytest.mark.slow
 def test_draws_of_every_family(tmp_path):
-    count = int(os.environ.get("JAXLOGIT_SEEDS", "40"))
+    count = int(os.environ.get("JAXLOGIT_SEEDS", "16"))
     assert_most_are_answered(range(1000, 1000 + count), list(FAMILIES), tmp_path)
