@@ -325,7 +325,7 @@ def path(name, sizes, shape):
         peers |= {f"glmnet {t}": R(call % t, "glmnet", X=X, y=y) for t in ("1e-7", "1e-12")}
         if importlib.util.find_spec("adelie"):
             peers["adelie"] = functools.partial(by_adelie, np.asfortranarray(X), y)
-        return lambda: jl.fit_path(X, y), peers
+        return lambda: jl.fit_path(X, y, standardize=False), peers
 
 
 def by_adelie(X, y):

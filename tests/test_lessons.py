@@ -279,7 +279,7 @@ def test_log_loss_and_accuracy_choose_different_penalties():
     X, _, y, _ = halves(*simulated()[1])
     alphas = 1 / (np.logspace(-3, 2, 6) * len(y))
     by_loss, by_accuracy = (
-        jl.fit_path(X, y, l1_ratio=0, alphas=alphas, score=name).alpha
+        jl.fit_path(X, y, l1_ratio=0, alphas=alphas, score=name, standardize=False).alpha
         for name in ("log_loss", "accuracy")
     )
     assert by_loss != by_accuracy

@@ -63,7 +63,7 @@ def fit_path(
     data: Any,
     *,
     l1_ratio: float = 1.0,
-    standardize: bool = False,
+    standardize: bool = True,
     factors: Any = 1.0,
     alphas: Any = 100,
     min_ratio: float | None = None,
@@ -85,6 +85,8 @@ def fit_path(
 ) -> Path:
     """Fit an elastic net (by default L1) at many strengths, each starting from the one before.
 
+    standardize: penalise each slope per standard deviation of its column, as glmnet does, so that
+        the fit does not depend on the columns' units. Coefficients stay in those units.
     alphas: the strengths, or how many to take from the smallest that zeroes every slope down to
         `min_ratio` of it (1e-4, or 0.01 with more columns than rows).
     factors: multiplies alpha for each term, as a sequence or a dict. Zero leaves a term free.
@@ -95,7 +97,7 @@ def fit_path(
     The other keywords are those of `jl.fit`.
 
     >>> import jaxlogit as jl
-    >>> path = jl.fit_path("type ~ .", jl.datasets.pima_train(), standardize=True, rule="1se")
+    >>> path = jl.fit_path("type ~ .", jl.datasets.pima_train(), rule="1se")
     >>> float(path.fit.coef["skin"])
     0.0
     """
