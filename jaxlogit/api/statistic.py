@@ -21,7 +21,11 @@ from jaxlogit.storage import Stored
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Resampled(Stored, tag="resampled"):
-    """The result of `jl.bootstrap`. A resample with no value is NaN, counted, and left out."""
+    """The result of `jl.bootstrap`.
+
+    Where a fit is separated, each value is its limit, and ±inf counts in the tails. A resample
+    with no value is NaN, counted, and left out.
+    """
 
     estimate: pd.Series
     values: pd.DataFrame  # a row for each resample

@@ -1,7 +1,6 @@
 """Resampling any function of a table, by calling it for each resample."""
 
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,8 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.crossed import crossed, names_columns
 from jaxlogit.data.per_row import column_values
-from jaxlogit.errors import DataError, DataWarning, SeparationError, warn
-from jaxlogit.inference.resamples import expansion, plans, schemes
+from jaxlogit.errors import DataError, SeparationError, warn, without_data_warnings
+from jaxlogit.inference.resamples import expansion, plans, schemes, separated
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches
@@ -47,16 +46,15 @@ def resample_statistic(
 
     values, status = np.empty((count + n_parts, len(names))), np.empty(count + n_parts, np.int8)
     first_cause = None
-    with warnings.catch_warnings(), progress(len(values), "Resampling") as advance:
-        warnings.simplefilter("ignore", DataWarning)
+    with without_data_warnings(), progress(len(values), "Resampling") as advance:
         for i, weights in enumerate(itertools.chain(drawn, left_out)):
             values[i], status[i], cause = _attempt(under, weights * 1.0, whole, names)
             first_cause = first_cause or cause
             advance(1)
-    if lost := np.count_nonzero(status[:count]):
+    if lost := np.count_nonzero(_is_lost(values[:count], whole)):
         warn(
-            f"{lost:,} of {count:,} resamples have no value, and are left out. "
-            f"The first: {first_cause}"
+            f"{np.count_nonzero(status[:count]):,} of {count:,} resamples have no finite estimate. "
+            f"In {lost:,} a value is undetermined, and is left out. The first: {first_cause}"
         )
     shape = expansion.from_jackknife(
         values[:count], values[count:], part, group, cluster is not None, kind
@@ -68,20 +66,39 @@ def resample_statistic(
 def _attempt(
     under: Callable, weights: np.ndarray, whole: np.ndarray, names: pd.Index
 ) -> tuple[Any, Status, str | None]:
-    """One resample's values, how it ended and, if it has none, why."""
-    try:
+    """One resample's values, how it ended and, if it lacks some, why."""
+
+    def in_order() -> np.ndarray:
         found, own = under(weights)
-    except Exception as error:  # it ran on the whole data, so the fault is the resample's
-        status = Status.SEPARATED if isinstance(error, SeparationError) else Status.NOT_FINITE
-        return np.nan, status, repr(error)
-    if not own.equals(names):
+        if own.equals(names):
+            return found
         # A lost level may have been the reference, which changes what the others mean.
         if len(own) != len(names) or not names.isin(own).all():
-            return np.nan, Status.RANK_DEFICIENT, "other names than those of the estimate"
-        found = found[own.get_indexer(names)]
-    if np.any(np.isnan(found) & ~np.isnan(whole)):
-        return found, Status.NOT_FINITE, "NaN"
-    return found, Status.CONVERGED, None
+            raise _OtherNamesError("other names than those of the estimate")
+        return found[own.get_indexer(names)]
+
+    status, cause = Status.CONVERGED, "NaN"
+    try:
+        try:
+            found = in_order()
+        except SeparationError as error:
+            status, cause = Status.SEPARATED, repr(error)
+            found = separated.limit_of(in_order)
+    except _OtherNamesError as error:
+        return np.nan, status or Status.RANK_DEFICIENT, str(error)
+    except Exception as error:  # it ran on the whole data, so the fault is the resample's
+        return np.nan, status or Status.NOT_FINITE, repr(error)
+    if _is_lost(found, whole):
+        return found, status or Status.NOT_FINITE, cause
+    return found, status, None
+
+
+class _OtherNamesError(Exception):
+    """A resample's values are not those of the estimate."""
+
+
+def _is_lost(values: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.asarray(np.any(np.isnan(values) & ~np.isnan(whole), axis=-1))
 
 
 def plan_of_rows(
