@@ -14,6 +14,7 @@ from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.covariance.kinds import covariance_kind
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.resamples.separated import stand_in
 from jaxlogit.runtime.precision import in_float64
 
 
@@ -109,4 +110,4 @@ def fit(
         options.check_devices(devices, specified, dataset)
     start = options.initial_coef(init, specified)
     solved = solve_model(specified, single_trials(dataset.blocks), method, start, devices)
-    return Fit(Fitted.checked(solved, dataset, kind))
+    return Fit(stand_in(solved, dataset) or Fitted.checked(solved, dataset, kind))
