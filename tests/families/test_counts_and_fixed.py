@@ -159,7 +159,7 @@ def test_paths_and_many_fits(outcome, loss):
     path = jl.fit_path(formula, DATA, alphas=5, cv=3, **options)
     assert np.count_nonzero(path.coef.iloc[0]) == 2 and (path.coef["age"] == 0.03).all()
     for alpha in path.alphas[1::3]:
-        expected = jl.fit(formula, DATA, penalty=jl.L1(alpha), **options)
+        expected = jl.fit(formula, DATA, penalty=jl.L1(alpha, standardize=True), **options)
         assert_allclose(path.coef.loc[alpha], expected.coef, 1e-5, 1e-7)
     many = jl.fit_many(formula, DATA, by=DATA.site % 2, **options)
     expected = jl.fit(formula, DATA[DATA.site % 2 == 1], **options)
@@ -170,7 +170,8 @@ def test_paths_and_many_fits(outcome, loss):
 def test_a_poisson_path_is_scored_by_its_likelihood(outcome):
     y, folds = DATA[outcome], DATA.site % 2
     path = jl.fit_path(f"{outcome} ~ x", DATA, loss="poisson", alphas=[0.05], cv=folds)
-    train = jl.fit(f"{outcome} ~ x", DATA[folds == 1], loss="poisson", penalty=jl.L1(0.05))
+    lasso = jl.L1(0.05, standardize=True)
+    train = jl.fit(f"{outcome} ~ x", DATA[folds == 1], loss="poisson", penalty=lasso)
     mean, held_out = train.predict_proba(DATA[folds == 0]), y[folds == 0]
     expected = np.mean(mean - held_out * np.log(mean) + gammaln(held_out + 1))
     assert path.fold_scores.iloc[0, 0] == pytest.approx(expected)

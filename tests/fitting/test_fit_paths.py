@@ -62,6 +62,18 @@ def test_each_fold_is_standardised_and_scored_on_its_own(score, reference):
     assert path.alpha == path.alphas[cost <= cost.min() + se[cost.argmin()]].max()
 
 
+@pytest.mark.parametrize("l1_ratio", [1, 0])
+def test_the_default_path_does_not_depend_on_units(l1_ratio):
+    # The last two columns are constant: in one fold's training rows, and in all the rows.
+    columns = np.c_[X, np.arange(150) == 0, np.full(150, 3.0)]
+    units = np.array([1e4, 0.01, 100, 1e-3, 7])
+    plain, scaled = (
+        jl.fit_path(columns * unit, Y, l1_ratio=l1_ratio, alphas=4, cv=FOLD) for unit in (1, units)
+    )
+    np.testing.assert_allclose(scaled.fold_scores, plain.fold_scores, rtol=1e-6)
+    np.testing.assert_allclose(scaled.coef.iloc[:, 1:] * units, plain.coef.iloc[:, 1:], 1e-5, 1e-9)
+
+
 def test_a_free_term_stays_in_from_the_start():
     path = jl.fit_path(X, Y, factors=[0, 1, 1], alphas=3, cv=3)
     np.testing.assert_allclose(path.coef.iloc[0], [*jl.fit(X[:, :1], Y).coef, 0, 0], rtol=1e-7)
@@ -83,7 +95,7 @@ def test_softmax_path():
 
 def test_more_columns_than_rows():
     X, y = simulate(30, 80, strength=3)
-    path = jl.fit_path(X, y, alphas=8, cv=None)
+    path = jl.fit_path(X, y, standardize=False, alphas=8, cv=None)
     assert path.alphas[-1] == pytest.approx(path.alphas[0] / 100)
     for alpha, coef in zip(path.alphas, path.coef.to_numpy(), strict=True):
         pull, active = (y - expit(coef[0] + X @ coef[1:])) @ X / 30, coef[1:] != 0

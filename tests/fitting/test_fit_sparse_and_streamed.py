@@ -126,7 +126,7 @@ def test_wide_fit_beside_a_timestamp():
 
 def test_wide_path_is_optimal_throughout():
     X, y = wide_problem()
-    path = jl.fit_path(X, y, alphas=3, min_ratio=0.2, cv=2)
+    path = jl.fit_path(X, y, standardize=False, alphas=3, min_ratio=0.2, cv=2)
     assert path.scores["n_nonzero"].iloc[0] == 0 < path.scores["n_nonzero"].iloc[1]
     for alpha, coef in path.coef.iterrows():
         assert_optimal(X, y, coef.to_numpy(), alpha, 0)
@@ -137,7 +137,7 @@ def test_path_is_optimal_before_and_after_it_outgrows_the_working_set(n_columns)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, n_columns))
     y = (rng.random(150) < expit(X[:, :5].sum(axis=1))) * 1.0
-    path = jl.fit_path(X, y, l1_ratio=0.05, alphas=5, min_ratio=0.01, cv=2)
+    path = jl.fit_path(X, y, l1_ratio=0.05, standardize=False, alphas=5, min_ratio=0.01, cv=2)
     sizes = path.scores["n_nonzero"]
     assert 0 < sizes.iloc[1] < 200 and sizes.iloc[-1] > 256
     for alpha, coef in path.coef.iterrows():
@@ -277,7 +277,7 @@ def test_the_folds_of_a_large_path_score_as_fits_of_their_own(n, p):
     rng = np.random.default_rng(1)
     X, folds = rng.normal(size=(n, p)), np.arange(n) % 3
     y = (rng.logistic(size=n) < X[:, :3].sum(axis=1)).astype(float)
-    path = jl.fit_path(X, y, alphas=20, cv=folds)
+    path = jl.fit_path(X, y, standardize=False, alphas=20, cv=folds)
     for alpha in path.alphas[[5, 13, 18]]:
         assert_optimal(X, y, path.coef.loc[alpha].to_numpy(), alpha, 0)
         fit = jl.fit(X[folds != 1], y[folds != 1], penalty=jl.L1(alpha))

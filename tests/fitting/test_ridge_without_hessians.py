@@ -42,7 +42,7 @@ def test_the_fit_its_resamples_and_its_path(shape):
     for each in (fit, pickle.loads(pickle.dumps(fit))):
         np.testing.assert_allclose(each.bootstrap(indices=indices).coef, expected, 0, 1e-5)
 
-    path = jl.fit_path(X, y, l1_ratio=0, alphas=[1, 0.3, 0.05], cv=3)
+    path = jl.fit_path(X, y, l1_ratio=0, standardize=False, alphas=[1, 0.3, 0.05], cv=3)
     np.testing.assert_allclose(path.coef.loc[0.3], exact(X, y, 0.3), rtol=0, atol=1e-7)
     np.testing.assert_allclose(path.fit.coef, exact(X, y, path.alpha), rtol=0, atol=1e-7)
 
