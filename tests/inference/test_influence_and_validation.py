@@ -76,18 +76,41 @@ def test_validation_of_birthwt_is_near_that_of_rms(birth_fit):
     table = birth_fit.validate()
     assert table.loc["auc", "apparent"] == pytest.approx(0.746, abs=5e-4)
     assert table.loc["auc", "corrected"] == pytest.approx(0.70, abs=0.01)
-    assert table.loc["calibration_slope", "corrected"] == pytest.approx(0.76, abs=0.04)
+    # rms scores rows that each refit has seen, and its slope is the kinder for it.
+    assert 0.76 - 0.1 < table.loc["calibration_slope", "corrected"] < 0.76
     assert table["n_resamples"]["calibration_slope"] < table["n_resamples"]["auc"] == 500
 
 
-def test_optimism_is_harrells(float64):
+def test_validation_is_the_632_plus_rule_on_unseen_rows(float64):
     X, y = simulate(189, 3)
-    fit, gaps = jl.fit(X, y), []
+    fit, unseen = jl.fit(X, y), []
     counts = np.asarray(plans.drawn(fit._fitted, 130, 0).weighting(range(130)), float)
     for w in counts[:, :189]:
         coef, _ = textbook_newton(X, y, w)
-        z = coef[0] + X @ coef[1:]
-        auc = roc_auc_score(y, z, sample_weight=w) - roc_auc_score(y, z)
-        brier = np.mean((w - 1) * (expit(z) - y) ** 2)
-        gaps.append([auc, brier, 1 - textbook_newton(z[:, None], y)[0][1]])
-    np.testing.assert_allclose(fit.validate(130)["optimism"], np.mean(gaps, axis=0), atol=1e-6)
+        z, left = coef[0] + X[w == 0] @ coef[1:], y[w == 0]
+        slope = textbook_newton(z[:, None], left)[0][1]
+        unseen.append([roc_auc_score(left, z), np.mean((expit(z) - left) ** 2), slope])
+    p, out = fit.predict_proba(), np.mean(unseen, axis=0)[:2]
+    apparent = np.array([roc_auc_score(y, p), np.mean((p - y) ** 2)])
+    overfitting = (out - apparent) / ([0.5, np.mean((p[:, None] - y) ** 2)] - apparent)
+    share = (1 - 1 / np.e) / (1 - overfitting / np.e)
+    slope = np.median(unseen, axis=0)[2]
+    expected = [*(share * out + (1 - share) * apparent), 2 * slope / (1 + slope)]
+    np.testing.assert_allclose(fit.validate(130)["corrected"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("weights", [None, "freq_weights", "sampling_weights"])
+def test_validation_finds_no_skill_in_noise(weights):
+    rng = np.random.default_rng(1)
+    options = {weights: np.ones(80)} if weights else {}
+    fit = jl.fit(rng.normal(size=(80, 100)), np.arange(80) % 2, penalty=jl.L2(0.1), **options)
+    apparent, corrected = fit.validate(20).loc["auc", ["apparent", "corrected"]]
+    assert apparent > 0.99 and corrected == pytest.approx(0.5, abs=0.13)  # two errors of an AUC
+
+
+def test_counts_are_validated_as_their_repeated_rows():
+    X, y = simulate(60, 4)
+    counts = 1 + np.arange(60) % 3
+    weighted = jl.fit(X, y, freq_weights=counts).validate(300)
+    repeated = jl.fit(X.repeat(counts, axis=0), y.repeat(counts)).validate(300)
+    np.testing.assert_allclose(weighted["corrected"][:2], repeated["corrected"][:2], atol=0.005)
