@@ -13,6 +13,7 @@ from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.recalibration import recalibrate, total_information
 from jaxlogit.evaluation.tally import Tally
+from jaxlogit.inference.wald import critical_value
 
 MAX_BINS = 1_000_000
 _BINS = 4000
@@ -30,8 +31,8 @@ class Measure(NamedTuple):
     reason: str | None = None  # why the value is not finite
     se: float = np.nan
 
-    def interval(self, level: float) -> tuple[float, float]:
-        margin = float(self.se * ndtri((1 + level) / 2))
+    def interval(self, level: float, df: float) -> tuple[float, float]:
+        margin = float(self.se * critical_value(np.array(df), level))
         return self.value - margin, self.value + margin
 
 
@@ -74,9 +75,8 @@ def in_the_large(tally: Tally) -> Measure:
     # them. Moving them to the highest predictions keeps confident mistakes, with residuals near
     # ±1, from cancelling in the gradient; and the boundary is then a start with curvature.
     events = np.clip(np.cumsum(tally.cases) - tally.non_events.sum(), 0, tally.cases)
-    ranked = Tally(tally.probability, events, tally.cases - events)
-    shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax(ranked.non_events[::-1] > 0)]) / 2
-    (value,), (se,) = _fitted(np.ones((1, len(z))), z + shift, ranked, np.ones((1, 1)))
+    shift = -(z[np.argmax(events > 0)] + z[::-1][np.argmax((tally.cases > events)[::-1])]) / 2
+    (value,), (se,) = _fitted(np.ones((1, len(z))), z + shift, tally, np.ones((1, 1)), events)
     return _measure("in the large", value + shift, se)
 
 
@@ -84,8 +84,7 @@ def log_observed_over_expected(tally: Tally) -> Measure:
     """With the error of a ratio of two means, which holds however wrong the predictions are."""
     observed, expected = tally.events.sum(), tally.cases @ tally.probability
     with np.errstate(divide="ignore", invalid="ignore"):
-        scaled = tally.probability * observed / expected
-        squares = tally.events @ (1 - scaled) ** 2 + tally.non_events @ scaled**2
+        squares = tally.squared_residuals(tally.probability * observed / expected).sum()
         return Measure(float(np.log(observed / expected)), se=np.sqrt(squares) / observed)
 
 
@@ -93,20 +92,23 @@ def curve(tally: Tally, knots: int | None, level: float) -> pd.DataFrame:
     """The outcome's logistic fit to a natural spline in logit(p), with Wald's band."""
     if knots is not None and knots not in tuple(_KNOTS):
         raise DataError(f"knots must be 2, 3, 4 or 5, not {knots!r}.")
-    p, rarer = tally.probability, min(tally.events.sum(), tally.non_events.sum())
+    p, rarer = tally.probability, min(tally.sizes)
     grid = np.linspace(p[0], p[-1], 200)
     # A tree's probabilities of 0 and 1 have no logit.
     x, at = (logit(p), logit(grid)) if p[0] > 0 and p[-1] < 1 else (p, grid)
     most = 2 + int(np.searchsorted(_CASES_FOR_MORE_KNOTS, rarer, "right"))
+    counts = tally.cases * (sum(tally.sizes) / tally.cases.sum())  # in any unit of weight
     for count in [knots] if knots else range(most, 1, -1):
-        places = np.unique(Repeated(x, tally.cases).quantile(_KNOTS[count]))
+        places = np.unique(Repeated(x, counts).quantile(_KNOTS[count]))
         if not count == len(places) <= len(p):
             continue
         spline = ns(np.r_[x, at], intercept=True, _state={"knots": places})
         X, wanted = np.hsplit(np.array(list(spline.values())), [len(x)])
         z, se = _fitted(X, None, tally, wanted.T)
         if np.isfinite(se).all():
-            lower, upper = expit(z + np.outer([-1, 1], se) * ndtri((1 + level) / 2))
+            lower, upper = expit(
+                z + np.outer([-1, 1], se) * critical_value(np.array(tally.df), level)
+            )
             columns = {"predicted": grid, "observed": expit(z), "lower": lower, "upper": upper}
             return pd.DataFrame(columns)
     raise DataError(
@@ -116,10 +118,18 @@ def curve(tally: Tally, knots: int | None, level: float) -> pd.DataFrame:
 
 
 def _fitted(
-    X: np.ndarray, offset: np.ndarray | None, tally: Tally, wanted: np.ndarray
+    X: np.ndarray,
+    offset: np.ndarray | None,
+    tally: Tally,
+    wanted: np.ndarray,
+    events: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `wanted` combinations (rows) of the coefficients, and their errors. NaN on failure."""
+    """The `wanted` combinations (rows) of the coefficients, and their errors. NaN on failure.
+
+    `events` may stand in for the tally's own, if they have the same estimate.
+    """
     cases, start, tolerance = tally.cases, None, None
+    observed = (tally.events if events is None else events) / cases
     if len(cases) > 10 * _BINS:  # neighbours are so alike that their means leave a step or two
         edges = np.arange(0, len(cases), len(cases) // _BINS)
         totals = np.add.reduceat(cases, edges)
@@ -127,14 +137,18 @@ def _fitted(
         def mean(values: Any) -> Any:
             return None if values is None else np.add.reduceat(values * cases, edges, -1) / totals
 
-        rough = recalibrate(mean(X), mean(tally.events / cases), totals, mean(offset))
+        rough = recalibrate(mean(X), mean(observed), totals, mean(offset))
         start, tolerance = (None, None) if rough.status else (rough.coef, 1e-5)
-    end = recalibrate(X, tally.events / cases, cases, offset, start, tolerance=tolerance)
+    end = recalibrate(X, observed, cases, offset, start, tolerance=tolerance)
     if end.status != Status.CONVERGED:
         return np.full(len(wanted), np.nan), np.full(len(wanted), np.nan)
     information = total_information(X, end.coef, cases, offset)
-    variances = np.vecdot(wanted, np.linalg.solve(information, wanted.T).T)
-    return wanted @ end.coef, np.sqrt(variances)
+    responses = np.linalg.solve(information, wanted.T).T
+    if not tally.is_sampled:
+        return wanted @ end.coef, np.sqrt(np.vecdot(wanted, responses))
+    expected = expit(end.coef @ X + (0 if offset is None else offset))
+    meat = (X * tally.squared_residuals(expected)) @ X.T
+    return wanted @ end.coef, np.sqrt(np.vecdot(responses @ meat, responses))
 
 
 def _measure(name: str, value: float, se: float) -> Measure:
@@ -152,7 +166,7 @@ def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
     filled, group = np.unique(np.searchsorted(edges[1:-1], tally.probability), return_inverse=True)
     n = np.bincount(group, tally.cases)
     observed = np.bincount(group, tally.events) / n
-    lower, upper = _wilson(observed, n, level)
+    lower, upper = _wilson(observed, _effective_sizes(tally, group, observed), level)
     return pd.DataFrame(
         {
             "bin_start": edges[filled],
@@ -164,6 +178,15 @@ def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
             "upper": upper,
         }
     )
+
+
+def _effective_sizes(tally: Tally, group: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """How many plain rows would give each bin's share its variance: for counts, their sum."""
+    n, binomial = np.bincount(group, tally.cases), observed * (1 - observed)
+    # A bin with one outcome shows no variance, and takes Kish's size.
+    squares = np.bincount(group, np.add(*tally.squares))
+    residuals = np.bincount(group, tally.squared_residuals(observed[group]))
+    return n**2 / np.divide(residuals, binomial, out=squares, where=binomial > 0)
 
 
 def _quantiles(tally: Tally, bins: int) -> np.ndarray:

@@ -25,14 +25,14 @@ def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[flo
     means add.
     """
     events, non_events = tally.events, tally.non_events
-    if min(events.sum(), non_events.sum()) <= 1:
+    (m, n), squares = tally.sizes, tally.squares
+    if min(m, n) <= 1 + 1e-9:
         return np.nan, np.nan
-    auc, event_variance = _mean_and_its_variance(_share_below(non_events), events)
-    _, non_event_variance = _mean_and_its_variance(1 - _share_below(events), non_events)
+    auc, event_variance = _mean_and_its_variance(_share_below(non_events), events, squares[0])
+    _, non_event_variance = _mean_and_its_variance(1 - _share_below(events), non_events, squares[1])
     se, z = np.sqrt(event_variance + non_event_variance), ndtri((1 + level) / 2)
     if method == "delong":
         return float(max(auc - z * se, 0)), float(min(auc + z * se, 1))
-    m, n = events.sum(), non_events.sum()
     if se < 1e-12:
         return _score_limit(auc, m, n, z), 1 - _score_limit(1 - auc, m, n, z)
     margin = stdtrit(min(m, n) - 1, (1 + level) / 2) * se / (auc * (1 - auc))
@@ -59,7 +59,10 @@ def _share_below(weights: np.ndarray) -> np.ndarray:
     return (np.cumsum(weights) - weights / 2) / weights.sum()
 
 
-def _mean_and_its_variance(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    count = weights.sum()
-    mean = weights @ values / count
-    return mean, weights @ (values - mean) ** 2 / (count - 1) / count
+def _mean_and_its_variance(
+    values: np.ndarray, weights: np.ndarray, squares: np.ndarray
+) -> tuple[float, float]:
+    """For counts, whose `squares` are the weights themselves, it is the usual s²/n."""
+    total = weights.sum()
+    mean = weights @ values / total
+    return mean, squares @ (values - mean) ** 2 / (total**2 - squares.sum())

@@ -9,8 +9,10 @@ from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation import calibration, scores
 from jaxlogit.evaluation.delong import METHODS, area, auc_interval
 from jaxlogit.evaluation.evaluation import Evaluation
-from jaxlogit.evaluation.scored_rows import read_predictions
+from jaxlogit.evaluation.scored_rows import Predictions, read_predictions
 from jaxlogit.evaluation.tally import Tally, tally
+
+LARGEST_MEAN_COUNT = 20  # rows seldom repeat more often, unless they are the cells of a table
 
 
 def evaluate(
@@ -18,17 +20,23 @@ def evaluate(
     probability: Any,
     *,
     event: Any = None,
+    freq_weights: Any = None,
+    sampling_weights: Any = None,
     weights: Any = None,
     level: float = 0.95,
     auc_method: str = "logit",
 ) -> Evaluation:
     """Evaluate predicted probabilities of the event against the outcomes y.
 
-    The event is 1, true or yes, unless `event` names it. `weights` count repeated rows. `level`
-    applies to every interval. Rows whose probability is missing are counted and dropped.
+    The event is 1, true or yes, unless `event` names it. `level` applies to every interval.
+    Rows whose probability is missing are counted and dropped.
     Probabilities are never clipped: a figure that does not exist is NaN or infinite, and `notes`
     gives the reason. `auc_method="delong"` gives the symmetric interval of R's pROC, which is too
     narrow with few events.
+
+    freq_weights: counts of repeated rows.
+    sampling_weights: survey or inverse-probability weights, whose unit changes no interval.
+    weights: counts if they look like counts, and else sampling weights. The summary says which.
 
     >>> import jaxlogit as jl
     >>> result = jl.evaluate(["no", "no", "yes", "yes"], [0.1, 0.4, 0.35, 0.8])
@@ -41,10 +49,16 @@ def evaluate(
         raise DataError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
     if auc_method not in tuple(METHODS):
         raise DataError(f"auc_method must be 'logit' or 'delong', not {auc_method!r}.")
-    y, probability, weights, labels, n_dropped = read_predictions(y, probability, event, weights)
+    kinds = {"freq_weights": freq_weights, "sampling_weights": sampling_weights, "weights": weights}
+    role, *others = [name for name in kinds if kinds[name] is not None] or ["freq_weights"]
+    if others:
+        raise DataError(f"Give {role} or {others[0]}, but not both.")
+    rows = read_predictions(y, probability, event, kinds[role], role)
+    y, probability, weights, labels, n_dropped = rows
     if n_dropped:
         warn(f"Dropped {n_dropped:,} of {n_dropped + len(y):,} rows, which have no prediction.")
-    counts = tally(y, probability, weights)
+    is_sampled = _look_sampled(rows) if role == "weights" else role == "sampling_weights"
+    counts = tally(y, probability, weights, is_sampled)
     interval = auc_interval(counts, level, auc_method)
     _, slope = calibration.line(counts)
     in_the_large = calibration.in_the_large(counts)
@@ -65,6 +79,24 @@ def evaluate(
         auc_method=auc_method,
         n_dropped=n_dropped,
     )
+
+
+def _look_sampled(rows: Predictions) -> bool:
+    """Taken for counts, survey weights would give the intervals of a census."""
+    used = rows.weights[rows.weights > 0]
+    if np.any(used % 1):
+        return True
+    if used.mean() <= LARGEST_MEAN_COUNT:
+        return False
+    # A table has one row for each outcome at a prediction, and most predictions have both.
+    cells = tally(rows.y, rows.probability, 1.0 * (rows.weights > 0), is_sampled=False)
+    if max(cells.events.max(), cells.non_events.max()) == 1 and cells.cases.mean() > 1.5:
+        return False
+    warn(
+        f"These weights average {used.mean():,.0f}, so they are taken for sampling weights. Say "
+        "which they are: sampling_weights= for a survey, or freq_weights= for repeated rows."
+    )
+    return True
 
 
 def _impossible(counts: Tally) -> str | None:

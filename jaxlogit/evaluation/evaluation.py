@@ -147,16 +147,21 @@ class Evaluation:
         fitted = {"slope": slope, "intercept": intercept}
         fitted["in_the_large"] = calibration.in_the_large(self._tally)
         ratio = calibration.log_observed_over_expected(self._tally)
+        level, df = self.level, self._tally.df
         return {
             **{k: (getattr(self, k), np.nan, np.nan) for k in ("log_loss", "brier", "accuracy")},
             "auc": (self.auc, *self.auc_interval),
-            **{f"calibration_{k}": (f.value, *f.interval(self.level)) for k, f in fitted.items()},
-            "observed_over_expected": tuple(np.exp([ratio.value, *ratio.interval(self.level)])),
+            **{f"calibration_{k}": (f.value, *f.interval(level, df)) for k, f in fitted.items()},
+            "observed_over_expected": tuple(np.exp([ratio.value, *ratio.interval(level, df)])),
         }
 
     def _heading(self) -> str:
         cases, events = self._tally.cases.sum(), self._tally.events.sum()
         weighted = "" if cases == self.n_rows else f" (total weight {cases:,.10g})"
+        if self._tally.is_sampled:
+            weighted = f", with sampling weights{weighted}"
+        elif weighted:
+            weighted += ", as counts of repeated rows"
         dropped = f", without {self.n_dropped:,} that have no prediction" * bool(self.n_dropped)
         return (
             f"Evaluation of {self.n_rows:,} rows{weighted}{dropped}. "

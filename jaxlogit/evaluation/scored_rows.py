@@ -22,7 +22,8 @@ class Predictions(NamedTuple):
     n_dropped: int  # for want of a prediction
 
 
-def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Predictions:
+def read_predictions(y: Any, probability: Any, event: Any, weights: Any, role: str) -> Predictions:
+    """`role` is the keyword that gave the weights."""
     n_rows = _length(y, "y")
     if n_rows == 0:
         raise DataError("y has no rows, so there is nothing to evaluate.")
@@ -52,9 +53,9 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any) -> Pred
     chosen = values[_event_column(list(columns), levels)]
 
     weights = np.ones(n_rows) if weights is None else weights
-    weights = numbers(as_series(weights, None, n_rows, "weights", index), "weights")
+    weights = numbers(as_series(weights, None, n_rows, role, index), role)
     if (weights < 0).any():
-        raise DataError(f"weights cannot be negative, but the least is {weights.min():g}.")
+        raise DataError(f"{role} cannot be negative, but the least is {weights.min():g}.")
     for code, label in enumerate(levels.labels):
         if not weights[y == code].any():
             raise DataError(f"y has one class only: every row with {label!r} has zero weight.")
