@@ -109,6 +109,9 @@ def test_a_saved_model_is_evaluated(run):
         assert found[name]["estimate"] == pytest.approx(R["pima"]["on_pima_test"][name])
     assert status == 0 and len(found["calibration_curve"]) == 200 and Path("curves.svg").exists()
     assert "Observed over expected" in run("", "model.json", test, "evaluate")[1]
+    assert (
+        "with sampling weights" in run("--sampling-weights age", "model.json", test, "evaluate")[1]
+    )
 
 
 def test_options_reach_the_model(result):

@@ -125,7 +125,10 @@ def run_evaluate(asked: Invocation) -> None:
         file = asked.source.file
         raise DataError(f"{file} has no column {name!r}. Name the outcome with --outcome.")
     y = column_of(new, name)
-    weights = inputs.column(asked.sampling.freq_weights, "freq_weights", new)
+    weights = {
+        role: inputs.column(getattr(asked.sampling, role), role, new)
+        for role in ("freq_weights", "sampling_weights")
+    }
     if not (known := y.notna().to_numpy()).all():
         warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
     new, y = new.loc[known], y.loc[known]
@@ -133,8 +136,8 @@ def run_evaluate(asked: Invocation) -> None:
         y,
         fit.predict_proba(new),
         event=fit.classes[1],
-        weights=None if weights is None else column_of(new, weights),
         level=asked.intervals.level,
+        **{role: column_of(new, name) for role, name in weights.items() if name is not None},
     )
     if asked.output.format == "json":
         text = output.as_json(output.evaluation_document(result))
