@@ -76,8 +76,9 @@ class Bootstrap(Effects, Generic[F], tag="bootstrap"):
     ) -> pd.DataFrame:
         """Intervals for the coefficients: "bca" (the default), "percentile" or "basic".
 
-        The default for a penalised fit is "debiased". A Firth fit has none: use its own profile.
-        A parameter that was estimated on its bound gets the fit's own interval by default.
+        The default for a penalised fit is "debiased", as it is where many terms bias the resamples
+        too much for BCa. A Firth fit has none: use its own profile. A parameter that was estimated
+        on its bound gets the fit's own interval by default. `columns.name` names the method.
         """
         return self._limits(method, level, terms)
 
@@ -87,7 +88,8 @@ class Bootstrap(Effects, Generic[F], tag="bootstrap"):
 
         Four times the resamples halve it.
         """
-        errors = self._source.coefficient_interval(method, level).errors
+        everything = np.ones(len(self._fitted.coef), bool)
+        errors = self._source.coefficient_interval(method, level, everything).errors
         return limits_table(errors, self._fitted.model.index)
 
     @in_float64

@@ -53,7 +53,8 @@ class Effects(Stored, abc.ABC):
         model = self._fitted.model
         chosen = chosen_coefficients(model, terms)
         index = model.index if terms is None else model.index[chosen]
-        return limits_table(self._source.limits(method, level, chosen), index)
+        table = limits_table(self._source.limits(method, level, chosen), index)
+        return self._source.named(table, method)
 
     def odds_ratios(
         self,
@@ -93,14 +94,14 @@ class Effects(Stored, abc.ABC):
             if terms is not None:
                 raise DataError("of= chooses the column already, so leave out terms=.")
             found = comparisons(FittedRows(source.with_rows, "odds_ratios(of=)"), of, per, *values)
-            return tables.ratios_by_value(source, found, method, level)
+            return source.named(tables.ratios_by_value(source, found, method, level), method)
         if any(option is not None for option in values):
             raise DataError("by, at and reference need the column to compare, as in of='age'.")
         chosen = chosen_coefficients(model, terms)
         if terms is not None and not (chosen & model.is_effect).any():
             raise DataError("Only the formula's slopes have ratios. Use conf_int() for the others.")
         ratios = tables.coefficient_ratios(source, method, level, per, chosen)
-        return with_bases_joined(self._fitted, ratios)
+        return source.named(with_bases_joined(self._fitted, ratios), method)
 
     def risk_ratios(
         self,
@@ -137,7 +138,8 @@ class Effects(Stored, abc.ABC):
             scales.require_odds(self._fitted)
         estimand, index = as_estimand(self._fitted, what)
         table = self._source.infer(estimand, method, level).set_axis(index)
-        return scales.from_log_scale(table, "odds_ratio") if odds_ratio else table
+        table = scales.from_log_scale(table, "odds_ratio") if odds_ratio else table
+        return self._source.named(table, method)
 
     @in_float64
     def risks(
@@ -159,7 +161,8 @@ class Effects(Stored, abc.ABC):
         by: one or several columns, or an array, whose subgroups are each averaged apart.
         """
         rows_vary = not fixed_covariates
-        return Risks(*tables.risks(self._source, exposure, values, by, method, level, rows_vary))
+        found = tables.risks(self._source, exposure, values, by, method, level, rows_vary)
+        return Risks(*(self._source.named(table, method) for table in found))
 
     @in_float64
     def marginal_effects(
@@ -176,9 +179,9 @@ class Effects(Stored, abc.ABC):
 
         `by` and `fixed_covariates` are as for `risks`.
         """
-        return tables.marginal_effects(
-            self._source, columns, by, method, level, not fixed_covariates
-        )
+        rows_vary = not fixed_covariates
+        table = tables.marginal_effects(self._source, columns, by, method, level, rows_vary)
+        return self._source.named(table, method)
 
     @in_float64
     def predict_interval(
@@ -199,4 +202,5 @@ class Effects(Stored, abc.ABC):
                 "These rows are in fitted groups, whose predictions have no interval. Pass "
                 "population=True for population-averaged risks, or see .random_effects."
             )
-        return tables.predictions(self._source, new, offset, method, level)
+        table = tables.predictions(self._source, new, offset, method, level)
+        return self._source.named(table, method)

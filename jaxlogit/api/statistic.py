@@ -43,20 +43,23 @@ class Resampled(Stored, tag="resampled"):
 
     def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """By "bca" (the default), "percentile" or "basic"."""
-        return limits_table(self._interval(method, level).limits, self.estimate.index)
+        table = limits_table(self._interval(method, level).limits, self.estimate.index)
+        return intervals.named(table, method or "bca")
 
     def monte_carlo_error(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """How much each limit of `conf_int` would vary between seeds, as a standard error."""
         return limits_table(self._interval(method, level).errors, self.estimate.index)
 
     def summary(self, method: str | None = None, level: float = 0.95) -> Report:
-        table = self.conf_int(method, level)
+        found = self._interval(method, level)
+        table = limits_table(found.limits, self.estimate.index)
         table.insert(0, "estimate", self.estimate)
-        cells = [("", "estimate", f"{100 * level:g}% {(method or 'bca').replace('bca', 'BCa')}")]
+        cells = [("", "estimate", f"{100 * level:g}% {intervals.NAMES[method or 'bca']}")]
         cells += [(str(k), number(v, 4), interval(a, b, 4)) for k, v, a, b in table.itertuples()]
         endings = (f", {n:,} {k.replace('_', '-')}" for k, n in self.counts.items() if n)
         heading = f"Bootstrap: {self.n_resamples:,} resamples ({self.scheme}){''.join(endings)}"
-        return Report(table, (heading,), tuple(cells))
+        notes = intervals.notes(found, list(map(str, table.index)))
+        return Report(table, (heading,), tuple(cells), tuple(notes))
 
     def __repr__(self) -> str:
         return str(self.summary())

@@ -1,12 +1,15 @@
 """jl.bootstrap, for any function of a table."""
 
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
 from scipy import stats
+from scipy.special import logit
 from support import simulate
 
 import jaxlogit as jl
@@ -60,6 +63,48 @@ def test_failures_are_counted_and_a_fault_on_the_whole_data_is_raised():
     assert found.counts == {"converged": 1, "separated": 1, "rank_deficient": 1, "failed": 1}
     with pytest.raises(KeyError):
         jl.bootstrap(lambda rows: rows["z"].mean(), data)
+
+
+def test_separated_resamples_take_their_limits():
+    data = pd.DataFrame({"t": [1] * 8 + [0] * 24, "y": [1] * 7 + [0] + [1, 0] * 12})
+
+    def several(rows):
+        fit = jl.fit("y ~ t", rows)
+        return {
+            **fit.coef,
+            "ratio": fit.odds_ratios()["odds_ratio"]["t"],
+            "inverse": np.exp(-fit.coef["t"]),
+            "risk": fit.predict_proba(pd.DataFrame({"t": [1]}))[0],
+        }
+
+    indices = np.random.default_rng(0).integers(0, 32, (12, 32))
+    found = jl.bootstrap(several, data, indices=indices)
+    exposed, others = np.array([data.iloc[i].groupby("t").y.mean()[[1, 0]] for i in indices]).T
+    slope = logit(exposed) - logit(others)
+    expected = np.c_[logit(others), slope, np.exp(slope), np.exp(-slope), exposed]
+    assert found.counts["separated"] == np.sum(exposed == 1) > 1
+    assert found.values.to_numpy() == approx(expected, abs=1e-6)
+    assert found.conf_int().loc["t", "upper"] == np.inf
+
+    with pytest.warns(jl.DataWarning, match="undetermined.*SeparationError"):
+        errors = jl.bootstrap(lambda rows: jl.fit("y ~ t", rows).se, data, indices=indices[:6])
+    assert errors.values["t"].isna().tolist() == (exposed[:6] == 1).tolist()
+    with pytest.raises(jl.SeparationError):
+        jl.fit("y ~ t", data.drop(7))
+
+
+def test_only_the_resamples_own_warnings_are_silenced():
+    def statistic(values):
+        jl.evaluate([0, 1, 1], [0.2, 0.7, np.nan])
+        pool.submit(jl.evaluate, [0, 1, 1, 1], [0.2, 0.7, 0.5, np.nan]).result()
+        return values.mean()
+
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        jl.bootstrap(statistic, np.arange(3.0), 2)
+    texts = [str(each.message)[:14] for each in seen]
+    # The estimate, two resamples and three for the jackknife.
+    assert (texts.count("Dropped 1 of 3"), texts.count("Dropped 1 of 4")) == (1, 6)
 
 
 def test_clustered_limits_are_values_that_the_statistic_can_take():

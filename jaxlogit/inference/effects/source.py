@@ -41,6 +41,10 @@ class Source(abc.ABC):
         """`infer`, for an estimand that is built from the fitted rows."""
         return self.infer(build(self.fitted), method, level, rows_vary)
 
+    def named(self, table: pd.DataFrame, method: str | None) -> pd.DataFrame:
+        """A finished table. A bootstrap heads its columns with the method that made its limits."""
+        return table
+
     @property
     def with_rows(self) -> Fitted:
         """A fit that has rows to build estimands from."""

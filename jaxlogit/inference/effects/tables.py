@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.chunks import as_stored, is_sparse, with_intercept
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.families.family import Family, text_index
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference import prediction
@@ -97,7 +97,7 @@ def risks(
 
     means, ratios, differences = _by_subgroup(rows, by, of_subgroup)
     return (
-        scales.to_mean(means, "risk", family),
+        _as_means(means, "risk", family),
         scales.from_log_scale(ratios, "risk_ratio"),
         differences.rename(columns={"estimate": "risk_difference"}),
     )
@@ -147,7 +147,26 @@ def predictions(
     places = np.repeat(is_known, n_events)
     table = pd.concat(tables).set_axis(np.flatnonzero(places)).reindex(range(len(places)))
     table = table.set_axis(model.family.by_event(index, first=False))
-    return scales.to_mean(table, "probability", family)
+    return _as_means(table, "probability", family)
+
+
+def _as_means(table: pd.DataFrame, name: str, family: Family) -> pd.DataFrame:
+    table = scales.to_mean(table, name, family)
+    warn_of_impossible_risks(table.iloc[:, 0].to_numpy(), family)
+    return table
+
+
+def warn_of_impossible_risks(means: np.ndarray, family: Family) -> None:
+    """A log or identity link does not keep the mean of a binary outcome between 0 and 1."""
+    if family.scale == "odds" or family.outcome.is_number:
+        return
+    if len(outside := means[np.abs(means - 0.5) > 0.5 + 1e-6]):
+        worst = outside[np.abs(outside - 0.5).argmax()]
+        warn(
+            f"{len(outside):,} of these {means.size:,} risks are outside 0 to 1, as far as "
+            f"{worst:.3g}: the {family.name} model does not hold there, nor do comparisons with "
+            "them. Fit the logistic model, whose risks() gives risk ratios too."
+        )
 
 
 def _require_positive_mean(family: Family) -> None:

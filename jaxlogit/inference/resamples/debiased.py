@@ -1,17 +1,19 @@
-"""Intervals for the true coefficients of a penalised fit.
+"""Intervals for the true values, where the estimate is too biased for its resamples to give them.
 
 Resamples of a shrunken estimate are all shrunken too, and say nothing of that bias. The usual
 debiasing takes one Newton step on the unpenalised loss, which leaves much of it if alpha is large.
 So the steps are run to the end. Where Firth's penalty applies, it removes the opposite bias that
-maximum likelihood has with many columns.
+maximum likelihood has with many columns. No resample is used.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from jaxlogit.core.penalties import Firth
 from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import is_sparse, single_trials
 from jaxlogit.errors import ConvergenceError, DataError
 from jaxlogit.families.family import Family
@@ -20,13 +22,73 @@ from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.covariance.kinds import covariance_kind
+from jaxlogit.inference.effects.estimands import Estimand, Linear, PredictedLogOdds
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.own_intervals import OwnIntervals
 
 MOST_FOR_FIRTH = 200  # coefficients: its Hessian costs their cube for each row
 EVENTS_EACH = 5  # for each coefficient, without Firth's correction
 
 
-def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
+@dataclass(frozen=True, eq=False)
+class Debiased:
+    """Limits from the fit with no shrinkage left, around the estimates of the user's own."""
+
+    own: Fitted
+    unshrunk: Fitted
+    is_separated: bool  # then the likelihood is far from quadratic, and Wald's limits mislead
+
+    @property
+    def name(self) -> str:
+        return "debiased profile" if self.is_separated else "debiased Wald"
+
+    @property
+    def note(self) -> str:
+        kind = "profile" if self.is_separated else "Wald"
+        origin = "Firth's fit" if self.unshrunk.model.is_firth else "the unpenalised fit"
+        return (
+            f"Debiased intervals are the {kind} limits of {origin}, and use no resample. They are "
+            "for the true values, so they are not centred on these estimates."
+        )
+
+    @property
+    def _method(self) -> str | None:
+        """Firth's profile costs many refits, which only separated data need."""
+        return "wald" if self.unshrunk.model.is_firth and not self.is_separated else None
+
+    def limits(self, level: float, chosen: np.ndarray) -> np.ndarray:
+        return OwnIntervals(self.unshrunk).limits(self._method, level, chosen)
+
+    def infer(self, estimand: Estimand, level: float, rows_vary: bool) -> pd.DataFrame:
+        if self.is_separated:
+            table = self._profiled(estimand, level)
+        else:
+            table = OwnIntervals(self.unshrunk).infer(estimand, self._method, level, rows_vary)
+        estimate = estimand.values(self.own.estimate.coef[None])[0]
+        return table.assign(estimate=estimate, lower_error=0.0, upper_error=0.0, n_resamples=0)
+
+    def _profiled(self, estimand: Estimand, level: float) -> pd.DataFrame:
+        model, coef = self.unshrunk.model, self.unshrunk.estimate.coef
+        is_linear = isinstance(estimand, Linear) or (
+            isinstance(estimand, PredictedLogOdds)
+            and model.family.has_odds
+            and model.family.n_predictors == 1
+        )
+        if not is_linear:
+            raise DataError(
+                "Without its penalty this fit is separated, so only coefficients, linear contrasts "
+                "and logistic predictions have confidence intervals. Use method='percentile' for "
+                "the spread of the shrunken estimate."
+            )
+        values, slopes = estimand.linearised(coef)
+        free = slopes * ~model.is_fixed
+        table = OwnIntervals(self.unshrunk).infer(Linear(free), None, level)
+        shift = values - free @ coef  # from an offset, or from fixed coefficients
+        table[["lower", "upper"]] += shift[:, None]
+        return table.assign(p=table["p"].where(np.abs(shift) < 1e-9))
+
+
+def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
     """The fit with no shrinkage left, or the reason why there is none."""
     block, family = fitted.rows("Debiasing")._replace(cluster=cluster), fitted.model.family
     n_clusters = None if cluster is None else int(cluster.max()) + 1
@@ -40,6 +102,8 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
     is_random_sample = cluster is None and data.weight_kind != "sampling" and data.strata is None
     by_firth = family.has_expected_information and is_random_sample
     by_firth = by_firth and size <= MOST_FOR_FIRTH and not is_sparse(block.X)
+    if not by_firth and not fitted.model.is_shrunk:
+        return "Firth's correction does not apply to it"
     if not by_firth and _n_events(family, outcomes) < EVENTS_EACH * size:
         return f"debiasing it needs {EVENTS_EACH} events for each of its {size:,} coefficients"
     try:
@@ -51,7 +115,16 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Fitted | str:
         return "without the penalty it has no finite estimate"
     if (solved.problem.aliased & ~fitted.estimate.aliased).any():
         return "only the penalty tells some of its columns apart"
-    return Fitted.of(solved, data, covariance_kind(None, model, data))
+    unshrunk = Fitted.of(solved, data, covariance_kind(None, model, data))
+    is_separated = by_firth and fitted.model.is_shrunk and _is_separated(data, family)
+    if is_separated and unshrunk.estimate.cov_kind != "model":  # so it has no profile
+        return "without the penalty it has no finite estimate"
+    return Debiased(fitted, unshrunk, is_separated)
+
+
+def _is_separated(data: Dataset, family: Family) -> bool:
+    problem = set_up(specify(data, family, None), single_trials(data.blocks))
+    return solve(problem).status == Status.SEPARATED
 
 
 def _n_events(family: Family, totals: np.ndarray) -> float:

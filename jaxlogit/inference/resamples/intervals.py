@@ -3,15 +3,22 @@
 See Davison and Hinkley (1997), Bootstrap Methods and their Application, chapter 5.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
+from scipy.special import bdtr, ndtr, ndtri
 
+from jaxlogit.errors import warn
 from jaxlogit.inference.wald import critical_value
+from jaxlogit.names import listing
 
 METHODS = ("percentile", "basic", "bca")
+NAMES = {"percentile": "percentile", "basic": "basic", "bca": "BCa"}
+# With a bias of this many deviations, a 95% BCa limit is about the most extreme of 2000 resamples.
+LARGEST_BIAS = 0.75
+AMPLE_TAIL = 10  # resamples beyond a percentile limit. With fewer, all limits are plainly rough
 
 
 class Interval(NamedTuple):
@@ -30,6 +37,7 @@ def interval(
     """`draws` is resamples × values. Infinite draws count in the tails, and NaN is left out."""
     limits, errors = np.full((2, len(estimates), 2), np.nan)
     tails = np.array([1 - level, 1 + level]) / 2
+    n_out_of_reach = 0
     for j, column in enumerate(np.sort(draws.T)):
         values = column[~np.isnan(column)]
         if not len(values):
@@ -42,10 +50,31 @@ def interval(
         noise = np.sqrt(variances / len(values))
         above, below = quantiles(values, shares + noise), quantiles(values, shares - noise)
         errors[j] = np.subtract(above, below, out=np.zeros(2), where=above != below) / 2
-        errors[j, np.minimum(shares, 1 - shares) * len(values) < 1] = np.inf
+        is_beyond = np.minimum(shares, 1 - shares) * len(values) < 1
+        errors[j, is_beyond] = np.inf
+        if tails[0] * len(values) >= AMPLE_TAIL:
+            # An extreme that resamples repeat is an edge, which no limit could pass.
+            is_open = np.where(shares < 0.5, values[0] < values[1], values[-2] < values[-1])
+            n_out_of_reach += np.sum(is_beyond & is_open & np.isfinite(limits[j]))
+    if n_out_of_reach:
+        warn(
+            f"{n_out_of_reach:,} of the BCa limits lie beyond every resample, and stop at the most "
+            "extreme one, so their intervals are too short. Draw more resamples or, for a fit with "
+            "many terms, use its own intervals. monte_carlo_error() is infinite for those limits."
+        )
     if method == "basic":
         return Interval(2 * estimates[:, None] - limits[:, ::-1], errors[:, ::-1])
     return Interval(limits, errors)
+
+
+def is_too_biased(draws: np.ndarray, estimates: np.ndarray) -> bool:
+    """Whether some value's resamples clearly fall too much to one side of it for BCa to correct."""
+    for column, estimate in zip(draws.T, estimates, strict=True):
+        if n := len(values := column[~np.isnan(column)]):
+            below = _share_below(values, estimate)
+            if bdtr(int(n * min(below, 1 - below)), n, ndtr(-LARGEST_BIAS)) < 1e-3:
+                return True
+    return False
 
 
 def expanded(
@@ -67,16 +96,19 @@ def quantiles(ordered: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(low) & np.isfinite(high), between, outward)
 
 
-def _bca(
-    values: np.ndarray, estimate: float, tails: np.ndarray, acceleration: float, is_bayesian: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The adjusted tail shares, and their variances for one draw."""
+def _share_below(values: np.ndarray, estimate: float) -> float:
     # With discrete data many resamples repeat the estimate, but only to the solver's accuracy.
     distances = np.abs(values - estimate)
     typical = np.median(distances[np.isfinite(distances)]) if np.isfinite(distances).any() else 0
     tied = distances <= 1e-5 * typical + 1e-12 * abs(estimate)
-    below = np.mean((values < estimate) & ~tied) + np.mean(tied) / 2
-    below = np.clip(below, 0.5 / len(values), 1 - 0.5 / len(values))
+    return float(np.mean((values < estimate) & ~tied) + np.mean(tied) / 2)
+
+
+def _bca(
+    values: np.ndarray, estimate: float, tails: np.ndarray, acceleration: float, is_bayesian: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The adjusted tail shares, and their variances for one draw."""
+    below = np.clip(_share_below(values, estimate), 0.5 / len(values), 1 - 0.5 / len(values))
     bias = ndtri(below)
     shifted = bias + ndtri(tails)
     if is_bayesian:
@@ -91,6 +123,19 @@ def _bca(
     together = np.minimum(shares, below) - shares * below
     variances = shares * (1 - shares) + gain**2 * below * (1 - below) - 2 * gain * together
     return shares, np.maximum(variances, 0)
+
+
+def notes(found: Interval, labels: Sequence[str]) -> list[str]:
+    """For a summary: the values that have a limit for which the resamples are too few."""
+    is_beyond = np.any(np.isinf(found.errors) & np.isfinite(found.limits), axis=1)
+    if not is_beyond.any():
+        return []
+    names = listing(np.array(labels)[is_beyond].tolist(), str)
+    return [f"A limit is at or beyond the most extreme resamples, so draw more: {names}"]
+
+
+def named(table: pd.DataFrame, method: str) -> pd.DataFrame:
+    return table.rename_axis(columns=f"{NAMES[method]} bootstrap")
 
 
 def limits_table(limits: np.ndarray, index: pd.Index) -> pd.DataFrame:

@@ -3,19 +3,20 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.checks import require_choice, require_level
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, without_data_warnings
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference.covariance import sandwich
 from jaxlogit.inference.effects import estimands
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.own_intervals import OwnIntervals
 from jaxlogit.inference.resamples import expansion, intervals, plans
-from jaxlogit.inference.resamples.debiased import debiased
+from jaxlogit.inference.resamples.debiased import Debiased, debiased
 from jaxlogit.inference.resamples.jackknife import weight_derivative
 from jaxlogit.inference.resamples.plans import Recipe, on_population
 from jaxlogit.inference.resamples.schemes import Population
@@ -32,9 +33,8 @@ class Refitted(Source):
 
     def limits(self, method: str | None, level: float, chosen: np.ndarray) -> np.ndarray:
         fitted, bounds = self.fitted, self.fitted.model.bounds
-        limits = np.clip(
-            self.coefficient_interval(method, level).limits, bounds[:, :1], bounds[:, 1:]
-        )
+        limits = self.coefficient_interval(method, level, chosen).limits
+        limits = np.clip(limits, bounds[:, :1], bounds[:, 1:])
         if method is None and np.any(held := fitted.is_held & chosen):
             # Resamples pile up on a bound, and say nothing of how far from it the truth may be.
             own = OwnIntervals(fitted)
@@ -54,9 +54,33 @@ class Refitted(Source):
     def numbers_for_each_value(self) -> int:
         return 3 * (self.fitted.model.size + len(self.refits.status))
 
-    @property
+    @functools.cached_property
     def default(self) -> str:
-        return "debiased" if self.fitted.model.is_shrunk else "bca"
+        model = self.fitted.model
+        if model.penalty is not None:
+            return "debiased" if model.is_shrunk else "bca"
+        # With many terms, maximum likelihood is biased away from zero, and its refits more so.
+        slopes = model.is_effect & ~self.fitted.is_held
+        is_biased = intervals.is_too_biased(self.draws[:, slopes], self.fitted.coef[slopes])
+        return "debiased" if is_biased and isinstance(self._debiased, Debiased) else "bca"
+
+    def named(self, table: pd.DataFrame, method: str | None) -> pd.DataFrame:
+        method = method or self.default
+        if method == "debiased":
+            return table.rename_axis(columns=cast(Debiased, self._debiased).name)
+        return intervals.named(table, method)
+
+    def notes(self, method: str | None, level: float) -> list[str]:
+        """What a summary says of these limits."""
+        if method is None and self.refusal:
+            return [self.refusal]
+        model = self.fitted.model
+        if self._method(method, level) == "debiased":
+            reason = "These resamples are too biased for BCa, as happens with many terms."
+            return [reason] * (not model.is_shrunk) + [cast(Debiased, self._debiased).note]
+        with without_data_warnings():  # the summary's own limits give them
+            found = self.coefficient_interval(method, level, ~self.fitted.is_held)
+        return intervals.notes(found, model.labels)
 
     @functools.cached_property
     def refusal(self) -> str | None:
@@ -78,11 +102,11 @@ class Refitted(Source):
         return None
 
     @functools.cached_property
-    def _debiased(self) -> OwnIntervals | str:
+    def _debiased(self) -> Debiased | str:
         fitted, cluster = self.fitted, None if self.recipe is None else self.recipe.cluster
         found = debiased(fitted, fitted.rows("Debiasing").cluster if cluster is None else cluster)
         if not isinstance(found, str):
-            return OwnIntervals(found)
+            return found
         remedy = "method='percentile' for the spread of the shrunken estimate"
         if fitted.model.has_l1:
             remedy = f"selection_frequency for how often each term is kept, or {remedy}"
@@ -109,22 +133,26 @@ class Refitted(Source):
 
     def _method(self, method: str | None, level: float) -> str:
         require_level(level)
-        choices = intervals.METHODS + ("debiased",) * self.fitted.model.is_shrunk
+        choices = intervals.METHODS + ("debiased",) * (self.default == "debiased")
         require_choice(self.default if method is None else method, "method", choices)
         if method in (None, "debiased") and self.refusal:
             raise DataError(self.refusal)
         return method or self.default
 
-    def coefficient_interval(self, method: str | None, level: float) -> intervals.Interval:
+    def coefficient_interval(
+        self, method: str | None, level: float, chosen: np.ndarray
+    ) -> intervals.Interval:
+        """A row for every coefficient, though only the `chosen` ones need be filled."""
         model, method = self.fitted.model, self._method(method, level)
         if method == "debiased":
-            assert not isinstance(self._debiased, str)
-            limits = self._debiased.limits("wald", level, np.ones(len(model.is_effect), bool))
-            return intervals.Interval(limits, 0 * limits)
+            limits = np.full((len(chosen), 2), np.nan)
+            limits[chosen] = cast(Debiased, self._debiased).limits(level, chosen)
+            return intervals.Interval(limits, np.where(np.isnan(limits), np.nan, 0))
         estimates = model.reported(self.fitted.estimate.coef)
+        draws = np.where(chosen, self.draws, np.nan)
         if method == "bca":
-            return self._bca(self.draws, estimates, model.functionals, level)[0]
-        return intervals.interval(self.draws, estimates, level, method, 0 * estimates)
+            return self._bca(draws, estimates, model.functionals, level)[0]
+        return intervals.interval(draws, estimates, level, method, 0 * estimates)
 
     def infer(
         self,
@@ -135,8 +163,7 @@ class Refitted(Source):
     ) -> pd.DataFrame:
         fitted, method = self.fitted, self._method(method, level)
         if method == "debiased":
-            assert not isinstance(self._debiased, str)
-            return self._debiased.infer(estimand, "wald", level, rows_vary)
+            return cast(Debiased, self._debiased).infer(estimand, level, rows_vary)
         value, slopes, by_row = estimands.linearised(estimand, fitted.estimate.coef, rows_vary)
         require_memory(
             24.0 * value.size * len(self.refits.status),
