@@ -15,6 +15,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.evaluation import optimism
 from jaxlogit.inference import prediction, wald_tests
 from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.effects.tables import warn_of_impossible_risks
 from jaxlogit.inference.influence import row_influence
 from jaxlogit.inference.likelihood import deviance, nesting, ratio_tests
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
@@ -150,7 +151,9 @@ class Fit(Effects, tag="fit"):
         X, offset, index = prediction.new_rows(self._fitted, new, offset)
         groups = prediction.known_groups(fitted, new, population)
         logs = prediction.predicted_logs(fitted, X, offset, groups)
-        return family.probabilities(family.means(logs), index)
+        means = family.means(logs)
+        warn_of_impossible_risks(means[-1], family)
+        return family.probabilities(means, index)
 
     def predict(
         self,
@@ -254,7 +257,7 @@ class Fit(Effects, tag="fit"):
     def validate(
         self, n_resamples: int = 500, *, seed: int = 0, strata: Any = None
     ) -> pd.DataFrame:
-        """AUC, Brier score and calibration slope, corrected for optimism by the bootstrap."""
+        """AUC, Brier score and calibration slope, corrected on rows that refits have not seen."""
         return optimism.validate(self._fitted, n_resamples, seed, strata)
 
     def save(self, path: str | os.PathLike[str]) -> None:

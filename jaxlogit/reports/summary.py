@@ -24,7 +24,6 @@ from jaxlogit.reports.report import Report, interval, number, p_value
 
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
-_DEBIASED = "Debiased intervals are for the true values, so they are not centred on shrunken ones."
 
 
 def summarise(
@@ -45,7 +44,7 @@ def summarise(
     sources: dict[str, tuple[Source, str | None]] = {}  # by the prefix of their columns
     if fitted.estimate.root is not None or method is not None:
         sources[""] = OwnIntervals(fitted), method
-    remarks = [] if resamples is None else _bootstrap_notes(resamples, resampled_method)
+    remarks = [] if resamples is None else _bootstrap_notes(resamples, resampled_method, level)
     if resamples is not None and (resampled_method is not None or not resamples.refusal):
         sources["bootstrap_"] = resamples, resampled_method
     for prefix, (source, asked) in sources.items():
@@ -235,7 +234,7 @@ def _describe_likelihood(fitted: Fitted) -> str:
     return text
 
 
-def _bootstrap_notes(resamples: Refitted, method: str | None) -> list[str]:
+def _bootstrap_notes(resamples: Refitted, method: str | None, level: float) -> list[str]:
     counts, fitted = count_endings(resamples.refits.status), resamples.fitted
     endings = [f"{counts['separated']:,} separated"]
     endings += [
@@ -255,11 +254,7 @@ def _bootstrap_notes(resamples: Refitted, method: str | None) -> list[str]:
             if n
         ]
         notes += [f"{text}: {listing(found, str)}"] if found else []
-    if method is None and resamples.refusal:
-        notes.append(resamples.refusal)
-    elif (method or resamples.default) == "debiased":
-        notes.append(_DEBIASED)
-    return notes
+    return notes + resamples.notes(method, level)
 
 
 def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
