@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import expand_at, sum_over
+from jaxlogit.core.objective import Objective, expand_at, sum_over
 from jaxlogit.core.solvers import newton
+from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import method
@@ -99,18 +100,31 @@ def _by_leverages(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.n
             variances = rows.X.variances(root, problem.free)
         else:
             variances = np.sum(rows.X.times(root) ** 2, axis=0)
-        bends = _bends(objective.loss, rows.predictors(theta))
-        return rows.summed((rows.weights * variances * bends)[None])
+        return _pull(objective.loss, rows, theta, variances)
 
-    return sum_over(objective.blocks, of_block) / 2
+    return sum_over(objective.blocks, of_block)
+
+
+def in_batch(objective: Objective, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The bias of some binary fits, each in the whitened coordinates of its `root`."""
+    (rows,) = objective.blocks
+    whitened = root @ rows.X.columns
+    variances = np.einsum("mkn,mkn->mn", whitened, whitened)
+    return -np.vecdot(root, _pull(objective.loss, rows, theta, variances)[:, None])
+
+
+def _pull(loss: Loss, rows: Rows, theta: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """From the variance of each row's z."""
+    bends = _bends(loss, rows.predictors(theta))
+    return rows.summed((rows.weights * variances * bends / 2)[..., None, :])
 
 
 def _bends(loss: Loss, z: np.ndarray) -> np.ndarray:
     """p′·p″/p for each row, summed over its two outcomes, whose chances are p = exp(−loss)."""
-    total = np.zeros(z.shape[-1])
+    total = np.zeros(z[..., 0, :].shape)
     for y in (0.0, 1.0):
-        value, (slope,), ((curvature,),) = row_derivatives(loss, z, np.full(z.shape, y))
-        chance = np.exp(-value)
+        value, slopes, curvatures = row_derivatives(loss, z, np.full(z.shape, y))
+        chance, slope, curvature = np.exp(-value), slopes[..., 0, :], curvatures[..., 0, 0, :]
         total += np.where(chance > 0, chance * slope * (curvature - slope**2), 0)
     return total
 

@@ -1,22 +1,19 @@
 """What a fit found, with no rows."""
 
-import functools
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Dataset, Sample
-from jaxlogit.data.chunks import chunks, trials_of, weighted_total, weights_of
+from jaxlogit.data.chunks import trials_of, weighted_total, weights_of
 from jaxlogit.fitting.conditioning import null_space
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
-from jaxlogit.inference.covariance.kinds import OVERDISPERSED
+from jaxlogit.inference.covariance.kinds import bread_of, covariance
 
 LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
 
@@ -39,10 +36,8 @@ class Estimate:
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
         problem, end, model = solved.problem, solved.end, solved.problem.model
-        bread = np.zeros((0, model.size))
-        if cov_kind is not None and problem.free.any():
-            bread = sandwich.model_root(model.family, problem.objective, end)
-        cov_kind, root, satterthwaite = _covariance(solved, data, cov_kind, bread)
+        bread = bread_of(solved, cov_kind)
+        cov_kind, root, satterthwaite = covariance(solved, data, cov_kind, bread)
         mean_loss = end.here.value
         if model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
@@ -88,65 +83,6 @@ class Estimate:
     def is_estimable(self, rows: np.ndarray) -> np.ndarray:
         """Whether row·coef is the same whichever of the redundant columns is left out."""
         return ~np.any(np.abs(rows @ self.null) > 1e-7 * abs(rows) @ np.abs(self.null), axis=-1)
-
-
-class _Covariance(NamedTuple):
-    kind: str | None
-    root: np.ndarray | None
-    degrees: Any = None  # the source of its degrees of freedom
-
-
-def _covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarray) -> _Covariance:
-    """`bread` is the root of the model's own covariance, over θ."""
-    if kind is None:
-        return _Covariance(None, None)
-    if not len(bread):
-        return _Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
-    if kind == OVERDISPERSED:
-        return _if_overdispersed(solved, data, bread)
-    if kind == FEW_GROUPS:
-        groups = BetweenGroups.of(solved)
-        return _Covariance("model", groups.root, groups)
-    if kind not in ("model", "quasi"):
-        one_way = functools.partial(_robust, solved, kind=kind, bread=bread)
-        if data.other_clusters:
-            return _Covariance(kind, *several_ways.combined(data, solved.changes(bread), one_way))
-        return _Covariance(kind, *one_way(data))
-    root = solved.changes(bread)
-    if kind == "quasi":
-        found = dispersion.of_all_rows(solved, data)
-        scaled = root * np.sqrt(found.factor)
-        return _Covariance(kind, scaled, Dispersion(found, scaled, root))
-    return _Covariance(kind, root)
-
-
-def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tuple[np.ndarray, Any]:
-    problem, family = solved.problem, solved.problem.model.family
-    if kind in leverage.POWERS:
-        is_sampled = data.weight_kind == "sampling"
-        rows = sandwich.observations(data.blocks, is_sampled, family.n_predictors, data.by_row)
-        found = sandwich.corrected(solved, rows, data.n_clusters, kind, data.strata)
-        return found.root, found.satterthwaite
-    at = (chunks(data.blocks), solved.theta, bread)
-    root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
-    return solved.changes(root), None
-
-
-def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> _Covariance:
-    """The larger of the quasi-binomial covariance and the sandwich of whole rows.
-
-    The first is wrong when the rows' trials differ much in number, and the second is noisy.
-    """
-    root = solved.changes(bread)
-    found = dispersion.if_overdispersed(solved, data)
-    if found is None:
-        return _Covariance("model", root)
-    larger = np.sqrt(found.factor) * np.eye(len(root))
-    if not solved.problem.model.is_firth:
-        robust, _ = _robust(solved, replace(data, by_row=True), "CR3", bread)
-        larger = sandwich.root_of_larger(larger, robust @ np.linalg.pinv(root, rtol=1e-15))
-    larger = larger @ root
-    return _Covariance(OVERDISPERSED, larger, Dispersion(found, larger, root))
 
 
 def weight_inflation(data: Dataset) -> float:

@@ -1,11 +1,14 @@
 """A batch of fits that each have their own X, with their errors."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxlogit.core.control import select
+from jaxlogit.core.matrix import Dense
 from jaxlogit.core.objective import Kernel, Objective
 from jaxlogit.core.solvers import newton
-from jaxlogit.data.blocks import Block
+from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import split_trials, take, weights_of
 from jaxlogit.fitting.basis import Basis, Scaling
 from jaxlogit.fitting.divergence import settle
@@ -14,8 +17,14 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import anchored, penalties_in
 from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.refit import Refits
+from jaxlogit.fitting.solve import Solved
 from jaxlogit.fitting.starts import discriminant
+from jaxlogit.inference import bias
 from jaxlogit.inference.covariance import sandwich
+from jaxlogit.inference.covariance.dispersion import Dispersion, which_overdispersed
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED, bread_of, covariance
+from jaxlogit.inference.covariance.units import Units, units_of
+from jaxlogit.inference.estimates import LARGE_BIAS
 
 # Wald's test takes a coefficient's score to be normal. These bound how far from that it may be.
 _MOST_SKEWNESS = 0.2  # as when 25 rare events are expected among the exposed
@@ -25,12 +34,18 @@ _FEWEST_EXPECTED = 5  # events among the exposed: Cochran's rule for a 2 × 2 ta
 def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
     """The reported coefficients, their errors and df, the status, and which of the coefficients
     need Firth's profile in place of Wald's test. `batch` is stacked."""
-    # As in a single fit, each trial is then a unit of a corrected sandwich, which has no batch.
-    is_corrected = batch.trials is not None and not (model.family.is_likelihood or model.is_shrunk)
+    family, has_trials = model.family, batch.trials is not None
+    kind = _covariance_kind(model, has_trials)
     with np.errstate(all="ignore"):
         objective, basis, start = set_up_stacked(model, batch)
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
-        proven = is_proven(model, objective.free, end) & (not is_corrected)
+        proven = is_proven(model, objective.free, end)
+        # What a batch cannot give is left to the code of a single fit.
+        if kind == "CR2" and (has_trials or not family.is_convex):
+            proven = np.zeros_like(proven)
+        elif kind == OVERDISPERSED:
+            z = next(iter(objective.blocks)).predictors(end.coef)[..., : batch.y.shape[-1]]
+            proven &= ~which_overdispersed(family, z, batch, int(objective.free.sum()))
         fits = Refits.of(basis.to_user(end.coef))
         se = np.full(model.reported(start).shape, np.nan)
         df = np.full(se.shape, np.inf)
@@ -42,9 +57,11 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
             some = slice(None) if proven.all() else proven
             scaling = basis.scaling
             own = scaling._replace(center=scaling.center[some], scale=scaling.scale[some])
-            se[some] = _errors(
-                model, objective.select(some), select(end, some), own, take(batch, some)
+            se[some], df[some], is_biased = _errors(
+                model, objective.select(some), select(end, some), own, take(batch, some), kind
             )
+            is_doubtful[some] |= is_biased
+            proven[some] &= ~np.isnan(df[some]).any(axis=1)
 
     for i in np.flatnonzero(~proven):
         member = take(batch, i)
@@ -60,20 +77,34 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
             is_unseen = np.abs(functionals @ limit.flat) > np.abs(functionals) @ limit.rounding
             is_doubtful[i] &= ~is_unseen.any(axis=1)
         if limiting.solved is not None and not model.is_shrunk:
-            problem, end = limiting.solved.problem, limiting.solved.end
+            problem = limiting.solved.problem
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
-            if is_corrected:
-                trials = sandwich.observations([kept], False, model.family.n_predictors)
-                root, _, found = sandwich.corrected(limiting.solved, trials, None, "CR2", None)
-                se[i] = np.linalg.norm(model.reported(root), axis=0)
-                df[i] = found.df(model.functionals)
-            else:
-                se[i] = _errors(model, problem.objective, end, problem.scaling, kept)
+            se[i], df[i], is_scaled = _single_errors(limiting.solved, kept, kind)
+            is_doubtful[i] &= not is_scaled  # the profile would ignore the overdispersion
     coef = fits.linear(model.reported)
     is_free = ~model.is_fixed[model.is_reported]
     is_doubtful &= is_free & ~np.isnan(fits.finite).any(axis=1, keepdims=True)
     return coef, np.where(np.isfinite(coef) & is_free, se, np.nan), df, fits.status, is_doubtful
+
+
+def _covariance_kind(model: Model, has_trials: bool) -> str | None:
+    """The default of a single fit."""
+    family = model.family
+    if model.is_shrunk:
+        return None
+    if not family.is_likelihood:
+        return "CR2" if has_trials or family.outcome.is_number else "HC0"
+    return OVERDISPERSED if has_trials and family.has_residuals and not model.is_firth else "model"
+
+
+def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, Any, bool]:
+    """One member's errors and df, and whether they allow for overdispersion."""
+    model = solved.problem.model
+    data = Dataset(model.design, model.family.outcome, (rows,), len(rows.y))
+    _, root, degrees = covariance(solved, data, kind, bread_of(solved, kind))
+    df = np.inf if degrees is None else degrees.df(model.functionals)
+    return np.linalg.norm(model.reported(root), axis=0), df, isinstance(degrees, Dispersion)
 
 
 def _is_sparse(model: Model, objective: Objective) -> np.ndarray:
@@ -145,14 +176,44 @@ def set_up_stacked(model: Model, batch: Block) -> tuple[Objective, Basis, np.nda
 
 
 def _errors(
-    model: Model, objective: Objective, end: newton.State, scaling: Scaling, rows: Block
-) -> np.ndarray:
+    model: Model,
+    objective: Objective,
+    end: newton.State,
+    scaling: Scaling,
+    rows: Block,
+    kind: str | None,
+) -> tuple[np.ndarray, Any, Any]:
+    """A batch's errors and df, and which members are biased by enough to spoil Wald's test."""
     family = model.family
 
     def kernel_of(block: Block) -> Kernel:
         return family.units(scaling.columns(block.X), block, None)
 
     root = sandwich.model_root(family, objective, end)
-    if not family.is_likelihood:
+    if kind == "HC0":
         root = sandwich.sandwich_root(family, kernel_of, [rows], end.coef, root)
-    return np.linalg.norm(model.reported(Basis(family, scaling).linear(root)), axis=-2)
+    reported = model.reported(Basis(family, scaling).linear(root))
+    if kind == "CR2":
+        units = units_of(family, kernel_of, end.coef, root, rows, weights_of(rows))
+        return *_cr2(units, reported.mT), False
+    se = np.linalg.norm(reported, axis=-2)
+    if not (family.has_expected_information and family.has_event) or model.is_firth:
+        return se, np.inf, False
+    biases = np.vecdot(reported.mT, bias.in_batch(objective, end.coef, root)[:, None])
+    return se, np.inf, np.any(np.abs(biases) > LARGE_BIAS * se, axis=1, keepdims=True)
+
+
+def _cr2(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Satterthwaite`'s formulas for units of one row and one predictor, in a batch.
+
+    The df are NaN if a row determines some coefficient alone.
+    """
+    factors, copies = units.factors[:, 0], units.copies[:, None]
+    leverage = np.sum(factors**2, axis=1, keepdims=True) * (copies > 0)
+    left = np.where(leverage < 1 - 1e-7, 1 - leverage, np.nan)
+    variances = np.sum(copies * (contrasts @ units.scores) ** 2 / left, axis=-1)
+    squares = (contrasts @ factors) ** 2 / left
+    pairs = np.sum(Dense(factors).gram(copies * squares) ** 2, axis=(-2, -1))
+    norms = pairs + np.sum(copies * squares**2 * (1 - 2 * leverage), axis=-1)
+    trace = np.sum(copies * squares * left, axis=-1)
+    return np.sqrt(variances), np.where(trace == 0, np.inf, trace**2 / norms)

@@ -104,12 +104,16 @@ def test_bad_batches_are_refused(X, y, message):
 )
 def test_intervals_and_p_values_are_those_of_single_fits(options):
     fits, fit = jl.fit_many(XS, YS, **options), jl.fit(XS[3], YS[3], **options)
-    np.testing.assert_allclose(fits.p_values.loc[3], fit.p_values, 1e-6)
     np.testing.assert_allclose(
-        fits.conf_int(level=0.9).loc[3], fit.conf_int(level=0.9).T.stack(), 1e-6
+        fits.conf_int("wald", 0.9).loc[3], fit.conf_int("wald", 0.9).T.stack(), 1e-6
     )
-    if not options:
-        np.testing.assert_allclose(fits.odds_ratios().loc[3], fit.odds_ratios().T.stack(), 1e-6)
+    if options:
+        np.testing.assert_allclose(fits.p_values.loc[3], fit.p_values, 1e-6)
+    else:  # this member is biased, so its default is Firth's
+        firth = jl.fit(XS[3], YS[3], penalty=jl.Firth())
+        np.testing.assert_allclose(fits.p_values.loc[3], firth.p_values, 1e-6)
+        found, expected = fits.odds_ratios("wald").loc[3], fit.odds_ratios("wald").T.stack()
+        np.testing.assert_allclose(found, expected, 1e-6)
 
 
 def test_firth_fits_have_the_profiles_of_single_fits():

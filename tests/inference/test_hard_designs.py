@@ -211,3 +211,23 @@ def test_a_redundant_column_names_what_it_is_tied_to():
     data = ANSWERS.assign(group=ANSWERS.subject // 5, late=ANSWERS.subject // 10)
     with pytest.warns(jl.DataWarning, match="from those of 'late'"):
         jl.fit("y ~ x + late + C(group)", data)
+
+
+@pytest.mark.parametrize("options", [{"trials": "n"}, {"loss": "poisson"}], ids=str)
+def test_many_fits_have_the_errors_of_single_ones(options):
+    binomial = DOSES.assign(y=np.random.default_rng(0).binomial(DOSES.n, expit(DOSES.x)))
+    parts = [DOSES, binomial, binomial[:11]]
+    both = pd.concat([part.assign(study=k) for k, part in enumerate(parts)], ignore_index=True)
+    many = jl.fit_many("y ~ x", both, by="study", **options)
+    singles = [jl.fit("y ~ x", part, **options) for part in parts]
+    assert_allclose(many.se, [fit.se for fit in singles], 1e-6)
+    assert_allclose(many.p_values, [fit.p_values for fit in singles], 1e-4)
+
+
+def test_many_fits_leave_walds_test_where_a_single_fit_does():
+    rng = np.random.default_rng(3)
+    stack = rng.normal(size=(8, 300, 19))
+    y = rng.random((8, 300)) < expit(stack[..., :4].sum(axis=2) * np.linspace(0, 1.5, 8)[:, None])
+    is_reduced = ["reduced" in str(jl.fit(*pair)) for pair in zip(stack, y, strict=True)]
+    assert 0 < sum(is_reduced) < 8
+    assert (jl.fit_many(stack, y).methods == "firth").all(axis=1).tolist() == is_reduced

@@ -10,11 +10,13 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc, stdtrit
 
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import chunks, trials_of, weights_of
+from jaxlogit.data.chunks import chunks, weights_of
 from jaxlogit.errors import DataError
+from jaxlogit.families.family import Family
 from jaxlogit.fitting.solve import Solved
 
 SIGNIFICANT = 0.05
+_LEAST_TRIALS = 2
 _LEAST_VARIANCE = 0.2  # of a count. Below it, one stray event would swamp Pearson's statistic
 
 
@@ -75,7 +77,7 @@ def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
 
 def if_overdispersed(solved: Solved, data: Dataset) -> PearsonTest | None:
     """By the rows that can show it: a single trial cannot, nor can a tiny expected count."""
-    found = _pearson(solved, data, least_trials=2, least_variance=_LEAST_VARIANCE)
+    found = _pearson(solved, data, _LEAST_TRIALS, _LEAST_VARIANCE)
     return found if found is not None and found.p < SIGNIFICANT else None
 
 
@@ -84,25 +86,45 @@ def _pearson(
 ) -> PearsonTest | None:
     model, coef = solved.problem.model, solved.coef
 
-    def sums(block: Block) -> np.ndarray:
-        z, trials = model.predictors(block.X, coef, block.offset), trials_of(block)
-        excess, variance, _ = model.family.residuals(z, block)
-        counts = weights_of(block) * (trials >= least_trials) * (variance >= least_variance)
-        with np.errstate(all="ignore"):
-            squares = np.where(excess == 0, 0, excess**2 / variance)
-            # A squared residual has the variance 2 of a χ², plus the binomial's kurtosis.
-            spreads = 2 + np.maximum(1 / variance - 6 / trials, 0)
-            parts = np.stack([squares, spreads, np.ones(len(squares)), variance]) * counts
-        used = np.sum(parts, axis=1, where=counts > 0)
-        return np.append(used, np.sum(weights_of(block) * variance))
+    def of_chunk(block: Block) -> np.ndarray:
+        z = model.predictors(block.X, coef, block.offset)
+        return _sums(model.family, z, block, least_trials, least_variance)
 
-    chi2, spread, n_rows, information, all_information = np.sum(
-        [sums(block) for block in chunks(data.blocks)], axis=0
+    sums = np.sum([of_chunk(block) for block in chunks(data.blocks)], axis=0)
+    chi2, df, p = map(float, _test(sums, int(solved.problem.free.sum())))
+    return None if np.isnan(p) else PearsonTest(chi2, df, p)
+
+
+def which_overdispersed(family: Family, z: np.ndarray, batch: Block, n_free: int) -> np.ndarray:
+    """The test of `if_overdispersed`, for each member of a batch of fits."""
+    sums = _sums(family, z, batch, _LEAST_TRIALS, _LEAST_VARIANCE)
+    return _test(sums, n_free)[2] < SIGNIFICANT
+
+
+def _sums(
+    family: Family, z: np.ndarray, block: Block, least_trials: int, least_variance: float
+) -> np.ndarray:
+    """What `_test` needs, summed over the rows."""
+    trials = np.ones(block.y.shape) if block.trials is None else block.trials
+    in_one_line = Block(None, block.y.ravel(), trials.ravel())
+    excess, variance, _ = np.reshape(
+        family.residuals(z.reshape(1, -1), in_one_line), (3, *trials.shape)
     )
-    # The coefficients use up rows in proportion to their information.
-    df = float(n_rows - solved.problem.free.sum() * information / all_information)
-    if not df > 0.999:
-        return None
-    scale = spread / (2 * n_rows)
+    counts = weights_of(block) * (trials >= least_trials) * (variance >= least_variance)
     with np.errstate(all="ignore"):
-        return PearsonTest(float(chi2), df, float(chdtrc(df / scale, chi2 / scale)))
+        squares = np.where(excess == 0, 0, excess**2 / variance)
+        # A squared residual has the variance 2 of a χ², plus the binomial's kurtosis.
+        spreads = 2 + np.maximum(1 / variance - 6 / trials, 0)
+        parts = np.stack([squares, spreads, np.ones(trials.shape), variance]) * counts
+    all_variance = np.sum(weights_of(block) * variance, axis=-1)
+    return np.stack([*np.sum(parts, axis=-1, where=counts > 0), all_variance])
+
+
+def _test(sums: np.ndarray, n_free: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The statistic, its df and p, from the multiple of χ² that has its mean and variance."""
+    chi2, spread, n_rows, variance, all_variance = sums
+    with np.errstate(all="ignore"):
+        # The coefficients use up rows in proportion to their information.
+        df = n_rows - n_free * (variance / all_variance)
+        scale = spread / (2 * n_rows)
+        return chi2, df, np.where(df > 0.999, chdtrc(df / scale, chi2 / scale), np.nan)

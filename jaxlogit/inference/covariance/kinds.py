@@ -1,10 +1,19 @@
 """Which covariance a fit gets, from the `cov` option and from how its rows were sampled."""
 
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from jaxlogit.data.blocks import Dataset
+from jaxlogit.data.chunks import chunks
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
-from jaxlogit.inference.covariance import leverage, sandwich
-from jaxlogit.inference.covariance.between_groups import FEW_GROUPS
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
+from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.names import listing
 
 # Asked for, it means the model's errors unless Pearson's test finds overdispersion.
@@ -70,3 +79,69 @@ def _usual_sandwich(dataset: Dataset) -> str:
 def takes_whole_rows(cov: str | None, dataset: Dataset) -> bool:
     """Beside `trials`, whoever names a robust covariance doubts that a row's are independent."""
     return dataset.has_trials and dataset.strata is None and cov not in (None, "model")
+
+
+class Covariance(NamedTuple):
+    kind: str | None
+    root: np.ndarray | None
+    degrees: Any = None  # the source of its degrees of freedom
+
+
+def bread_of(solved: Solved, kind: str | None) -> np.ndarray:
+    """The root of the model's own covariance over θ, with no rows if nothing has an error."""
+    problem = solved.problem
+    if kind is None or not problem.free.any():
+        return np.zeros((0, problem.model.size))
+    return sandwich.model_root(problem.model.family, problem.objective, solved.end)
+
+
+def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarray) -> Covariance:
+    if kind is None:
+        return Covariance(None, None)
+    if not len(bread):
+        return Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
+    if kind == OVERDISPERSED:
+        return _if_overdispersed(solved, data, bread)
+    if kind == FEW_GROUPS:
+        groups = BetweenGroups.of(solved)
+        return Covariance("model", groups.root, groups)
+    if kind not in ("model", "quasi"):
+        one_way = functools.partial(_robust, solved, kind=kind, bread=bread)
+        if data.other_clusters:
+            return Covariance(kind, *several_ways.combined(data, solved.changes(bread), one_way))
+        return Covariance(kind, *one_way(data))
+    root = solved.changes(bread)
+    if kind == "quasi":
+        found = dispersion.of_all_rows(solved, data)
+        scaled = root * np.sqrt(found.factor)
+        return Covariance(kind, scaled, Dispersion(found, scaled, root))
+    return Covariance(kind, root)
+
+
+def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tuple[np.ndarray, Any]:
+    problem, family = solved.problem, solved.problem.model.family
+    if kind in leverage.POWERS:
+        is_sampled = data.weight_kind == "sampling"
+        rows = sandwich.observations(data.blocks, is_sampled, family.n_predictors, data.by_row)
+        found = sandwich.corrected(solved, rows, data.n_clusters, kind, data.strata)
+        return found.root, found.satterthwaite
+    at = (chunks(data.blocks), solved.theta, bread)
+    root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
+    return solved.changes(root), None
+
+
+def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> Covariance:
+    """The larger of the quasi-binomial covariance and the sandwich of whole rows.
+
+    The first is wrong when the rows' trials differ much in number, and the second is noisy.
+    """
+    root = solved.changes(bread)
+    found = dispersion.if_overdispersed(solved, data)
+    if found is None:
+        return Covariance("model", root)
+    larger = np.sqrt(found.factor) * np.eye(len(root))
+    if not solved.problem.model.is_firth:
+        robust, _ = _robust(solved, replace(data, by_row=True), "CR3", bread)
+        larger = sandwich.root_of_larger(larger, robust @ np.linalg.pinv(root, rtol=1e-15))
+    larger = larger @ root
+    return Covariance(OVERDISPERSED, larger, Dispersion(found, larger, root))
