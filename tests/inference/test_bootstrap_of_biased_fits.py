@@ -46,6 +46,14 @@ def test_a_ridge_of_separated_data_gets_profile_limits():
     assert np.isfinite(boot.risks("NV", method="percentile").ratios["lower"]).all()
 
 
+def test_a_lasso_that_many_terms_separate_has_no_intervals():
+    X = np.random.default_rng(0).normal(size=(50, 15))
+    boot = jl.fit(X, X[:, 0] > 0, penalty=jl.L1(0.05)).bootstrap(4)
+    with pytest.raises(jl.DataError, match=r"no finite estimate.*selection_frequency"):
+        boot.conf_int()
+    assert boot.selection_frequency["x0"] == 1 and "no confidence intervals" in str(boot)
+
+
 def test_many_terms_take_the_default_from_bca():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 35))

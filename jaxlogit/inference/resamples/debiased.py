@@ -18,6 +18,7 @@ from jaxlogit.data.chunks import is_sparse, single_trials
 from jaxlogit.errors import ConvergenceError, DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import method
+from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
@@ -27,6 +28,7 @@ from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals
 
 MOST_FOR_FIRTH = 200  # coefficients: its Hessian costs their cube for each row
+MOST_ALL_DIVERGING = 10  # with more, the profile has many modes, and takes minutes or is lost
 EVENTS_EACH = 5  # for each coefficient, without Firth's correction
 
 
@@ -116,19 +118,25 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
     if (solved.problem.aliased & ~fitted.estimate.aliased).any():
         return "only the penalty tells some of its columns apart"
     unshrunk = Fitted.of(solved, data, covariance_kind(None, model, data))
-    is_separated = by_firth and fitted.model.is_shrunk and _is_separated(data, family)
-    if is_separated and unshrunk.estimate.cov_kind != "model":  # so it has no profile
+    is_endless = _diverging(data, family) if by_firth else np.zeros(model.size, bool)
+    is_separated = bool(is_endless.any())
+    is_hopeless = MOST_ALL_DIVERGING < unshrunk.estimate.n_free <= is_endless.sum()
+    if is_hopeless or (is_separated and not _has_profile(unshrunk, is_endless)):
         return "without the penalty it has no finite estimate"
     return Debiased(fitted, unshrunk, is_separated)
 
 
-def _is_separated(data: Dataset, family: Family) -> bool:
-    problem = set_up(specify(data, family, None), single_trials(data.blocks))
-    return solve(problem).status == Status.SEPARATED
+def _diverging(data: Dataset, family: Family) -> np.ndarray:
+    """Which coefficients have no finite estimate without a penalty."""
+    model = specify(data, family, None)
+    evidence = solve(set_up(model, single_trials(data.blocks))).evidence
+    return np.zeros(model.size, bool) if evidence is None else diverging(model, evidence)
 
 
-def _n_events(family: Family, totals: np.ndarray) -> float:
-    """Of all but the commonest outcome. A row with a number counts as one at most."""
-    if not family.outcome.is_number:
-        return totals.sum() - totals.max()
-    return min(totals.sum(), totals[1]) if family.is_log_linear else totals.sum()
+def _has_profile(firth: Fitted, among: np.ndarray) -> bool:
+    """Robust errors have none, and it may be impossible to follow. The fit keeps the limits."""
+    try:
+        OwnIntervals(firth).limits("profile", 0.95, among[firth.model.is_reported])
+    except (DataError, ConvergenceError):
+        return False
+    return True
