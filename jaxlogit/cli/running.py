@@ -125,10 +125,8 @@ def run_evaluate(asked: Invocation) -> None:
         file = asked.source.file
         raise DataError(f"{file} has no column {name!r}. Name the outcome with --outcome.")
     y = column_of(new, name)
-    weights = {
-        role: inputs.column(getattr(asked.sampling, role), role, new)
-        for role in ("freq_weights", "sampling_weights")
-    }
+    counts = inputs.column(asked.sampling.freq_weights, "freq_weights", new)
+    weights = inputs.column(asked.sampling.sampling_weights, "sampling_weights", new)
     if not (known := y.notna().to_numpy()).all():
         warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
     new, y = new.loc[known], y.loc[known]
@@ -136,8 +134,9 @@ def run_evaluate(asked: Invocation) -> None:
         y,
         fit.predict_proba(new),
         event=fit.classes[1],
+        freq_weights=None if counts is None else column_of(new, counts),
+        sampling_weights=None if weights is None else column_of(new, weights),
         level=asked.intervals.level,
-        **{role: column_of(new, name) for role, name in weights.items() if name is not None},
     )
     if asked.output.format == "json":
         text = output.as_json(output.evaluation_document(result))

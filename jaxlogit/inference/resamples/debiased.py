@@ -140,3 +140,10 @@ def _has_profile(firth: Fitted, among: np.ndarray) -> bool:
     except (DataError, ConvergenceError):
         return False
     return True
+
+
+def _n_events(family: Family, totals: np.ndarray) -> float:
+    """Of all but the commonest outcome. A row with a number counts as one at most."""
+    if not family.outcome.is_number:
+        return totals.sum() - totals.max()
+    return min(totals.sum(), totals[1]) if family.is_log_linear else totals.sum()

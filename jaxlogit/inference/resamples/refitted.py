@@ -54,15 +54,19 @@ class Refitted(Source):
     def numbers_for_each_value(self) -> int:
         return 3 * (self.fitted.model.size + len(self.refits.status))
 
-    @functools.cached_property
+    @property
     def default(self) -> str:
+        return "debiased" if self._needs_debiasing else "bca"
+
+    @functools.cached_property
+    def _needs_debiasing(self) -> bool:
         model = self.fitted.model
         if model.penalty is not None:
-            return "debiased" if model.is_shrunk else "bca"
+            return model.is_shrunk
         # With many terms, maximum likelihood is biased away from zero, and its refits more so.
         slopes = model.is_effect & ~self.fitted.is_held
         is_biased = intervals.is_too_biased(self.draws[:, slopes], self.fitted.coef[slopes])
-        return "debiased" if is_biased and isinstance(self._debiased, Debiased) else "bca"
+        return is_biased and isinstance(self._debiased, Debiased)
 
     def named(self, table: pd.DataFrame, method: str | None) -> pd.DataFrame:
         method = method or self.default
@@ -133,7 +137,7 @@ class Refitted(Source):
 
     def _method(self, method: str | None, level: float) -> str:
         require_level(level)
-        choices = intervals.METHODS + ("debiased",) * (self.default == "debiased")
+        choices = intervals.METHODS + ("debiased",) * self._needs_debiasing
         require_choice(self.default if method is None else method, "method", choices)
         if method in (None, "debiased") and self.refusal:
             raise DataError(self.refusal)
