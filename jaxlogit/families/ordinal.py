@@ -77,7 +77,7 @@ class Ordinal(SeveralOutcomes):
             loss = self.loss if len(around) == 1 else Partial(_inner_level, self.loss)
             y = np.full((1, len(rows)), float(level > 0))
             runs += self._similar_units(loss, around, columns[:, rows], y, offset[rows], rows)
-        return UnitDesigns(tuple(runs), weights_of(block))
+        return UnitDesigns(tuple(runs), weights_of(block), least_rank=min(2, last))
 
     def ties(self, block: Block, weights: np.ndarray) -> np.ndarray | None:
         """A level with no rows has no chance, so the thresholds around it meet."""

@@ -114,6 +114,7 @@ class SimilarUnits(NamedTuple):
 class UnitDesigns(NamedTuple):
     runs: tuple[SimilarUnits, ...]
     weights: np.ndarray  # of each unit
+    least_rank: int = 1  # of an information's root, so that every chunk's has the same shape
 
     @property
     def numbers_held(self) -> int:
@@ -144,6 +145,7 @@ class UnitDesigns(NamedTuple):
         """The information is always the observed one."""
         order = 1 if information is None else 2
         rank = max(min(len(run.jacobian), len(run.places)) for run in self.runs)
+        rank = max(rank, self.least_rank)
         scores = np.zeros((len(axes), len(self.weights)))
         roots = np.zeros((rank if order == 2 else 0, *scores.shape))
         for run in self.runs:
