@@ -31,8 +31,9 @@ class _Screen:
         if self.bars is None:
             columns = (*Progress.get_default_columns(), TimeElapsedColumn())
             # Redirected, results printed meanwhile would move to standard error with the bar.
-            options = {"transient": True, "redirect_stdout": False}
-            self.bars = Progress(*columns, console=Console(stderr=True), **options)
+            self.bars = Progress(
+                *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+            )
             self.bars.start()
         return self.bars.add_task(escape(description), total=total, completed=done)
 
