@@ -28,7 +28,7 @@ from jaxlogit.names import listing
 
 MOST_EFFECTS = 3
 _NODES = {  # for each effect, by their number
-    1: (5, 9, 15, 25, 41, 65, 101, 161, 251),
+    1: (5, 9, 15, 25, 41, 65, 101, 161, 251, 401, 801, 1601, 3201),
     2: (3, 5, 8, 12, 18, 27, 41, 61, 91, 135),
     3: (3, 5, 7, 10, 14, 20, 28),
 }
@@ -151,16 +151,26 @@ class Mixed(Binary):
         Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
         variance = np.average(np.vecdot(Z @ self.covariance(coef), Z), weights=weights)
         icc = float(variance / (variance + _LATENT_VARIANCE[self.name]))
-        return {"nodes": units.nodes, "random effects": effects, "icc": icc}
+        return {
+            "nodes": units.nodes,
+            "n groups": len(labels),
+            "random effects": effects,
+            "icc": icc,
+        }
 
     def notes(self, coef: np.ndarray, facts: dict) -> list[str]:
-        nodes, count = facts["nodes"], len(facts["random effects"][0])
+        nodes, count = facts["nodes"], count_groups(facts)
         rule = "Laplace's approximation" if nodes == 1 else f"adaptive quadrature, {nodes} nodes"
         return [
             f"Groups of {self.structure.within}: {count:,}; intraclass correlation "
             f"{facts['icc']:.3f}; {rule}",
             "Coefficients compare rows of one group. risks() averages over the population.",
         ]
+
+
+def count_groups(facts: dict) -> int:
+    """Older releases always kept the groups' effects, and not their number."""
+    return facts["n groups"] if "n groups" in facts else len(facts["random effects"][0])
 
 
 def _reveals_covariance(Z: np.ndarray, group: np.ndarray) -> bool:
@@ -183,10 +193,18 @@ def _averaged(link: Partial, z: jax.Array) -> jax.Array:
     q = {2: 1, 4: 2, 7: 3}[z.size]
     deviations, (a, b) = z[1 : 1 + q], np.tril_indices(q, -1)
     variance = jnp.sum(deviations**2) + 2 * jnp.sum(z[1 + q :] * deviations[a] * deviations[b])
-    # The trapezoid rule keeps seven digits up to a deviation of 10, where Hermite's would not.
-    u = jnp.linspace(-8, 8, 129)
-    logs = jax.vmap(link)((z[0] + jnp.sqrt(jnp.maximum(variance, 1e-12)) * u)[:, None])
-    return jax.nn.logsumexp(logs + jax.nn.log_softmax(-(u**2) / 2)[:, None], axis=0)
+    deviation = jnp.sqrt(jnp.maximum(variance, 1e-12))
+    u, log_weights = jax.lax.stop_gradient(_nodes_around(-z[0] / deviation, 2 / deviation))
+    logs = jax.vmap(link)((z[0] + deviation * u)[:, None])
+    return jax.nn.logsumexp(logs + log_weights[:, None], axis=0)
+
+
+def _nodes_around(rise: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A trapezoid rule for a normal u, densest where the chance rises, which may be a step."""
+    rise = jnp.clip(rise, -8, 8)
+    even = jnp.linspace(jnp.arcsinh((-8 - rise) / width), jnp.arcsinh((8 - rise) / width), 129)
+    u = rise + width * jnp.sinh(even)
+    return u, jax.nn.log_softmax(jnp.log(jnp.cosh(even)) - u**2 / 2)
 
 
 def _deviations_and_correlations(axes: jax.Array, free: jax.Array) -> jax.Array:

@@ -61,6 +61,13 @@ def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str)
             "A simpler model may fit as well: leave it out, hold it with fixed=, or bound it.",
             terms,
         )
+    if model.family.structure.effects and set(terms) & {*model.labels[model.family.n_main :]}:
+        return SeparationError(
+            f"The data are separated within the groups of {model.family.structure.within}: the "
+            f"{endless} {cause}Fit with penalty=jl.L2(alpha), or leave out the random term and "
+            "pass cluster=.",
+            terms,
+        )
     if terms:
         return SeparationError(
             f"The data are separated: the {endless} "

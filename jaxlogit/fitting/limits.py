@@ -155,6 +155,11 @@ def find_valley(
     return _limit(problem, theta, 0 * theta, flat, 1e-3) if flat.size else None
 
 
+def along_ray(problem: Problem, theta: np.ndarray) -> Recession:
+    """Where every free coefficient is known to be growing in proportion."""
+    return _limit(problem, theta, theta * problem.free, np.zeros((len(theta), 0)), 1e-2)
+
+
 def _slope(objective: Objective, end: newton.State) -> np.ndarray:
     """The gradient with any L1 penalty's, among the coefficients that can move."""
     pull = 0 if objective.l1 is None else objective.l1 * np.sign(end.point)

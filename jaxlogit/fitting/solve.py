@@ -23,9 +23,9 @@ from jaxlogit.core.solvers.matrix_free import TooManyProducts
 from jaxlogit.core.status import Status
 from jaxlogit.data.chunks import Blocks, is_sparse
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting import method
+from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.factored import diverging_levels
-from jaxlogit.fitting.limits import Recession, find_limit, find_valley
+from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
 from jaxlogit.fitting.method import (
     CONFIRMED,
     FIRST_STEPS,
@@ -44,6 +44,7 @@ from jaxlogit.fitting.starts import (
     head_start,
     rough_hessian,
 )
+from jaxlogit.fitting.wide_effects import WIDE
 from jaxlogit.runtime.devices import fetch
 from jaxlogit.runtime.tiles import run_whole
 
@@ -102,6 +103,8 @@ def solve(
     start = first_guess(problem) if init is None else problem.start_at(init)
     if problem.refined() is not None:
         return _with_enough_nodes(problem, start, budget)
+    if problem.nodes and (separated := _separated_despite_few_nodes(problem, start, budget)):
+        return separated
 
     solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
     if solver.tol is None and solved.is_proven:
@@ -217,6 +220,8 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
     while True:
         end = problem.minimize(theta, min(budget - steps, FIRST_STEPS), rough)
         steps += int(end.n_steps)
+        if wide_effects.reaches(problem) and (width := _width(problem, end.point)) > WIDE:
+            return _with_a_wide_effect(problem, start, _narrowed(problem, end.point, width), budget)
         solved = _pursued(Solved(problem, end._replace(n_steps=steps)), start, steps, rough)
         refined = problem.refined()
         if solved.evidence or (solved.status and refined is None):
@@ -231,6 +236,51 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
             )
         before = None if solved.status else solved
         problem, theta = refined, problem.off_the_boundary(end.point) if solved.status else end.coef
+
+
+def _with_a_wide_effect(
+    problem: Problem, start: np.ndarray, theta: np.ndarray, budget: int
+) -> Solved:
+    """Take a step at a time, and take more nodes as soon as the effect outgrows them."""
+    steps = 0
+    for nodes, reach in wide_effects.reaches(problem).items():
+        problem = replace(problem, nodes=nodes)
+        while True:
+            end = problem.minimize(theta, min(budget - steps, 2))
+            theta, steps = end.point, steps + int(end.n_steps)
+            solved = Solved(problem, end._replace(n_steps=np.int32(steps)))
+            if _width(problem, theta) > reach:
+                break
+            if end.status != Status.MAX_STEPS or steps >= min(budget, FIRST_STEPS):
+                return _pursued(solved, start, budget, None)
+        if wide_effects.is_separated_within_groups(problem):
+            return solved._replace(evidence=along_ray(problem, theta))
+    raise ConvergenceError(
+        f"The random effect's standard deviation is above {reach:.0f}, which no quadrature can "
+        "resolve: hardly any group has both outcomes. Fit one row for each group, with no random "
+        "term, or leave out that term and pass cluster=."
+    )
+
+
+def _separated_despite_few_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved | None:
+    """A rule that `nodes=` chose can have a maximum where the integral has none."""
+    if not wide_effects.is_separated_within_groups(problem):
+        return None
+    family = problem.model.family
+    family = replace(family, structure=family.structure._replace(nodes=None))
+    exact = replace(problem, model=replace(problem.model, family=family))
+    solved = _with_enough_nodes(replace(exact, nodes=family.node_counts()[0]), start, budget)
+    return solved if solved.evidence else None
+
+
+def _width(problem: Problem, theta: np.ndarray) -> float:
+    return float(wide_effects.width(problem, theta))
+
+
+def _narrowed(problem: Problem, theta: np.ndarray, width: float) -> np.ndarray:
+    """Too few nodes may have led far astray. Shrinking all together keeps each row's mean risk."""
+    is_free = problem.free[problem.basis.bounded].all()
+    return np.where(problem.free & is_free, theta * WIDE / width, theta)
 
 
 def _moved(before: Solved, after: Solved) -> float:

@@ -31,6 +31,7 @@ _SPARSE_SUMS_FROM = 4096  # entries. Fewer do not repay SciPy's overhead
 _DIFFERENCE_STEP = 1e-5
 _NODES_FOR_INFORMATION = 7  # with fewer, the Hessian at nodes held still is too rough
 _MAX_MODE_STEPS = 100
+MOST_HERMITE = 300  # nodes. More are spaced by the trapezoid rule
 
 
 class Groups(NamedTuple):
@@ -141,15 +142,16 @@ class AdaptiveQuadrature(NamedTuple):
     def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
         """The information is always the observed one."""
         refined = self._replace(nodes=max(self.nodes, _NODES_FOR_INFORMATION))
-        scores, roots = [], []
+        scores, hessians = [], []
         for part in self.parts:
             posterior = _Posterior(self, part, coef[None])
             scores.append(posterior.gradients()[:, 0].T)
             if information is not None:
                 if refined.nodes > self.nodes:
                     posterior = _Posterior(refined, part, coef[None])
-                roots.append(curvature_roots(posterior.hessians()[:, 0].T))
-        return axes @ np.hstack(scores), axes @ np.concatenate(roots, -1) if roots else None
+                hessians.append(axes @ posterior.hessians()[:, 0] @ axes.T)
+        roots = _upward_roots(np.concatenate(hessians)) if hessians else None
+        return axes @ np.hstack(scores), roots
 
     def within_information(self, coef: np.ndarray) -> np.ndarray:
         """About b, from comparisons within groups alone: as if each had free effects."""
@@ -192,7 +194,7 @@ class _Posterior:
         self.m, self.C, self.at_modes = self._modes(tolerance)
 
         # Both u and z are linear in (1, t), so each is one product for all the nodes.
-        self.t, log_weights = _gauss_hermite(whole.nodes, q)
+        self.t, log_weights = _rule(whole.nodes, q)
         self.u_on_t = np.concatenate([self.m[..., None], self.C], axis=-1)
         self.u = product(self.u_on_t, self.t)
         z_on_t = np.einsum("nbc,nbcd->nbd", self.loadings, self.u_on_t[part.group])
@@ -339,19 +341,45 @@ class _Posterior:
 
 
 @functools.lru_cache(32)
-def _gauss_hermite(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss and Hermite's nodes under a row of ones, and log weights over the normal density."""
-    points, weights = roots_hermitenorm(nodes)
-    points, weights = points[weights > 0], weights[weights > 0]
-    logs = np.log(weights / weights.sum()) + points**2 / 2
+def _rule(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes under a row of ones, and their log weights over the normal density."""
+    points, logs = _gauss_hermite(nodes) if nodes <= MOST_HERMITE else _trapezoid(nodes)
     grid = np.indices([len(points)] * q).reshape(q, -1)
     return np.vstack([np.ones(grid.shape[1]), points[grid]]), logs[grid].sum(axis=0)
 
 
+def _gauss_hermite(nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    points, weights = roots_hermitenorm(nodes)
+    points, weights = points[weights > 0], weights[weights > 0]
+    return points, np.log(weights / weights.sum()) + points**2 / 2
+
+
+def _trapezoid(nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Under a wide effect, a group with one outcome has a normal density that ends at a cliff.
+
+    Hermite's nodes close up only as the root of their number. These are even near the mode, and
+    spread out to ±55, since a mode at the cliff has far more curvature than the tail behind it.
+    """
+    even, step = np.linspace(-3.3, 3.3, nodes, retstep=True)
+    return 4 * np.sinh(even), np.log(4 * np.cosh(even) * step / np.sqrt(2 * np.pi))
+
+
 def _n_nodes(nodes: int, q: int) -> int:
     """For q effects together. Nodes whose weight underflows are left out."""
-    _, log_weights = _gauss_hermite(nodes, q)
+    _, log_weights = _rule(nodes, q)
     return len(log_weights)
+
+
+def _upward_roots(hessians: np.ndarray) -> np.ndarray:
+    """`curvature_roots` of the groups' Hessians, found where their sum is the identity.
+
+    What is left of a Hessian without its negative curvature depends on the coordinates, and the
+    solver's own depend on the order of the rows.
+    """
+    sizes, axes = np.linalg.eigh(hessians.sum(axis=0))
+    lengths = np.sqrt(np.maximum(np.abs(sizes), 1e-14 * np.abs(sizes).max()))
+    whitened = (axes / lengths).T @ hessians @ (axes / lengths)
+    return (axes * lengths) @ curvature_roots(whitened.T)
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
