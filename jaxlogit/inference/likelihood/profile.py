@@ -12,7 +12,7 @@ from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting import method
+from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.problem import Problem
@@ -21,7 +21,7 @@ from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.runtime.progress import progress
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
-_WIDEST_EFFECT = 30  # past this deviation a chance is a step, which nodes cannot resolve
+_WIDEST_EFFECT = 30  # past this deviation a chance is a step, and a profile is all but level
 
 
 class _Found(NamedTuple):
@@ -100,8 +100,8 @@ def _follow(
             step = (target - height) * height / (total * found.slope)
         is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
         is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
-        is_unresolved = _widest_effects(solved, found.points) > _WIDEST_EFFECT
-        is_far |= is_unresolved & ~(np.abs(step) < distance[i])
+        is_far |= _is_unresolved(solved, found.points) & ~(np.abs(step) < distance[i])
+        is_far |= _is_beyond_any_rule(solved, found.points)
         is_open = np.isinf(outside[i]) & np.where(
             is_noise, distance[i] < 1.5 * reached[i], within & is_far
         )
@@ -314,20 +314,22 @@ def _constrained(
 ) -> newton.State:
     """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
     problem, objective = solved.problem, solved.problem.objective
-    if _widest_effects(solved, starts).max() > max(6, 1.5 * _widest_effects(solved, solved.theta)):
-        objective = _for_wide_effects(problem)
+    width, own = (float(wide_effects.width(problem, at).max()) for at in (starts, solved.theta))
+    if width > max(wide_effects.WIDE, 1.5 * own):
+        objective = _for_wide_effects(problem, width)
     by_secants = problem.model.is_firth and problem.method.uses_secants
     hessian = solved.end.here.hessian if by_secants else None
     starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
     return problem.minimize_batch(objective, starts, newton.MAX_STEPS // 2, tolerance, hessian)
 
 
-def _for_wide_effects(problem: Problem) -> Objective:
-    """Far from the estimate its nodes are too few, and their movement is in the Hessian."""
-    family = problem.model.family
-    is_cheap = family.structure.effects == 1
-    finer = replace(problem, nodes=family.node_counts()[-1]) if is_cheap else problem
-    units = finer.units(problem.block)._replace(is_exact=False)
+def _for_wide_effects(problem: Problem, width: float) -> Objective:
+    """Far from the estimate its nodes are too few, and their movement may be in the Hessian."""
+    if reaches := wide_effects.reaches(problem):
+        nodes = next((n for n, reach in reaches.items() if reach >= width), max(reaches))
+        problem = replace(problem, nodes=max(nodes, problem.nodes or 0))
+    is_exact = width <= max(reaches.values(), default=0)
+    units = problem.units(problem.block)._replace(is_exact=is_exact)
     return problem.objective._replace(blocks=(units,))
 
 
@@ -354,8 +356,12 @@ def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndar
     return is_noise
 
 
-def _widest_effects(solved: Solved, points: np.ndarray) -> np.ndarray:
-    """About the largest standard deviation of any random effect, on the scale of z."""
-    if solved.problem.nodes is None:
-        return np.zeros(points.shape[:-1])
-    return np.abs(points[..., solved.problem.basis.bounded]).max(axis=-1)
+def _is_unresolved(solved: Solved, points: np.ndarray) -> np.ndarray:
+    """Whether a random effect is so much wider than its estimate that a profile should end."""
+    widths, estimate = (wide_effects.width(solved.problem, at) for at in (points, solved.theta))
+    return widths > max(_WIDEST_EFFECT, 5 * float(estimate))
+
+
+def _is_beyond_any_rule(solved: Solved, points: np.ndarray) -> np.ndarray:
+    reach = max(wide_effects.reaches(solved.problem).values(), default=np.inf)
+    return wide_effects.width(solved.problem, points) > reach
