@@ -261,10 +261,13 @@ class Fit(Effects, tag="fit"):
         """AUC, Brier score and calibration slope, corrected on rows that refits have not seen."""
         return optimism.validate(self._fitted, n_resamples, seed, strata)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as JSON, without any of its rows. `jl.load` reads it."""
+    def save(self, path: str | os.PathLike[str], *, groups: bool = False) -> None:
+        """Write the model as JSON, without any of its rows. `jl.load` reads it.
+
+        groups: also write each group's label and random effects, which may identify people.
+        """
         self.summary()  # leaves in the cache whatever it needs from the rows
-        saving.save(self._fitted, path)
+        saving.save(self._fitted, path, groups)
 
     def __repr__(self) -> str:
         return str(self.summary())

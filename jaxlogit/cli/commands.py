@@ -164,7 +164,7 @@ def predict(asked: Invocation) -> None:
     declared.SourceOptions.options("model", "file", "outcome"),
     declared.SamplingOptions.options("freq_weights", "sampling_weights"),
     declared.IntervalOptions.options("level"),
-    declared.OutputOptions.options("format"),
+    declared.OutputOptions.options("population", "format"),
     declared.Variants.options("plot"),
     declared.ReadingOptions.options(),
 )

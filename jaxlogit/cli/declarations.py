@@ -150,6 +150,7 @@ class OutputOptions(Record):
     )
     plot: str | None = option("Save a forest plot as .png, .svg or .pdf.", "FILE")
     save: str | None = option("Save the model as JSON, for jaxlogit predict.", "FILE")
+    save_groups: bool = option("Save each group's label and random effects too.")
     predict: str | None = option("Predict the outcome for each row of this file.", "NEW")
     population: bool = option("Predict the population's mean, even in a fitted group.")
     threshold: float = option("Predict the event from this probability up.", "P", default=0.5)

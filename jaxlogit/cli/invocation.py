@@ -180,6 +180,7 @@ def _check_outputs(asked: Invocation) -> None:
             output.plot and os.path.realpath(output.plot) == os.path.realpath(output.save),
             "--save and --plot name the same file. Choose another name for one.",
         )
+    _refuse(output.save_groups and output.save is None, "--save-groups needs --save FILE.")
     predicts = output.predict is not None or asked.source.model is not None
     _refuse(output.population and not predicts, "--population needs --predict NEW.")
     if "threshold" in output.given:

@@ -75,7 +75,7 @@ def run_fit(asked: Invocation) -> None:
     if asked.output.save is not None:
         if asked.reading.missing:  # so that a mark such as -99 is never predicted from
             model._fitted.cache["missing marks"] = tuple(asked.reading.missing)
-        model.save(asked.output.save)
+        model.save(asked.output.save, groups=asked.output.save_groups)
     write(text, as_file=asked.output.format != "text")
     if asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
@@ -101,6 +101,7 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
     model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
     new = inputs.read_data(asked, marks, model.design)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
+    read += filter(None, [model.family.structure.within])
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}
     return fit, new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
@@ -124,7 +125,7 @@ def run_evaluate(asked: Invocation) -> None:
     new, y = new.loc[known], y.loc[known]
     result = evaluate(
         y,
-        fit.predict_proba(new),
+        fit.predict_proba(new, population=asked.output.population),
         event=fit.classes[1],
         freq_weights=None if counts is None else column_of(new, counts),
         sampling_weights=None if weights is None else column_of(new, weights),

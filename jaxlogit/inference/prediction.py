@@ -8,11 +8,12 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, with_intercept
-from jaxlogit.data.levels import Levels
+from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.names import match_name
 
 
 def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | None, pd.Index]:
@@ -59,19 +60,27 @@ def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | Non
         return None
     if population:
         return None
-    if "random effects" not in fitted.cache:
+    if fitted.estimate.n_imputations:
         raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
-    name, labels = str(family.structure.within), fitted.cache["random effects"][0]
+    name = str(family.structure.within)
     rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
-    rows = frames.as_pandas(frames.as_rows(rows, predictors(fitted.model)))
+    rows = frames.as_pandas(frames.as_rows(rows, [*predictors(fitted.model), name]))
     if name not in rows.columns:
+        if (other := match_name(name, map(str, rows.columns))) != name:
+            raise DataError(
+                f"The model's groups are in {name!r}, but the new rows have {other!r}. Rename "
+                "that column, or pass population=True for the mean over the population."
+            )
         return None
-    levels, (codes, seen) = (
-        Levels(name, labels),
-        pd.factorize(frames.column_of(rows, name)),
-    )
-    positions = (levels.position(label) for label in seen.tolist())
-    found = np.array([*(-1 if k is None else k for k in positions), -1])[codes]
+    if "random effects" not in fitted.cache:
+        raise DataError(
+            f"The model was saved without its groups, so it cannot tell which values of {name!r} "
+            "were fitted. Pass population=True for the mean over the population, or fit it again "
+            "and save it with groups=True (--save-groups)."
+        )
+    codes, seen = pd.factorize(frames.column_of(rows, name))
+    positions = group_positions(name, fitted.cache["random effects"][0], seen.tolist())
+    found = np.array([*positions, -1])[codes]
     return found if found.max(initial=-1) >= 0 else None
 
 
@@ -105,6 +114,10 @@ def intraclass_correlation(fitted: Fitted) -> float:
 
 
 def _of_mixed(fitted: Fitted, figure: str) -> Any:
+    if figure not in fitted.cache and "n groups" in fitted.cache:
+        raise DataError(
+            "The model was saved without its groups. Fit it again, and save it with groups=True."
+        )
     if figure not in fitted.cache:
         raise DataError("This needs one fit with a random term, as in 'y ~ x + (1 | group)'.")
     return fitted.cache[figure]

@@ -1,6 +1,7 @@
 """A model without its rows, as JSON."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -12,11 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.model import CustomPenalty
+from jaxlogit.families.mixed import count_groups
+from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.storage import migration, records
+from jaxlogit.storage import migration, records, trimming
 from jaxlogit.storage.syntax import allowed
 from jaxlogit.storage.values import Form, form
 from jaxlogit.version import __version__
@@ -25,8 +31,8 @@ FORMAT, VERSION = "jaxlogit model", 2
 _PARTS = ("model", "estimate", "figures")
 
 
-def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
-    model, family = fitted.model, fitted.model.family
+def save(fitted: Fitted, path: str | os.PathLike[str], groups: bool) -> None:
+    model, family, figures = fitted.model, fitted.model.family, _figures(fitted, groups)
     if isinstance(model.penalty, CustomPenalty):  # only a refit would need the function
         model = replace(model, penalty=CustomPenalty(None, None))
 
@@ -39,12 +45,25 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         )
 
     forms = _forms("Compute it as a column first, or keep the fit with pickle.")
-    plain = records.flatten((model, fitted.estimate, fitted.cache), forms, foreign)
+    plain = records.flatten((model, fitted.estimate, figures), forms, foreign)
     document = {"format": FORMAT, "version": VERSION, "written_by": f"jaxlogit {__version__}"}
     document |= dict(zip(_PARTS, plain, strict=True))
     document["sha256"] = _checksum(document)
     lines = (f"{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
     _write("{\n" + ",\n".join(lines) + "\n}\n", path)
+
+
+def _figures(fitted: Fitted, groups: bool) -> dict[str, Any]:
+    """A group is often a person, so its label and effects are written only on request."""
+    figures = dict(fitted.cache)
+    if not isinstance(groups, bool | np.bool_):
+        raise DataError(f"groups must be True or False, not {groups!r}.")
+    if groups and "random effects" not in figures:
+        raise DataError("This model holds no groups with random effects. Save it without them.")
+    if not groups and "random effects" in figures:
+        figures["n groups"] = count_groups(figures)
+        del figures["random effects"]
+    return figures
 
 
 def load(path: str | os.PathLike[str], loss: Any, mean: Any) -> Fitted:
@@ -66,8 +85,7 @@ def load(path: str | os.PathLike[str], loss: Any, mean: Any) -> Fitted:
     forms = forms if document.get("version") == VERSION else migration.earlier_forms(forms)
     with faults_blamed_on(path):
         model, estimate, figures = records.rebuild([document[name] for name in _PARTS], forms)
-        if estimate.coef.shape != (model.size,):
-            raise ValueError("its coefficients do not match its terms")
+        _require_agreement(model, estimate, figures)
     if mean is not None and "mean" not in asked:
         raise DataError(f"{path} was fitted with no mean of your own. Leave out mean=.")
     if (
@@ -77,6 +95,20 @@ def load(path: str | os.PathLike[str], loss: Any, mean: Any) -> Fitted:
     ):
         raise DataError(f"{path} has the built-in {model.family.name} loss. Leave out loss=.")
     return Fitted(model, estimate, cache=figures)
+
+
+def _require_agreement(model: Model, estimate: Estimate, figures: dict[str, Any]) -> None:
+    """Between the parts that only a prediction reads, and that would otherwise fail then."""
+    if estimate.coef.shape != (model.size,) or estimate.null.shape[0] != model.width:
+        raise ValueError("its coefficients do not match its terms")
+    for design in trimming.within(model.design, FormulaDesign):
+        columns = list(design.multiplied())
+        if not all(columns) or len(columns) != len(design.names) - design.intercept:
+            raise ValueError("its columns do not match its terms")
+    if "random effects" in figures:
+        labels, modes, errors = figures["random effects"]
+        if not modes.shape == errors.shape == (len(set(labels)), model.family.structure.effects):
+            raise ValueError("its groups do not match their effects")
 
 
 @contextlib.contextmanager
@@ -123,7 +155,12 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"Give the file's path, as in 'model.json', not a {type(path).__name__}.")
-    return Path(path).expanduser()
+    if "\0" in str(path):
+        raise DataError(f"{path!r} cannot name a file, since it has a null character.")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise DataError(f"{path} starts in an unknown home folder. Give its whole path.") from None
 
 
 def _checksum(document: dict[str, Any]) -> str:
@@ -139,10 +176,20 @@ def _damaged(path: Any, cause: str) -> DataError:
 
 def _write(text: str, path: str | os.PathLike[str]) -> None:
     """A reader finds the old file or the new one, whatever happens on the way."""
-    target = _as_path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise DataError(f"Cannot write {path}: it is not a regular file. Choose another name.")
-    draft = target.with_name(f".jaxlogit-{secrets.token_hex(8)}")
+    given = _as_path(path)
+    try:
+        _replace_file(Path(os.path.realpath(given)), text)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise DataError(f"Cannot write {path!r}: the system cannot spell that name.") from None
+
+
+def _replace_file(target: Path, text: str) -> None:
+    # A link that is left once all have been followed leads back to itself.
+    if os.path.lexists(target) and not target.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file. Choose another name")
+    draft = target.parent / f".jaxlogit-{secrets.token_hex(8)}"
     try:
         with draft.open("x", encoding="ascii") as file:
             if target.exists():
@@ -151,8 +198,5 @@ def _write(text: str, path: str | os.PathLike[str]) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
-    except OSError as error:
-        raise DataError(f"Cannot write {path}: {error.strerror}.") from None
     finally:
-        if draft.exists():
-            draft.unlink()
+        draft.unlink(missing_ok=True)

@@ -61,7 +61,7 @@ def test_table(capsys):
 
 def test_mixed(result, tmp_path, capsys):
     r, model = FAMILIES["mixed"]["cbpp"], str(tmp_path / "herds.json")
-    found = result("cbpp", r["formula"], f"--nodes 1 --save {model}")
+    found = result("cbpp", r["formula"], f"--nodes 1 --save {model} --save-groups")
     assert found["coef"]["sd(Intercept|herd)"] == approx(r["laplace"]["sd"], abs=1e-4)
     assert len(found["random_effects"]) == 15
     for options, distinct in (([], 56), (["--population"], 4)):

@@ -54,7 +54,7 @@ def test_matches_glmer(case):
     for fit, expected in ((fit_of(case), r), (fit_of(case, nodes=1), r["laplace"])):
         assert (fit.coef[se.index] - pd.Series(expected["coef"])).abs().div(se).max() < 1e-3
         assert fit.coef.iloc[-1] == approx(expected["sd"], abs=1e-3 * fit.se.iloc[-1])
-    fit = fit_of(case)
+    fit = fit_of(case, cov="model")
     assert fit.se[se.index].tolist() == approx(se.tolist(), rel=5e-4)
     assert fit.loglik == approx(r.get("loglik", fit.loglik), abs=1e-3)
 
@@ -62,7 +62,7 @@ def test_matches_glmer(case):
 @pytest.mark.slow
 def test_a_correlated_slope_matches_a_plain_grid():
     data = simulated([[1.2, 0], [0.4, 0.7]], 40, 10)
-    fit, loglik = jl.fit("y ~ x + (1 + x | g)", data), integral(data, 2, 31)
+    fit, loglik = jl.fit("y ~ x + (1 + x | g)", data, cov="model"), integral(data, 2, 31)
     assert list(fit.coef.index[2:]) == ["sd(Intercept|g)", "sd(x|g)", "cor(Intercept,x|g)"]
     coef, se = numeric_maximum(loglik, fit.coef)
     assert np.abs((fit.coef - coef) / se).max() < 1e-3
@@ -106,7 +106,8 @@ def test_a_variance_of_zero_is_an_answer():
     fit, plain = jl.fit("y ~ x + (1 | g)", data), jl.fit("y ~ x", data)
     assert fit.coef.tolist() == approx([*plain.coef, 0], abs=1e-7)
     assert fit.coef.iloc[-1] == fit.icc == 0
-    assert fit.se.tolist() == approx([*plain.se, np.nan], nan_ok=True, rel=1e-4)
+    as_in_r = jl.fit("y ~ x + (1 | g)", data, cov="model")
+    assert as_in_r.se.tolist() == approx([*plain.se, np.nan], nan_ok=True, rel=1e-4)
     assert "On a bound, and so with no error: sd(Intercept|g)" in str(fit)
     lower, upper = fit.conf_int("profile").iloc[-1]
     assert fit.conf_int().iloc[-1, 1] > upper  # which allows for the few groups

@@ -315,7 +315,7 @@ def as_pickle(result, rows):
 def as_model(name, fit, entry):
     options = FITS.get(name, (None, {}))[1]
     functions = {key: options[key] for key in ("loss", "mean") if callable(options.get(key))}
-    fit.save("model.json")
+    fit.save("model.json", groups="random effects" in entry["read"])
     opened = jl.load("model.json", **functions)
     found = answers(opened, READ["Fit"] | KEPT, new_rows(entry))
     return {

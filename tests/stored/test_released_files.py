@@ -102,7 +102,7 @@ def check_model(name):
     functions = {key: FUNCTIONS[each] for key, each in model["functions"].items()}
     Path("old.json").write_text(model["file"], "utf-8")
     opened = jl.load("old.json", **functions)
-    opened.save("new.json")
+    opened.save("new.json", groups="random effects" in model["read"])
     for fit in (opened, jl.load("new.json", **functions)):
         assert_reads_as_before(fit, READ["Fit"] | KEPT, model, new)
 
