@@ -218,6 +218,49 @@ def auc(rng, events, others, truth):
     }
 
 
+def resampled_with_many_terms(rng, n, terms, n_real):
+    X = rng.normal(size=(n, terms))
+    boot = resample(jl.fit(X, rng.random(n) < expit(TRUTH * X[:, :n_real].sum(axis=1))), rng)
+    return {"**bootstrap's default**": holds(boot.conf_int()), "BCa": holds(boot.conf_int("bca"))}
+
+
+def separated_ridge(rng, n, slope):
+    """An exposure of one row in five, under which nearly all have the event."""
+    X = np.column_stack([np.arange(n) % 5 == 0, rng.normal(size=n)])
+    fit = jl.fit(X, rng.random(n) < expit(X @ [slope, 0.5]), penalty=jl.L2(0.01))
+    return {"**debiased**": holds(fit.bootstrap(1).conf_int(), slope)}
+
+
+def weighted_scores(rng, n, spread):
+    """Calibrated predictions with an AUC of 0.75. Events are drawn at twice the others' rate."""
+    y, gap = rng.random(n) < 1 / 3, np.sqrt(2) * ndtri(0.75)
+    p = expit(np.log(1 / 4) + gap * (rng.normal(size=n) + gap * (y - 0.5)))
+    weights = 1000 * rng.lognormal(0, spread, n) * (2 - y)
+    table = jl.evaluate(y, p, sampling_weights=weights).table
+    truths = {"auc": 0.75, "calibration_slope": 1, "calibration_in_the_large": 0}
+    truths["observed_over_expected"] = 1
+    return {f"**{k}**": holds(table.loc[[k]], truth, 0) for k, truth in truths.items()}
+
+
+def separated_statistic(rng, n):
+    """jl.bootstrap of an odds ratio whose resamples are often separated."""
+    exposed = np.arange(n) % 4 == 0
+    rows = np.column_stack([exposed, rng.random(n) < expit(1.5 * exposed)])
+    boot = jl.bootstrap(
+        lambda r: jl.fit(r[:, :1], r[:, 1]), rows, 199, seed=int(rng.integers(2**31))
+    )
+    return {"**BCa**": holds(boot.conf_int(), 1.5)}
+
+
+def rare_variant(rng, n, cases, carriers, slope=TRUTH):
+    """One fit of a scan. The chance of being a case is about cases / n without the variant."""
+    x = (np.arange(n) < carriers) * 1.0
+    y = rng.random(n) < expit(np.log(cases / (n - cases)) + slope * x)
+    fits = jl.fit_many(x[None, :, None], y)
+    limits = {"**fit_many**": fits.conf_int(), "Wald": fits.conf_int("wald")}
+    return {k: holds(table.xs("x0", axis=1, level=1), slope, 0) for k, table in limits.items()}
+
+
 DESIGNS = {
     "30 rows, 2 terms": (independent, 30, 2),
     "100 rows, 2 terms, slope 2": (independent, 100, 2, -0.5, 2.0),
@@ -260,6 +303,14 @@ DESIGNS = {
     "AUC 0.75, 10 events in 100": (auc, 10, 90, 0.75),
     "AUC 0.9, 10 events in 100": (auc, 10, 90, 0.9),
     "AUC 0.95, 25 events in 200": (auc, 25, 175, 0.95),
+    "bootstrap, 400 rows, 60 terms": (resampled_with_many_terms, 400, 60, 10),
+    "bootstrap, 300 rows, 30 terms": (resampled_with_many_terms, 300, 30, 8),
+    "ridge, 60 rows, often separated": (separated_ridge, 60, 3.0),
+    "scores with survey weights, 500 rows": (weighted_scores, 500, 0.5),
+    "scores with uneven survey weights, 200 rows": (weighted_scores, 200, 1.0),
+    "a statistic with separated resamples, 80 rows": (separated_statistic, 80),
+    "1000 rows, 50 cases, 10 carriers": (rare_variant, 1000, 50, 10),
+    "1000 rows, 50 cases, 40 carriers": (rare_variant, 1000, 50, 40),
 }
 
 

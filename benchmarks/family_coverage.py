@@ -53,6 +53,18 @@ def mixed(rng, n_groups, size, sd):
     return covers(fit.conf_int(), x=TRUTH, treated=TRUTH, sd=sd)
 
 
+def few_groups(rng, n_groups, size, sd, n_arms):
+    """The arms are the same, so each test should accept 95% of the time."""
+    data = grouped(rng, n_groups, size)
+    data["arm"] = (data.g % n_arms).map("arm {}".format)
+    z = -0.5 + 0.5 * data.x + sd * rng.normal(size=n_groups)[data.g]
+    data["y"] = rng.random(len(data)) < expit(z)
+    fit = jl.fit("y ~ x + arm + (1 | g)", data)
+    tests = {"Wald test": fit.wald_tests(), "LR test": fit.lr_tests()}
+    accepts = {name: table.loc["arm", "p"] >= 0.05 for name, table in tests.items()}
+    return covers(fit.conf_int("wald"), x=0.5, arm=0) | accepts
+
+
 def lapsing(z, y, lapse):
     p = lapse + (1 - 2 * lapse) * jax.nn.sigmoid(z)
     return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
@@ -73,6 +85,11 @@ DESIGNS = {
     "mixed, 10 groups of 20, sd 1": (mixed, 10, 20, 1.0),
     "mixed, 10 groups of 60, sd 0.5": (mixed, 10, 60, 0.5),
     "mixed, 40 groups of 8, sd 1.5": (mixed, 40, 8, 1.5),
+    "mixed, 6 groups of 30 in 2 arms, sd 1": (few_groups, 6, 30, 1.0, 2),
+    "mixed, 8 groups of 50 in 4 arms, sd 1": (few_groups, 8, 50, 1.0, 4),
+    "mixed, 10 groups of 20 in 2 arms, sd 0.3": (few_groups, 10, 20, 0.3, 2),
+    "mixed, 20 groups of 10 in 4 arms, sd 1": (few_groups, 20, 10, 1.0, 4),
+    "mixed, 100 groups of 8, sd 10": (mixed, 100, 8, 10.0),
     "lapse rate, 360 trials": (psychometric, 40),
 }
 CASES = {design: functools.partial(cell, design, 1000, DESIGNS) for design in DESIGNS}

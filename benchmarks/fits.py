@@ -108,7 +108,10 @@ def glmnet(X, y, alphas, error):
 
 def l1_path():
     X, y = problems.correlated(10_000, 200, scaled=True)
-    ours, full = measure(lambda: jl.fit_path(X, y, standardize=False, cv=None)), problems.with_ones(X)
+    ours, full = (
+        measure(lambda: jl.fit_path(X, y, standardize=False, cv=None)),
+        problems.with_ones(X),
+    )
     alphas, found = ours.result.alphas, ours.result.coef.to_numpy()
     se = problems.newton(full, y)[1]
 
