@@ -44,7 +44,7 @@ from jaxlogit.fitting.starts import (
     head_start,
     rough_hessian,
 )
-from jaxlogit.fitting.wide_effects import WIDE
+from jaxlogit.fitting.wide_effects import WIDE, WIDE_STEP
 from jaxlogit.runtime.devices import fetch
 from jaxlogit.runtime.tiles import run_whole
 
@@ -246,13 +246,13 @@ def _with_a_wide_effect(
     for nodes, reach in wide_effects.reaches(problem).items():
         problem = replace(problem, nodes=nodes)
         while True:
-            end = problem.minimize(theta, min(budget - steps, 2))
+            end = problem.minimize(theta, min(budget - steps, 1), WIDE_STEP)
             theta, steps = end.point, steps + int(end.n_steps)
             solved = Solved(problem, end._replace(n_steps=np.int32(steps)))
             if _width(problem, theta) > reach:
                 break
             if end.status != Status.MAX_STEPS or steps >= min(budget, FIRST_STEPS):
-                return _pursued(solved, start, budget, None)
+                return _pursued(solved, start, budget, WIDE_STEP)
         if wide_effects.is_separated_within_groups(problem):
             return solved._replace(evidence=along_ray(problem, theta))
     raise ConvergenceError(
@@ -270,7 +270,14 @@ def _separated_despite_few_nodes(problem: Problem, start: np.ndarray, budget: in
     family = replace(family, structure=family.structure._replace(nodes=None))
     exact = replace(problem, model=replace(problem.model, family=family))
     solved = _with_enough_nodes(replace(exact, nodes=family.node_counts()[0]), start, budget)
-    return solved if solved.evidence else None
+    if solved.evidence:
+        return solved
+    if _width(problem, problem.minimize(start, FIRST_STEPS).point) > WIDE:
+        raise ConvergenceError(
+            "The terms order the outcomes perfectly within every group, where "
+            f"nodes={problem.nodes} is far from the integral. Leave out nodes=."
+        )
+    return None
 
 
 def _width(problem: Problem, theta: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import project
 
 WIDE = 6  # a standard deviation, on the scale of z. Beyond it, Hermite's rule converges slowly
+WIDE_STEP = 1e-4  # Newton's last, in units of z. A smaller one is lost in the rule's own error
 _NODES_PER_WIDTH = 16  # of the trapezoid rule, for about five digits in each group's likelihood
 
 

@@ -215,7 +215,7 @@ def simulation(family):
 
 def saving(family, tmp_path):
     fit, loss = usual(family), FAMILIES[family][1].get("loss")
-    fit.save(tmp_path / "model.json")
+    fit.save(tmp_path / "model.json", groups=family == "mixed")
     loaded = jl.load(tmp_path / "model.json", loss=loss)
     thawed = pickle.loads(pickle.dumps(fit))
     assert str(loaded) == str(thawed) == str(fit)

@@ -90,7 +90,7 @@ def test_two_slopes_match_a_plain_grid():
 @pytest.mark.parametrize("nodes", [1, 2, 4])
 def test_few_nodes_reach_the_maximum_of_their_own_approximation(nodes):
     data = simulated([[1.5, 0], [0.6, 1.0]], 30, 8, seed=1)
-    fit = jl.fit("y ~ x + (1 + x | g)", data, nodes=nodes)
+    fit = jl.fit("y ~ x + (1 + x | g)", data, nodes=nodes, cov="model")
     moved = [
         jl.fit(
             "y ~ x + (1 + x | g)", data, nodes=nodes, fixed={"x": fit.coef["x"] + h * fit.se["x"]}

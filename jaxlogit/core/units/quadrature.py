@@ -190,7 +190,7 @@ class _Posterior:
         self.fixed = part.X @ coef[:, :p].T + part.offset[:, None]  # z at u = 0
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
         # Many nodes give the same integral wherever they are centred, so a rough mode will do.
-        tolerance = 4e-3 if whole.is_exact and whole.nodes > 1 else 1e-6
+        tolerance = 4e-3 if whole.is_exact and 1 < whole.nodes <= MOST_HERMITE else 1e-6
         self.m, self.C, self.at_modes = self._modes(tolerance)
 
         # Both u and z are linear in (1, t), so each is one product for all the nodes.

@@ -315,12 +315,16 @@ def _constrained(
     """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
     problem, objective = solved.problem, solved.problem.objective
     width, own = (float(wide_effects.width(problem, at).max()) for at in (starts, solved.theta))
-    if width > max(wide_effects.WIDE, 1.5 * own):
+    if width > max(wide_effects.WIDE, min(1.5 * own, _WIDEST_EFFECT)):
         objective = _for_wide_effects(problem, width)
     by_secants = problem.model.is_firth and problem.method.uses_secants
     hessian = solved.end.here.hessian if by_secants else None
     starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
-    return problem.minimize_batch(objective, starts, newton.MAX_STEPS // 2, tolerance, hessian)
+    steps = newton.MAX_STEPS // 2
+    if wide_effects.reaches(problem) and width > _WIDEST_EFFECT:
+        # Each step takes thousands of nodes, whose own error hides the last digits.
+        steps, tolerance = 8, tolerance or wide_effects.WIDE_STEP / 10
+    return problem.minimize_batch(objective, starts, steps, tolerance, hessian)
 
 
 def _for_wide_effects(problem: Problem, width: float) -> Objective:
@@ -328,8 +332,7 @@ def _for_wide_effects(problem: Problem, width: float) -> Objective:
     if reaches := wide_effects.reaches(problem):
         nodes = next((n for n, reach in reaches.items() if reach >= width), max(reaches))
         problem = replace(problem, nodes=max(nodes, problem.nodes or 0))
-    is_exact = width <= max(reaches.values(), default=0)
-    units = problem.units(problem.block)._replace(is_exact=is_exact)
+    units = problem.units(problem.block)._replace(is_exact=bool(reaches))
     return problem.objective._replace(blocks=(units,))
 
 
