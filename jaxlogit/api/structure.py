@@ -119,6 +119,7 @@ class Likelihood:
             fixed=self._fixed(),
             within=within,
             effects=effects,
+            whitens_groups=effects > 0,
             nodes=self.nodes and int(self.nodes),
             nonparallel=self._nonparallel(dataset),
             takes_trials=lookup.takes_trials(self.loss),

@@ -36,6 +36,7 @@ class Structure(NamedTuple):
     nonparallel: tuple[int, ...] = ()  # columns
     takes_trials: bool = False
     examples: tuple[float, ...] = (0.0, 1.0)  # outcomes to try a loss on. Within, one group's
+    whitens_groups: bool = False  # False in an older release's mixed fit, which keeps its answers
 
 
 class Residuals(NamedTuple):

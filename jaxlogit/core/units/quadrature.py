@@ -74,6 +74,7 @@ class AdaptiveQuadrature(NamedTuple):
     loss: Loss
     nodes: int  # along each effect
     is_exact: bool  # whether they are so many that holding them still gives the Hessian
+    whitens: bool = True  # the groups' Hessians, before their negative curvature is dropped
 
     @classmethod
     def of(
@@ -149,8 +150,12 @@ class AdaptiveQuadrature(NamedTuple):
             if information is not None:
                 if refined.nodes > self.nodes:
                     posterior = _Posterior(refined, part, coef[None])
-                hessians.append(axes @ posterior.hessians()[:, 0] @ axes.T)
-        roots = _upward_roots(np.concatenate(hessians)) if hessians else None
+                hessians.append(posterior.hessians()[:, 0])
+        roots = None
+        if hessians and self.whitens:
+            roots = _upward_roots(axes @ np.concatenate(hessians) @ axes.T)
+        elif hessians:
+            roots = axes @ curvature_roots(np.concatenate(hessians).T)
         return axes @ np.hstack(scores), roots
 
     def within_information(self, coef: np.ndarray) -> np.ndarray:
