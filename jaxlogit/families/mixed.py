@@ -97,6 +97,7 @@ class Mixed(Binary):
         p, q, is_exact = self.n_main, self.structure.effects, not self.structure.nodes
         parts = (columns[:p], columns[p : p + q], block.y, offset_of(block))
         group, weights = group_numbers(block), weights_of(block)
+        assert nodes is not None
         units = AdaptiveQuadrature.of(parts, group, weights, self.loss, nodes, is_exact)
         return units._replace(whitens=self.structure.whitens_groups)
 

@@ -242,8 +242,8 @@ def _with_a_wide_effect(
     problem: Problem, start: np.ndarray, theta: np.ndarray, budget: int
 ) -> Solved:
     """Take a step at a time, and take more nodes as soon as the effect outgrows them."""
-    steps = 0
-    for nodes, reach in wide_effects.reaches(problem).items():
+    steps, reaches = 0, wide_effects.reaches(problem)
+    for nodes, reach in reaches.items():
         problem = replace(problem, nodes=nodes)
         while True:
             end = problem.minimize(theta, min(budget - steps, 1), WIDE_STEP)
@@ -256,9 +256,9 @@ def _with_a_wide_effect(
         if wide_effects.is_separated_within_groups(problem):
             return solved._replace(evidence=along_ray(problem, theta))
     raise ConvergenceError(
-        f"The random effect's standard deviation is above {reach:.0f}, which no quadrature can "
-        "resolve: hardly any group has both outcomes. Fit one row for each group, with no random "
-        "term, or leave out that term and pass cluster=."
+        f"The random effect's standard deviation is above {max(reaches.values()):.0f}, which the "
+        "quadrature cannot resolve: hardly any group has both outcomes. Fit one row for each "
+        "group, with no random term, or leave out that term and pass cluster=."
     )
 
 

@@ -42,7 +42,7 @@ def is_separated_within_groups(problem: Problem) -> bool:
         return False
     X = columns[:n_main][(problem.free & model.loose_columns)[:n_main]].T
     sides = [(group >= 0) & (block.y == outcome) for outcome in (1, 0)]
-    has_both = np.isin(group, np.intersect1d(*(group[side] for side in sides)))
+    has_both = np.isin(group, np.intersect1d(group[sides[0]], group[sides[1]]))
     events, others = (np.flatnonzero(side & has_both) for side in sides)
 
     def lowest_of_each_group(rows: np.ndarray, z: np.ndarray) -> np.ndarray:
