@@ -87,7 +87,7 @@ def counts(rng, n, shape):
     X = rng.normal(size=(n, 1))
     frailty = rng.gamma(shape, 1 / shape, n) if shape else 1
     y = rng.poisson(np.exp(0.5 + TRUTH * X[:, 0]) * frailty)
-    kinds = {"**CR2**": None, "HC0": "HC0"}
+    kinds = {"**CR3**": None, "HC0": "HC0"}
     return {k: holds(jl.fit(X, y, loss="poisson", cov=cov).conf_int()) for k, cov in kinds.items()}
 
 

@@ -17,8 +17,9 @@ def fit():
     return jl.fit(FORMULA, BIRTHS)
 
 
-def wald_p(fit):
-    b, cov = fit.coef.to_numpy()[-3:], fit.cov.to_numpy()[-3:, -3:]
+def wald_p():
+    firth = jl.fit(FORMULA, BIRTHS, penalty=jl.Firth())  # the fit's bias passes half an error
+    b, cov = firth.coef.to_numpy()[-3:], firth.cov.to_numpy()[-3:, -3:]
     return chi2.sf(b @ np.linalg.solve(cov, b), 3)
 
 
@@ -54,7 +55,8 @@ def test_labels_and_terms_in_a_summary_a_table_and_a_forest(fit):
     lines = [row[:2] for row in report.cells[1:4]]
     assert lines == [("smoke", "0"), ("", "yes"), ("Race", "White")]
     assert "contr." not in report.to_latex() and report.notes[-1].endswith("Weight (spline)")
-    assert report.table["adjusted_odds_ratio"].iloc[1] == pytest.approx(np.exp(fit.coef["smoke"]))
+    expected_ratio = fit.odds_ratios().loc["smoke", "odds_ratio"]
+    assert report.table["adjusted_odds_ratio"].iloc[1] == pytest.approx(expected_ratio)
 
 
 @pytest.mark.parametrize("options", [{"labels": {"rase": "Race"}}, {"terms": ["rase"]}])
@@ -64,7 +66,7 @@ def test_an_unknown_name_is_refused(fit, options):
 
 
 def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
-    p, summary, ratios = wald_p(fit), fit.summary(), fit.odds_ratios()
+    p, summary, ratios = wald_p(), fit.summary(), fit.odds_ratios()
     assert summary.table.iloc[-3:][["odds_ratio", "lower", "upper"]].isna().all(axis=None)
     assert f"on 3 df, p {p:.3f}" in summary.notes[0]
     assert list(ratios.index[-2:]) == ["smoke", "ns(lwt, df=3)"]

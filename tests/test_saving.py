@@ -111,8 +111,10 @@ def test_labels_keep_their_type(labels):
 
 
 def test_there_are_no_rows_and_what_needs_them_says_so():
+    reloaded(jl.fit("low ~ age + smoke", pd.concat([BIRTHS] * 2, ignore_index=True)))
+    size = FILE.stat().st_size
     loaded = reloaded(jl.fit("low ~ age + smoke", pd.concat([BIRTHS] * 20, ignore_index=True)))
-    assert FILE.stat().st_size < 3000
+    assert FILE.stat().st_size < size + 100  # for 3,400 more rows
     asks = [loaded.bootstrap, loaded.lr_tests, loaded.influence, loaded.validate]
     asks += [loaded.predict_proba, loaded.marginal_effects, lambda: loaded.risks("smoke")]
     for ask in [*asks, lambda: loaded.conf_int("profile"), lambda: loaded.compare(loaded)]:

@@ -41,7 +41,7 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
         proven = is_proven(model, objective.free, end)
         # What a batch cannot give is left to the code of a single fit.
-        if kind == "CR2" and (has_trials or not family.is_convex):
+        if kind == "CR2" or (kind == "CR3" and not family.is_convex):
             proven = np.zeros_like(proven)
         elif kind == OVERDISPERSED:
             z = next(iter(objective.blocks)).predictors(end.coef)[..., : batch.y.shape[-1]]
@@ -94,7 +94,7 @@ def _covariance_kind(model: Model, has_trials: bool) -> str | None:
     if model.is_shrunk:
         return None
     if not family.is_likelihood:
-        return "CR2" if has_trials or family.outcome.is_number else "HC0"
+        return "CR2" if has_trials else "CR3" if family.outcome.is_number else "HC0"
     return OVERDISPERSED if has_trials and family.has_residuals and not model.is_firth else "model"
 
 
@@ -193,9 +193,9 @@ def _errors(
     if kind == "HC0":
         root = sandwich.sandwich_root(family, kernel_of, [rows], end.coef, root)
     reported = model.reported(Basis(family, scaling).linear(root))
-    if kind == "CR2":
+    if kind == "CR3":
         units = units_of(family, kernel_of, end.coef, root, rows, weights_of(rows))
-        return *_cr2(units, reported.mT), False
+        return *_cr3(units, reported.mT), False
     se = np.linalg.norm(reported, axis=-2)
     if not (family.has_expected_information and family.has_event) or model.is_firth:
         return se, np.inf, False
@@ -203,7 +203,7 @@ def _errors(
     return se, np.inf, np.any(np.abs(biases) > LARGE_BIAS * se, axis=1, keepdims=True)
 
 
-def _cr2(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _cr3(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`Satterthwaite`'s formulas for units of one row and one predictor, in a batch.
 
     The df are NaN if a row determines some coefficient alone.
@@ -211,8 +211,8 @@ def _cr2(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     factors, copies = units.factors[:, 0], units.copies[:, None]
     leverage = np.sum(factors**2, axis=1, keepdims=True) * (copies > 0)
     left = np.where(leverage < 1 - 1e-7, 1 - leverage, np.nan)
-    variances = np.sum(copies * (contrasts @ units.scores) ** 2 / left, axis=-1)
-    squares = (contrasts @ factors) ** 2 / left
+    variances = np.sum(copies * (contrasts @ units.scores) ** 2 / left**2, axis=-1)
+    squares = (contrasts @ factors) ** 2 / left**2
     pairs = np.sum(Dense(factors).gram(copies * squares) ** 2, axis=(-2, -1))
     norms = pairs + np.sum(copies * squares**2 * (1 - 2 * leverage), axis=-1)
     trace = np.sum(copies * squares * left, axis=-1)

@@ -239,7 +239,8 @@ def lasso(family):
     fit, step = fit_of(family, penalty=jl.L1({"x": 0.01, "w": 5}), cov=None), 1e-3
     assert fit.coef["w"] == 0 and fit.coef["x"] > 0
     below, above = (fit_of(family, fixed={"x": fit.coef["x"] + h, "w": 0}) for h in (-step, step))
-    assert (above.loglik - below.loglik) / (2 * step * len(DATA)) == approx(0.01, rel=1e-2)
+    n_trials = DATA["n"].sum() if family == "beta" else len(DATA)
+    assert (above.loglik - below.loglik) / (2 * step * n_trials) == approx(0.01, rel=1e-2)
     assert fit.bootstrap(8, cluster="group").selection_frequency[["x", "w"]].tolist() == [1, 0]
 
 

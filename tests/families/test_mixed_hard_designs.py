@@ -112,3 +112,12 @@ def test_bad_paths_and_edited_columns_are_data_errors(tmp_path):
     path.write_text(json.dumps(document | {"sha256": saving._checksum(document)}))
     with pytest.raises(jl.DataError, match="damaged"):
         jl.load(path)
+
+
+@pytest.mark.parametrize("group", ["factor(herd)", "C(herd)"])
+def test_a_group_may_be_written_as_a_factor(group):
+    herds = jl.datasets.cbpp()
+    fit, plain = (
+        jl.fit(f"incidence ~ 1 + (1 | {g})", herds, trials="size") for g in (group, "herd")
+    )
+    assert fit.loglik == plain.loglik

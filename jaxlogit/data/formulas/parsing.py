@@ -21,6 +21,7 @@ from jaxlogit.names import DOTTED, quoted, replace_names, unknown_column
 
 _ALIAS = re.compile(r"_column\d+_")
 _RECODED = re.compile(rf"(?:(?:{'|'.join(RECODINGS)})\()+({_ALIAS.pattern})[,)]")
+_AS_CATEGORY = re.compile(rf"^(?:C|factor|as_factor)\s*\(\s*({_ALIAS.pattern})\s*\)$")
 _FROM_R = re.compile(rf"\b(?:{'|'.join(map(re.escape, DOTTED))})(?=\s*[(=])")
 _AS_IN_R = {name.replace(".", "_"): name for name in DOTTED}
 _SHOWN = re.compile(rf"{_ALIAS.pattern}|\b(?:{'|'.join(_AS_IN_R)})(?=[(=])")
@@ -123,6 +124,8 @@ def _without_bar(tokens: list[str], names: Names) -> tuple[list[str], Random | N
             "as (1 + x | group), with one column as its group. Make any other group a fixed term. "
             "For a:b, join the two labels into one column first."
         )
+    # A group is a category already, so factor(g) and C(g) are g.
+    group = [_AS_CATEGORY.sub(r"\1", token) for token in group]
     if not slopes or len(group) != 1 or _checked(group[0], names) not in names:
         raise DataError("Random effects need terms, a bar and one column, as in (1 + x | group).")
     Expansion(slopes, (), partial(_checked, names=names)).terms(intercept=True)

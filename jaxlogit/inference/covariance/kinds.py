@@ -73,7 +73,9 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
 def _usual_sandwich(dataset: Dataset) -> str:
     """The plain one is too small when a few units carry much of the variance."""
     is_sampled = dataset.n_clusters is not None or dataset.weight_kind == "sampling"
-    return "CR2" if is_sampled or dataset.has_trials or dataset.outcome.is_number else "HC0"
+    if is_sampled or dataset.has_trials:
+        return "CR2"
+    return "CR3" if dataset.outcome.is_number else "HC0"  # counts have long tails
 
 
 def takes_whole_rows(cov: str | None, dataset: Dataset) -> bool:
