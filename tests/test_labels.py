@@ -17,9 +17,8 @@ def fit():
     return jl.fit(FORMULA, BIRTHS)
 
 
-def wald_p():
-    firth = jl.fit(FORMULA, BIRTHS, penalty=jl.Firth())  # the fit's bias passes half an error
-    b, cov = firth.coef.to_numpy()[-3:], firth.cov.to_numpy()[-3:, -3:]
+def wald_p(fit):
+    b, cov = fit.coef.to_numpy()[-3:], fit.cov.to_numpy()[-3:, -3:]
     return chi2.sf(b @ np.linalg.solve(cov, b), 3)
 
 
@@ -66,7 +65,8 @@ def test_an_unknown_name_is_refused(fit, options):
 
 
 def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
-    p, summary, ratios = wald_p(), fit.summary(), fit.odds_ratios()
+    firth = jl.fit(FORMULA, BIRTHS, penalty=jl.Firth())  # the fit's bias passes half an error
+    p, summary, ratios = wald_p(firth), fit.summary(), fit.odds_ratios()
     assert summary.table.iloc[-3:][["odds_ratio", "lower", "upper"]].isna().all(axis=None)
     assert f"on 3 df, p {p:.3f}" in summary.notes[0]
     assert list(ratios.index[-2:]) == ["smoke", "ns(lwt, df=3)"]
