@@ -61,6 +61,12 @@ def many_terms(rng, n, terms, loss="logistic"):
     return found | {"**test of noise**": fit.p_values.iloc[-1] > 0.05}
 
 
+def ratio_test_with_many_terms(rng, n, terms):
+    X = rng.normal(size=(n, terms))
+    y = rng.random(n) < expit(X[:, :10].sum(axis=1))
+    return {"**LR**": jl.fit(X, y).compare(jl.fit(X[:, :-1], y))["p"] > 0.05}
+
+
 def factor_tests(rng, n, levels):
     """Whether tests at 5% keep the true hypothesis that a factor has no effect."""
     X, chance = draw(rng, n, 2, -0.5)
@@ -271,6 +277,7 @@ DESIGNS = {
     **{f"{n} rows, {k} terms": (many_terms, n, k) for n, k in ((400, 60), (1300, 60), (1000, 200))},
     "probit, 400 rows, 60 terms": (many_terms, 400, 60, "probit"),
     "ordinal, 300 rows, 30 terms": (many_terms, 300, 30, "ordinal"),
+    "LR test, 400 rows, 60 terms": (ratio_test_with_many_terms, 400, 60),
     "a factor of 10 levels, 150 rows": (factor_tests, 150, 10),
     **{
         f"{n} rows of {trials} trials, correlation {rho}": (overdispersed, n, trials, rho)

@@ -22,16 +22,16 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     """The tables that were asked for, by their keys in JSON."""
     effects, intervals = asked.effects, asked.intervals
     fit = source if isinstance(source, Fit) else source.fit
-    found = {}
+    found, tested = {}, "wald" if intervals.fit_method else None
     if effects.tests:
-        table = fit.wald_tests().rename_axis("term")
+        table = fit.wald_tests(tested).rename_axis("term")
         named = Labels(fit._fitted.model, inputs.wording(asked, data)["labels"])
         found["tests"] = replace(_report(table.rename(index=named.of), "Wald tests"), table=table)
     if asked.likelihood.parallel_tests:
         table = fit.parallel_tests().rename_axis("term")
         found["parallel_tests"] = _report(table, "Likelihood-ratio tests of parallel slopes")
     if names := [match_case(decoded(name), data.columns) for name in effects.joint_test]:
-        table = fit.joint_test(names).to_frame(", ".join(names)).T.rename_axis("terms")
+        table = fit.joint_test(names, tested).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
     if not (effects.of or effects.risks):
         return found

@@ -75,5 +75,6 @@ def resampled_labels(value: Any, table: Any, role: str) -> Any:
 def crossed_clusters_error() -> DataError:
     return DataError(
         "A resample draws one kind of cluster, and these cross each other. Use the fit's own "
-        "intervals, which allow for all, or name one in cluster=. To paste two, write 'a:b'."
+        "intervals, which allow for all, or name one in cluster= when you fit. To paste two, "
+        "write 'a:b'."
     )

@@ -40,6 +40,8 @@ def held_out_weights(dataset: Dataset, cv: Any, groups: Any, seed: int) -> np.nd
         held_out = folds.from_labels(codes(cv, "cv"), weights_of(rows))
     else:
         require_count(cv, "cv", least=2)
+        if groups is None and dataset.other_clusters:
+            raise DataError("Folds cannot keep crossed clusters whole. Name one kind in groups=.")
         together = rows.cluster if groups is None else codes(groups, "groups")
         counts = weights_of(rows) if dataset.weight_kind == "frequency" else trials
         generator = np.random.default_rng(seed)

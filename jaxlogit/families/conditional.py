@@ -49,6 +49,10 @@ class Conditional(Binary):
         varies = np.abs(X[weights > 0]).max(axis=0) > _ROUNDING * np.abs(block.X).max(axis=0)
         return block._replace(X=X * varies, weights=weights)
 
+    @property
+    def shifts_each_group(self) -> bool:
+        return True
+
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
         sets, counts, offset = Sets.distinct(block), head_counts(block), offset_of(block)
         people, events = sets.totals(counts), sets.totals(counts * block.y)

@@ -245,6 +245,11 @@ class Family(abc.ABC):
         """Whether each row has a mean, a variance and a leverage, as in R's glm."""
         return False
 
+    @property
+    def shifts_each_group(self) -> bool:
+        """Whether it is a binary model in which each group has an intercept, and nothing else."""
+        return False
+
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         raise NotImplementedError
 

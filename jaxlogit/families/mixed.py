@@ -93,6 +93,10 @@ class Mixed(Binary):
         nodes = self.structure.nodes
         return _NODES[self.structure.effects] if nodes is None else [nodes]
 
+    @property
+    def shifts_each_group(self) -> bool:
+        return self.structure.effects == 1
+
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> AdaptiveQuadrature:
         p, q, is_exact = self.n_main, self.structure.effects, not self.structure.nodes
         parts = (columns[:p], columns[p : p + q], block.y, offset_of(block))

@@ -81,7 +81,9 @@ class OwnIntervals(Source):
         table = wald.figures(value, np.where(has_none, np.nan, se), df, level)
         table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
         if fitted is not self.fitted and isinstance(estimand, PredictedLogOdds | Predictors):
-            table["estimate"] = linearised(estimand, self.fitted.estimate.coef, False)[0]
+            table["estimate"] = own = linearised(estimand, self.fitted.estimate.coef, False)[0]
+            table["lower"] = np.minimum(table["lower"], own)
+            table["upper"] = np.maximum(table["upper"], own)
         if rows is not None and is_profiled(fitted, rows, method):
             table |= profile_contrasts(fitted, rows, level, method is None)
         elif estimate.satterthwaite is not None:

@@ -95,7 +95,7 @@ def _covariance_kind(model: Model, has_trials: bool) -> str | None:
         return None
     if not family.is_likelihood:
         return "CR2" if has_trials else "CR3" if family.outcome.is_number else "HC0"
-    return OVERDISPERSED if has_trials and family.has_residuals and not model.is_firth else "model"
+    return OVERDISPERSED if has_trials and family.has_residuals else "model"
 
 
 def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, Any, bool]:

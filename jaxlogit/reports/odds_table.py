@@ -251,6 +251,7 @@ def _notes(
     how = "Wald intervals" if method != "profile" else "Profile-likelihood intervals"
     if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
+        how += " Both allow for overdispersion." * (fitted.estimate.dispersion is not None)
     elif fitted.estimate.cov_kind != "model":
         how += " and p-values, from {} errors ({}).".format(*describe_errors(fitted))
     else:

@@ -238,10 +238,16 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
             f"{p_value(found.test.p)}), so errors and tests allow for overdispersion. A missing "
             "term can cause that too."
         )
+    elif estimate.cov_kind == OVERDISPERSED and not estimate.n_imputations:
+        notes.append(
+            "Within groups, the counts vary more than binomial ones would (Pearson's test), so "
+            "errors allow for overdispersion: they are CR2, of whole groups."
+        )
     if model.is_shrunk:
         notes.append("A penalised fit has no valid Wald errors: intervals come from the bootstrap.")
     is_determined = np.isnan(fitted.df) & ~np.isnan(fitted.nan_if_aliased)
-    name_any("Determined by single clusters, and so with no error", labels, is_determined)
+    units = "clusters" if estimate.sample.n_clusters else "rows or groups"
+    name_any(f"Determined by single {units}, and so with no error", labels, is_determined)
     name_any("Redundant, and so NaN", model.design.names, estimate.aliased)
     return notes
 

@@ -231,3 +231,47 @@ def test_many_fits_leave_walds_test_where_a_single_fit_does():
     is_reduced = ["reduced" in str(jl.fit(*pair)) for pair in zip(stack, y, strict=True)]
     assert 0 < sum(is_reduced) < 8
     assert (jl.fit_many(stack, y).methods == "firth").all(axis=1).tolist() == is_reduced
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [("y ~ x + (1 | g)", {}), ("y ~ x", {"loss": "conditional", "within": "g"})],
+    ids=["mixed", "conditional"],
+)
+def test_overdispersion_within_groups_is_allowed_for(formula, options):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=60), "g": np.arange(60) // 4, "n": 25})
+    z = 0.3 * data.x + rng.normal(size=15)[data.g]
+    plain, spread = (
+        data.assign(y=rng.binomial(25, expit(z + e))) for e in (0, rng.normal(size=60))
+    )
+    assert "overdispers" not in str(jl.fit(formula, plain, trials="n", **options))
+    fit, robust = (jl.fit(formula, spread, trials="n", cov=c, **options) for c in (None, "CR2"))
+    assert "overdispersion" in str(fit)
+    assert_allclose(fit.se, robust.se)
+
+
+@pytest.mark.slow
+def test_a_smaller_model_may_be_overdispersed_for_want_of_the_tested_term():
+    def compared(**options):
+        formulas = (f"incidence ~ {terms} + (1 | herd)" for terms in ("1", "period"))
+        small, large = (jl.fit(f, jl.datasets.cbpp(), trials="size", **options) for f in formulas)
+        return "overdispersion" in str(small), large.compare(small)["chi2"]
+
+    assert compared() == (True, pytest.approx(compared(cov="model")[1]))
+
+
+def test_a_statistic_sees_the_copies_of_nested_clusters_apart():
+    def sizes(rows):
+        return [rows.groupby(name).size().max() for name in ("subject", "lesson")]
+
+    for cluster in (["subject", "lesson"], ["lesson", "subject"]):
+        assert (jl.bootstrap(sizes, ANSWERS, 5, cluster=cluster).values == [30, 10]).all(axis=None)
+
+
+def test_a_path_asks_which_of_two_crossed_clusters_to_keep_whole():
+    options = {"cluster": ["subject", "item"], "alphas": 3}
+    with pytest.raises(jl.DataError, match="groups="):
+        jl.fit_path("y ~ x", ANSWERS, **options)
+    assert jl.fit_path("y ~ x", ANSWERS, groups="subject", **options).fold_scores.shape == (3, 5)

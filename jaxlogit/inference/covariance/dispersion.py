@@ -10,13 +10,16 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc, stdtrit
 
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import chunks, weights_of
+from jaxlogit.data.chunks import chunks, take, trials_of, weights_of
+from jaxlogit.data.sets import group_numbers, one_row_each
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.solve import Solved
 
 SIGNIFICANT = 0.05
+_CLEARLY_SIGNIFICANT = 0.01  # for a model of groups, which then loses its profiles and LR tests
 _LEAST_TRIALS = 2
+_INTERCEPT_STEPS = 20
 _LEAST_VARIANCE = 0.2  # of a count. Below it, one stray event would swamp Pearson's statistic
 
 
@@ -99,6 +102,26 @@ def which_overdispersed(family: Family, z: np.ndarray, batch: Block, n_free: int
     """The test of `if_overdispersed`, for each member of a batch of fits."""
     sums = _sums(family, z, batch, _LEAST_TRIALS, _LEAST_VARIANCE)
     return _test(sums, n_free)[2] < SIGNIFICANT
+
+
+def varies_within_groups(solved: Solved, data: Dataset) -> bool:
+    """The test of `if_overdispersed`, with each group's intercept fitted to its own rows."""
+    model, (block,) = solved.problem.model, data.blocks
+    block = take(block, weights_of(block) * trials_of(block) > 0)
+    group, weights = group_numbers(block), weights_of(block)
+    z = model.predictors(block.X, solved.coef, block.offset)[:1]
+    for _ in range(_INTERCEPT_STEPS):
+        excess, variance, _ = model.family.residuals(z, block)
+        excess, variance = (np.bincount(group, weights * each) for each in (excess, variance))
+        # Half of the logistic's step suits the other links too, whose slopes are steeper.
+        z = z + np.clip(excess / np.maximum(2 * variance, 1e-9), -1, 1)[group]
+
+    sums = _sums(model.family, z, block, _LEAST_TRIALS, _LEAST_VARIANCE)
+    variance = model.family.residuals(z, block).variance
+    is_counted = (trials_of(block) >= _LEAST_TRIALS) & (variance >= _LEAST_VARIANCE)
+    varies = np.any(block.X[one_row_each(block)][group] != block.X, axis=0)
+    n_free = len(np.unique(group[is_counted])) + int(varies.sum())
+    return bool(_test(sums, n_free)[2] < _CLEARLY_SIGNIFICANT)
 
 
 def _sums(

@@ -65,9 +65,10 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         raise DataError("cov='quasi' is for a binary or Poisson model. Use 'CR2'.")
     if cov is not None or kind != "model":
         return kind
-    if model.family.structure.effects:
-        return FEW_GROUPS
-    return OVERDISPERSED if dataset.has_trials and model.family.has_residuals else kind
+    family = model.family
+    if dataset.has_trials and (family.has_residuals or family.shifts_each_group):
+        return OVERDISPERSED
+    return FEW_GROUPS if family.structure.effects else kind
 
 
 def _usual_sandwich(dataset: Dataset) -> str:
@@ -102,6 +103,11 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
         return Covariance(None, None)
     if not len(bread):
         return Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
+    family = solved.problem.model.family
+    if kind == OVERDISPERSED and family.shifts_each_group:
+        if dispersion.varies_within_groups(solved, data):
+            return Covariance(kind, *_robust(solved, data, "CR2", bread))
+        kind = FEW_GROUPS if family.structure.effects else "model"
     if kind == OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
     if kind == FEW_GROUPS:

@@ -13,6 +13,7 @@ from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.runtime.memory import require_memory
@@ -21,7 +22,9 @@ from jaxlogit.runtime.memory import require_memory
 def compare(first: Fitted, second: Fitted) -> pd.Series:
     small, large = sorted((first, second), key=lambda fitted: fitted.estimate.n_free)
     for fitted in (small, large):
-        require_plain_likelihood(fitted, "likelihood-ratio test")
+        # The smaller model may be overdispersed only for want of the terms that are tested.
+        is_excused = fitted is small and fitted.estimate.cov_kind == OVERDISPERSED
+        require_plain_likelihood(fitted, "likelihood-ratio test", robust_too=not is_excused)
         if fitted.model.is_firth:
             raise DataError(
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."

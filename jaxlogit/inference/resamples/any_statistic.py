@@ -10,7 +10,7 @@ import pandas as pd
 from jaxlogit.checks import require_choice, require_count
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.crossed import resampled_labels, several_columns
+from jaxlogit.data.crossed import names_columns, resampled_labels, several_columns
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, SeparationError, warn, without_data_warnings
 from jaxlogit.inference.resamples import expansion, plans, schemes, separated
@@ -29,12 +29,12 @@ def resample_statistic(
     cluster: Any,
 ) -> tuple[pd.Series, pd.DataFrame, np.ndarray, np.ndarray]:
     """The estimate, each resample's values and status, and what BCa needs from the jackknife."""
-    group, name = plan.group, (several_columns(cluster, data) or [cluster])[-1]
+    group, columns = plan.group, _naming_clusters(cluster, data)
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
             return statistic(data.copy(), weights)
-        return statistic(_repeated(data, weights.astype(int), name))
+        return statistic(_repeated(data, weights.astype(int), columns))
 
     whole, names = under(np.ones(len(data)))
     unit = np.arange(len(data)) if group.unit is None else group.unit
@@ -133,19 +133,24 @@ def plan_of_rows(
     return plans.Plan(group, draw(group, seed), count, plans.scheme_name(kind, strata, cluster))
 
 
-def _repeated(data: Any, counts: np.ndarray, cluster: Any) -> Any:
+def _naming_clusters(cluster: Any, data: Any) -> list[str]:
+    """The columns in which a cluster's copies need labels of their own. Of "a:b", b will do."""
+    listed = cluster if names_columns(cluster, data) else [cluster]
+    names = [(several_columns(each, data) or [each])[-1] for each in listed]
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def _repeated(data: Any, counts: np.ndarray, columns: list[str]) -> Any:
     rows = np.repeat(np.arange(len(data)), counts)
     if isinstance(data, np.ndarray):
         return data[rows]
     drawn = data.take(rows)
     drawn.index = pd.RangeIndex(len(rows))
-    if isinstance(cluster, str) and counts.max() > 1:
+    for name in columns if counts.max() > 1 else ():
         copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-        labels = drawn[cluster]
+        labels = drawn[name]
         if labels.dtype.kind in "iuf":
-            drawn[cluster] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
+            drawn[name] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
         else:
-            drawn[cluster] = labels.astype(str) + np.where(
-                copy, np.char.mod(" (copy %d)", copy), ""
-            )
+            drawn[name] = labels.astype(str) + np.where(copy, np.char.mod(" (copy %d)", copy), "")
     return drawn
