@@ -100,6 +100,7 @@ def test_cross_entropy_is_the_negative_log_likelihood():
     assert grouped.loglik == pytest.approx(expected, rel=1e-10)
 
 
+@pytest.mark.slow
 def test_a_far_point_moves_the_line_but_not_the_logistic_curve():
     x, _, y = one_column()
     X, y = with_ones(np.r_[x[:, 0], 40]), np.r_[y, 1]
@@ -237,6 +238,7 @@ def test_descent_never_settles_on_separated_data():
         jl.fit(x, y)
 
 
+@pytest.mark.slow
 def test_softmax_on_iris():
     X, X_test, y, y_test = standardised_split(*load_iris(return_X_y=True))
     coef, loss = descend(X, np.eye(3)[y], 0.3, 3000, loss="softmax")

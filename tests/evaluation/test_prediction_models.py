@@ -83,6 +83,7 @@ def test_rows_without_a_prediction_are_counted_and_dropped(fit):
     assert (result.n_rows, result.n_dropped) == (327, 5) and "without 5" in str(result)
 
 
+@pytest.mark.slow
 def test_intervals_cover_for_true_probabilities():
     rng, covered = np.random.default_rng(0), []
     for _ in range(200):

@@ -289,7 +289,13 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("feature", REFUSED)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("scale", "beta", "lapse") else ())
+        for name in FAMILIES
+    ],
+)
 def test_cell(family, feature, tmp_path):
     arguments = (family, tmp_path) if feature is saving else (family,)
     if family in REFUSED[feature]:

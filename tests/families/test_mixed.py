@@ -189,6 +189,7 @@ def test_a_slope_that_groups_cannot_show_is_refused():
         jl.fit("y ~ x + (1 + arm | g)", data.assign(arm=data.g % 2))
 
 
+@pytest.mark.slow
 def test_a_correlation_is_free_beside_a_deviation_that_may_be_zero():
     data = simulated([[1]], 20, 8).assign(year=lambda rows: 2000 + 3 * rows.w)
     limits = jl.fit("y ~ x + (1 + year | g)", data, nodes=3).conf_int()

@@ -34,6 +34,7 @@ def test_beta_binomial_matches_r():
     assert fit.predict_proba() == approx(expit(fit.coef.iloc[0] + fit.coef["hb"] * LITTERS.hb))
 
 
+@pytest.mark.slow
 def test_heteroskedastic_probit_matches_r():
     r = FAMILIES["custom"]["heteroskedastic_probit"]
     options = {"loss": likelihoods.heteroskedastic, "parameters": {"log_scale": "0 + ped"}}

@@ -54,6 +54,7 @@ def compilations():
     ("loss", "name"),
     [(plain_logistic, "logistic"), (kinked_logistic, "logistic"), (plain_probit, "probit")],
 )
+@pytest.mark.slow
 def test_a_written_loss_reproduces_the_built_in(loss, name):
     balanced = (np.tile(np.eye(4), (4, 1)), np.r_[np.ones(4), np.zeros(4), [1, 1, 0, 0] * 2])
     balanced[1][[8, 10]] = 0, 1  # two coefficients are exactly zero

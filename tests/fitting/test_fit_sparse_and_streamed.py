@@ -174,6 +174,7 @@ def test_separation_in_a_free_column_of_a_wide_fit():
     assert error.value.terms == ["x0"]
 
 
+@pytest.mark.slow
 def test_large_fit_matches_the_textbook_and_finds_separation():
     X, y = simulate(200_000, 30)
     X = X * np.geomspace(0.01, 100, 30) + X[:, :1] / 100

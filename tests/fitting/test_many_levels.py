@@ -105,6 +105,7 @@ def test_effects_are_those_of_the_dense_design(terms):
     assert_allclose(*(table[["lower", "upper"]] for table in resampled), 1e-4)
 
 
+@pytest.mark.slow
 def test_effects_make_no_dense_design():
     data = table(600, 50)
     fit = jl.fit("y ~ np.exp(x / 3) + g", data)

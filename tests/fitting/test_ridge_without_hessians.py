@@ -48,6 +48,7 @@ def test_the_fit_its_resamples_and_its_path(shape):
 
 
 @pytest.mark.parametrize("shape", [(300, 120, 0.1, 3), (4000, 30, 1.0, 4)])
+@pytest.mark.slow
 def test_softmax(shape, tmp_path):
     X, y = problem(*shape)
 
