@@ -132,7 +132,7 @@ def test_a_loss_over_groups_is_a_random_intercept():
     visits = jl.datasets.bacteria().groupby("ID").filter(lambda rows: len(rows) >= 4)
     parameters = {"sd": jl.Parameter(1, (0, None))}
     own = jl.fit("y ~ week", visits, event="y", loss=integrated, within="ID", parameters=parameters)
-    built_in = jl.fit("y ~ week + (1 | ID)", visits, event="y")
+    built_in = jl.fit("y ~ week + (1 | ID)", visits, event="y", cov="model")
     assert [*own.coef, *own.se] == approx([*built_in.coef, *built_in.se], rel=1e-3)
     assert own.loglik == approx(built_in.loglik, abs=1e-4)
 
