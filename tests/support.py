@@ -69,3 +69,8 @@ def numeric_maximum(loglik, start):
 def quick_first(first, *others):
     """Parameters, of which only the first runs unless slow tests are asked for."""
     return [first, *(pytest.param(each, marks=pytest.mark.slow) for each in others)]
+
+
+def skip_before_pandas_3():
+    """For stored files that hold objects of pandas 3, which pandas 2 itself cannot unpickle."""
+    pytest.importorskip("pandas", minversion="3")

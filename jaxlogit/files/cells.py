@@ -80,7 +80,8 @@ def table_from_grid(
     numbers = [v.cast(pa.float64()) if j in numerals else v for j, v in values.items()]
     refuse_totals(numbers, index, source)
     for j in (j for j in names if is_text(names[j]) and values[j].type != TEXT):
-        values[j] = pc.if_else(values[j].is_valid(), columns[j].cells, None)
+        is_gap = np.array(values[j].is_null())
+        values[j] = columns[j].cells.take(pa.array(np.arange(len(rows)), mask=is_gap))
     table = pa.table(list(values.values()), list(map(str, names))).to_pandas(use_threads=False)
     for j in (j for j in numerals if not is_text(names[j])):
         cells = [np.nan if cell is None else Numeral(cell) for cell in values[j].to_pylist()]

@@ -127,8 +127,10 @@ VALUES: dict[str, Form] = {
     "datetime": _as_text(dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
     "timestamp": form(
         pd.Timestamp,
-        lambda time: (time.isoformat(), getattr(time.tz, "key", None)),
-        lambda text, zone: pd.Timestamp(text, tz=zone and ZoneInfo(zone)),
+        lambda time: (time.isoformat(), getattr(time.tz, "key", getattr(time.tz, "zone", None))),
+        lambda text, zone: (
+            pd.Timestamp(text).tz_convert(ZoneInfo(zone).key) if zone else pd.Timestamp(text)
+        ),
     ),
     "timedelta": form(
         dt.timedelta,

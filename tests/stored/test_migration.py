@@ -14,6 +14,7 @@ import pytest
 from likelihoods import lapsing
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, logit
+from support import skip_before_pandas_3
 
 import jaxlogit as jl
 
@@ -33,6 +34,7 @@ CORRECTED = {"cluster", "strata"}  # the same resamples, but BCa now allows for 
 
 @pytest.fixture(scope="module")
 def stored():
+    skip_before_pandas_3()
     with lzma.open(HERE / "format_1_every_kind.pickle.xz") as file:
         return pickle.load(file)
 
@@ -131,6 +133,7 @@ def test_names_that_old_pickles_hold(name):
 
 @pytest.mark.slow
 def test_a_new_process_needs_only_pickle():
+    skip_before_pandas_3()
     code = (
         "import pickle, sys, jaxlogit.storage; assert not {'numpy', 'jax'} & set(sys.modules); "
         "print(pickle.load(open(sys.argv[1], 'rb'))['bootstrap'].n_resamples)"

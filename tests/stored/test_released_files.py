@@ -112,6 +112,8 @@ def check_model(name):
     [pytest.param(name, marks=pytest.mark.slow if SLOW.search(name) else ()) for name in ENTRIES],
 )
 def test_it_opens_whole_and_can_be_stored_again(name):
+    if name in ("summary", "table", "risks", "influence", "derivatives"):
+        support.skip_before_pandas_3()
     check_pickle(name)
     if name in MODELS:  # in the same test, while its loss is still compiled
         check_model(name)
