@@ -11,6 +11,7 @@ from jaxlogit.core.drivers import Solver
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
+from jaxlogit.errors import DataError
 from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.covariance.kinds import covariance_kind, takes_whole_rows
@@ -29,9 +30,12 @@ def fit(
     penalty: Any = None,
     intercept: bool = True,
     parameters: Mapping[str, Any] | None = None,
+    columns: Sequence[str] | None = None,
     within: Any = None,
     fixed: Mapping[str, float] | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     mean: Any = None,
+    likelihood: bool = False,
     levels: Sequence[Any] | None = None,
     nonparallel: Sequence[str] | None = None,
     nodes: int | None = None,
@@ -42,6 +46,7 @@ def fit(
     freq_weights: Any = None,
     sampling_weights: Any = None,
     cov: str | None = None,
+    information: str | None = None,
     cluster: Any = None,
     strata: Any = None,
     fpc: Any = None,
@@ -59,9 +64,13 @@ def fit(
     loss: "logistic", "softmax", "probit", "cloglog", "poisson", "ordinal", "ordinal_probit",
         "conditional", or a JAX function (z, y) -> scalar. "(1 | group)" adds random effects.
     parameters: further keywords of that function, each a formula or a `Parameter`.
+    columns: data for that function and for `mean`, by keyword. A label arrives as its code.
     within: the groups whose rows the loss takes together, such as matched sets.
-    fixed: values at which to hold coefficients. mean: a function of z, if the loss implies none.
-    levels, nonparallel: an ordinal outcome's order; the terms with a slope for each threshold.
+    fixed, bounds: by coefficient, a value to hold it at, or the (lower, upper) to keep it within.
+    mean: a function of z, if the loss implies none. With `within`, it takes a group.
+    likelihood: says that the loss is a negative log density, which trying it cannot show.
+    levels: the outcome's values in order, for an ordinal loss or your own, whose y is their index.
+    nonparallel: the terms with a slope for each threshold of an ordinal outcome.
     nodes: of the quadrature for each random effect. By default, as many as it takes.
     penalty: `L2`, `L1`, `ElasticNet`, `Firth` (or "firth"), or a smooth JAX function of coef.
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
@@ -70,6 +79,7 @@ def fit(
     cov: "model", "quasi", "HC0" to "HC3", "CR2" (the default with cluster or sampling_weights),
         "CR3", or "survey" (the default with strata or fpc), which is that of R's svyglm. With
         trials, the default allows for overdispersion if Pearson's test finds it.
+    information: "expected" (the default for a binary loss of z alone, as in R) or "observed".
     cluster: the groups whose rows are correlated. A list allows for each of its columns, and "a:b"
         makes one label from two.
     strata, fpc: a survey's strata, and the size of each one's population or its sampled share.
@@ -86,7 +96,20 @@ def fit(
     lwt          0.88   0.78   0.99
     smoke        1.97   1.04   3.72
     """
-    likelihood = Likelihood(loss, mean, parameters, fixed, within, levels, nonparallel, nodes)
+    asked = Likelihood(
+        loss,
+        mean,
+        parameters,
+        fixed,
+        within,
+        levels,
+        nonparallel,
+        nodes,
+        columns=columns,
+        bounds=bounds,
+        is_declared=likelihood,
+        information=information,
+    )
     is_newton = isinstance(solver, str) and devices is None
     dataset = prepare_survey(
         model,
@@ -103,10 +126,12 @@ def fit(
         freq_weights=freq_weights,
         sampling_weights=sampling_weights,
         cluster=cluster,
-        **likelihood.reading(is_newton and isinstance(penalty, Shrinkage | None)),
+        **asked.reading(is_newton and isinstance(penalty, Shrinkage | None)),
     )
-    specified = specify(dataset, likelihood.family(dataset), penalty)
+    specified = specify(dataset, asked.family(dataset), penalty)
     kind = covariance_kind(cov, specified, dataset)
+    if kind is None and information is not None:
+        raise DataError("A penalised fit has no valid Wald errors. Leave out information=.")
     dataset = replace(dataset, by_row=True) if takes_whole_rows(cov, dataset) else dataset
     method = Solver(solver, batch_size, max_steps, tol, seed)
     options.check_solver(method, specified, dataset)

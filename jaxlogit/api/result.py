@@ -142,8 +142,8 @@ class Fit(Effects, tag="fit"):
     ) -> Any:
         """The probability of the event for each new row, by default the fitted ones.
 
-        For softmax or ordered levels, a table with a column for each. For a count or another
-        number, its mean. An incomplete row gives NaN.
+        For softmax or levels, a table with a column for each. For a count or another number, its
+        mean. For a conditional model, the row's share of its set. An incomplete row gives NaN.
 
         With random effects, a fitted group has its own. A new group gets the mean over the
         population, and with `population` every row does.
@@ -151,7 +151,10 @@ class Fit(Effects, tag="fit"):
         fitted, family = self._fitted, self._fitted.model.family
         X, offset, index = prediction.new_rows(self._fitted, new, offset)
         groups = prediction.known_groups(fitted, new, population)
-        logs = prediction.predicted_logs(fitted, X, offset, groups)
+        if family.predicts_by_group:
+            logs = prediction.logs_by_group(fitted, new, X, offset)
+        else:
+            logs = prediction.predicted_logs(fitted, X, offset, groups)
         means = family.means(logs)
         warn_of_impossible_risks(means[-1], family)
         return family.probabilities(means, index)

@@ -1,23 +1,25 @@
 """From the options that shape a likelihood to the rows that it needs, and then to its family."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxlogit.checks import as_number, require_count
+from jaxlogit.checks import as_number, require_choice, require_count
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.data.blocks import Dataset
-from jaxlogit.data.chunks import require_dense, single_trials, weights_of
-from jaxlogit.data.further import further_of
+from jaxlogit.data.chunks import chosen_columns, require_dense, single_trials, weights_of
+from jaxlogit.data.further import further_of, main_design
+from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.sets import Sets, require_nested
 from jaxlogit.errors import DataError
-from jaxlogit.families import lookup
+from jaxlogit.families import lookup, signatures
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.mixed import MOST_EFFECTS
-from jaxlogit.names import listing, nearest
+from jaxlogit.families.trial_rows import tried_on_rows
+from jaxlogit.names import listing, nearest, position
 
 _MOST_NODES = 25_000  # over all the effects
 
@@ -32,6 +34,10 @@ class Likelihood:
     levels: Any = None
     nonparallel: Any = None
     nodes: Any = None
+    columns: Any = None
+    bounds: Any = None
+    is_declared: Any = False  # to be a likelihood
+    information: Any = None
 
     def __post_init__(self) -> None:
         name = lookup.name_of(self.loss)
@@ -40,10 +46,12 @@ class Likelihood:
         for option, fits, needs in (
             ("mean", is_own, own),
             ("parameters", is_own, own),
+            ("columns", is_own, own),
             ("within", is_own or name == "conditional", f'loss="conditional", or {own}'),
-            ("levels", is_ordinal, ordinal),
+            ("levels", is_ordinal or is_own, f"{ordinal}, or {own}"),
             ("nonparallel", is_ordinal, ordinal),
             ("fixed", name != "softmax", "another loss than softmax"),
+            ("bounds", name != "softmax", "another loss than softmax"),
         ):
             if getattr(self, option) is not None and not fits:
                 raise DataError(f"{option}= needs {needs}, but the loss is {name or 'custom'}.")
@@ -51,7 +59,12 @@ class Likelihood:
             raise DataError('loss="conditional" needs within=, the column of the matched sets.')
         if not (self.mean is None or callable(self.mean)):
             raise DataError(f"mean must be a function of z and the parameters, not {self.mean!r}.")
-        for option, example in (("parameters", "'log_scale': '0 + x'"), ("fixed", "'x': 0")):
+        if not isinstance(self.is_declared, bool | np.bool_):
+            raise DataError(f"likelihood must be True or False, not {self.is_declared!r}.")
+        if self.information is not None:
+            require_choice(self.information, "information", ("expected", "observed"))
+        examples = {"parameters": "'scale': '0 + x'", "fixed": "'x': 0", "bounds": "'x': (0, None)"}
+        for option, example in examples.items():
             if not isinstance(getattr(self, option), Mapping | None):
                 raise DataError(f"{option} must be a dict by name, as in {{{example}}}.")
         for key, kind in (self.parameters or {}).items():
@@ -63,13 +76,26 @@ class Likelihood:
         if is_own:
             self._require_keywords()
 
+    @property
+    def _columns(self) -> list[str]:
+        columns = [self.columns] if isinstance(self.columns, str) else self.columns
+        is_listed = isinstance(columns, Sequence) and all(isinstance(c, str) for c in columns)
+        if not (is_listed or columns is None):
+            raise DataError("columns must list names of the table's columns, as in ['dose'].")
+        return list(columns or ())
+
     def _require_keywords(self) -> None:
-        keywords = [*(self.parameters or {}), *["trials"] * lookup.takes_trials(self.loss)]
+        takes_trials = lookup.takes_trials(self.loss)
+        keywords = [*(self.parameters or {}), *self._columns, *["trials"] * takes_trials]
+        if twice := [name for name in keywords if keywords.count(name) > 1]:
+            raise DataError(f"The loss would get two keywords named {twice[0]!r}. Rename one.")
+        if takes_trials and self.levels is not None:
+            raise DataError("With trials, y counts the events. Leave out levels=.")
         try:
             inspect.signature(self.loss).bind(0, 0, **dict.fromkeys(keywords))
         except TypeError as error:
             raise DataError(
-                f"The loss must take (z, y), and each of parameters= by keyword: {error}."
+                f"The loss must take (z, y), and parameters= and columns= by keyword: {error}."
             ) from None
         except ValueError:
             pass  # it has no signature, and tracing will tell
@@ -77,20 +103,28 @@ class Likelihood:
     def reading(self, sparse: bool, random: bool = True) -> dict[str, Any]:
         """The keywords of `prepare`, given whether a sparse X and random effects are allowed."""
         name = lookup.name_of(self.loss)
-        further = {k: v if isinstance(v, str) else None for k, v in (self.parameters or {}).items()}
-        is_ordinal = name in lookup.ORDINAL
+        further: dict[str, str | None] = {}
+        for key, kind in (self.parameters or {}).items():
+            further |= {key: kind} if isinstance(kind, str) else dict.fromkeys(kind.names(key))
+        columns, has_levels = self._columns, name is None and self.levels is not None
+        read = columns if self.mean is None else signatures.keywords_of(self.mean, columns)
+        is_ordinal = name in lookup.ORDINAL or has_levels
+        is_plain = not (is_ordinal or further or columns or self.bounds) and self.within is None
+        is_binary = name in (None, *lookup.BINARY) and not lookup.takes_trials(self.loss)
         return {
             "multiclass": is_ordinal or name == "softmax",
             "within": self.within,
             "needs": {
                 "is_ordered": is_ordinal,
                 "levels": self.levels,
-                "may_be_number": name in (None, "poisson"),
+                "keeps_levels": has_levels,
+                "may_be_number": name in (None, "poisson") and not has_levels,
                 "is_count": name == "poisson",
                 "takes_trials": lookup.takes_trials(self.loss),
                 "further": tuple(further.items()),
-                "may_be_random": random and name in lookup.BINARY,
-                "may_be_sparse": sparse and not (is_ordinal or further) and self.within is None,
+                "loss_columns": tuple((column, column in read) for column in columns),
+                "may_be_random": random and is_binary and is_plain,
+                "may_be_sparse": sparse and is_plain,
             },
         }
 
@@ -100,10 +134,10 @@ class Likelihood:
             further_of(dataset.design),
             dataset.within,
         )
-        effects = len(further[0].names) if further and not self.parameters else 0
+        effects = len(further[0].names) if further and not (self.parameters or self.columns) else 0
         if self.nodes is not None:
             _check_nodes(self.nodes, effects)
-        if within or name in lookup.ORDINAL:
+        if within or self.bounds or self.levels is not None or name in lookup.ORDINAL:
             require_dense(dataset, "This model")
         if within:
             _check_groups(dataset, effects)
@@ -111,11 +145,12 @@ class Likelihood:
             raise DataError(
                 "An ordinal model's thresholds are its intercepts, so keep the intercept."
             )
-        given = zip((self.parameters or {}).items(), further, strict=False)
+        widths, given = {each.prefix: len(each.names) for each in further}, self.parameters or {}
         structure = Structure(
-            parameters=tuple(
-                (k, v if isinstance(v, Parameter) else len(f.names)) for (k, v), f in given
-            ),
+            parameters=tuple((key, widths.get(key, kind)) for key, kind in given.items()),
+            data=tuple(each.design for each in further if isinstance(each.design, LossColumn)),
+            bounds=self._bounds(dataset),
+            likelihood=bool(self.is_declared),
             fixed=self._fixed(),
             within=within,
             effects=effects,
@@ -125,7 +160,42 @@ class Likelihood:
             takes_trials=lookup.takes_trials(self.loss),
             examples=_examples(dataset, name) if name in (None, "poisson") else (0.0, 1.0),
         )
-        return lookup.family_of(self.loss, self.mean, dataset.outcome, structure)
+        if name is None and not effects and (within or structure.data):
+            structure = tried_on_rows(self.loss, self.mean, dataset, structure)
+        family = lookup.family_of(self.loss, self.mean, dataset.outcome, structure)
+        return family if self.information is None else self._with_information(family)
+
+    def _with_information(self, family: Family) -> Family:
+        structure = family.structure
+        if lookup.name_of(self.loss) and family.is_canonical and not structure.effects:
+            return family  # the two are the same
+        is_known = family.is_likelihood and not (family.outcome.is_number or structure.within)
+        is_known = is_known and lookup.name_of(self.loss) not in lookup.ORDINAL
+        if self.information == "expected" and not is_known:
+            raise DataError(
+                "The expected information is known for a likelihood of one row's event or levels=, "
+                "and not for ordinal models, groups or numbers. Use information='observed'."
+            )
+        return family.with_information(self.information)
+
+    def _bounds(self, dataset: Dataset) -> tuple[tuple[str, Parameter], ...]:
+        design, found = main_design(dataset.design), {}
+        name, nonparallel = lookup.name_of(self.loss), self._nonparallel(dataset)
+        for term, bounds in (self.bounds or {}).items():
+            if term in (self.parameters or {}):
+                raise DataError(
+                    f"bounds is for the formula's terms. Bound {term!r} in its Parameter."
+                )
+            for j in design.terms.get(term) or [position(term, design.names)]:
+                is_intercept = j < design.intercept and name in (*lookup.ORDINAL, "conditional")
+                if is_intercept or j in nonparallel:
+                    raise DataError(
+                        f"{term!r} has no one coefficient here. Leave it out of bounds."
+                    )
+                column = np.arange(len(dataset.design.names)) == j
+                values = chosen_columns(next(iter(dataset.blocks)).X, design.intercept, column)
+                found[j] = _bounded_term(term, bounds, values)
+        return tuple((design.names[j], p) for j, p in sorted(found.items()) if p.is_bounded)
 
     def _fixed(self) -> tuple[tuple[str, float], ...]:
         for key, value in (self.fixed or {}).items():
@@ -145,6 +215,26 @@ class Likelihood:
                 hint = nearest(term, terms) or f" They are {listing(list(terms))}."
                 raise DataError(f"nonparallel names {term!r}, which is not a term.{hint}")
         return tuple(sorted({j for term in chosen for j in terms[term]}))
+
+
+def _bounded_term(term: str, bounds: Any, values: np.ndarray) -> Parameter:
+    """Its `init` sets the solver's unit: enough to move z by about 1, or to reach zero."""
+    try:
+        lower, upper = bounds
+        lower, upper = (
+            -np.inf if lower is None else float(lower),
+            np.inf if upper is None else float(upper),
+        )
+    except (TypeError, ValueError):
+        lower = upper = np.nan
+    if not lower < upper:
+        raise DataError(
+            f"bounds[{term!r}] must be (lower, upper), as in (0, None), not {bounds!r}. For one "
+            "value, use fixed=."
+        )
+    unit = 2 ** -np.round(np.log2(values.std() or 1))
+    unit = min(unit, (upper - lower) / 2)
+    return Parameter(np.clip(0, lower + unit, upper - unit), (lower, upper))
 
 
 def _check_nodes(nodes: Any, effects: int) -> None:

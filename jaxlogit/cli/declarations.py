@@ -86,6 +86,13 @@ class LikelihoodOptions(Record):
         "Of the quadrature; 1 is Laplace. Default: as many as needed.", "N", min=1
     )
     fixed: list[str] = option("Hold a coefficient. May be repeated.", "TERM=VALUE")
+    bounds: list[str] = option(
+        "Keep a coefficient in a range, as in age=0,inf. May be repeated.", "TERM=LOWER,UPPER"
+    )
+    likelihood: bool = option("Take --loss poisson for a likelihood, with its errors and an AIC.")
+    information: str | None = option(
+        "For probit and cloglog errors. Default: expected, as in R.", choices="expected observed"
+    )
     event: str | None = option(
         "The outcome that counts as the event. Default: 1, true or yes.", "LABEL"
     )

@@ -129,6 +129,8 @@ def _for_fit(option: str, typed: Any, data: pd.DataFrame) -> Any:
             usage = "--fixed takes a coefficient and a number, as in --fixed age=0"
             pairs = [name_and_number(text, usage, may_be_zero=True) for text in typed]
             return {match_case(name, data.columns): value for name, value in pairs}
+        case "bounds":
+            return {match_case(term, data.columns): ends for term, ends in map(_range, typed)}
         case "subset":
             return match_case(decoded(typed), data.columns)
         case "weights":
@@ -139,6 +141,18 @@ def _for_fit(option: str, typed: Any, data: pd.DataFrame) -> Any:
         return named(typed, option, data)
     names = [named(each, option, data) for each in typed]
     return names[0] if len(names) == 1 else names
+
+
+def _range(text: str) -> tuple[str, tuple[float, float]]:
+    """The term and the two ends of a setting such as age=0,inf."""
+    term, _, ends = decoded(text).rpartition("=")
+    try:
+        lower, upper = map(float, ends.split(","))
+    except ValueError:
+        raise UsageError(
+            f"--bounds takes a term and two numbers, as in --bounds age=0,inf, not {text!r}."
+        ) from None
+    return term.strip(), (lower, upper)
 
 
 def _whole_counts(name: str, data: pd.DataFrame) -> str:

@@ -47,6 +47,17 @@ def information(loss: Loss, z: Array) -> Array:
     return row_information(loss, z[:, None])[..., 0]
 
 
+def with_expected_curvature(loss: Loss, levels: Array, z: Array, y: Array) -> Array:
+    """The loss's own value and gradient, with the variance of its score as the Hessian."""
+    here = jax.lax.stop_gradient(z)
+    step, with_score = z - here, jax.value_and_grad(loss)
+    value, score = with_score(here, y)
+    losses, scores = jax.vmap(with_score, (None, 0))(here, levels[:, None])
+    chances = jnp.exp(-losses)[:, None]
+    roots = jnp.where(chances > 0, jnp.sqrt(chances) * scores, 0)
+    return value + score @ step + jnp.sum((roots @ step) ** 2) / 2
+
+
 def expected_information(objective: Objective, coef: Array) -> Array:
     """XᵀWX, with the curvature that the model expects in place of the observed one."""
 

@@ -65,7 +65,8 @@ class Arguments(NamedTuple):
         n_thresholds = self._n_thresholds(coef)
         *starts, size = np.cumsum([n_thresholds, *(design.shape[1] for design in designs)])
         places = zip(starts[1:], parameters.values(), strict=True)
-        scalars = {place: each for place, each in places if isinstance(each, Parameter)}
+        numbers = {place: each for place, each in places if isinstance(each, Parameter)}
+        scalars = {at + i: p for at, each in numbers.items() for i, p in enumerate(each.entries)}
 
         if coef is None:
             coef = np.append(np.linspace(-1, 1, n_thresholds), np.zeros(size - n_thresholds))
@@ -87,7 +88,8 @@ class Arguments(NamedTuple):
         def objective(point: Array) -> Array:
             coef = natural(point)
             thresholds, *slopes = jnp.split(coef, starts)
-            z, *others = map(product, designs, slopes)
+            z = product(X, slopes[0])
+            others = map(_by_row, parameters.values(), designs[1:], slopes[1:])
             if self.offset is not None:
                 z += repeated(self.offset, z.shape, z.dtype, "offset")
             keywords = dict(zip(parameters, others, strict=True))
@@ -150,13 +152,20 @@ class Arguments(NamedTuple):
 
 
 def _design_of(parameter: Any, X: Array) -> Array:
-    """The columns of a further parameter. One number is a column of ones."""
+    """The columns of a further parameter. Each number of a `Parameter` has one of ones."""
     if isinstance(parameter, Parameter):
-        return jnp.ones((len(X), 1), X.dtype)
+        return jnp.ones((len(X), len(parameter.entries)), X.dtype)
     design = jnp.asarray(parameter).astype(X.dtype)
     if design.ndim != 2 or len(design) != len(X):
         raise ValueError("Each of parameters must be a Parameter, or rows × columns like X.")
     return design
+
+
+def _by_row(parameter: Any, design: Array, coef: Array) -> Array:
+    """What each row's loss gets for a further parameter."""
+    if isinstance(parameter, Parameter):
+        return jnp.broadcast_to(coef.reshape(parameter.shape), (len(design), *parameter.shape))
+    return product(design, coef)
 
 
 def _groups_by_size(within: Any, n_rows: int) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Columns beyond a formula's own: for a loss's other predictors, and for random effects."""
+"""Columns beyond a formula's own: for a loss's other predictors and data, and random effects."""
 
 import functools
 import itertools
@@ -11,6 +11,7 @@ import numpy as np
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Design, Offset
 from jaxlogit.data.chunks import is_sparse, with_intercept
+from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.errors import DataError
 from jaxlogit.names import require_distinct
 
@@ -60,11 +61,12 @@ class MultiPredictorDesign:
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
         shifted = {k: tuple(start + j for j in d.terms[t]) for k, t, d, start, _ in self._terms()}
-        return {**self.main.terms, **shifted}
+        return {**self.main.terms, **shifted, **self._arrays()}
 
     @property
     def variables(self) -> Mapping[str, tuple[str, ...]]:
-        return {**self.main.variables, **{k: d.variables[t] for k, t, d, *_ in self._terms()}}
+        own = {k: d.variables[t] for k, t, d, *_ in self._terms()}
+        return {**self.main.variables, **own, **dict.fromkeys(self._arrays(), ())}
 
     @property
     def parts(self) -> Mapping[str, frozenset[str]]:
@@ -89,12 +91,23 @@ class MultiPredictorDesign:
         X[np.isnan(X).any(axis=1)] = np.nan
         return X
 
+    def _arrays(self) -> dict[str, tuple[int, ...]]:
+        """The entries of a parameter that is an array, such as cuts[0], make up one term."""
+        ones = {name for each in self.further if each.design is None for name in each.names}
+        found: dict[str, tuple[int, ...]] = {}
+        for j, name in enumerate(self.names):
+            if name in ones and name.endswith("]"):
+                array = name.partition("[")[0]
+                found[array] = (*found.get(array, ()), j)
+        return found
+
     def _terms(self) -> Iterator[tuple[str, str, Design, int, str | None]]:
         start = len(self.main.names)
         for names, design, prefix in self.further:
             for term in design.terms if design else ():
                 assert design is not None
-                yield f"{prefix}:{term}" if prefix else f"sd({term})", term, design, start, prefix
+                own = term if isinstance(design, LossColumn) else f"sd({term})"
+                yield f"{prefix}:{term}" if prefix else own, term, design, start, prefix
             start += len(names)
 
 

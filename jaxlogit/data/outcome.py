@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jaxlogit.data.levels import LabelCounter, Levels, plain, truth_of
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import DOUBTFUL_MARKS
@@ -45,17 +47,26 @@ def ordered_levels(levels: Levels, counter: LabelCounter, given: Any) -> Levels:
                 f"The order of the outcome {name!r} is not known. List {listing(labels)} from "
                 "lowest to highest in levels=, or make the column an ordered Categorical."
             )
+    listed, places = listed_levels(levels, given)
+    if empty := [level for k, level in enumerate(listed) if k not in places]:
+        warn(f"No row of {name!r} has the level {listing(empty)}, so it is left out.")
+    return replace(levels, labels=tuple(listed[k] for k in sorted(places)))
+
+
+def listed_levels(levels: Levels, given: Any) -> tuple[tuple[Any, ...], np.ndarray]:
+    """The `given` levels as the data spell them, and the place among those of each one found."""
+    name, labels = levels.name, levels.labels
     if isinstance(given, str) or not isinstance(given, Collection) or isinstance(given, Set):
-        raise DataError(f"levels must list the outcome's values from lowest up, not {given!r}.")
+        raise DataError(f"levels must list the outcome's values in order, not {given!r}.")
     found = [(level, _find(plain(level), levels)) for level in given]
     order = [position for _, position in found if position is not None]
     if len(set(order)) < len(order):
         raise DataError(f"levels names a value of {name!r} twice: {listing(list(given))}.")
     if left := [label for k, label in enumerate(labels) if k not in set(order)]:
         raise DataError(f"levels leaves out {listing(left)}, which the outcome {name!r} has.")
-    if empty := [level for level, position in found if position is None]:
-        warn(f"No row of {name!r} has the level {listing(empty)}, so it is left out.")
-    return replace(levels, labels=tuple(labels[k] for k in order))
+    places = {position: k for k, (_, position) in enumerate(found)}
+    listed = tuple(plain(level) if k is None else labels[k] for level, k in found)
+    return listed, np.array([places[k] for k in range(len(labels))])
 
 
 def _usual_event(levels: Levels) -> int:

@@ -17,6 +17,7 @@ from jaxlogit.data.formulas.design import learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
 from jaxlogit.data.further import Further, with_further
+from jaxlogit.data.loss_columns import loss_columns
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.data.snapshots import snapshot, snapshot_beside
@@ -60,8 +61,8 @@ def prepare(
     ways = cluster if names_columns(cluster, table) else None
     if names := several_columns(cluster, table):
         also_required, cluster = [*also_required, *names], crossed(cluster, table, "cluster")
-    if names := several_columns(within, table):
-        also_required, within = [*also_required, *names], crossed(within, table, "within")
+    if pasted := several_columns(within, table):
+        also_required, within = [*also_required, *pasted], crossed(within, table, "within")
     per_row = {
         "within": within,
         "trials": trials,
@@ -72,7 +73,13 @@ def prepare(
     }
     given = {role: value for role, value in per_row.items() if value is not None}
     request = Request(given, multiclass, event, reference, **needs or {})
-    dataset = _from_anything(model, data, bool(intercept), request, also_required)
+    also_required = [*also_required, *dict(request.loss_columns)]
+    dataset, further = _from_anything(model, data, bool(intercept), request, also_required)
+    if not (dataset.design.names or request.further):
+        raise DataError("The model has no predictors and no intercept, so there is nothing to fit.")
+    of_data = (Further(c.names, c) for c in loss_columns(dataset.frame, request.loss_columns))
+    dataset = with_further(dataset, (*further, *of_data))
+    dataset = replace(dataset, within=":".join(pasted)) if pasted else dataset
     return dataset if ways is None else _with_cluster_ways(dataset, ways, table)
 
 
@@ -89,7 +96,7 @@ def _with_cluster_ways(dataset: Dataset, names: Sequence[str], table: Any) -> Da
 
 def _from_anything(
     model: Any, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
-) -> Dataset:
+) -> tuple[Dataset, tuple[Further, ...]]:
     if isinstance(model, str):
         return _from_formula(model, data, intercept, request, also_required)
     if formulas := [name for name, formula in request.further if formula is not None]:
@@ -102,11 +109,11 @@ def _from_anything(
     elif frames.is_frame(model):
         dataset = _from_frame(model, data, intercept, request, also_required)
     else:
+        if request.loss_columns:
+            raise DataError("columns= names columns, so pass a formula and a table, or X as one.")
         frames.require_columns(also_required, (), "this fit")
         dataset = _from_array(arrays.as_matrix(model), data, intercept, request)
-    if not intercept and not dataset.design.names:
-        raise _nothing_to_fit()
-    return with_further(dataset, tuple(Further((name,)) for name, _ in request.further))
+    return dataset, tuple(Further((name,)) for name, _ in request.further)
 
 
 def _from_array(X: Any, y: Any, intercept: bool, request: Request) -> Dataset:
@@ -179,7 +186,7 @@ def _refuse_outcome_among(predictors: pd.DataFrame, y: pd.Series) -> None:
 
 def _from_formula(
     formula: str, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
-) -> Dataset:
+) -> tuple[Dataset, tuple[Further, ...]]:
     arguments = {role: v for role, v in request.per_row.items() if not isinstance(v, str)}
     if isinstance(data, (str, os.PathLike)):
         data = ParquetFiles.from_path(data)
@@ -203,8 +210,6 @@ def _from_formula(
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
     read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
     read += [name for each in blocks.further if each.design for name in each.design.columns]  # pyright: ignore
-    if not blocks.design.names:
-        raise _nothing_to_fit()
     dataset = _dataset(
         blocks.design,
         blocks.response,
@@ -221,7 +226,7 @@ def _from_formula(
             f"for missing values in {rows.gaps}."
         )
         warn(message)
-    return with_further(dataset, blocks.further)
+    return dataset, blocks.further
 
 
 def _dataset(
@@ -248,7 +253,3 @@ def _dataset(
 
 def _name_of(y: pd.Series) -> str:
     return y.name if isinstance(y.name, str) and y.name else "y"
-
-
-def _nothing_to_fit() -> DataError:
-    return DataError("The model has no predictors and no intercept, so there is nothing to fit.")

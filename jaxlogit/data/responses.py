@@ -12,7 +12,7 @@ from jaxlogit.data.blocks import Block, Outcome
 from jaxlogit.data.frames import as_numbers, holds_numerals, require_present
 from jaxlogit.data.groups import holds_text, refuse_near_duplicates, refuse_non_labels
 from jaxlogit.data.levels import LabelCounter, Levels
-from jaxlogit.data.outcome import ordered_levels, outcome_levels
+from jaxlogit.data.outcome import listed_levels, ordered_levels, outcome_levels
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.names import listing
@@ -33,7 +33,9 @@ class Request:
     levels: Any = None  # in that order
     may_be_number: bool = False  # the outcome, if it has more than two values
     takes_trials: bool = False  # the loss does, so that they are not split
-    further: tuple[tuple[str, str | None], ...] = ()  # each parameter, with any formula
+    further: tuple[tuple[str, str | None], ...] = ()  # each predictor or number, with any formula
+    loss_columns: tuple[tuple[str, bool], ...] = ()  # each name, and whether predictions read it
+    keeps_levels: bool = False  # even those that no row has, since the loss knows their positions
     may_be_random: bool = False
     may_be_sparse: bool = False  # the design, if it has a factor of many levels
     is_count: bool = False  # the outcome, which is then a number unless it is all 0 and 1
@@ -44,6 +46,7 @@ class Request:
             raise DataError("Give freq_weights or sampling_weights, not both.")
         if self.multiclass:
             loss = 'loss="ordinal"' if self.is_ordered else 'loss="softmax"'
+            loss = "A loss with levels" if self.keeps_levels else loss
             if self.is_ordered and (self.event is not None or self.reference is not None):
                 raise DataError(f"{loss} has no event or reference. Give the order in levels=.")
             if self.event is not None:
@@ -126,7 +129,7 @@ class Response:
     clusters: pd.Index | None
     n_observations: float  # rows, counting trials and frequency weights
     groups: pd.Index | None = None
-    places: np.ndarray | None = None  # of each level in the outcome, if that leaves some out
+    places: np.ndarray | None = None  # of each level in the outcome, if that has others
 
     def block(self, X: Any, values: Values) -> Block:
         request = self.request
@@ -203,12 +206,14 @@ def learn_response(
         if not labels_as_given:
             tally.refuse_near_duplicates()
         levels = outcome_levels(tally, request.multiclass, request.event, request.reference)
-        if request.is_ordered:
+        if request.is_ordered and not request.keeps_levels:
             levels = ordered_levels(levels, tally, request.levels)
         most = np.inf if request.is_ordered else n_observations  # a rank may be all but unique
         refuse_identifier(name, len(levels.labels), most, "An outcome must be a class.")
         labels = levels.labels
-        if request.weight_kind:
+        if request.keeps_levels:
+            labels, places = listed_levels(levels, request.levels)
+        elif request.weight_kind:
             is_kept = _classes_with_weight(levels, weighted, request.is_ordered)
             labels = tuple(itertools.compress(labels, is_kept))
             places = None if is_kept.all() else np.maximum(np.cumsum(is_kept) - 1, 0)

@@ -66,7 +66,11 @@ class Sets(NamedTuple):
     @classmethod
     def distinct(cls, block: Block) -> "Sets":
         """With each row listed once, whatever its weight."""
-        group = group_numbers(block)
+        return cls.from_codes(group_numbers(block))
+
+    @classmethod
+    def from_codes(cls, group: np.ndarray) -> "Sets":
+        """From each row's group, counted from zero, or −1."""
         rows = np.argsort(group, kind="stable")[np.sum(group < 0) :]
         sizes = np.bincount(group[rows])
         return cls(rows, np.cumsum(sizes) - sizes, sizes)

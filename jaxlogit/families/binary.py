@@ -71,7 +71,7 @@ class Binary(Family):
 class Poisson(Binary):
     @property
     def has_residuals(self) -> bool:
-        return True
+        return self.shares_columns
 
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         mean = trials_of(block) * np.exp(z[0])

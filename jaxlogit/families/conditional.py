@@ -15,10 +15,10 @@ from jaxlogit.data.chunks import offset_of, single_trials, weights_of
 from jaxlogit.data.sets import Sets, group_numbers, head_counts
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary
+from jaxlogit.families.group_means import ABSENT
 from jaxlogit.families.layout import Layout
 from jaxlogit.names import listing
 
-_ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
 _ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
 _MOST_COPIES = 8  # of the mean row of a set. Up to here it is quicker to list people than to count
 
@@ -71,12 +71,22 @@ class Conditional(Binary):
         runs = []
         for loss, own, chosen in kinds:
             for units, rows, real in own.by_length(_padded_lengths(own.sizes, chosen)):
-                shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
+                shifts = np.where(real, offset[rows] - offset[rows[0]], ABSENT)
                 differences = columns[:, rows] - columns[:, rows[:1]]
                 y = block.y[rows] * real
                 y = np.vstack([y, counts[rows] * real]) if loss is _of_counts else y
                 runs += self._similar_units(Partial(loss), [0], differences, y, shifts, units)
         return UnitDesigns(tuple(runs), np.ones(len(useful)))
+
+    @property
+    def predicts_by_group(self) -> bool:
+        return True
+
+    def group_link(self, size: int) -> Partial:
+        return Partial(_log_shares)
+
+    def group_lengths(self, sizes: np.ndarray) -> np.ndarray:
+        return _padded_lengths(sizes, sizes > 0)
 
     def facts(self, units: UnitDesigns, theta: np.ndarray, basis: Any, data: Dataset) -> dict:
         rows = self.informative(next(iter(single_trials(data.blocks))))
@@ -117,8 +127,17 @@ def _one_event(z: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.log(jnp.sum(jnp.exp(z))) - jnp.sum(y * z)
 
 
+def _log_shares(z: jax.Array) -> jax.Array:
+    """The other rows' share of the odds in a set, and under that each row's own."""
+    own, is_largest = jax.nn.log_softmax(z), jnp.arange(len(z)) == jnp.argmax(z)
+    # Only the largest share can be so near 1 that subtracting it would lose the rest.
+    beside_largest = jax.nn.logsumexp(jnp.where(is_largest, -jnp.inf, own))
+    beside_others = jnp.log1p(-jnp.exp(jnp.where(is_largest, -1.0, own)))
+    return jnp.stack([jnp.where(is_largest, beside_largest, beside_others), own])
+
+
 def no_link(z: Any) -> Any:
     raise DataError(
-        "A conditional model has no predictions or risks, since it does not estimate each set's "
-        "intercept. Use odds_ratios() or contrast(), or fit (1 | set) as a random effect."
+        "A conditional model has no risks, since it does not estimate each set's intercept. Use "
+        "odds_ratios(), or predict_proba() for each row's share of its set, or fit (1 | set)."
     )

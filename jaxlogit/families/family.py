@@ -11,17 +11,21 @@ import pandas as pd
 from jax.tree_util import Partial
 
 from jaxlogit.core.autodiff import row_derivatives
+from jaxlogit.core.likelihood import with_expected_curvature
 from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.parameters import Parameter
-from jaxlogit.core.units.designs import SimilarUnits
+from jaxlogit.core.units.designs import SimilarUnits, UnitDesigns
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.chunks import offset_of, weights_of
 from jaxlogit.data.further import main_design
+from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import DataError
+from jaxlogit.families import bounds
 from jaxlogit.families.layout import Layout
 from jaxlogit.names import position
+from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.tiles import by_row
 
 
@@ -37,6 +41,17 @@ class Structure(NamedTuple):
     takes_trials: bool = False
     examples: tuple[float, ...] = (0.0, 1.0)  # outcomes to try a loss on. Within, one group's
     whitens_groups: bool = False  # False in an older release's mixed fit, which keeps its answers
+    data: tuple[LossColumn, ...] = ()
+    bounds: tuple[tuple[str, Parameter], ...] = ()  # of the formula's own coefficients
+    likelihood: bool = False  # the user says that the loss is one
+    information: str | None = None  # "expected" or "observed", if it was chosen
+    sums_to_one: bool | None = None  # exp(−loss), if only the rows could tell
+    mean_takes_groups: bool = False  # a row's prediction depends on the others in its group
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether a user's loss takes one row's z and y, and nothing else."""
+        return not (self.parameters or self.data or self.within or self.takes_trials)
 
 
 class Residuals(NamedTuple):
@@ -84,7 +99,8 @@ class Family(abc.ABC):
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return self._layout()
+        layout, terms = self._layout(), self.structure.bounds
+        return bounds.with_bounds(layout, terms) if terms else layout
 
     def _layout(self) -> Layout:
         return Layout.table(self.design.names, self.n_predictors)
@@ -126,13 +142,19 @@ class Family(abc.ABC):
 
     # Bounded coefficients. The solver's columns are the design's times `axes`
 
+    @property
+    def transformed(self) -> tuple[Parameter, ...]:
+        """One for each of them, unless the family has its own `natural` and `free`."""
+        return tuple(term for _, term in self.structure.bounds)
+
     def natural(self, axes: np.ndarray) -> Partial:
         """From the solver's coordinates, which may be any numbers, to the bounded coefficients."""
-        raise NotImplementedError
+        return Partial(bounds.each_natural(self.transformed))
 
     def free(self, natural: np.ndarray, axes: np.ndarray, margin: float) -> np.ndarray:
         """The inverse of `natural`, kept some `margin` from any bound."""
-        raise NotImplementedError
+        each = [p.free(natural[..., i], margin) for i, p in enumerate(self.transformed)]
+        return np.stack(each, axis=-1)
 
     def scales_of_bounded(self) -> np.ndarray:
         """For each bounded coefficient (row), the others without which it has no meaning."""
@@ -142,12 +164,20 @@ class Family(abc.ABC):
 
     @property
     def shares_columns(self) -> bool:
-        """Whether its kernel is `Rows`, as it is unless there are groups or further parameters."""
+        """Whether its kernel is `Rows`, as it is unless there are groups, parameters or bounds."""
         return self.layout.is_table and self.structure.within is None
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> Any:
         """The kernel, from the solver's columns × rows."""
-        return self.rows(Dense(columns), block)
+        if self.shares_columns:
+            return self.rows(Dense(columns), block)
+        y, rows = self.encode(block.y), np.arange(len(block.y))
+        runs = self._similar_units(self.loss, [0], columns, y, offset_of(block), rows)
+        return UnitDesigns(tuple(runs), weights_of(block))
+
+    def heights(self, size: int) -> np.ndarray:
+        """How many values each predictor has, in a group of `size` rows."""
+        return np.full(self.n_predictors, size)
 
     def rows(self, X: Matrix, block: Block) -> Rows:
         """That kernel for any form of X, if the family `shares_columns`."""
@@ -167,15 +197,25 @@ class Family(abc.ABC):
     ) -> list[SimilarUnits]:
         """Some predictors of some rows. Given columns × rows × groups, of each group's rows."""
         own, signs = self.layout.places[list(predictors)], self.layout.signs
-        places = np.unique(own[own >= 0])
-        jacobian = np.zeros((len(own), len(places), *columns.shape[1:]))
+        places, columns = np.unique(own[own >= 0]), columns.reshape(len(columns), -1, len(units))
+        heights = self.heights(columns.shape[1])[list(predictors)]
+        shape, starts = (heights.sum(), len(places), len(units)), np.cumsum(heights) - heights
+        require_memory(
+            16.0 * np.prod(shape),
+            f"a loss of {shape[0]:,} numbers, from {shape[1]:,} coefficients,",
+            "Use fewer bounds or terms. In place of a long Parameter, give its column a formula.",
+        )
+        jacobian, shifts = np.zeros(shape), np.zeros(shape[::2])
         for k, j in np.argwhere(own >= 0):
-            jacobian[k, np.searchsorted(places, own[k, j])] = signs[own[k, j]] * columns[j]
-        shifts = np.zeros((len(own), *columns.shape[1:]))
-        shifts[self.takes_offset[list(predictors)]] = offset
-        if columns.ndim == 3:
-            jacobian = jacobian.swapaxes(1, 2).reshape(-1, len(places), len(units))
-        return SimilarUnits(loss, places, jacobian, y, shifts.reshape(-1, len(units)), units).cut()
+            values, place = columns[j, : heights[k]], np.searchsorted(places, own[k, j])
+            jacobian[starts[k] : starts[k] + heights[k], place] = signs[own[k, j]] * values
+        for k in np.flatnonzero(self.takes_offset[list(predictors)]):
+            shifts[starts[k] : starts[k] + heights[k]] = offset
+        run = SimilarUnits(loss, places, jacobian, y, shifts, units)
+        if n_terms := len(self.structure.bounds):
+            terms = self.layout.bounded[:n_terms], self.transformed[:n_terms]
+            run = bounds.in_free_coordinates(run, *terms)
+        return run.cut()
 
     def encode(self, codes: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
         """From `Block.y` and `Block.size` to the y of the loss, with the rows last."""
@@ -192,6 +232,21 @@ class Family(abc.ABC):
     def ties(self, block: Block, weights: np.ndarray) -> np.ndarray | None:
         """For each row of weights, the projection on the differences that must stay zero."""
         return None
+
+    # Predictions that need a whole group
+
+    @property
+    def predicts_by_group(self) -> bool:
+        """If so `link` refuses, and `group_means` predicts."""
+        return False
+
+    def group_link(self, size: int) -> Partial:
+        """From a group's z to what a link gives for each of its rows, as outcomes × rows."""
+        raise NotImplementedError
+
+    def group_lengths(self, sizes: np.ndarray) -> np.ndarray:
+        """To which groups of these sizes may be padded, so that few lengths are compiled."""
+        return sizes
 
     # Random effects
 
@@ -232,8 +287,31 @@ class Family(abc.ABC):
 
     @property
     def has_expected_information(self) -> bool:
-        """Whether errors come from that, as in R's glm, or from the observed, as in clm."""
+        """Whether its kernel gives that for each row, as Firth's penalty needs."""
         return self.is_likelihood and self.shares_columns and not self.outcome.is_number
+
+    @property
+    def uses_expected_information(self) -> bool:
+        """Whether errors come from that where it differs from the observed.
+
+        By default they do for a binary likelihood of z alone, as in R's glm.
+        """
+        if self.structure.information is not None:
+            return self.structure.information == "expected"
+        is_glm = self.has_event and self.n_predictors == 1 and self.structure.within is None
+        return is_glm and self.is_likelihood and not (self.has_odds or self.outcome.is_number)
+
+    def with_information(self, information: str | None) -> Self:
+        return replace(self, structure=self.structure._replace(information=information))
+
+    def with_expected_curvature(self) -> Self:
+        """A family whose observed information is this one's expected."""
+        loss = Partial(with_expected_curvature, self.loss, np.arange(self.n_outcomes, dtype=float))
+        return replace(self.with_information("observed"), loss=loss)
+
+    @property
+    def is_taken_for_likelihood(self) -> bool:
+        return self.is_likelihood or self.structure.likelihood
 
     @property
     def is_canonical(self) -> bool:
@@ -288,6 +366,10 @@ class Family(abc.ABC):
         y = self.encode(np.repeat(np.arange(K, dtype=float), len(z)))
         at = np.stack([np.tile(np.roll(z, k), K) for k in range(len(y))])
         return row_derivatives(self.loss, at, y, 0).value.reshape(K, -1)
+
+    def probe_mean(self, z: np.ndarray) -> np.ndarray:
+        """The user's mean at some points, by which that is known again."""
+        return self.means(self.log_chances(0.3 + np.eye(self.n_predictors, 1) * z))
 
     @property
     def n_outcomes(self) -> int:

@@ -20,6 +20,7 @@ class Layout:
     bounds: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # of those
     second_stage: np.ndarray | None = None  # marks those that wait for the others to be fitted
     is_table: bool = False  # `places` counts up from zero, so that reshaping does all the work
+    n_data: int = 0  # the last predictors, which are the last columns as they stand
 
     @classmethod
     def table(cls, columns: tuple[str, ...], n_predictors: int) -> "Layout":
@@ -29,11 +30,12 @@ class Layout:
 
     @classmethod
     def in_turn(cls, columns: tuple[str, ...], widths: Sequence[int], **parts: Any) -> "Layout":
-        """A coefficient for each column. Each predictor takes the next of `widths` columns."""
-        predictor = np.repeat(np.arange(len(widths)), widths)
-        is_own = predictor == np.arange(len(widths))[:, None]
-        places = np.where(is_own, np.arange(len(columns)), -1)
-        return cls(columns, places, np.ones(len(columns)), **parts)
+        """Each predictor takes the next of `widths` columns. Any that are left over are data."""
+        size, predictor = sum(widths), np.repeat(np.arange(len(widths)), widths)
+        n_data = len(columns) - size
+        places = np.full((len(widths) + n_data, len(columns)), -1)
+        places[predictor, np.arange(size)] = np.arange(size)
+        return cls(columns[:size], places, np.ones(size), n_data=n_data, **parts)
 
     @functools.cached_property
     def columns(self) -> np.ndarray:
@@ -47,6 +49,13 @@ class Layout:
         if self.is_table:
             return coef.reshape(*coef.shape[:-1], *self.places.shape)
         return np.where(self.places < 0, 0, (coef * self.signs)[..., self.places])
+
+    def multipliers(self, coef: np.ndarray) -> np.ndarray:
+        """Of the columns, to give each predictor: `by_predictor`, and ones for the data."""
+        slopes, last = self.by_predictor(coef), -1 - np.arange(self.n_data)
+        if self.n_data:
+            slopes[..., last, last] = 1
+        return slopes
 
     def from_predictors(self, slopes: np.ndarray) -> np.ndarray:
         """The transpose: from derivatives by predictor and column to those by coefficient."""

@@ -16,10 +16,11 @@ from jaxlogit.data.blocks import Outcome
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary, Poisson, log_link
 from jaxlogit.families.conditional import Conditional, no_link
-from jaxlogit.families.custom import custom_family
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.mixed import Mixed, population_link
 from jaxlogit.families.ordinal import Ordinal, cumulative_link
+from jaxlogit.families.own_mixed import with_random_effects
+from jaxlogit.families.recognition import custom_family
 from jaxlogit.families.softmax import Softmax
 
 BINARY = ("logistic", "probit", "cloglog")
@@ -67,7 +68,16 @@ def takes_trials(loss: Any) -> bool:
 def family_of(
     loss: Any, mean: Any = None, outcome: Outcome = _EVENTS, structure: Structure = _NO_OPTIONS
 ) -> Family:
+    family = _without_bounds(loss, mean, outcome, structure)
+    # The solver's coordinates then bend the loss, and may keep a separated estimate finite.
+    return replace(family, is_monotone=False, is_convex=False) if structure.bounds else family
+
+
+def _without_bounds(loss: Any, mean: Any, outcome: Outcome, structure: Structure) -> Family:
     name = name_of(loss)
+    if name is None and structure.effects:
+        of_a_row = Structure(likelihood=structure.likelihood)
+        return with_random_effects(custom_family(loss, mean, outcome, of_a_row), structure)
     if name is None:
         return custom_family(loss, mean, outcome, structure)
     own: dict[str, Any] = {"given": loss, "outcome": outcome, "structure": structure}
@@ -81,10 +91,8 @@ def family_of(
         link = Partial(cumulative_link, binary.loss)
         return Ordinal(name=name.replace("_", " "), link=link, **own)
     if name == "conditional":
-        return Conditional(
-            name="conditional logistic", link=Partial(no_link), has_mean=False, **own
-        )
-    return Mixed(name=name, link=population_link(binary.loss), **own)
+        return Conditional(name="conditional logistic", link=Partial(no_link), **own)
+    return Mixed(name=name, link=population_link(binary.link), **own)
 
 
 def is_same_loss(a: Family, b: Family) -> bool:

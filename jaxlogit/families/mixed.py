@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
@@ -42,6 +41,10 @@ class Mixed(Binary):
     def n_predictors(self) -> int:
         """The fixed part, each effect's standard deviation, and each pair's correlation."""
         return 1 + math.comb(self.structure.effects + 1, 2)
+
+    @property
+    def latent_variance(self) -> float:
+        return _LATENT_VARIANCE[self.name]
 
     def _layout(self) -> Layout:
         p, q, names = self.n_main, self.structure.effects, self.design.names
@@ -155,7 +158,7 @@ class Mixed(Binary):
         # On the latent scale. With slopes, it is from the mean variance of the rows' effects.
         Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
         variance = np.average(np.vecdot(Z @ self.covariance(coef), Z), weights=weights)
-        icc = float(variance / (variance + _LATENT_VARIANCE[self.name]))
+        icc = float(variance / (variance + self.latent_variance))
         return {
             "nodes": units.nodes,
             "n groups": len(labels),
@@ -166,9 +169,9 @@ class Mixed(Binary):
     def notes(self, coef: np.ndarray, facts: dict) -> list[str]:
         nodes, count = facts["nodes"], count_groups(facts)
         rule = "Laplace's approximation" if nodes == 1 else f"adaptive quadrature, {nodes} nodes"
+        icc = "" if np.isnan(facts["icc"]) else f"intraclass correlation {facts['icc']:.3f}; "
         return [
-            f"Groups of {self.structure.within}: {count:,}; intraclass correlation "
-            f"{facts['icc']:.3f}; {rule}",
+            f"Groups of {self.structure.within}: {count:,}; {icc}{rule}",
             "Coefficients compare rows of one group. risks() averages over the population.",
         ]
 
@@ -189,8 +192,8 @@ def _reveals_covariance(Z: np.ndarray, group: np.ndarray) -> bool:
     return bool(is_full and sizes[-1] > 1e-13 * sizes[0])
 
 
-def population_link(binary: Partial) -> Partial:
-    return Partial(_averaged, Partial(log_probabilities, binary))
+def population_link(link: Partial) -> Partial:
+    return Partial(_averaged, link)
 
 
 def _averaged(link: Partial, z: jax.Array) -> jax.Array:

@@ -16,6 +16,9 @@ class SeveralOutcomes(Family):
 
     has_event = False
 
+    def totals(self, block: Block) -> np.ndarray:
+        return np.stack([weighted_total(block, block.y == k) for k in range(self.n_outcomes)], -1)
+
     @property
     def events(self) -> list[int]:
         return self.order
@@ -39,9 +42,6 @@ class Softmax(SeveralOutcomes):
     @functools.cached_property
     def anchored(self) -> np.ndarray:
         return np.arange(self.n_outcomes) == 0
-
-    def totals(self, block: Block) -> np.ndarray:
-        return np.stack([weighted_total(block, block.y == k) for k in range(self.n_outcomes)], -1)
 
     def encode(self, codes: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
         return (codes[..., None, :] == np.arange(self.n_outcomes)[:, None]).astype(float)

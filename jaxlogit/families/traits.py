@@ -1,6 +1,7 @@
 """What kind of loss a user's function is, found by trying it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,16 +18,26 @@ from jaxlogit.runtime.tiles import by_row
 GRID = np.concatenate([np.arange(-40, -4), np.arange(-4, 4, 0.125), np.arange(4, 41)]) + 0.0123
 NEAR = np.abs(GRID) < 3  # where even a plainly written loss does not overflow
 ROUNDING = 1e-4  # a guard such as log(p + 1e-6) still leaves a likelihood
+COUNTS = np.arange(400.0)[None]  # that a likelihood of counts is summed over
 
 
 def traced(function: Callable, role: str, signature: str, *examples: Any) -> Partial:
-    try:
+    with explaining(role, f"{signature} -> scalar"):
         return as_pytree(function, role, *examples)
+
+
+@contextlib.contextmanager
+def explaining(role: str, signature: str) -> Iterator[None]:
+    """Around the tracing of a user's function."""
+    try:
+        yield
     except Exception as error:
         cause = str(error).strip().splitlines()[0] if str(error) else type(error).__name__
+        remedy = "Write it with jax.numpy, and with jnp.where in place of `if`."
+        if "integer or boolean type" in cause:
+            remedy = "To index by a column, make it a pandas Categorical; by y, pass levels=."
         raise DataError(
-            f"JAX cannot trace the {role} as a function {signature} -> scalar: {cause} "
-            "Write it with jax.numpy, and with jnp.where in place of `if`."
+            f"JAX cannot trace the {role} as a function {signature}: {cause} {remedy}"
         ) from error
 
 
@@ -68,6 +79,18 @@ def sums_to_one(losses: np.ndarray) -> bool:
         return bool(np.allclose(np.exp(-losses).sum(axis=-1), 1, rtol=0, atol=ROUNDING))
 
 
+def sums_to_one_at(loss: Partial, z: np.ndarray, outcomes: np.ndarray) -> bool:
+    """At each column of z, over the columns of `outcomes`. An impossible one may give NaN."""
+    losses = values_of(loss, z.T[:, :, None] + 0 * outcomes[:1], outcomes)
+    is_finite = np.isfinite(losses)
+    telling = is_finite.all(axis=1) | (is_finite.sum(axis=1) > 1)
+    return bool(telling.any()) and sums_to_one(np.where(is_finite, losses, np.inf)[telling])
+
+
+def are_counts(examples: tuple[float, ...]) -> bool:
+    return all(y == int(y) >= 0 for y in examples)
+
+
 def is_linear_in_y(loss: Partial, others: np.ndarray, outcomes: Any) -> bool:
     """Whether the slope is. Then a fit estimates the mean, however y is spread about it."""
     slopes = on_grid(loss, others, [0, 1, *outcomes], 1)[1][NEAR]
@@ -80,23 +103,30 @@ def likelihood_link(loss: Partial) -> Partial:
     return Partial(_normalised, loss)
 
 
-def link_traits(mean: Partial | None, others: np.ndarray, is_share: bool) -> dict[str, Any]:
+def levels_link(loss: Partial, n_levels: int) -> Partial:
+    return Partial(_among_levels, loss, np.arange(n_levels, dtype=float))
+
+
+def link_traits(
+    mean: Partial | None, others: np.ndarray, is_share: bool, reads_data: bool = False
+) -> dict[str, Any]:
     """A family's link, and the scale of its intervals, from `mean(z)` = (1 − mean, mean).
 
     `is_share` says that the outcome lies between 0 and 1.
     """
     if mean is None:
-        return _NO_MEAN.copy()
+        return NO_MEAN.copy()
     means = values_of(mean, points(others))[1]
     if not np.isfinite(means[NEAR]).all() or len(np.unique(means[NEAR].round(12))) <= 3:
-        return _NO_MEAN.copy()
+        return NO_MEAN.copy()
     low, high = np.nanmin(means), np.nanmax(means)
-    scale = "log" if low >= 0 and high > 1 + ROUNDING else "odds"
+    may_pass_one = high > 1 + ROUNDING or (reads_data and not is_share)
+    scale = "log" if low >= 0 and may_pass_one else "odds"
     scale = "identity" if low < -ROUNDING and not is_share else scale
     # Far out both slopes may round to zero, so the mean is held at its last sound value.
     end, lost = GRID[-1] if scale == "odds" else 1e300, GRID[~np.isfinite(means)]
     limits = np.array([max(lost[lost < 0] + 1, default=-end), min(lost[lost > 0] - 1, default=end)])
-    return {"link": Partial(_ON_SCALE[scale], mean, limits), "scale": scale}
+    return {"link": Partial(ON_SCALE[scale], Partial(_within, mean, limits)), "scale": scale}
 
 
 def odds_traits(link: Partial, scale: str, others: np.ndarray) -> dict[str, Any]:
@@ -123,8 +153,8 @@ def implied_mean(loss: Partial, z: jax.Array) -> jax.Array:
     return jnp.stack([-at_one, at_zero]) / (at_zero - at_one)
 
 
-def given_mean(mean: Partial, z: jax.Array) -> jax.Array:
-    return jnp.stack([1 - mean(z), mean(z)])
+def _among_levels(loss: Partial, levels: jax.Array, z: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(-jax.vmap(loss, (None, 0))(z, levels[:, None]))
 
 
 def _normalised(loss: Partial, z: jax.Array) -> jax.Array:
@@ -137,21 +167,22 @@ def _within(mean: Partial, limits: jax.Array, z: jax.Array) -> jax.Array:
 
 
 # On each scale, the second value less the first is the quantity whose interval is symmetric.
-_ON_SCALE = {
-    "odds": lambda *given: jnp.log(jnp.clip(_within(*given), 1e-300, 1)),
-    "log": lambda *given: jnp.log(_within(*given).at[0].set(1)),
-    "identity": lambda *given: _within(*given).at[0].set(0),
+ON_SCALE = {
+    "odds": lambda mean, z: jnp.log(jnp.clip(mean(z), 1e-300, 1)),
+    "log": lambda mean, z: jnp.log(mean(z).at[0].set(1)),
+    "identity": lambda mean, z: mean(z).at[0].set(0),
 }
 
 
 def _no_mean(z: jax.Array) -> jax.Array:
     raise DataError(
         "This loss does not imply the outcome's mean, so there is nothing to predict. Fit with "
-        "mean=, a function of z and the parameters, such as mean=jax.nn.sigmoid."
+        "mean=, a function of z and the parameters, such as mean=jax.nn.sigmoid. With levels, it "
+        "gives the chance of each."
     )
 
 
-_NO_MEAN = {"link": Partial(_no_mean), "has_mean": False}
+NO_MEAN = {"link": Partial(_no_mean), "has_mean": False}
 
 
 def _apply(function: Partial, *vectors: jax.Array) -> tuple:

@@ -187,7 +187,7 @@ class Model:
 
     def predictors(self, X: Any, coef: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
         """z as predictors × rows, for an X with no intercept column, and any batch of `coef`."""
-        flat, first = self.layout.by_predictor(coef).reshape(-1, self.width), int(self.intercept)
+        flat, first = self.layout.multipliers(coef).reshape(-1, self.width), int(self.intercept)
         z = (X @ flat[:, first:].T).T + (flat[:, :1] if first else 0)
         shape = (*coef.shape[:-1], self.family.n_predictors, X.shape[0])
         return self.with_offset(z.reshape(shape), offset)

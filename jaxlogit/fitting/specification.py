@@ -13,6 +13,7 @@ from jaxlogit.core.arguments import on_flat
 from jaxlogit.core.penalties import Firth, Shrinkage
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import require_dense
+from jaxlogit.data.further import further_of
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.traits import traced
@@ -27,7 +28,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
-        alpha[_without_slope(family)] = 0
+        _exempt_parameters(alpha, penalty.alpha, family)
         if not 0 <= as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
         unpenalised, note = alpha == 0, _describe(penalty)
@@ -63,6 +64,10 @@ def _require_firth_applies(dataset: Dataset, family: Family) -> None:
             "Firth's penalty needs the expected information, which is known for events, classes "
             'and loss="poisson". Use jl.L2(alpha).'
         )
+    if family.structure.information == "observed":
+        raise DataError(
+            "Firth's penalty rests on the expected information. Leave out information=."
+        )
     require_dense(dataset, "Firth's penalty")
 
 
@@ -87,11 +92,21 @@ def named_penalty(penalty: Any) -> Any:
     return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
 
 
-def _without_slope(family: Family) -> list[int]:
-    """The columns of further intercepts, single parameters and random effects."""
+def _exempt_parameters(alpha: np.ndarray, given: Any, family: Family) -> None:
+    """One alpha is for slopes: not for further intercepts, parameters, data or random effects."""
     layout, names = family.layout, family.design.names
-    further = [j for j in range(family.n_main, len(names)) if names[j].endswith(":Intercept")]
-    return [*further, *layout.columns[layout.bounded]]
+    is_named, bounded = isinstance(given, Mapping | pd.Series), layout.columns[layout.bounded]
+    if refused := [names[j] for j in bounded if alpha[j] and (is_named or j < family.n_main)]:
+        raise DataError(
+            f"L1, L2 and ElasticNet cannot penalise {listing(refused)}, as a bounded coefficient or "
+            "a single parameter. Use alpha by term without it, or a function as the penalty."
+        )
+    alpha[bounded] = alpha[len(alpha) - layout.n_data :] = 0
+    if not is_named:
+        ones = {
+            name for each in further_of(family.design) if not each.design for name in each.names
+        }
+        alpha[[name in ones or name.endswith(":Intercept") for name in names]] = 0
 
 
 def _describe(penalty: Shrinkage) -> str:
@@ -157,6 +172,6 @@ def custom_penalty(penalty: Any, family: Family) -> tuple[CustomPenalty, np.ndar
 def require_shared(family: Family, what: str, remedy: str = "Use jl.core for this one.") -> None:
     if not family.shares_columns:
         raise DataError(
-            f"{what} is not for ordinal, conditional or mixed models, nor for a loss with "
-            f"parameters or within=. {remedy}"
+            f"{what} is not for ordinal, conditional or mixed models, nor with bounds=, nor for a "
+            f"loss with parameters, columns, levels or within=. {remedy}"
         )

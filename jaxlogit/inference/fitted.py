@@ -115,8 +115,9 @@ class Fitted:
 
     @property
     def is_likelihood(self) -> bool:
-        """Whether the loss shows that it is one, or `cov` says so."""
-        return self.model.family.is_likelihood or self.estimate.cov_kind in ("model", "quasi")
+        """Whether the loss shows that it is one, or `likelihood` or `cov` says so."""
+        is_by_model = self.estimate.cov_kind in ("model", "quasi")
+        return self.model.family.is_taken_for_likelihood or is_by_model
 
     @property
     def missing_information(self) -> np.ndarray:

@@ -62,7 +62,7 @@ def _diagnostics(solved: Solved, block: Block, each: np.ndarray, unit: float) ->
     A weight of `unit` counts as one observation.
     """
     problem, family = solved.problem, solved.problem.model.family
-    root = model_root(family, problem.objective, solved.end)
+    root = model_root(family.with_information(None), problem.objective, solved.end)
     rows = problem.units(block)
     z, whitened = rows.predictors(solved.theta), rows.X.times(root)
     excess, variance, deviance = family.residuals(z, block)

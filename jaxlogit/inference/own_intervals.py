@@ -11,13 +11,7 @@ from jaxlogit.families.family import text_index
 from jaxlogit.inference import wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects import estimands
-from jaxlogit.inference.effects.estimands import (
-    Estimand,
-    Linear,
-    PredictedLogOdds,
-    Predictors,
-    linearised,
-)
+from jaxlogit.inference.effects.estimands import Estimand, Linear, Prediction, linearised
 from jaxlogit.inference.effects.row_means import with_sampled_rows
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.fitted import Fitted
@@ -80,7 +74,7 @@ class OwnIntervals(Source):
         has_none = np.isnan(df) | (se == 0) & slopes[:, fitted.on_bound].any(axis=1)
         table = wald.figures(value, np.where(has_none, np.nan, se), df, level)
         table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
-        if fitted is not self.fitted and isinstance(estimand, PredictedLogOdds | Predictors):
+        if fitted is not self.fitted and isinstance(estimand, Prediction):
             table["estimate"] = own = linearised(estimand, self.fitted.estimate.coef, False)[0]
             table["lower"] = np.minimum(table["lower"], own)
             table["upper"] = np.maximum(table["upper"], own)

@@ -95,7 +95,8 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
         kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.kind_for_refits
         sampling = kind, estimate.sample.weight_kind
-        return *family, model.fixed.tobytes(), *sampling, model.family.structure.within
+        structure, limits = model.family.structure, (model.fixed.tobytes(), model.bounds.tobytes())
+        return *family, *limits, *sampling, structure.within, structure.information
 
     clusters = [each.estimate.sample.n_clusters for each in (one, other)]
     is_reclustered = clusters[0] != clusters[1] and not one.estimate.sample.n_outside

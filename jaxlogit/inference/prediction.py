@@ -7,10 +7,12 @@ import pandas as pd
 
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import chunks, with_intercept
+from jaxlogit.data.chunks import chunks, trials_of, weights_of, with_intercept
+from jaxlogit.data.crossed import crossed
 from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
+from jaxlogit.families.group_means import GroupMeans
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import match_name
@@ -49,6 +51,33 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
                 "fitted row. The data say nothing about them: redundant columns count as zero."
             )
     return X, offset, pd.RangeIndex(n) if frame is None else frame.index
+
+
+def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
+    """For a model that predicts by group: each row's, or −1 if that or any of its rows has a gap."""
+    name = str(fitted.model.family.structure.within)
+    if new is None:
+        block = fitted.rows("Predicting the fitted rows")
+        if np.any(weights_of(block) * trials_of(block) != 1):
+            raise DataError(
+                f"A prediction depends on the other rows of its {name}, and the fitted rows have "
+                "weights or trials. Pass new rows, one for each member of a group."
+            )
+        return np.asarray(block.group)
+    if not frames.is_frame(new):
+        raise DataError(f"Predictions are within groups, so pass a table with the column {name!r}.")
+    codes = crossed(name, new, "within")
+    codes = np.where(np.isnan(codes), -1, codes).astype(int)
+    return np.where(np.isin(codes, codes[~is_complete]), -1, codes)
+
+
+def logs_by_group(fitted: Fitted, new: Any, X: np.ndarray, offset: Any) -> np.ndarray:
+    z = fitted.model.predictors(X, fitted.estimate.coef, offset)
+    groups = row_groups(fitted, new, ~np.isnan(z).any(axis=0))
+    logs, known = np.full((fitted.model.family.n_outcomes, len(X)), np.nan), groups >= 0
+    if known.any():
+        logs[:, known] = GroupMeans(fitted.model.family, groups[known]).log_chances(z[:, known])
+    return logs
 
 
 def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
@@ -110,7 +139,9 @@ def random_effects(fitted: Fitted) -> pd.DataFrame:
 
 
 def intraclass_correlation(fitted: Fitted) -> float:
-    return _of_mixed(fitted, "icc")
+    if np.isnan(icc := _of_mixed(fitted, "icc")):
+        raise DataError("A loss of your own has no known latent variance. Use the sd in .coef.")
+    return icc
 
 
 def _of_mixed(fitted: Fitted, figure: str) -> Any:

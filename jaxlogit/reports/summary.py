@@ -165,7 +165,8 @@ def _describe_loss(fitted: Fitted) -> str:
         kind = "taken for a likelihood"
     else:  # a density is never recognised
         kind = "not known to be a likelihood" if family.outcome.is_number else "not a likelihood"
-    source = "its probabilities" if family.is_likelihood else "its slopes"
+    has_chances = family.is_taken_for_likelihood and not family.outcome.is_number
+    source = "its probabilities" if family.is_likelihood or has_chances else "its slopes"
     source = "mean=" if family.mean else source
     return f"The loss is {kind}" + (
         f", and predictions come from {source}" if family.has_mean else "; predictions need mean="
@@ -176,6 +177,7 @@ def _parameter_notes(source: Source, method: str | None, level: float) -> list[s
     """Intervals that the table lacks, since it is of ratios, or that have another method."""
     fitted, model, name = source.fitted, source.fitted.model, method or source.default
     is_parameter = model.by_reported(np.arange(model.width) >= model.family.n_main)
+    is_parameter |= np.isfinite(model.bounds).any(axis=1)
     is_profile = (
         is_parameter & profiled(fitted) & (method is None) & (name != "bca" or fitted.is_held)
     )
@@ -204,6 +206,11 @@ def _heading(fitted: Fitted) -> list[str]:
     lines += [describe_outcome(fitted), describe_rows(fitted)]
     if not isinstance(fitted.model.family.given, str):
         lines.append(_describe_loss(fitted))
+    structure = fitted.model.family.structure
+    for codes in (column.codes for column in structure.data if column.codes):
+        lines.append(f"Codes of {codes.name}, from 0: {listing(codes.labels, str)}")
+    if structure.information:
+        lines.append(f"Information: {structure.information}")
     if count := fitted.estimate.n_imputations:
         lines.append(f"Pooled over {count:,} imputations, by Rubin's rules")
     if fitted.model.penalty_note is not None:

@@ -31,9 +31,7 @@ def loss_values(family: Family) -> np.ndarray:
     values = np.atleast_2d(family.probe(_Z))
     if family.mean is None:
         return values
-    return np.vstack(
-        [values, family.means(family.log_chances(0.3 + np.eye(family.n_predictors, 1) * _Z))]
-    )
+    return np.vstack([values, family.probe_mean(_Z)])
 
 
 def family_parts(family: Family) -> tuple:

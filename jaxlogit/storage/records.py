@@ -22,6 +22,7 @@ from jaxlogit.data import blocks, levels, responses
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas import design, expressions, factors, learning
 from jaxlogit.data.further import Further, MultiPredictorDesign
+from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.files import parquet
@@ -85,6 +86,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "parameter": record(Parameter),
     "joint design": record(MultiPredictorDesign),
     "further": record(Further),
+    "loss column": record(LossColumn),
     "between groups": record(BetweenGroups),
     "outcome": record(blocks.Outcome),
     "l1": record(penalties.L1),

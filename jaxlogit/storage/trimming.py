@@ -14,6 +14,7 @@ from jaxlogit.data import snapshots
 from jaxlogit.data.complete_rows import CompleteRows
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import FormulaBlocks
+from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.inference.fitted import CHANGED, Fitted
 
@@ -30,7 +31,7 @@ def within(value: Any, kind: Any) -> Iterator[Any]:
 
 
 def _columns_read(value: Any) -> set[str]:
-    readers = within(value, Expression | ArrayDesign)
+    readers = within(value, Expression | ArrayDesign | LossColumn)
     return {name for reader in readers for name in reader.columns or ()}
 
 

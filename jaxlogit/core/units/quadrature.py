@@ -31,6 +31,7 @@ _SPARSE_SUMS_FROM = 4096  # entries. Fewer do not repay SciPy's overhead
 _DIFFERENCE_STEP = 1e-5
 _NODES_FOR_INFORMATION = 7  # with fewer, the Hessian at nodes held still is too rough
 _MAX_MODE_STEPS = 100
+_LEAST_CURVATURE = 0.5  # of h, for placing nodes. With a convex loss it is at least 1
 MOST_HERMITE = 300  # nodes. More are spaced by the trapezoid rule
 
 
@@ -244,7 +245,7 @@ class _Posterior:
             z = self.fixed + np.einsum("nbc,nbc->nb", loadings, trial[part.group])
             rows = self._derivatives(z)
             M = part.total(rows.hessian[..., None, None] * outer_products) + np.eye(q)
-            C = M**-0.5 if q == 1 else linear.inverse_root(M)
+            C = np.maximum(M, _LEAST_CURVATURE) ** -0.5 if q == 1 else linear.inverse_root(M)
             if n_steps and not np.any(np.abs(step) > tolerance):
                 return trial, C, rows
             if n_steps == _MAX_MODE_STEPS:

@@ -37,10 +37,11 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
                 f"cov={cov!r} would ignore strata and fpc. Leave out cov, or use 'CR2'."
             )
         cov = cov or "survey"
+    is_likelihood = model.family.is_taken_for_likelihood or cov in _BY_MODEL
     needs_sandwich = {
         "cluster": dataset.n_clusters is not None,
         "sampling_weights": dataset.weight_kind == "sampling",
-        "a loss that is not a likelihood": not (model.family.is_likelihood or cov in _BY_MODEL),
+        "a loss that is not a likelihood": not is_likelihood,
     }
     cause = next((name for name, applies in needs_sandwich.items() if applies), None)
     kind = cov or (_usual_sandwich(dataset) if cause else "model")
@@ -95,7 +96,7 @@ def bread_of(solved: Solved, kind: str | None) -> np.ndarray:
     problem = solved.problem
     if kind is None or not problem.free.any():
         return np.zeros((0, problem.model.size))
-    return sandwich.model_root(problem.model.family, problem.objective, solved.end)
+    return sandwich.root_at(solved)
 
 
 def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarray) -> Covariance:

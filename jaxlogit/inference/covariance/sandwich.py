@@ -6,6 +6,7 @@ collinear columns.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -38,7 +39,7 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
     """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
     free, theta, observed = objective.free, end.coef, as_operator(end.here.hessian)
-    differs = family.has_expected_information and not family.has_odds
+    differs = family.uses_expected_information and family.shares_columns
     if not differs and objective.penalty is None:
         information = jax.tree.map(lambda part: part * each(each(objective.total)), observed)
     elif isinstance(observed, Bordered):
@@ -57,6 +58,15 @@ def model_root(family: Family, objective: Objective, end: newton.State) -> np.nd
             return root
     root = information.restrict(free).inverse_root()
     return root if free.all() else root[..., free, :]
+
+
+def root_at(solved: Solved) -> np.ndarray:
+    """`model_root` of a solution. This gives the expected information with any kernel."""
+    problem, end, family = solved.problem, solved.end, solved.problem.model.family
+    if family.uses_expected_information and not family.shares_columns:
+        model = replace(problem.model, family=family.with_expected_curvature())
+        end = end._replace(here=replace(problem, model=model).expand(solved.theta))
+    return model_root(family, problem.objective, end)
 
 
 def _expected_weights(objective: Objective, rows: Rows, theta: np.ndarray) -> np.ndarray:
@@ -125,13 +135,13 @@ def corrected(
 ) -> Corrected:
     """CR2, CR3 or a survey's. Without clusters, each observation is one."""
     problem, family = solved.problem, solved.problem.model.family
-    bread = axes = model_root(family, problem.objective, solved.end)
+    bread = axes = root_at(solved)
 
     def along(axes: np.ndarray) -> Iterable[Units]:
         return _each(lambda part: units_of(family, problem.units, solved.theta, axes, *part), rows)
 
     k, power, back = len(bread), leverage.POWERS[kind], bread
-    if not family.has_expected_information:
+    if not family.has_expected_information or family.structure.information == "observed":
         # Units that curve downwards have no leverage, so the others' information is whitened anew.
         total = sum(chunk.information() for chunk in along(bread))
         lower = np.linalg.cholesky(total)

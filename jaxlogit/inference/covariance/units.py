@@ -47,7 +47,7 @@ def units_of(
 ) -> Units:
     """Along the rows of `axes`. Each row's weight is shared between its `copies`."""
     rows, source, _ = split_trials(block)
-    is_expected = family.has_expected_information and not family.has_odds
+    is_expected = family.uses_expected_information
     information = ("expected" if is_expected else "observed") if with_information else None
     scores, factors = kernel_of(rows).by_unit(family.loss, theta, axes, information)
     factors = np.zeros((0, *scores.shape[-2:])) if factors is None else factors

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.families.group_means import GroupMeans
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
@@ -83,6 +84,31 @@ class PredictedLogOdds(NamedTuple):
         slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
         jacobian = self.model.layout.from_predictors(slopes[..., None] * self.X[:, None, None])
         return values.T.ravel(), jacobian.reshape(values.size, -1)
+
+
+class LogOddsInGroups(NamedTuple):
+    """As `PredictedLogOdds`, where a row's prediction depends on the others in its group."""
+
+    model: Model
+    X: np.ndarray
+    offset: Any
+    groups: np.ndarray
+
+    def values(self, coefs: np.ndarray) -> np.ndarray:
+        means = GroupMeans(self.model.family, self.groups)
+
+        def of_batch(some: slice) -> np.ndarray:
+            logs = means.log_chances(_predictors(self.model, self.X, coefs[some], self.offset))
+            return _log_odds(logs, means.family.events)[0].mT.reshape(len(logs), -1)
+
+        return _in_batches(of_batch, coefs, len(self.X))
+
+    def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, layout = GroupMeans(self.model.family, self.groups), self.model.layout
+        z = _predictors(self.model, self.X, coef, self.offset)
+        values, shares = _log_odds(means.log_chances(z), means.family.events)
+        changes = means.changes(z, layout.by_predictor(np.eye(len(coef))) @ self.X.T)
+        return values.T.ravel(), np.einsum("ecn,jcn->nej", shares, changes).reshape(values.size, -1)
 
 
 class Predictors(NamedTuple):
@@ -200,6 +226,7 @@ class MeanSlopes(NamedTuple):
         return values, jacobian, (effects - values[:, None]) * self.shares
 
 
+Prediction = PredictedLogOdds | LogOddsInGroups | Predictors
 RowMean = StandardisedRisks | MeanSlopes
 
 
@@ -279,7 +306,7 @@ def _limit_of(estimand: Estimand, limit: Recession) -> np.ndarray:
 
 
 def _predictors(model: Model, X: Any, coefs: np.ndarray, offset: Any = None) -> np.ndarray:
-    z = model.layout.by_predictor(coefs).reshape(-1, model.width) @ X.T
+    z = model.layout.multipliers(coefs).reshape(-1, model.width) @ X.T
     return model.with_offset(z.reshape(*coefs.shape[:-1], -1, X.shape[0]), offset)
 
 

@@ -109,7 +109,10 @@ def marginal_effects(
     rows = FittedRows(source.with_rows, "marginal_effects()")
     _require_positive_mean(rows.model.family)
     asked = [columns] if isinstance(columns, str) else rows.names if columns is None else columns
-    chosen = list(filter(rows.is_continuous, asked))
+    as_data = [c.name for c in rows.model.family.structure.data if c.is_predictor]
+    if columns is not None and (given := [name for name in asked if name in as_data]):
+        raise DataError(f"The loss takes {given[0]!r} as data, with no slope. Use risks().")
+    chosen = [name for name in asked if name not in as_data and rows.is_continuous(name)]
     if not chosen or (columns is not None and len(chosen) < len(asked)):
         raise DataError("Marginal effects need continuous columns. For categories, use risks().")
     index = rows.model.family.by_event(text_index(tuple(chosen)), first=False)
@@ -131,21 +134,31 @@ def predictions(
     X, offset, index = prediction.new_rows(source.fitted, new, offset)
     offset = np.zeros(X.shape[0]) if offset is None else offset
     is_known = ~np.isnan(X.sum(axis=1) + offset)
+    tables, family, groups = [], model.family, np.arange(len(is_known))
+    if family.predicts_by_group:
+        groups = prediction.row_groups(source.fitted, new, is_known)
+        is_known = groups >= 0
     if not len(known := np.flatnonzero(is_known)):
         raise DataError("There is no complete row to give an interval for.")
-    tables, family = [], model.family
+    known = known[np.argsort(groups[known], kind="stable")]
     # A mean that stops short of 0 or 1 is far from linear in its own log-odds.
     by_z = family.n_predictors == 1 and family.scale == "odds" and not family.has_odds
     by_z &= family.mean_range not in (None, (0, 1)) or not family.is_likelihood
-    for some in batches(len(known), 8.0 * n_events * source.numbers_for_each_value, 2**26):
-        rows = with_intercept(X[known[some]], model.intercept), offset[known[some]]
-        tables.append(source.infer(estimands.PredictedLogOdds(model, *rows), method, level))
+    by_z &= family.has_event and not family.predicts_by_group
+    parts = batches(len(known), 8.0 * n_events * source.numbers_for_each_value, 2**26)
+    starts = np.searchsorted(groups[known], groups[known[[part.start for part in parts]]])
+    for some in np.split(known, np.unique(starts)[1:]):  # no group is split
+        rows = with_intercept(X[some], model.intercept), offset[some]
+        estimand: estimands.Estimand = estimands.PredictedLogOdds(model, *rows)
+        if family.predicts_by_group:
+            estimand = estimands.LogOddsInGroups(model, *rows, groups[some])
+        tables.append(source.infer(estimand, method, level))
         if by_z:
             z = source.infer(estimands.Predictors(model, *rows), method, level)[["lower", "upper"]]
             logs = family.log_chances(np.clip(z.to_numpy().T[:, None], -1e6, 1e6))
             tables[-1][["lower", "upper"]] = np.sort(logs[:, 1] - logs[:, 0], axis=0).T
-    places = np.repeat(is_known, n_events)
-    table = pd.concat(tables).set_axis(np.flatnonzero(places)).reindex(range(len(places)))
+    places = (n_events * known[:, None] + np.arange(n_events)).ravel()
+    table = pd.concat(tables).set_axis(places).reindex(range(n_events * len(is_known)))
     table = table.set_axis(model.family.by_event(index, first=False))
     return _as_means(table, "probability", family)
 

@@ -57,7 +57,7 @@ def require_likelihood(fitted: Fitted, what: str) -> None:
         raise DataError(
             f"There is no {what}: the loss is not a likelihood, since exp(−loss) does not sum to 1 "
             "over the outcomes. Use Wald or bootstrap intervals or, if it is a density or lacks "
-            "only a constant, say so with cov='model'."
+            "only a constant, say so with likelihood=True."
         )
 
 

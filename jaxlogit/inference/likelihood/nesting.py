@@ -44,9 +44,12 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             )
     if not is_same_loss(small.model.family, large.model.family):
         raise DataError("The fits use different losses, so neither is nested in the other.")
+    if not np.array_equal(_data(small, a), _data(large, b)):
+        raise DataError("The fits' losses read different columns, so neither is nested.")
     df = large.estimate.n_free - small.estimate.n_free
     (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
-    if df == 0 or not (_spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
+    is_inside, is_on_bound = _against_bounds(small, large)
+    if not (df and is_inside and _spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."
@@ -59,10 +62,32 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
     p = chdtrc(df, chi2)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
-    bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
-    if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
+    if is_on_bound:
         p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
     return pd.Series({"chi2": chi2, "df": df, "p": p})
+
+
+def _data(fitted: Fitted, block: Block) -> np.ndarray:
+    """The columns that the loss takes as they stand."""
+    n_data = fitted.model.layout.n_data
+    return block.X[:, -n_data:] if n_data else np.zeros(0)
+
+
+def _against_bounds(small: Fitted, large: Fitted) -> tuple[bool, bool]:
+    """Whether the small model keeps within the large one's bounds, and is held on one of them."""
+    layout, is_inside, is_on_bound = large.model.layout, True, False
+    for place, (lower, upper) in zip(layout.bounded, layout.bounds, strict=True):
+        name, least, most = layout.names[place], 0.0, 0.0
+        if name in small.model.layout.names:
+            own = small.model.layout.names.index(name)
+            least, most = (
+                [small.model.fixed[own]] * 2 if small.is_fixed[own] else small.model.bounds[own]
+            )
+        if not large.model.is_fixed[place]:
+            # A parameter that a loss lacks may stand at any default.
+            is_inside &= large.model.is_special[place] or lower <= least <= most <= upper
+            is_on_bound |= least == most and least in (lower, upper)
+    return bool(is_inside), bool(is_on_bound)
 
 
 def _n_estimated(others: dict[str, tuple]) -> int:

@@ -45,6 +45,9 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
     model, design, null_space = fitted.model, fitted.model.design, fitted.estimate.null
     parts = design.parts
     terms = [term for term in parts if not any(parts[term] < other for other in parts.values())]
+    # Zero may be on a term's bound or beyond it, which compare() allows for.
+    bounded = set(model.layout.columns[model.layout.bounded].tolist())
+    terms = [term for term in terms if bounded.isdisjoint(design.terms[term])]
     hypotheses = {}
     for term in terms:
         # Only what the other terms cannot stand in for is tested.

@@ -1,0 +1,41 @@
+"""A two-parameter item-response model. The loss takes one person, and integrates out ability."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import jaxlogit as jl
+
+rng = np.random.default_rng(0)
+person, item = np.divmod(np.arange(2000), 5)
+chance = expit((1 - 0.5 * item) + (1 + 0.2 * item) * rng.normal(size=400)[person])
+data = pd.DataFrame({"person": person, "item": np.array(list("ABCDE"))[item]})
+data["correct"] = rng.random(2000) < chance
+
+abilities, masses = np.polynomial.hermite_e.hermegauss(21)
+masses /= masses.sum()
+
+
+def two_parameter(z, y, item, slope):
+    given_ability = jl.losses.logistic(z + slope[item] * abilities[:, None], y).sum(axis=1)
+    return -jax.nn.logsumexp(-given_ability, b=masses)
+
+
+def pass_rate(z, item, slope):
+    return jnp.dot(masses, jax.nn.sigmoid(z + slope[item] * abilities[:, None]))
+
+
+model = {"loss": two_parameter, "mean": pass_rate}
+slopes = {"slope": jl.Parameter(np.ones(5))}
+fit = jl.fit(
+    "correct ~ 0 + item", data, within="person", columns=["item"], parameters=slopes, **model
+)
+
+print(fit)
+print(fit.conf_int("profile", terms="slope[0]"))
+resamples = fit.bootstrap(40)
+print(resamples.contrast(lambda b: -b["item[A]"] / b["slope[0]"]))  # the difficulty of item A
+fit.save("items.json")
+print(jl.load("items.json", **model).predict_interval({"item": list("ABCDE")}))
