@@ -8,12 +8,12 @@ from jax.scipy.special import ndtr
 import jaxlogit as jl
 
 rng = np.random.default_rng(0)
-data = pd.DataFrame({"x": rng.normal(size=600), "w": rng.normal(size=600)})
-errors = rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 600)
+data = pd.DataFrame({"x": rng.normal(size=300), "w": rng.normal(size=300)})
+errors = rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 300)
 data["works"] = 0.3 + 0.8 * data.x + errors[:, 0] > 0
 data["insured"] = -0.2 + 0.4 * data.x + 0.6 * data.w + errors[:, 1] > 0
 
-nodes, masses = np.polynomial.legendre.leggauss(16)
+nodes, masses = np.polynomial.legendre.leggauss(8)
 
 
 def normal_cdf(a, b, rho):
@@ -44,7 +44,7 @@ fit = jl.fit(
 
 print(fit)
 print(fit.conf_int("profile", terms="rho"))
-resamples = fit.bootstrap(100)
-print(resamples.marginal_effects())
+resamples = fit.bootstrap(50)
+print(resamples.conf_int())
 fit.save("biprobit.json")
 print(jl.load("biprobit.json", loss=biprobit, mean=both).predict_interval({"x": [1], "w": [0]}))

@@ -25,8 +25,8 @@ fit = jl.fit("response ~ age", data, loss=emax, columns=["dose"], parameters=par
 
 print(fit)
 print("ED50:", np.exp(fit.coef["log_ed50"]), np.exp(fit.conf_int("profile", terms="log_ed50")))
-resamples = fit.bootstrap(200)
-print(resamples.contrast(lambda b: jnp.exp(b["log_ed50"])))
+resamples = fit.bootstrap(100)
+print(np.exp(resamples.conf_int(terms="log_ed50")))
 print(fit.risks("dose", [0, 20, 100]))
 fit.save("emax.json")
 print(jl.load("emax.json", loss=emax).predict_interval({"dose": [0, 20], "age": [60, 60]}))

@@ -9,12 +9,12 @@ from scipy.special import expit
 import jaxlogit as jl
 
 rng = np.random.default_rng(0)
-person, item = np.divmod(np.arange(2000), 5)
-chance = expit((1 - 0.5 * item) + (1 + 0.2 * item) * rng.normal(size=400)[person])
-data = pd.DataFrame({"person": person, "item": np.array(list("ABCDE"))[item]})
-data["correct"] = rng.random(2000) < chance
+person, item = np.divmod(np.arange(1000), 4)
+chance = expit((1 - 0.5 * item) + (1.2 + 0.1 * item) * rng.normal(size=250)[person])
+data = pd.DataFrame({"person": person, "item": np.array(list("ABCD"))[item]})
+data["correct"] = rng.random(1000) < chance
 
-abilities, masses = np.polynomial.hermite_e.hermegauss(21)
+abilities, masses = np.polynomial.hermite_e.hermegauss(11)
 masses /= masses.sum()
 
 
@@ -28,7 +28,7 @@ def pass_rate(z, item, slope):
 
 
 model = {"loss": two_parameter, "mean": pass_rate}
-slopes = {"slope": jl.Parameter(np.ones(5))}
+slopes = {"slope": jl.Parameter(np.ones(4))}
 fit = jl.fit(
     "correct ~ 0 + item", data, within="person", columns=["item"], parameters=slopes, **model
 )
@@ -38,4 +38,4 @@ print(fit.conf_int("profile", terms="slope[0]"))
 resamples = fit.bootstrap(40)
 print(resamples.contrast(lambda b: -b["item[A]"] / b["slope[0]"]))  # the difficulty of item A
 fit.save("items.json")
-print(jl.load("items.json", **model).predict_interval({"item": list("ABCDE")}))
+print(jl.load("items.json", **model).predict_interval({"item": list("ABCD")}))

@@ -19,14 +19,14 @@ def mcp(rows, alpha=0.06, gamma=10):
     while True:
         fit = jl.fit("y ~ .", rows, penalty=jl.L1(weights))
         before, weights = weights, np.maximum(alpha - fit.coef.iloc[1:].abs() / gamma, 0)
-        if np.abs(weights - before).max() < 1e-7:
+        if np.abs(weights - before).max() < 1e-6:
             return fit
 
 
 fit = mcp(data)
 print(fit)
 # Resampling the whole loop allows for the selection. Errors and profiles of a refit do not.
-resamples = jl.bootstrap(lambda rows: mcp(rows).coef, data, 20)
+resamples = jl.bootstrap(lambda rows: mcp(rows).coef, data, 10)
 print(resamples.conf_int("percentile"))
 refit = jl.fit("y ~ " + " + ".join(fit.coef[fit.coef != 0].index.drop("Intercept")), data)
 print(refit.se, refit.conf_int("profile"))

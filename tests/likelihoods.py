@@ -47,5 +47,14 @@ def two_classes(z, y, gap):
     return -jax.nn.logsumexp(-given(jnp.array([-gap, gap])), b=0.5)
 
 
+def adjacent(z, y, stretch, steps):
+    """Adjacent categories: the log-odds of each level against the one below."""
+    return -jax.nn.log_softmax(jnp.cumsum(jnp.append(0, z * stretch - jnp.append(0, steps))))[y]
+
+
+def cauchit(z, y):
+    return -jnp.log(0.5 + (2 * y - 1) * jnp.arctan(z) / jnp.pi)
+
+
 def without_lapses(z, lapse):
     return jax.nn.sigmoid(z)

@@ -1,4 +1,4 @@
-"""A user's loss: of events, levels or numbers, with any parameters and data, of a row or a group."""
+"""A user's loss: of events, levels or numbers, with parameters and data, of a row or a group."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -31,11 +31,12 @@ def with_random_effects(binary: Family, structure: Structure) -> OwnMixed:
             "Random slopes need a loss that is convex in z, and this one is not. Leave out the "
             "slopes, and keep (1 | group)."
         )
+    loss = _without_overflow(binary.loss)
     return OwnMixed(
         binary.given,
         binary.name,
-        _without_overflow(binary.loss),
-        population_link(binary.link),
+        loss,
+        population_link(binary.link if binary.mean else traits.likelihood_link(loss)),
         is_likelihood=binary.is_likelihood,
         has_odds=binary.has_odds,
         is_monotone=False,

@@ -98,8 +98,8 @@ def _exempt_parameters(alpha: np.ndarray, given: Any, family: Family) -> None:
     is_named, bounded = isinstance(given, Mapping | pd.Series), layout.columns[layout.bounded]
     if refused := [names[j] for j in bounded if alpha[j] and (is_named or j < family.n_main)]:
         raise DataError(
-            f"L1, L2 and ElasticNet cannot penalise {listing(refused)}, as a bounded coefficient or "
-            "a single parameter. Use alpha by term without it, or a function as the penalty."
+            f"L1, L2 and ElasticNet cannot penalise a bounded term or a single Parameter, such as "
+            f"{refused[0]!r}. Use alpha by term without it, or a function as the penalty."
         )
     alpha[bounded] = alpha[len(alpha) - layout.n_data :] = 0
     if not is_named:

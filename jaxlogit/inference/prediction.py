@@ -8,7 +8,7 @@ import pandas as pd
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, trials_of, weights_of, with_intercept
-from jaxlogit.data.crossed import crossed
+from jaxlogit.data.crossed import crossed, several_columns
 from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
@@ -54,7 +54,7 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
 
 
 def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
-    """For a model that predicts by group: each row's, or −1 if that or any of its rows has a gap."""
+    """For a model that predicts by group: each row's, or −1 if any row of it has a gap."""
     name = str(fitted.model.family.structure.within)
     if new is None:
         block = fitted.rows("Predicting the fitted rows")
@@ -64,8 +64,12 @@ def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
                 "weights or trials. Pass new rows, one for each member of a group."
             )
         return np.asarray(block.group)
-    if not frames.is_frame(new):
-        raise DataError(f"Predictions are within groups, so pass a table with the column {name!r}.")
+    known = frames.as_pandas(new).columns if frames.is_frame(new) else ()
+    if not all(part in known for part in several_columns(name, new) or [name]):
+        raise DataError(
+            f"A row's prediction depends on the other rows of its group. Use a table of whole "
+            f"groups, with the column {name!r}."
+        )
     codes = crossed(name, new, "within")
     codes = np.where(np.isnan(codes), -1, codes).astype(int)
     return np.where(np.isin(codes, codes[~is_complete]), -1, codes)

@@ -36,6 +36,7 @@ def simulated(n_groups=60, size=8):
             "k": rng.binomial(6, rng.beta(4 * expit(z / 2), 4 * expit(-z / 2))),
             "n": 6,
             "copies": rng.integers(0, 3, n),
+            "stretch": rng.uniform(0.8, 1.2, n),
         }
     )
 
@@ -57,9 +58,20 @@ FAMILIES = {
         {"loss": likelihoods.beta_binomial, "trials": "n", "parameters": {"log_precision": "1"}},
     ),
     "counts": ("count ~ {}", {"loss": "poisson", "cov": "model"}),
+    "levels": (
+        "grade ~ {}",
+        {
+            "loss": likelihoods.adjacent,
+            "levels": range(4),
+            "columns": ["stretch"],
+            "parameters": {"steps": jl.Parameter([0, 0])},
+            "bounds": {"arm": (0, None)},
+        },
+    ),
 }
 GROUPED = {"conditional", "mixed"}
-NO_ODDS = {"lapse", "scale", "counts"}
+NO_ODDS = {"lapse", "scale", "counts", "levels"}
+SLOW = {"scale", "beta", "lapse", "levels"}
 
 
 def fit_of(family, data=DATA, terms="x + w + arm", **options):
@@ -178,7 +190,7 @@ def separation(family):
 
 
 def predictions(family):
-    fit, new = usual(family), DATA.head(5).drop(columns="group")
+    fit, new = usual(family), DATA.head(5).drop(columns="group" if family == "mixed" else [])
     p, table = np.ravel(fit.predict_proba(new)), fit.predict_interval(new)
     assert agree(table.iloc[:, 0], p)
     assert np.all((table["lower"] < p) & (p < table["upper"]))
@@ -220,8 +232,7 @@ def saving(family, tmp_path):
     thawed = pickle.loads(pickle.dumps(fit))
     assert str(loaded) == str(thawed) == str(fit)
     assert thawed.lr_tests().equals(fit.lr_tests())
-    if family != "conditional":
-        assert agree(loaded.predict_proba(DATA), fit.predict_proba())
+    assert agree(loaded.predict_proba(DATA), fit.predict_proba())
 
 
 def plots(family):
@@ -275,14 +286,14 @@ REFUSED = {
     smooth_penalties: set(),
     redundant_columns: set(),
     separation: set(),
-    predictions: {"conditional"},
+    predictions: set(),
     risks: {"conditional"},
     bootstrap: set(),
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
     lasso: set(),
-    debiased_ridge: set(),
+    debiased_ridge: {"levels"},
     firth: EVERY - {"counts"},
     first_order_solver: EVERY - {"counts"},
 }
@@ -291,10 +302,7 @@ REFUSED = {
 @pytest.mark.parametrize("feature", REFUSED)
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(name, marks=pytest.mark.slow if name in ("scale", "beta", "lapse") else ())
-        for name in FAMILIES
-    ],
+    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in FAMILIES],
 )
 def test_cell(family, feature, tmp_path):
     arguments = (family, tmp_path) if feature is saving else (family,)

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import statsmodels.formula.api as smf
 from pytest import approx
 from support import FAMILIES
 
@@ -80,3 +81,13 @@ def test_poisson(result):
 def test_messages_name_the_options(capsys):
     assert main(["fit", str(DATA / "housing.csv"), "Sat ~ Cont", "--loss", "ordinal"])
     assert "--levels" in capsys.readouterr().err
+
+
+def test_bounds_information_and_likelihood(result):
+    held = result("birthwt", "low ~ lwt", "--bounds LWT=0,inf")
+    assert held["coef"] == approx({"Intercept": math.log(59 / 130), "lwt": 0})
+    births = jl.datasets.birthwt()
+    observed = result("birthwt", "low ~ lwt", "--loss probit --information observed")
+    assert observed["se"] == approx(smf.probit("low ~ lwt", births).fit(disp=0).bse.to_dict())
+    counts = result("birthwt", "ftv ~ lwt", "--loss poisson --likelihood")
+    assert counts["loglik"] == approx(smf.poisson("ftv ~ lwt", births).fit(disp=0).llf)
