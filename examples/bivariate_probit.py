@@ -44,7 +44,7 @@ fit = jl.fit(
 
 print(fit)
 print(fit.conf_int("profile", terms="rho"))
-resamples = fit.bootstrap(50)
+resamples = fit.bootstrap(30)
 print(resamples.conf_int())
 fit.save("biprobit.json")
 print(jl.load("biprobit.json", loss=biprobit, mean=both).predict_interval({"x": [1], "w": [0]}))

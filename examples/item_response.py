@@ -14,7 +14,7 @@ chance = expit((1 - 0.5 * item) + (1.2 + 0.1 * item) * rng.normal(size=250)[pers
 data = pd.DataFrame({"person": person, "item": np.array(list("ABCD"))[item]})
 data["correct"] = rng.random(1000) < chance
 
-abilities, masses = np.polynomial.hermite_e.hermegauss(11)
+abilities, masses = np.polynomial.hermite_e.hermegauss(9)
 masses /= masses.sum()
 
 
@@ -35,7 +35,7 @@ fit = jl.fit(
 
 print(fit)
 print(fit.conf_int("profile", terms="slope[0]"))
-resamples = fit.bootstrap(40)
-print(resamples.contrast(lambda b: -b["item[A]"] / b["slope[0]"]))  # the difficulty of item A
+resamples = fit.bootstrap(20)
+print(resamples.conf_int("percentile", terms="slope"))
 fit.save("items.json")
 print(jl.load("items.json", **model).predict_interval({"item": list("ABCD")}))

@@ -15,11 +15,11 @@ data["y"] = rng.random(500) < expit(1.5 * data.x0 - data.x1 + 0.8 * data.x2)
 
 
 def mcp(rows, alpha=0.06, gamma=10):
-    weights = np.full(12, alpha)
+    X, y, weights = rows.drop(columns="y"), rows.y, np.full(12, alpha)
     while True:
-        fit = jl.fit("y ~ .", rows, penalty=jl.L1(weights))
-        before, weights = weights, np.maximum(alpha - fit.coef.iloc[1:].abs() / gamma, 0)
-        if np.abs(weights - before).max() < 1e-6:
+        fit = jl.fit(X, y, penalty=jl.L1(weights))
+        before, weights = weights, np.maximum(alpha - np.abs(fit.coef.values[1:]) / gamma, 0)
+        if np.abs(weights - before).max() < 1e-4:
             return fit
 
 

@@ -18,12 +18,24 @@ import jaxlogit as jl
 
 pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[1] / "examples"
+TRUTHS = {
+    "psychometric": [0, 2, 0.25, 0.05],
+    "misclassified": [-1, 1.5, 0.85],
+    "learned_link": [0, 0.8, np.log(0.4)],
+    "heteroskedastic_probit": [0.5, 0.7, 0.2],
+    "beta_binomial": [0, 0.5, np.log(5)],
+    "zero_inflated": [0, 0.5, -1],
+}
 
 
 @pytest.fixture
-def example(request, tmp_path, monkeypatch):
+def name(request):
+    return request.node.name.removeprefix("test_")
+
+
+@pytest.fixture
+def example(name, tmp_path, monkeypatch):
     """The script that the test is named for, as a module, so that its fit can be pickled."""
-    name = request.node.name.removeprefix("test_")
     spec = importlib.util.spec_from_file_location(name, FOLDER / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, name, module)
@@ -68,7 +80,13 @@ def log_odds(p):
 
 
 def test_every_example_is_tested():
-    assert [path.stem for path in FOLDER.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+    names = {path.stem for path in FOLDER.glob("*.py")} - set(TRUTHS)
+    assert [name for name in names if f"test_{name}" not in globals()] == []
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_the_truth_is_found(name, example):
+    assert np.all(np.abs(example.fit.coef - TRUTHS[name]) < 4 * example.fit.se)
 
 
 def test_emax(example):

@@ -16,6 +16,7 @@ from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.sets import Sets, require_nested
 from jaxlogit.errors import DataError
 from jaxlogit.families import lookup, signatures
+from jaxlogit.families.bounds import BoundedTerm
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.mixed import MOST_EFFECTS
 from jaxlogit.families.trial_rows import tried_on_rows
@@ -166,11 +167,11 @@ class Likelihood:
         return family if self.information is None else self._with_information(family)
 
     def _with_information(self, family: Family) -> Family:
-        structure = family.structure
-        if lookup.name_of(self.loss) and family.is_canonical and not structure.effects:
+        name, structure = lookup.name_of(self.loss), family.structure
+        if name and family.is_canonical and not structure.effects:
             return family  # the two are the same
-        is_known = family.is_likelihood and not (family.outcome.is_number or structure.within)
-        is_known = is_known and lookup.name_of(self.loss) not in lookup.ORDINAL
+        has_levels = not (family.outcome.is_number or structure.within or name in lookup.ORDINAL)
+        is_known = family.is_likelihood and has_levels
         if self.information == "expected" and not is_known:
             raise DataError(
                 "The expected information is known for a likelihood of one row's event or levels=, "
@@ -178,7 +179,7 @@ class Likelihood:
             )
         return family.with_information(self.information)
 
-    def _bounds(self, dataset: Dataset) -> tuple[tuple[str, Parameter], ...]:
+    def _bounds(self, dataset: Dataset) -> tuple[tuple[str, BoundedTerm], ...]:
         design, found = main_design(dataset.design), {}
         name, nonparallel = lookup.name_of(self.loss), self._nonparallel(dataset)
         for term, bounds in (self.bounds or {}).items():
@@ -194,7 +195,7 @@ class Likelihood:
                     )
                 column = np.arange(len(dataset.design.names)) == j
                 values = chosen_columns(next(iter(dataset.blocks)).X, design.intercept, column)
-                found[j] = _bounded_term(term, bounds, values)
+                found[j] = BoundedTerm.of(term, bounds, values)
         return tuple((design.names[j], p) for j, p in sorted(found.items()) if p.is_bounded)
 
     def _fixed(self) -> tuple[tuple[str, float], ...]:
@@ -215,26 +216,6 @@ class Likelihood:
                 hint = nearest(term, terms) or f" They are {listing(list(terms))}."
                 raise DataError(f"nonparallel names {term!r}, which is not a term.{hint}")
         return tuple(sorted({j for term in chosen for j in terms[term]}))
-
-
-def _bounded_term(term: str, bounds: Any, values: np.ndarray) -> Parameter:
-    """Its `init` sets the solver's unit: enough to move z by about 1, or to reach zero."""
-    try:
-        lower, upper = bounds
-        lower, upper = (
-            -np.inf if lower is None else float(lower),
-            np.inf if upper is None else float(upper),
-        )
-    except (TypeError, ValueError):
-        lower = upper = np.nan
-    if not lower < upper:
-        raise DataError(
-            f"bounds[{term!r}] must be (lower, upper), as in (0, None), not {bounds!r}. For one "
-            "value, use fixed=."
-        )
-    unit = 2 ** -np.round(np.log2(values.std() or 1))
-    unit = min(unit, (upper - lower) / 2)
-    return Parameter(np.clip(0, lower + unit, upper - unit), (lower, upper))
 
 
 def _check_nodes(nodes: Any, effects: int) -> None:

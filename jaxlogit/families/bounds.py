@@ -6,16 +6,60 @@ of it. So z is no longer linear in that coordinate, which becomes a predictor of
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.control import Array
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.core.units.designs import SimilarUnits
+from jaxlogit.errors import DataError
 from jaxlogit.families.layout import Layout
+
+# A column's mean, in its standard deviations. At 100 a fit takes 40 steps, and at 300 some refits
+# seem to be separated.
+_FURTHEST = 100
+
+
+@dataclass(frozen=True)
+class BoundedTerm(Parameter):
+    """At `init`, a step of 1 in its coordinate moves z by about 1, however wide the bounds are."""
+
+    stretch: float = 1.0
+
+    @classmethod
+    def of(cls, term: str, bounds: Any, column: np.ndarray) -> "BoundedTerm":
+        try:
+            lower, upper = bounds
+            lower = -np.inf if lower is None else float(lower)
+            upper = np.inf if upper is None else float(upper)
+        except (TypeError, ValueError):
+            lower = upper = np.nan
+        if not lower < upper:
+            raise DataError(
+                f"bounds[{term!r}] must be (lower, upper), as in (0, None), not {bounds!r}. For "
+                "one value, use fixed=."
+            )
+        mean, sd = column.mean(), column.std() if np.ptp(column) else 0
+        if abs(mean) > _FURTHEST * sd > 0:
+            raise DataError(
+                f"The solver cannot centre a bounded term, and {term!r} is far from zero. "
+                f"Subtract a number near its mean, {mean:.6g}, which changes only the intercept."
+            )
+        unit = min(2 ** -np.round(np.log2(sd or 1)), (upper - lower) / 2)
+        init = np.clip(0, lower + unit, upper - unit)
+        gaps = [gap for gap in (init - lower, upper - init) if gap < np.inf] or [unit]
+        return cls(init, (lower, upper), float(unit / np.sqrt(gaps[0] * gaps[-1])))
+
+    def natural(self, free: Array) -> Array:
+        return super().natural(self.stretch * free)
+
+    def free(self, natural: Array, margin: float = 0.0) -> Array:
+        return super().free(natural, self.stretch * margin) / self.stretch
 
 
 def with_bounds(layout: Layout, terms: Sequence[tuple[str, Parameter]]) -> Layout:

@@ -31,7 +31,7 @@ def custom_family(function: Callable, mean: Any, outcome: Outcome, structure: St
         if not structure.within:
             is_likelihood, implied = _of_numbers(loss, others, structure, mean)
         is_share = not outcome.is_number or _are_shares(structure.examples)
-        found |= traits.link_traits(given or implied, others, is_share, bool(structure.data))
+        found |= traits.link_traits(given or implied, others, is_share, given is not None)
         found["is_likelihood"] = is_likelihood
         if structure.is_simple:
             found["is_convex"] = _is_convex(traits.on_grid(loss, others, structure.examples, 2)[2])
@@ -89,7 +89,7 @@ def _of_levels(
     levels, is_likelihood = range(len(outcome.labels)), structure.sums_to_one
     if not (structure.within or structure.data):
         values = traits.on_grid(loss, others, levels, 0)[0]
-        traits.require_smooth([values], levels)
+        traits.require_smooth([values], levels, others)
         is_likelihood = traits.sums_to_one(values[traits.NEAR])
     found: dict[str, Any] = {"is_likelihood": bool(is_likelihood)}
     if mean is not None:
@@ -102,7 +102,7 @@ def _of_levels(
 def _of_events(loss: Partial) -> tuple[Partial, bool, bool]:
     """The loss, mended where it overflows, and whether it is monotone and convex."""
     values, _, curvatures = parts = traits.on_grid(loss, np.zeros(0), [0, 1], 2)
-    traits.require_smooth(parts, [0, 1])
+    traits.require_smooth(parts, [0, 1], np.zeros(0))
     with np.errstate(invalid="ignore"):
         is_monotone = not np.any(np.diff(values, axis=0) * [-1, 1] > 1e-12)
     vanishes = is_monotone and np.all(np.abs(np.nanmin(values, axis=0)) < 1e-12)
@@ -126,13 +126,13 @@ def _binary_link(
     if not structure.data:
         # A simple loss is compiled with its derivatives already, and that gives its values too.
         values = traits.on_grid(loss, others, [0, 1], 2 if structure.is_simple else 0)[0]
-        traits.require_smooth([values], [0, 1])
+        traits.require_smooth([values], [0, 1], others)
         is_likelihood = traits.sums_to_one(values[traits.NEAR])
     found: dict[str, Any] = {"is_likelihood": bool(is_likelihood)}
     if (is_likelihood or structure.likelihood) and mean is None:
         return found | {"link": traits.likelihood_link(loss)}
-    mean = mean or Partial(traits.implied_mean, loss)
-    return found | traits.link_traits(mean, others, is_share=True)
+    own = mean or Partial(traits.implied_mean, loss)
+    return found | traits.link_traits(own, others, is_share=True, is_given=mean is not None)
 
 
 def _mean_range(link: Partial, structure: Structure) -> tuple[float, float] | None:
@@ -170,7 +170,7 @@ def _are_shares(examples: tuple[float, ...]) -> bool:
 def _of_numbers(loss: Partial, others: np.ndarray, structure: Structure, mean: Any) -> tuple:
     examples = structure.examples
     if not structure.data:  # beside data, an outcome may well be impossible
-        traits.require_smooth(traits.on_grid(loss, others, examples, 0), examples)
+        traits.require_smooth(traits.on_grid(loss, others, examples, 0), examples, others)
     ends = traits.on_grid(loss, others, [0, 1], 0)[0][traits.NEAR]
     if traits.sums_to_one(ends) and not (_are_shares(examples) or structure.data):
         raise DataError(

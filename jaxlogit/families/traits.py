@@ -58,7 +58,7 @@ def points(others: np.ndarray) -> np.ndarray:
     return np.vstack([GRID, np.outer(others, np.ones(len(GRID)))])
 
 
-def require_smooth(parts: list[np.ndarray], outcomes: Any) -> None:
+def require_smooth(parts: list[np.ndarray], outcomes: Any, others: np.ndarray) -> None:
     for what, part in zip(
         ("", *["derivative of the "] * 2), (p[NEAR] for p in parts), strict=False
     ):
@@ -69,7 +69,7 @@ def require_smooth(parts: list[np.ndarray], outcomes: Any) -> None:
                 f"{outcomes[j]:g}. It must be finite for each outcome and any z, which is the "
                 "linear predictor and not a probability."
             )
-    if not np.ptp(parts[0][NEAR], axis=0).any():
+    if not (len(others) or np.ptp(parts[0][NEAR], axis=0).any()):
         raise DataError("The loss has no slope in z, so there is nothing to minimise.")
 
 
@@ -108,19 +108,20 @@ def levels_link(loss: Partial, n_levels: int) -> Partial:
 
 
 def link_traits(
-    mean: Partial | None, others: np.ndarray, is_share: bool, reads_data: bool = False
+    mean: Partial | None, others: np.ndarray, is_share: bool, is_given: bool
 ) -> dict[str, Any]:
     """A family's link, and the scale of its intervals, from `mean(z)` = (1 − mean, mean).
 
-    `is_share` says that the outcome lies between 0 and 1.
+    `is_share` says that the outcome lies between 0 and 1, and `is_given` that the user wrote it.
     """
     if mean is None:
         return NO_MEAN.copy()
     means = values_of(mean, points(others))[1]
-    if not np.isfinite(means[NEAR]).all() or len(np.unique(means[NEAR].round(12))) <= 3:
+    is_a_step = len(np.unique(means[NEAR].round(12))) <= 3 and not (is_given and len(others))
+    if is_a_step or not np.isfinite(means[NEAR]).all():
         return NO_MEAN.copy()
     low, high = np.nanmin(means), np.nanmax(means)
-    may_pass_one = high > 1 + ROUNDING or (reads_data and not is_share)
+    may_pass_one = high > 1 + ROUNDING or (len(others) and not is_share)
     scale = "log" if low >= 0 and may_pass_one else "odds"
     scale = "identity" if low < -ROUNDING and not is_share else scale
     # Far out both slopes may round to zero, so the mean is held at its last sound value.

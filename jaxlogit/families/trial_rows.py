@@ -3,6 +3,7 @@
 A saved model has no rows, so the findings are kept in its `Structure`.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.parameters import Parameter
 from jaxlogit.data.blocks import Block, Dataset, Outcome
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.sets import Sets
@@ -31,13 +33,13 @@ def tried_on_rows(
     size = len(structure.examples) if structure.within else None
     loss = signatures.traced_loss(function, outcome, structure, size)
     sets = Sets.of(block) if size else Sets.from_codes(np.arange(len(block.y)))
-    by_row = _trial_rows(structure, block, sets, size or 1)
+    by_row, y = _trial_rows(structure, block, sets, size or 1)
     z = signatures.in_group(structure, by_row)
-    _require_indices_in_range(loss, structure, size or 1)
+    _require_indices_in_range(loss, by_row, structure)
     if size is None:
         return structure._replace(sums_to_one=_sums_to_one(loss, z, outcome, structure))
     is_free = dataset.design.intercept and "Intercept" not in dict(structure.fixed)
-    if is_free and _ignores_shift(loss, z, structure):
+    if is_free and _ignores_shift(loss, z, y, size):
         structure = structure._replace(fixed=(*structure.fixed, ("Intercept", 0.0)))
     return structure._replace(
         sums_to_one=_groups_sum_to_one(loss, z, outcome, structure, sets.totals(block.y)),
@@ -45,28 +47,28 @@ def tried_on_rows(
     )
 
 
-def _trial_rows(structure: Structure, block: Block, sets: Sets, size: int) -> np.ndarray:
-    """Predictors × rows × groups: the real data of some groups, beside usual values of the rest."""
+def _trial_rows(
+    structure: Structure, block: Block, sets: Sets, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """z as predictors × rows × groups, with real data beside usual values of the rest, and y."""
     ((_, rows, _),) = sets.by_length(size * (sets.sizes == size))
-    n_data, n_groups = len(structure.data), rows.shape[1]
-    data = block.X[:, block.X.shape[1] - n_data :].T[:, rows]
-    chosen = [np.linspace(0, n_groups - 1, _TRIED).astype(int)]
-    chosen += [data.min(axis=1).argmin(axis=1), data.max(axis=1).argmax(axis=1)]
-    data = data[..., np.concatenate(chosen)]
-    z = np.empty((len(signatures.entries(structure)), *data.shape[1:]))
-    z[0] = np.sin(np.arange(1, z[0].size + 1)).reshape(z[0].shape)
+    columns = block.X[:, block.X.shape[1] - len(structure.data) :].T
+    chosen = [np.linspace(0, rows.shape[1] - 1, _TRIED).astype(int)]
+    chosen += [columns[:, rows].min(axis=1).argmin(axis=1), columns[:, rows].max(axis=1).argmax(1)]
+    rows = rows[:, np.concatenate(chosen)]
+    z = np.empty((len(signatures.entries(structure)), *rows.shape))
+    z[0] = np.sin(np.arange(1, rows.size + 1)).reshape(rows.shape)
     z[1:] = signatures.usual(structure)[:, None, None]
-    z[len(z) - n_data :] = data
-    return z
+    z[len(z) - len(columns) :] = columns[:, rows]
+    return z, np.vstack([part[rows] for part in (block.y, block.size) if part is not None])
 
 
 def _sums_to_one(loss: Partial, z: np.ndarray, outcome: Outcome, structure: Structure) -> bool:
     if structure.takes_trials:
         return traits.sums_to_one_at(loss, z, np.array([[0.0, 1.0], [1.0, 1.0]]))
     if outcome.is_number:
-        return traits.are_counts(structure.examples) and traits.sums_to_one_at(
-            loss, z, traits.COUNTS
-        )
+        is_count = traits.are_counts(structure.examples)
+        return is_count and traits.sums_to_one_at(loss, z, traits.COUNTS)
     return traits.sums_to_one_at(loss, z, np.arange(len(outcome.labels), dtype=float)[None])
 
 
@@ -79,7 +81,7 @@ def _groups_sum_to_one(
         return False
     if n_levels**size <= _MOST_OUTCOMES:
         every = np.array(list(itertools.product(range(n_levels), repeat=size)), float).T
-        if traits.sums_to_one_at(loss, z, every):
+        if traits.sums_to_one_at(loss, z[:, -_MOST_OUTCOMES // len(every.T) :], every):
             return True
     seen = [int(total) for total in np.unique(totals) if 0 < total < size]
     if outcome.multiclass or not seen or any(math.comb(size, k) > _MOST_OUTCOMES for k in seen):
@@ -88,47 +90,47 @@ def _groups_sum_to_one(
     return all(traits.sums_to_one_at(loss, z, np.eye(size)[own].sum(axis=1).T) for own in choices)
 
 
-def _ignores_shift(loss: Partial, z: np.ndarray, structure: Structure) -> bool:
+def _ignores_shift(loss: Partial, z: np.ndarray, y: np.ndarray, size: int) -> bool:
     """Whether only differences within a group count, as in a choice, which has no intercept."""
-    size = len(structure.examples)
-    if structure.takes_trials:
-        return False
-    shift, y = np.arange(len(z))[:, None] < size, np.array(structure.examples)[:, None]
-    here, *moved = traits.values_of(
-        loss, np.stack([z, z + 0.7 * shift, z - 1.9 * shift]), y + 0 * z[:1]
-    )
-    return size > 1 and np.allclose(moved, here, rtol=1e-12, atol=1e-12)
+    shifts = np.multiply.outer([0, 0.7, -1.9], np.arange(len(z)) < size)
+    here, *moved = traits.values_of(loss, z + shifts[..., None], y)
+    return np.allclose(moved, here, rtol=1e-12, atol=1e-12)
 
 
 def _needs_group(mean: Callable, z: np.ndarray, outcome: Outcome, structure: Structure) -> bool:
     """Unless each row would get the same alone, so that new rows need no group."""
     try:
+        together = signatures.traced_mean(mean, outcome, structure, z.shape[1])
+    except DataError as error:
+        with contextlib.suppress(DataError):
+            signatures.traced_mean(mean, outcome, structure, None)
+            return False  # it is written for the numbers of one row
+        raise error
+    try:
         alone = signatures.mean_of_a_row(mean, outcome, structure)
     except DataError:
         return True
-    try:
-        together = signatures.traced_mean(mean, outcome, structure, z.shape[1])
-    except DataError:
-        return False  # it is written for the numbers of one row
     expected = traits.values_of(together, signatures.in_group(structure, z))
     found = traits.values_of(alone, z.reshape(len(z), -1)).reshape(expected.shape)
     return not np.allclose(found, expected, rtol=1e-9, atol=0, equal_nan=True)
 
 
-def _require_indices_in_range(loss: Partial, structure: Structure, size: int) -> None:
+def _require_indices_in_range(loss: Partial, z: np.ndarray, structure: Structure) -> None:
     """JAX answers a position past the end of an array with its last value."""
-    if not (codes := [column.codes for column in structure.data if column.codes]):
+    has_array = any(isinstance(p, Parameter) and p.shape for _, p in structure.parameters)
+    if not (any(column.codes for column in structure.data) or (has_array and structure.data)):
         return
     from jax.experimental import checkify
 
-    last = [len(c.codes.labels) - 1 if c.codes else c.typical for c in structure.data]
-    row = np.concatenate([[0.0], signatures.usual(structure)[: -len(last)], last])
-    z, y = np.repeat(row, signatures.heights(structure, size)), np.zeros(size)
-    y = np.append(y, y + 1) if structure.takes_trials else y
-    error, _ = jax.jit(checkify.checkify(loss, checkify.index_checks))(z, y)
+    z = z.copy()
+    for k, column in enumerate(structure.data, -len(structure.data)):
+        if column.codes:  # new rows may have a category that the fitted ones lack
+            z[k, :, 0] = len(column.codes.labels) - 1
+    y = np.repeat([0.0, 1.0][: 1 + structure.takes_trials], z.shape[1])
+    checked = checkify.checkify(jax.vmap(loss, (1, None)), checkify.index_checks)
+    error, _ = jax.jit(checked)(signatures.in_group(structure, z), y)
     if (cause := error.get()) is not None:
-        counts = ", ".join(f"{len(each.labels)} in {each.name!r}" for each in codes)
         raise DataError(
             f"The loss reads past the end of an array: {cause.partition(': ')[2].strip(' .')}. "
-            f"Give it an entry for each label: there are {counts}."
+            "Give it an entry for each code of the column that indexes it, counting from 0."
         )

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -108,7 +109,7 @@ class Basis(NamedTuple):
     def to_user(self, theta: np.ndarray) -> np.ndarray:
         coef = self.linear(theta)
         if len(self.bounded):
-            values, slopes, _ = self.curve(theta)
+            values, slopes = self.curve(theta, 1)
             near = _ON_BOUND * np.linalg.norm(slopes, axis=-1) + 1e-15 * np.abs(values)
             for bound in self.family.layout.bounds.T:
                 values = np.where(np.abs(values - bound) <= near, bound, values)
@@ -130,16 +131,21 @@ class Basis(NamedTuple):
         """A start near θ, whose free coefficients are clear of their bounds."""
         if not len(self.bounded):
             return theta
-        exact, clear = self._coordinates(self.curve(theta)[0])
+        exact, clear = self._coordinates(self.curve(theta, 0)[0])
         moves = (np.abs(clear - exact).max(axis=-1, keepdims=True) > 1e-9) & free[self.bounded]
         moved = theta.copy()
         moved[..., self.bounded] = np.where(moves, clear, theta[..., self.bounded])
         return moved
 
-    def curve(self, theta: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The bounded coefficients, with two derivatives in their own coordinates."""
+    def curve(self, theta: np.ndarray, order: int = 2) -> tuple[np.ndarray, ...]:
+        """The bounded coefficients, with `order` derivatives in their own coordinates."""
         own = np.atleast_2d(theta)[:, self.bounded].T
-        parts = (np.moveaxis(a, -1, 0) for a in by_row(_with_derivatives, self.natural, own))
+        if self.family.transformed:  # each has one coordinate, and there may be a hundred
+            each = by_row(_with_own_derivatives, self.natural, own)[: order + 1]
+            found = [_on_diagonal(part, k + 1) for k, part in enumerate(each)]
+        else:
+            found = by_row(_with_derivatives, self.natural, own)[: order + 1]
+        parts = (np.moveaxis(a, -1, 0) for a in found)
         return tuple(parts if theta.ndim == 2 else (part[0] for part in parts))
 
     def changes(self, theta: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -149,7 +155,7 @@ class Basis(NamedTuple):
         """
         changes = self.linear(directions)
         if len(self.bounded):
-            slopes, values = self.curve(theta)[1], self.to_user(theta)[self.bounded]
+            slopes, values = self.curve(theta, 1)[1], self.to_user(theta)[self.bounded]
             on_bound = (values[:, None] == self.family.layout.bounds).any(axis=1)
             is_still = on_bound | (np.abs(slopes).max(axis=1) > 1e30)
             slopes = np.where(is_still[:, None], 0, slopes)
@@ -172,3 +178,17 @@ def _identity(scaling: Scaling, size: int) -> np.ndarray:
 
 def _with_derivatives(natural: Partial, free: jax.Array) -> tuple:
     return natural(free), jax.jacfwd(natural)(free), jax.jacfwd(jax.jacfwd(natural))(free)
+
+
+def _with_own_derivatives(natural: Partial, free: jax.Array) -> tuple:
+    def slopes(free: jax.Array) -> jax.Array:
+        return jax.jvp(natural, (free,), (jnp.ones_like(free),))[1]
+
+    return natural(free), *jax.jvp(slopes, (free,), (jnp.ones_like(free),))
+
+
+def _on_diagonal(values: np.ndarray, n_axes: int) -> np.ndarray:
+    """The first axis, along the diagonal of that many."""
+    full = np.zeros((len(values),) * n_axes + values.shape[1:])
+    full[(np.arange(len(values)),) * n_axes] = values
+    return full

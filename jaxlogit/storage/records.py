@@ -24,6 +24,7 @@ from jaxlogit.data.formulas import design, expressions, factors, learning
 from jaxlogit.data.further import Further, MultiPredictorDesign
 from jaxlogit.data.loss_columns import LossColumn
 from jaxlogit.data.matrices import ArrayDesign
+from jaxlogit.families.bounds import BoundedTerm
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.files import parquet
 from jaxlogit.fitting.limits import Recession
@@ -84,6 +85,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "family": form(Family, functions.family_parts, functions.traced_family),
     "structure": record(Structure),
     "parameter": record(Parameter),
+    "bounded term": record(BoundedTerm),
     "joint design": record(MultiPredictorDesign),
     "further": record(Further),
     "loss column": record(LossColumn),

@@ -109,10 +109,11 @@ SHIFTS = {"loss": by_label, "parameters": {"shift": jl.Parameter([0, 0])}}
         ({"loss": of_two, "columns": ["a"]}, "'b'"),
         ({"loss": of_two, "columns": ["a", "a"]}, "two keywords"),
         ({"loss": of_two, "columns": ["a", "b"]}, "different codes"),
-        (SHIFTS | {"columns": ["race"]}, "past the end.*3 in 'race'"),
+        (SHIFTS | {"columns": ["race"]}, "past the end.*index 2"),
         ({"loss": likelihoods.cauchit, "levels": [0, 2]}, "leaves out 1"),
         ({"loss": likelihoods.cauchit, "levels": [0, 1], "event": 1}, "levels has no event"),
         ({"bounds": {"lwd": (0, 1)}}, "'lwt'"),
+        ({"bounds": {"year": (0, None)}}, "Subtract a number"),
         ({"bounds": {"lwt": (1, 0)}}, r"\(lower, upper\)"),
         ({"bounds": {"lwt": (0, 1)}, "penalty": jl.L2(1)}, "cannot penalise"),
         ({"bounds": {"lwt": (0, 1)}, "fixed": {"lwt": 2}}, "outside its bounds"),
@@ -126,7 +127,7 @@ SHIFTS = {"loss": by_label, "parameters": {"shift": jl.Parameter([0, 0])}}
 def test_refusals(options, message):
     data = BIRTHS.assign(a=BIRTHS.race, b=BIRTHS.race.replace(RACES[0], RACES[1]))
     with pytest.raises(jl.DataError, match=message):
-        jl.fit("low ~ lwt", data, **options)
+        jl.fit("low ~ lwt + year", data.assign(year=2000 + BIRTHS.age), **options)
 
 
 @pytest.mark.parametrize("init", [[], [0, 2], [[0, np.nan]], "a"])
@@ -137,7 +138,7 @@ def test_every_entry_of_a_parameter_starts_within_its_bounds(init):
 
 def test_bounded_terms():
     free, without = jl.fit("low ~ lwt + smoke", BIRTHS), jl.fit("low ~ smoke", BIRTHS)
-    inside = jl.fit("low ~ lwt + smoke", BIRTHS, bounds={"lwt": (None, 0)})
+    inside = jl.fit("low ~ lwt + smoke", BIRTHS, bounds={"lwt": (-1e6, 0)})
     assert [*inside.coef, *inside.se] == approx([*free.coef, *free.se])
     assert inside.conf_int().loc["lwt"].tolist() == approx(
         free.conf_int("profile").loc["lwt"].tolist(), rel=1e-3
@@ -176,6 +177,21 @@ def test_a_conditional_model_gives_shares():
     assert fit.predict_interval(new)["probability"].tolist() == approx(expected, nan_ok=True)
     with pytest.raises(jl.DataError, match="'stratum'"):
         fit.predict_proba(X)
+
+
+@pytest.mark.slow
+def test_the_mean_of_a_group():
+    def independent(z, y):
+        return jnp.sum(jl.losses.logistic(z, y))
+
+    data = BIRTHS.assign(g=np.arange(189) // 3)
+    options, p = {"loss": independent, "within": "g"}, jl.fit("low ~ lwt", data).predict_proba()
+    any_low = jl.fit("low ~ lwt", data, mean=lambda z: 1 - jnp.prod(jax.nn.sigmoid(-z)), **options)
+    assert any_low.predict_proba() == approx(np.repeat(1 - (1 - p.reshape(-1, 3)).prod(axis=1), 3))
+    by_row = jl.fit("low ~ lwt", data, mean=jax.nn.sigmoid, **options)
+    assert by_row.predict_proba(BIRTHS) == approx(p)
+    with pytest.raises(jl.DataError, match=r"must return shape \(3,\)"):
+        jl.fit("low ~ lwt", data, mean=lambda z: z[:2], **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"fixed": {"age": 0}}])

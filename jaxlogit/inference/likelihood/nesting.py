@@ -80,9 +80,9 @@ def _against_bounds(small: Fitted, large: Fitted) -> tuple[bool, bool]:
         name, least, most = layout.names[place], 0.0, 0.0
         if name in small.model.layout.names:
             own = small.model.layout.names.index(name)
-            least, most = (
-                [small.model.fixed[own]] * 2 if small.is_fixed[own] else small.model.bounds[own]
-            )
+            least, most = small.model.bounds[own]
+            if small.is_fixed[own]:
+                least = most = small.model.fixed[own]
         if not large.model.is_fixed[place]:
             # A parameter that a loss lacks may stand at any default.
             is_inside &= large.model.is_special[place] or lower <= least <= most <= upper
