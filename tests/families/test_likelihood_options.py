@@ -76,7 +76,7 @@ def test_a_loss_that_is_a_likelihood_only_in_most_rows_is_not_one():
 @pytest.mark.slow
 def test_a_dose_of_zero_is_exact_and_has_no_slope():
     def root(z, y, dose, effect):
-        return jl.losses.logistic(z + effect * jnp.sqrt(dose) + 9 * (0 < dose) * (dose < 1e-9), y)
+        return jl.losses.logistic(z + effect * jnp.sqrt(dose) + 9 * (dose > 0) * (dose < 1e-9), y)
 
     options = {"loss": root, "columns": ["dose"], "parameters": {"effect": jl.Parameter()}}
     data = BIRTHS.assign(dose=BIRTHS.ptl)
