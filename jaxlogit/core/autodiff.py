@@ -10,7 +10,6 @@ which takes less time and memory than differentiating with respect to b directly
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -60,29 +59,26 @@ def _with_irls_weight(loss: Loss, z: Array, y: Array) -> tuple:
     return *_with_residual(loss, z, y), irls_weight(loss, z, y)
 
 
-def resample_gradients(loss: Loss, shifts: Array, X: Array, z_and_y: Array, counts: Array) -> Array:
+def resample_gradients(
+    loss: Loss, shifts: Array, counts: Array, X: Array, z: Array, y: Array, weights: Array
+) -> Array:
     """Xᵀ(counts·residuals) for each resample, whose coefficients are the estimate's plus a shift.
 
-    `z_and_y` holds each row's z at the estimate, and under that its y.
+    The same sum for the fit, which has these `z` and `weights`, is taken off row by row. Most of
+    the rounding goes with it, so that float32 is enough.
     """
-    return product(_over_resamples(residual, loss, shifts, X, z_and_y, counts), X)
-
-
-def resample_irls_weights(
-    loss: Loss, shifts: Array, X: Array, z_and_y: Array, counts: Array
-) -> Array:
-    """Each row's IRLS weight times its count, with the arguments of `resample_gradients`."""
-    return _over_resamples(irls_weight, loss, shifts, X, z_and_y, counts)
-
-
-def _over_resamples(
-    derivative: Callable, loss: Loss, shifts: Array, X: Array, z_and_y: Array, counts: Array
-) -> Array:
-    n_predictors = shifts.shape[1]
-    z, y = z_and_y[:n_predictors], z_and_y[n_predictors:]
-    over_rows = jax.vmap(functools.partial(derivative, loss), in_axes=-1, out_axes=-1)
+    residuals = jax.vmap(functools.partial(residual, loss), in_axes=-1, out_axes=-1)
+    of_the_fit = jax.lax.optimization_barrier(weights * residuals(z, y))  # computed only once
 
     def of_one_resample(shift: Array, count: Array) -> Array:
-        return count.astype(X.dtype) * over_rows(z + product(shift, X.T), y)
+        return product(
+            count.astype(X.dtype) * residuals(z + product(shift, X.T), y) - of_the_fit, X
+        )
 
     return jax.vmap(of_one_resample)(shifts, counts)
+
+
+def resample_irls_weights(loss: Loss, moves: Array, counts: Array, z: Array, y: Array) -> Array:
+    """Each row's IRLS weight times its count, for resamples that each move z."""
+    weights = jax.vmap(functools.partial(irls_weight, loss), in_axes=-1, out_axes=-1)
+    return jax.vmap(lambda move, count: count * weights(z + move, y))(moves, counts)

@@ -137,16 +137,17 @@ def _fill_in_turn(fill: Callable, like: Array) -> Array:
 def _batched_with(together: Callable[..., Array], function: Callable[..., Array]) -> Any:
     single = custom_vmap(function)
 
+    def on_a_cpu(*stacks: Array) -> Array:
+        if stacks[0].shape[1] > SMALL:
+            return jax.lax.map(lambda member: single(*member), stacks)
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.moveaxis(together(*(jnp.moveaxis(a, 0, -1) for a in stacks)), -1, 0)
+
     @single.def_vmap
     def rule(size: int, is_batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
         pairs = zip(arguments, is_batched, strict=True)
         stacks = [a if batched else jnp.broadcast_to(a, (size, *a.shape)) for a, batched in pairs]
-        if jax.default_backend() != "cpu":
-            return jax.vmap(function)(*stacks), True
-        if stacks[0].shape[1] > SMALL:
-            return jax.lax.map(lambda member: single(*member), stacks), True
-        with jax.numpy_rank_promotion("allow"):
-            return jnp.moveaxis(together(*(jnp.moveaxis(a, 0, -1) for a in stacks)), -1, 0), True
+        return jax.lax.platform_dependent(*stacks, cpu=on_a_cpu, default=jax.vmap(function)), True
 
     return single
 

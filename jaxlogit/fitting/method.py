@@ -7,7 +7,6 @@ takes. The gains were measured on two cores, by switching each route off.
 import enum
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.core.losses import LOGISTIC
@@ -16,6 +15,7 @@ from jaxlogit.core.solvers.bordered import Split
 from jaxlogit.core.solvers.working_set import Narrowing
 from jaxlogit.data.chunks import Blocks, is_sparse, longest_run
 from jaxlogit.fitting.model import Model
+from jaxlogit.runtime.devices import chosen_accelerator
 from jaxlogit.runtime.resources import n_workers
 
 # How many of Newton's steps to take, and how small the last must be. Sizes are in units of z.
@@ -38,9 +38,10 @@ _MOST_COPIED = 2**18  # entries of X. Centring more as they pass is 2.8 times as
 _LEAST_BORDERED = 100  # levels of a factor. With thousands, a bordered Hessian gains 61 times
 _MOST_COMPILED_CLASSES = 32
 _LEAST_PURE = 10  # levels. Fewer are lost in few patterns, which the rescue remembers
-_WORTH_MOVING = 2**18  # entries. On fewer, the host is done before a GPU has compiled
+_WORTH_MOVING = 2**30  # products in a pass. With fewer, the host is done before a GPU has compiled
 _LEAST_SEEN = 1e-5  # below this share of a tolerance, steps are lost in rounding
 _BATCH_BYTES = 2**25  # for one thread's batch of refits
+_DEVICE_BYTES = 2**30  # and for a device's
 
 
 class Route(enum.Enum):
@@ -191,11 +192,10 @@ def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     return route is Route.FORMED or size * (min(n_rows, 12 * size) + size) < 300 * n_rows
 
 
-def accelerator(n_entries: int) -> list[Any] | None:
-    """The GPU, if there is one and the work repays it."""
-    if n_entries > _WORTH_MOVING and jax.default_backend() != "cpu":
-        return jax.local_devices()[:1]
-    return None
+def accelerator(n_rows: int, size: int, n_vectors: int) -> list[Any] | None:
+    """The GPU, if there is one and the work repays it: passes of X over so many vectors."""
+    device = chosen_accelerator()
+    return [device] if device and n_rows * size * n_vectors >= _WORTH_MOVING else None
 
 
 def has_many_levels(n_levels: float) -> bool:
@@ -290,11 +290,6 @@ def knot_spacing(method: Method) -> float:
     return 2 if method.is_matrix_free else 4
 
 
-def waits_for_others(n_weights: int) -> bool:
-    """A step costs the same for a few small refits as for one, so those are solved together."""
-    return n_weights < 8000
-
-
 def newton_bytes(model: Model, method: Method, n_rows: int, numbers_held: int) -> float:
     """The memory for one member of a batch, whose kernel has its `numbers_held`."""
     size = model.size
@@ -314,12 +309,23 @@ def batch_length(n_refits: int, bytes_each: float) -> int:
     return min(-(-n_refits // n_workers()), max(int(_BATCH_BYTES // bytes_each), 1))
 
 
-def tiled_batch_length(n_refits: int, n_rows: int, size: int, tile: int) -> int:
-    """Whole tiles of resamples where memory allows, in as many rounds for every thread."""
-    share = -(-n_refits // n_workers())
-    bytes_each = 4 * n_rows + 40 * size**2 + 20_000  # counts, Hessians, and BFGS's history
-    most = int(_BATCH_BYTES // bytes_each)
+def tiled_batch_length(n_refits: int, most: int, size: int, tile: int) -> int:
+    """Up to `most`, in whole tiles where memory allows, and in as many rounds for every thread."""
+    fitting = max(_BATCH_BYTES // _bytes_for_steps(size), 1)
+    most = min(most, max(fitting, min(4 * fitting, tile)))  # a part-filled tile wastes time
     if most < tile:
-        return min(share, max(most * 4, 1), tile)
+        return most
+    share = -(-n_refits // n_workers())
     rounds = -(-share // (most // tile * tile))
-    return max(share, tile // 4) if rounds == 1 else -(-share // (rounds * tile)) * tile
+    return -(-share // (rounds * tile)) * tile
+
+
+def device_batch_length(n_refits: int, n_rows: int, size: int) -> int:
+    """Equal batches, as few as fit. A device holds every refit's weights, and a copy in tiles."""
+    most = max(_DEVICE_BYTES // (12 * n_rows + _bytes_for_steps(size) + 100 * size**2), 1)
+    return -(-n_refits // -(-n_refits // most))
+
+
+def _bytes_for_steps(size: int) -> int:
+    """A refit's Hessians, BFGS's history, and the derivatives of its sampled rows."""
+    return 40 * size**2 + 20_000

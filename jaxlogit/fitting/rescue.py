@@ -28,8 +28,8 @@ def newton_refits(
     tolerance: float | None = None,
     hessian: np.ndarray | None = None,
 ) -> newton.State:
-    """For each row of weights, from one start. Given a `hessian`, the method is BFGS."""
-    thetas = np.tile(theta, (len(weights), 1))
+    """For each row of weights, from one start or its own. Given a `hessian`, it is BFGS."""
+    thetas = np.broadcast_to(theta, (len(weights), theta.shape[-1])).copy()
     with np.errstate(all="ignore"):
         objective = problem.under(weights)
         if (projection := objective.constraint_projection) is not None:

@@ -1,123 +1,181 @@
-"""Derivatives for a batch of refits that share X, each with its own weights and coefficients.
+"""Gradients for a batch of refits that share X, each with its own weights and coefficients.
 
-The functions of `core/autodiff.py` that map over resamples are compiled here, for tiles of a few
-fixed shapes.
+One compiled loop visits the tiles of resamples × rows. How many there are is an argument, so that
+on the host the same program serves data of many sizes.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.core.autodiff import (
-    Quadratic,
-    resample_gradients,
-    resample_irls_weights,
-    row_derivatives,
-)
+from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights
+from jaxlogit.core.control import Array
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import Dense
+from jaxlogit.core.matrix import product
 from jaxlogit.core.units.rows import Rows
-from jaxlogit.runtime.devices import fetch, shard
-from jaxlogit.runtime.tiles import aligned_zeros, compiled
+from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled
+
+_DEVICE_ROWS = 4096  # of a tile, which must be large to keep an accelerator busy
+_CACHED_WEIGHTS = 2**17
+_CURVED_ROWS = 128  # of a tile of IRLS weights
 
 
-def tile_shape(n_rows: int, n_predictors: int, n_devices: int = 0) -> tuple[int, int]:
-    """Resamples × rows: what stays in a core's cache, or keeps some devices busy."""
-    is_long = n_rows > 8192 or -n_rows % 2048 < n_rows / 8  # so that little of it is padding
-    resamples, rows = (128, 2048) if is_long else (512, 256)
-    if n_devices:
-        resamples *= 4
-        rows *= 16 if is_long else 4
-    halvings = math.ceil(math.log2(n_predictors))
-    return max(resamples // 2**halvings, 8) * max(n_devices, 1), rows
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Tiling:
+    """A matrix of resamples × rows as a stack of tiles: along the rows for one group of
+    resamples, and then for the next group. Only the start of the stack need be filled."""
+
+    resamples: int  # of one tile
+    rows: int
+    n_tiles: int
+    n_groups: int  # the most that there can be
+
+    @classmethod
+    def for_refits(cls, n_rows: int, n_predictors: int) -> "Tiling":
+        """Tiles that stay in a core's cache, in a stack of one of a few heights."""
+        most_rows = 2**15 if n_rows <= 2**15 else max(2 ** (n_rows - 1).bit_length(), 2**18)
+        resamples = min(128, max(2**25 // most_rows, 8))
+        rows = 2**14 // resamples
+        resamples = max(resamples >> (n_predictors - 1).bit_length(), 8)
+        return cls(resamples, rows, most_rows // rows, 16 if most_rows == 2**15 else 1)
+
+    @classmethod
+    def for_device(cls, n_resamples: int, n_rows: int) -> "Tiling":
+        """A device compiles for the very shapes of its work, and takes a batch as one group."""
+        n_tiles = math.ceil(n_rows / _DEVICE_ROWS)
+        return cls(n_resamples, 128 * math.ceil(n_rows / n_tiles / 128), n_tiles, 1)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.n_tiles, self.resamples, self.rows
+
+    def filled(self, n_resamples: Any, n_rows: Any) -> tuple[Any, Any]:
+        """How many groups a matrix makes, and how many tiles each has."""
+        return -(-n_resamples // self.resamples), -(-n_rows // self.rows)
+
+    def most_resamples(self, n_rows: int) -> int:
+        return self.resamples * min(self.n_groups, self.n_tiles // self.filled(1, n_rows)[1])
+
+    def cut(self, matrix: Array, dtype: Any) -> Array:
+        n_groups, n_each = self.filled(*matrix.shape)
+        if not isinstance(matrix, np.ndarray):
+            padded = jnp.pad(matrix, ((0, 0), (0, n_each * self.rows - matrix.shape[1])))
+            return padded.reshape(-1, n_each, self.rows).swapaxes(0, 1).astype(dtype)
+        stack = aligned_empty(self.shape, dtype)
+        groups = stack[: n_groups * n_each].reshape(n_groups, n_each, *self.shape[1:])
+        n_whole, n_left = divmod(matrix.shape[1], self.rows)
+        for group, start in zip(groups, range(0, len(matrix), self.resamples), strict=True):
+            part, tiles = matrix[start : start + self.resamples], group.swapaxes(0, 1)
+            whole, rest = np.hsplit(part, [n_whole * self.rows])
+            tiles[len(part) :] = tiles[:, n_whole:] = 0
+            tiles[: len(part), :n_whole] = whole.reshape(len(part), n_whole, self.rows)
+            tiles[: len(part), n_whole:, :n_left] = rest[:, None]
+        return stack
+
+    def joined(self, stack: Array, n_resamples: int, n_rows: int) -> Array:
+        """The matrix again."""
+        n_groups, n_each = self.filled(n_resamples, n_rows)
+        groups = stack[: n_groups * n_each].reshape(n_groups, n_each, *self.shape[1:])
+        return groups.swapaxes(1, 2).reshape(-1, n_each * self.rows)[:n_resamples, :n_rows]
 
 
-class TiledRows:
-    """Rows whose offset is their z at the estimate, which each refit shifts."""
+class TiledRows(NamedTuple):
+    """The rows of a fit, with zeros after them and after their last column."""
 
-    def __init__(self, loss: Loss, rows: Rows, dtype: Any, devices: Sequence[Any] | None) -> None:
-        assert isinstance(rows.X, Dense)
-        self.loss, self.rows, self.dtype, self.devices = loss, rows, dtype, devices
-        self.columns = rows.X.columns
-        p, self.n_rows = self.columns.shape
-        self.n_resamples, self.length = tile_shape(
-            self.n_rows, len(rows.offset), len(devices or ())
-        )
-        self.width = 16 if p <= 16 else 32 if p <= 32 else 64 * math.ceil(p / 64)
-        z_and_y = np.concatenate([rows.offset, rows.y])
-        X_tiles = _padded(self.columns.T, self.length, self.width, dtype)
-        z_and_y_tiles = _padded(z_and_y.T, self.length, len(z_and_y), dtype).mT.copy()
-        self.row_tiles = list(zip(X_tiles, z_and_y_tiles, strict=True))
-        if devices:
-            self.row_tiles = shard(self.row_tiles, devices, None)
+    loss: Loss
+    tiling: Tiling
+    X: Array  # rows × columns
+    z: Array  # at the estimate. Like y, it is predictors × rows
+    y: Array
+    weights: Array  # those of the fit, about which the refits' vary
 
-    def only(self, positions: np.ndarray) -> "TiledRows":
-        by_row = (self.columns, self.rows.y, self.rows.weights, self.rows.offset)
-        columns, y, weights, z = (a[..., positions] for a in by_row)
-        return TiledRows(self.loss, Rows(Dense(columns), y, weights, z), self.dtype, self.devices)
+    @classmethod
+    def blank(cls, loss: Loss, tiling: Tiling, like: Rows, n_rows: int, dtype: Any) -> "TiledRows":
+        """Each width is compiled, so fine ones are kept for data on which the padding is felt."""
+        length, width = tiling.n_tiles * tiling.rows, like.X.width
+        step = 64 if width > 64 else 8 if n_rows >= 2000 else 16
+        shapes = (length, step * math.ceil(width / step)), (len(like.offset), length)
+        shapes += (len(like.y), length), (length,)
+        return cls(loss, tiling, *(aligned_zeros(shape, dtype) for shape in shapes))
 
-    def tiles_for(self, n_resamples: Any) -> int:
-        """How many tiles it takes to hold so many resamples of one row."""
-        return math.ceil(n_resamples / self.n_resamples)
+    def cut(self, weights: Array) -> Array:
+        """Counts stay as bytes, so that they pass through the cache quickly."""
+        return self.tiling.cut(weights, np.uint8 if weights.dtype == np.uint8 else self.X.dtype)
 
-    def cut(self, weights: np.ndarray) -> Any:
-        """Resamples × rows, as tiles. They serve for as long as the batch keeps its members.
-
-        A few stragglers would leave a tile all but empty, so they stay as they are.
-        """
-        if weights.size <= self.n_resamples * self.length * len(self.row_tiles) / 10:
-            return weights
-        dtype = np.uint8 if weights.dtype == np.uint8 else self.dtype
-        by_rows = [
-            _padded(weights[:, start : start + self.length], self.n_resamples, self.length, dtype)
-            for start in range(0, self.n_rows, self.length)
-        ]
-        tiles = [list(group) for group in zip(*by_rows, strict=True)]
-        return shard(tiles, self.devices, 0) if self.devices else tiles
-
-    def gradients(self, shifts: np.ndarray, weights: Any) -> np.ndarray:
-        """Xᵀ(w·r), which like `shifts` is resamples × predictors × columns."""
-        if isinstance(weights, np.ndarray):
-            return self.rows.X.transposed_times(self._by_row(shifts).gradient * weights[:, None])
-        groups = self._map(resample_gradients, shifts, weights)
-        sums = [np.sum(group, axis=0, dtype=float) for group in groups]
-        return np.concatenate(sums)[: len(shifts), :, : shifts.shape[2]]
-
-    def curvatures(self, shifts: np.ndarray, weights: Any) -> np.ndarray:
-        """Each row's IRLS weight times its own, as resamples × predictors × predictors × rows."""
-        if isinstance(weights, np.ndarray):
-            return self._by_row(shifts).hessian * weights[:, None, None]
-        K = shifts.shape[1]
-        whole = np.empty((len(shifts), K, K, self.n_rows))
-        for i, group in enumerate(self._map(resample_irls_weights, shifts, weights)):
-            for j, tile in enumerate(group):
-                resamples = slice(i * self.n_resamples, (i + 1) * self.n_resamples)
-                part = whole[resamples, ..., j * self.length : (j + 1) * self.length]
-                part[:] = tile[: len(part), ..., : part.shape[-1]]
-        return whole
-
-    def _by_row(self, shifts: np.ndarray) -> Quadratic:
-        z = self.rows.predictors(shifts.reshape(len(shifts), -1))
-        return row_derivatives(self.loss, z, self.rows.y)
-
-    def _map(self, function: Callable, shifts: np.ndarray, weights: list[list[Any]]) -> Any:
-        """`function` of every tile: for each group of resamples, a list along the rows."""
-        key = (self.n_resamples, self.length, self.width, self.dtype, weights[0][0].dtype)
-        kernel = compiled(function, self.loss, (*key, shifts.shape[1]))
-        groups = list(_padded(shifts, self.n_resamples, self.width, self.dtype))
-        groups = shard(groups, self.devices, 0) if self.devices else groups
-        results = [
-            [kernel(group, *rows, w) for rows, w in zip(self.row_tiles, own, strict=True)]
-            for group, own in zip(groups, weights, strict=True)
-        ]
-        return fetch(results) if self.devices else [list(map(np.asarray, own)) for own in results]
+    def gradient_changes(self, shifts: Array, tiles: Array, n_rows: int) -> Array:
+        """Each refit's Xᵀ(w·r) less the fit's, for `shifts` of refits × predictors × columns."""
+        tiling, (n_refits, n_predictors, width) = self.tiling, shifts.shape
+        shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
+        filled = np.array(tiling.filled(n_refits, n_rows), np.int32)
+        if isinstance(shifts, np.ndarray):
+            padded = aligned_zeros(shape, self.X.dtype)
+            padded[:n_refits, :, :width] = shifts
+            key = (shape, len(self.y), self.X.dtype, tiles.dtype)
+            sums = np.asarray(compiled(_sweep, self, key, is_serial=True)(padded, tiles, filled))
+        else:
+            padded = (
+                jnp.zeros(shape, self.X.dtype).at[:, :, :width].set(shifts.astype(self.X.dtype))
+            )
+            sums = _sweep(self, padded, tiles, filled)
+        return sums[:n_refits, :, :width].reshape(n_refits, -1)
 
 
-def _padded(values: np.ndarray, length: int, width: int, dtype: Any) -> np.ndarray:
-    """The first axis in pieces of `length`, and the last padded with zeros to `width`."""
-    count = math.ceil(len(values) / length)
-    tiles = aligned_zeros((count * length, *values.shape[1:-1], width), dtype)
-    tiles[: len(values), ..., : values.shape[-1]] = values
-    return tiles.reshape(count, length, *tiles.shape[1:])
+def weighted_sums(weights: Array, values: Array) -> Array:
+    """weights @ values, in the precision of the values, with as few weights converted at a time
+    as stay in the cache."""
+    n_refits, n_rows = weights.shape
+    length = max(_CACHED_WEIGHTS // n_refits, 256) if isinstance(weights, np.ndarray) else n_rows
+    parts = (slice(start, start + length) for start in range(0, n_rows, length))
+    sums = (product(weights[:, rows].astype(values.dtype), values[rows]) for rows in parts)
+    return sum(part.astype(float) for part in sums)
+
+
+def _sweep(rows: TiledRows, shifts: Array, tiles: Array, filled: Array) -> Array:
+    tiling, (n_groups, n_each) = rows.tiling, filled
+    groups = shifts.reshape(tiling.n_groups, tiling.resamples, *shifts.shape[1:])
+
+    def add_tile(tile: Array, sums: Array) -> Array:
+        group, start = jax.lax.div(tile, n_each), jax.lax.rem(tile, n_each) * tiling.rows
+        X = jax.lax.dynamic_slice_in_dim(rows.X, start, tiling.rows)
+        by_row = (rows.z, rows.y, rows.weights)
+        z, y, weights = (jax.lax.dynamic_slice_in_dim(a, start, tiling.rows, -1) for a in by_row)
+        own = resample_gradients(rows.loss, groups[group], tiles[tile], X, z, y, weights)
+        return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + own, group, 0)
+
+    sums = jax.lax.fori_loop(np.int32(0), n_groups * n_each, add_tile, jnp.zeros_like(groups))
+    return sums.reshape(shifts.shape)
+
+
+def weighted_curvatures(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
+    """Each refit's IRLS weights times its own, as refits × predictors × predictors × rows.
+
+    On the host they are computed in float32, since a Hessian needs few digits.
+    """
+    moves = rows._replace(offset=None).predictors(shifts)
+    if not isinstance(shifts, np.ndarray):
+        return resample_irls_weights(loss, moves[None], weights[None], rows.offset, rows.y)[0]
+    n_refits, K, n_rows = moves.shape
+    n_members = max(2**9 // K**2, 1)
+    kernel = compiled(resample_irls_weights, loss, (K, len(rows.y)), is_serial=True)
+    whole = np.empty((n_refits, K, K, n_rows))
+    for first, start in itertools.product(
+        range(0, n_refits, n_members), range(0, n_rows, _CURVED_ROWS)
+    ):
+        members, some = slice(first, first + n_members), slice(start, start + _CURVED_ROWS)
+        own = (_as_tile(values[members, ..., some], n_members) for values in (moves, weights))
+        shared = (_as_tile(values[:, some], len(values)) for values in (rows.offset, rows.y))
+        part = whole[members, ..., some]
+        part[:] = np.asarray(kernel(*own, *shared))[: len(part), ..., : part.shape[-1]]
+    return whole
+
+
+def _as_tile(values: np.ndarray, length: int) -> np.ndarray:
+    tile = aligned_zeros((length, *values.shape[1:-1], _CURVED_ROWS), np.float32)
+    tile[: len(values), ..., : values.shape[-1]] = values
+    return tile

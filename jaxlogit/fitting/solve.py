@@ -138,7 +138,7 @@ def _first_steps(
     steps = FIRST_STEPS if solver.max_steps is None else min(solver.max_steps, FIRST_STEPS)
 
     if chosen.is_traceable:
-        devices = devices or method.accelerator(problem.n_rows * model.width)
+        devices = devices or method.accelerator(problem.n_rows, model.size, model.size)
     if devices or not solver.is_newton:
         solver = solver._replace(max_steps=steps) if solver.is_newton else solver
         objective = problem.traceable(devices)

@@ -30,12 +30,17 @@ def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     if len(first) < 2 or hasattr(_worker, "is_busy") or n_workers() == 1:
         yield from map(function, items)
         return
-    x64, errors = bool(jax.enable_x64.value), np.geterr()
+    x64, device, errors = bool(jax.enable_x64.value), jax.default_device.value, np.geterr()
 
     def run(item: A) -> B:
         _worker.is_busy = True
         # Each thread has its own settings.
-        with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), np.errstate(**errors):
+        with (
+            jax.enable_x64(x64),
+            jax.default_device(device),
+            jax.numpy_rank_promotion("allow"),
+            np.errstate(**errors),
+        ):
             return function(item)
 
     pending: deque[Future[B]] = deque()

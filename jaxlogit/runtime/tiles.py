@@ -16,21 +16,30 @@ import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
+_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
-def compiled(function: Callable[..., Any], fixed: Any, key: Hashable = None) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], fixed: Any, key: Hashable = None, is_serial: bool = False
+) -> Callable[..., Any]:
     """`function(fixed, *arrays)`, compiled. Arrays inside `fixed` can change without compiling.
 
-    Callers give each shape of array its own `key`, so that unused programs can be let go.
+    Callers give each shape of array its own `key`, so that unused programs can be let go. A
+    program that `is_serial` stays on one core, since the others are running copies of it.
     """
     leaves, structure = jax.tree.flatten(fixed)
-    return functools.partial(_program(function, structure, key), *leaves)
+    return functools.partial(_program(function, structure, key, is_serial), *leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _program(function: Callable[..., Any], structure: Any, key: Hashable) -> Callable[..., Any]:
+def _program(
+    function: Callable[..., Any], structure: Any, key: Hashable, is_serial: bool
+) -> Callable[..., Any]:
     count = structure.num_leaves
-    return jax.jit(lambda *given: function(structure.unflatten(given[:count]), *given[count:]))
+    return jax.jit(
+        lambda *given: function(structure.unflatten(given[:count]), *given[count:]),
+        compiler_options=_SERIAL if is_serial else None,
+    )
 
 
 def run_whole(function: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:
@@ -134,12 +143,16 @@ def _over_tile(
     return lambda fixed, tile: (in_a_loop if tile.shape[1] > lanes else at_once)(fixed, tile)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any, allocate: Any = np.empty) -> np.ndarray:
     """JAX copies an array unless it starts at a multiple of 64 bytes."""
     size = math.prod(shape)
-    memory = np.zeros(size + 64, dtype)
+    memory = allocate(size + 64, dtype)
     start = -memory.__array_interface__["data"][0] % 64 // memory.itemsize
     return memory[start : start + size].reshape(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return aligned_empty(shape, dtype, np.zeros)
 
 
 def pad(values: np.ndarray, size: int, axis: int = -1) -> np.ndarray:

@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
     seed: int = 0
     cluster: np.ndarray | None = None  # of each fitted row, as codes
     indices: np.ndarray | None = None
+    picks_all: bool = False  # with no Poisson counts, as in bootstraps stored by version 0.2
 
 
 class Plan(NamedTuple):
@@ -136,9 +137,10 @@ def row_shares(fitted: Fitted, group: Population, recipe: Recipe) -> Shares:
         group = schemes.population(block, True, None, block.group)
     if recipe.indices is not None:
         weighting = schemes.by_index(block, recipe.indices)[1]
+    elif recipe.kind == "bayesian":
+        weighting = schemes.bayesian(group, seed)
     else:
-        draw = schemes.bayesian if recipe.kind == "bayesian" else schemes.with_replacement
-        weighting = draw(group, seed)
+        weighting = schemes.with_replacement(group, seed, recipe.picks_all)
     parts = schemes.composition(block, group)
     parts = parts if block.size is None else (parts * block.size).tocsr()
     return lambda numbers: np.ascontiguousarray(weighting(numbers) @ parts)

@@ -1,12 +1,13 @@
 """Ways to resample, each as weights on one shared set of rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jax.tree_util import Partial
 
 from jaxlogit.data.blocks import Block, Strata
 from jaxlogit.data.chunks import chunks, is_sparse, split_trials, take, weights_of, whole_numbers
@@ -158,7 +159,7 @@ def merge_identical(group: Population) -> Population:
     return Population(rows, counts, None, strata, place.ravel()[codes])
 
 
-def with_replacement(group: Population, seed: int) -> Weighting:
+def with_replacement(group: Population, seed: int, picks_all: bool = False) -> Weighting:
     """The ordinary bootstrap: as many units as there are, from each stratum."""
     counts = whole_numbers(group.counts)
     if group.survey is not None:
@@ -178,8 +179,8 @@ def with_replacement(group: Population, seed: int) -> Weighting:
 
         return _from_generators(group, seed, multinomial)
 
-    sampler = Sampler(counts, group.strata, seed)
-    return lambda numbers: group.weights(sampler.counts(numbers))
+    sampler = Sampler.of(counts, group.strata, group.unit, group.copy_weights, seed, picks_all)
+    return Partial(Sampler.weights, sampler)
 
 
 def _rescaled(group: Population, counts: np.ndarray, seed: int) -> Weighting:
@@ -245,7 +246,7 @@ def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
     n = len(block.y)
     group = Population(rows, np.ones(n), source)
 
-    def weighting(numbers: range) -> np.ndarray:
+    def weighting(numbers: Iterable[int]) -> np.ndarray:
         return group.weights(np.stack([np.bincount(indices[i], minlength=n) for i in numbers]))
 
     return group, weighting
@@ -254,7 +255,7 @@ def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
 def _from_generators(
     group: Population, seed: int, draw: Callable[[np.random.Generator], np.ndarray]
 ) -> Weighting:
-    def weighting(numbers: range) -> np.ndarray:
+    def weighting(numbers: Iterable[int]) -> np.ndarray:
         return group.weights(np.stack([draw(np.random.default_rng([seed, i])) for i in numbers]))
 
     return weighting
