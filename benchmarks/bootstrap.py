@@ -4,6 +4,8 @@ The loops are timed on the first resamples, and scaled up to the full number.
 """
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
 from benchmarks import problems
-from benchmarks.measure import at_its_best, duration, measure, ratio
+from benchmarks.measure import at_its_best, duration, measure, once, ratio
 
 
 def statsmodels_refit(X, y, rows, start, tolerance):
@@ -95,15 +97,56 @@ def compare(make, n_resamples):
     )
 
 
+def on_cores(n_cores, n, p, n_resamples):
+    """In a process of its own, since JAX sizes its threads as it starts."""
+    script = f"""
+import os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{n_cores}])
+import jaxlogit as jl
+from benchmarks import measure, problems
+fit = jl.fit(*problems.standard({n}, {p}))
+print(measure.fastest(lambda: fit.bootstrap({n_resamples}), least=5))
+"""
+    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def two_cores(n, p, n_resamples):
+    one, two = (on_cores(n_cores, n, p, n_resamples) for n_cores in (1, 2))
+    return {"one core": duration(one), "two cores": duration(two), "gain": ratio(one, two)}
+
+
+def limits_of_separated(n, p, n_resamples):
+    """The signal is so strong that nearly every resample is completely separated."""
+    rng = np.random.default_rng(0)
+    X, slopes = rng.normal(size=(n, p)), rng.normal(size=p)
+    fit = jl.fit(X, 15 * X @ slopes / np.linalg.norm(slopes) > rng.logistic(size=n))
+    fit.bootstrap(2)
+    refits, found = once(lambda: fit.bootstrap(n_resamples))
+    limits = once(lambda: found.coef)[0]
+    return {
+        "separated": found.counts["separated"],
+        "refits": duration(refits),
+        ".coef": duration(limits),
+        "multiple": ratio(limits, refits),
+    }
+
+
 def standard(n, p, n_resamples):
     return functools.partial(compare, lambda: problems.standard(n, p), n_resamples)
 
 
 CASES = {
     "189 × 8 × 2000": standard(189, 8, 2000),
+    "450 × 5 × 2000": standard(450, 5, 2000),
+    "1200 × 12 × 2000": standard(1200, 12, 2000),
     "2000 × 2 × 2000": standard(2000, 2, 2000),
+    "4700 × 11 × 2000": standard(4700, 11, 2000),
     "10,000 × 20 × 1000": standard(10_000, 20, 1000),
+    "45,000 × 7 × 2000": standard(45_000, 7, 2000),
     "100,000 × 50 × 200": standard(100_000, 50, 200),
     "birthwt × 2000": lambda: compare(problems.birthwt, 2000),
     "1,000,000 categorical × 1000": lambda: compare(lambda: problems.categorical(10**6), 1000),
+    "two cores, 4700 × 11 × 2000": lambda: two_cores(4700, 11, 2000),
+    "two cores, 45,000 × 7 × 2000": lambda: two_cores(45_000, 7, 2000),
+    "separated, 2500 × 99 × 40": lambda: limits_of_separated(2500, 99, 40),
 }

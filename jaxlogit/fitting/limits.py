@@ -9,9 +9,10 @@ from jaxlogit.core.objective import Objective, expand
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.status import Status
+from jaxlogit.fitting.cone_signs import signs_on_cone
 from jaxlogit.fitting.method import PATIENCE
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.separation import is_unbounded, project
+from jaxlogit.fitting.separation import is_unbounded
 
 _FLAT = 1e-9  # a curvature of the mean loss, along columns of size 1
 FAR = 8  # a distance along such columns
@@ -46,17 +47,10 @@ class Recession:
         if (moving := is_unbounded(inside, self.null, self.tolerance)).any():
             along = inside[moving] @ self.null
             along /= np.linalg.norm(along, axis=1, keepdims=True)
-            rises, falls = (self._can_increase(sign * along) for sign in (1, -1))
-            tendency[moving] = np.where(rises == falls, np.nan, np.where(rises, np.inf, -np.inf))
+            signs = signs_on_cone(along, self.edges, self.direction_in_span, self.tolerance)
+            tendency[moving] = signs * np.inf
         unseen = np.abs(functionals @ self.flat) > np.abs(functionals) @ self.rounding
         return np.where(unseen.any(axis=1), np.nan, tendency)
-
-    def _can_increase(self, along: np.ndarray) -> np.ndarray:
-        edges = self.edges.sum(axis=0, keepdims=True) if along.shape[1] == 1 else self.edges
-        if np.array_equal(edges != 0, np.eye(len(edges), along.shape[1])):  # the cone is an orthant
-            return np.any(along * np.sign(edges.diagonal()) > 1e-7, axis=1)
-        nearest = [project(row, edges, self.tolerance)[0] for row in along]
-        return np.linalg.norm(nearest, axis=1) > 1e-7
 
     def other_directions(self) -> Iterator[np.ndarray]:
         """Directions near the sides of the cone, which the likelihood favours just as much."""

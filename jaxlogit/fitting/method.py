@@ -203,6 +203,11 @@ def has_many_levels(n_levels: float) -> bool:
     return n_levels >= _LEAST_PURE
 
 
+def screens_signs(n_functions: int, n_edges: int, n_dimensions: int) -> bool:
+    """Whether to seek the limits of many functions at once. In 100 dimensions it gains 30 times."""
+    return n_functions >= 4 and n_dimensions >= 12 and n_edges > 3 * n_dimensions
+
+
 def bias_probes(n_rows: int, size: int) -> int:
     """How many directions the bias is summed over. Each costs two passes, so on much data a few
     random ones stand for all."""

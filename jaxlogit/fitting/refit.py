@@ -41,11 +41,16 @@ class Refits:
 
     def linear(self, apply: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Linear functions of each refit, with ±inf or NaN where one has no finite limit."""
-        values, tendencies = np.array(apply(self.finite)), {}
-        functionals = apply(np.eye(self.finite.shape[1])).T if self.limits else np.zeros(0)
+        values = np.array(apply(self.finite))
+        if not self.limits:
+            return values
+        functionals, tendencies = apply(np.eye(self.finite.shape[1])).T, {}
+        cones = {id(limit.edges): limit for limit in self.limits.values()}  # a pattern has one
+        with serial_blas(), progress(len(cones), "Finding limits") as advance:
+            for key, limit in cones.items():
+                tendencies[key] = limit.limits_of(functionals)
+                advance(1)
         for i, limit in self.limits.items():
-            if id(limit.edges) not in tendencies:  # refits with one pattern share their cone
-                tendencies[id(limit.edges)] = limit.limits_of(functionals)
             values[i] += tendencies[id(limit.edges)]
         return values
 

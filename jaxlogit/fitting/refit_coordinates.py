@@ -147,10 +147,8 @@ def _whitened(
         tiled.X[some, :width], tiled.z[:, some], tiled.y[:, some] = columns.T, z, rows.y
         tiled.weights[some] = rows.weights
         scores[:-1, some] = (residuals[:, None] * columns).reshape(len(theta), -1)
-        sizes = np.abs(z), residuals**2, np.abs(curvatures).sum(axis=0)
-        by_row = _ByRow(
-            *(size.sum(axis=0) for size in sizes), np.einsum("ji,ji->i", columns, columns)
-        )
+        sizes = np.abs(z), residuals**2, np.abs(curvatures).sum(axis=0), columns**2
+        by_row = _ByRow(*(size.sum(axis=0) for size in sizes))
         return ((rows.weights * residuals) @ columns.T).ravel(), by_row
 
     chunks = batches(problem.n_rows, 8 * max(len(theta), len(like.offset) ** 2), 2**20)

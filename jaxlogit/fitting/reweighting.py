@@ -112,7 +112,7 @@ class TiledRows(NamedTuple):
         """Each refit's Xᵀ(w·r) less the fit's, for `shifts` of refits × predictors × columns."""
         tiling, (n_refits, n_predictors, width) = self.tiling, shifts.shape
         shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
-        filled = np.array(tiling.filled(n_refits, n_rows), np.int32)
+        filled = np.array(tiling.filled(n_refits, n_rows))
         if isinstance(shifts, np.ndarray):
             padded = aligned_zeros(shape, self.X.dtype)
             padded[:n_refits, :, :width] = shifts
@@ -148,7 +148,7 @@ def _sweep(rows: TiledRows, shifts: Array, tiles: Array, filled: Array) -> Array
         own = resample_gradients(rows.loss, groups[group], tiles[tile], X, z, y, weights)
         return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + own, group, 0)
 
-    sums = jax.lax.fori_loop(np.int32(0), n_groups * n_each, add_tile, jnp.zeros_like(groups))
+    sums = jax.lax.fori_loop(0, n_groups * n_each, add_tile, jnp.zeros_like(groups))
     return sums.reshape(shifts.shape)
 
 

@@ -60,7 +60,8 @@ class TiledRefits:
         """On the devices, in one program. Only the numbers go up, and the ends come back."""
         assert self.devices
         full = shard(np.resize(numbers, (self.batch_length, *numbers.shape[1:])), self.devices, 0)
-        ends = run_whole(_on_devices(tuple(self.devices)), (self.space, weighting), full)
+        shared = self.space, shard(weighting, self.devices, None)
+        ends = run_whole(_on_devices(tuple(self.devices)), shared, full)
         return jax.tree.map(lambda values: values[: len(numbers)], fetch(ends))
 
 

@@ -73,8 +73,6 @@ def earlier_forms(forms: Mapping[str, Any]) -> dict[str, Any]:
             changed[tag] = _renaming(changed.get(tag, forms[tag]), old, new)
     family = forms["family"]
     changed["family"] = family._replace(build=functools.partial(_family, family.build))
-    if recipe := forms.get("recipe"):  # its seed must draw the resamples that it drew then
-        changed["recipe"] = recipe._replace(build=functools.partial(recipe.build, picks_all=True))
     return {**forms, **changed}
 
 

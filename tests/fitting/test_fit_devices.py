@@ -10,6 +10,7 @@ import pytest
 from support import simulate
 
 import jaxlogit as jl
+from jaxlogit.fitting import tiled_refits
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +65,90 @@ def test_sharded_fit_and_bootstrap(tmp_path, n_devices, n_processes):
         np.testing.assert_allclose(result["se"], fit.se, rtol=1e-10)
         np.testing.assert_allclose(result["boot"], resamples, rtol=0, atol=1e-4 * fit.se.min())
         assert list(result["terms"]) == ["x2"]
+
+
+@pytest.mark.parametrize(
+    ("of_fit", "of_bootstrap"),
+    [
+        ({}, {}),
+        ({"penalty": jl.L2(0.01), "cluster": np.arange(3000) // 7}, {}),
+        ({"freq_weights": np.arange(3000) % 3}, {"strata": np.arange(3000) % 4}),
+    ],
+    ids=["rows", "clusters", "strata"],
+)
+def test_counts_never_leave_the_device(monkeypatch, of_fit, of_bootstrap):
+    X, y = simulate(3000, 4)
+    fit, sent, returned = jl.fit(X, y, **of_fit), [], []
+    expected = fit.bootstrap(600, **of_bootstrap).coef
+
+    def counting(function, sizes):
+        def counted(tree, *rest):
+            sizes.append(sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree)))
+            return function(tree, *rest)
+
+        return counted
+
+    monkeypatch.setattr(tiled_refits, "shard", counting(tiled_refits.shard, sent))
+    monkeypatch.setattr(tiled_refits, "fetch", counting(tiled_refits.fetch, returned))
+    with jax.transfer_guard_device_to_device("disallow"):
+        found = fit.bootstrap(600, devices=jax.devices()[:1], **of_bootstrap).coef
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * expected.std().min())
+    assert sum(sent) < 4 * X.nbytes  # the counts alone would be 19 times X
+    assert returned == [found.to_numpy().nbytes + 2 * 600]
+
+
+def test_weights_that_are_drawn_on_the_host_are_sent():
+    X, y = simulate(300, 2)
+    y[::3] = 2
+    fit = jl.fit(X, y, loss="softmax")
+    found = fit.bootstrap(50, kind="bayesian", devices=jax.devices()[:1], batch_size=20).coef
+    expected = fit.bootstrap(50, kind="bayesian").coef
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * expected.std().min())
+
+
+DEFAULT_DEVICE = """
+from types import SimpleNamespace
+import jax
+import numpy as np
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+import jaxlogit as jl
+from jaxlogit.runtime import devices, tiles
+
+first, second = jax.devices()
+program, used = tiles._program, set()
+
+def watched(*key):
+    def run(*arguments):
+        results = program(*key)(*arguments)
+        used.update(*(leaf.devices() for leaf in jax.tree.leaves(results)))
+        return results
+    return run
+
+tiles._program = watched
+X = np.random.default_rng(0).normal(size=(300, 2))
+y = np.arange(300) % 2
+with jax.default_device(second):
+    jl.fit(X, y).bootstrap(600).conf_int()
+assert used == {second}, used
+
+# Now the second device stands in for a GPU that is JAX's default.
+used.clear()
+gpu = SimpleNamespace(platform="gpu")
+devices._default_device = lambda: first if jax.default_device.value is first else gpu
+with jax.default_device(second):
+    jl.fit(X, y).bootstrap(600).conf_int()
+    with devices.pinned_to_host():
+        assert devices.chosen_accelerator() is gpu
+assert used == {first}, used
+with jax.default_device(first):
+    assert devices.chosen_accelerator() is None
+"""
+
+
+def test_small_work_stays_on_a_cpu_and_the_default_device_is_respected():
+    subprocess.run([sys.executable, "-c", DEFAULT_DEVICE], check=True, timeout=300)
 
 
 def test_devices_must_be_distinct_devices():

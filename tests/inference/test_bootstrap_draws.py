@@ -39,6 +39,28 @@ def test_rows_are_drawn_uniformly():
     assert_multinomial(draw(resampling.with_replacement)[1], np.full(N, 1 / N))
 
 
+@pytest.mark.parametrize("n", [60, 700, 20_000])  # few, many and nearly all are Poisson counts
+def test_many_rows_are_multinomial(n):
+    rows = Block(np.arange(n * 1.0)[:, None], np.arange(n) % 2.0)
+    group = resampling.population(rows, False, None, None)
+    n_resamples = 4_000_000 // n
+    counts = resampling.with_replacement(group, 3)(range(n_resamples))
+    assert np.all(counts.sum(axis=1) == n)
+
+    found = np.bincount(np.minimum(counts, 8).ravel())
+    chances = np.append(stats.binom.pmf(range(8), n, 1 / n), stats.binom.sf(7, n, 1 / n))
+    assert stats.chisquare(found, counts.size * chances).pvalue > 1e-3
+    assert 1e-3 < stats.chisquare(counts.sum(axis=0, dtype=int)).pvalue < 1 - 1e-3
+
+    # Neighbours are where a weak generator would show, and halves where the picks would.
+    excess, noise = counts - 1.0, 4 / np.sqrt(counts.size)
+    for lag in (1, 2, 16, 32):
+        assert np.mean(excess[:, lag:] * excess[:, :-lag]) == pytest.approx(-1 / n, abs=noise)
+        assert np.mean(excess[lag:] * excess[:-lag]) == pytest.approx(0, abs=noise)
+    halves = excess[:, : n // 2].sum(axis=1)
+    assert np.mean(halves**2) == pytest.approx(n / 4, rel=4 * np.sqrt(2 / n_resamples))
+
+
 @pytest.mark.parametrize("most", [3, 40])  # one by one, and by one multinomial draw
 def test_frequencies_are_drawn_as_repeated_rows(most):
     counts = np.resize([1.0, 2, most], N)
@@ -64,6 +86,12 @@ def test_strata_keep_their_sizes():
     for label, size in (("a", 4), ("b", 8)):
         assert weights[0, label == STRATA].sum() == size
         assert_multinomial(weights[:, label == STRATA], np.full(size, 1 / size))
+
+
+def test_a_resample_depends_only_on_its_number():
+    rows = Block(np.arange(900.0)[:, None], np.arange(900) % 2.0)
+    weighting = resampling.with_replacement(resampling.population(rows, False, None, None), 0)
+    np.testing.assert_array_equal(weighting([2999, 5, 17]), weighting(range(3000))[[2999, 5, 17]])
 
 
 def test_clusters_are_drawn_whole():

@@ -63,7 +63,7 @@ def test_bca_agrees_with_the_jackknife_version(by_cluster):
     X, y = simulate(180, 3, strength=2)
     unit = np.arange(180) // (2 if by_cluster else 1)
     fit = jl.fit(X, y, cluster=unit if by_cluster else None)
-    found = fit.bootstrap(2000)
+    found = fit.bootstrap(20_000)  # so that the gaps between neighbouring draws do not matter
     left_out = np.array([textbook_newton(X[unit != u], y[unit != u])[0] for u in np.unique(unit)])
     acceleration = -stats.skew(left_out) / (6 * np.sqrt(len(left_out)))
     bias = stats.norm.ppf((found.coef < fit.coef).mean())

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.optimize import linprog
 from scipy.special import expit
 from support import simulate, textbook_newton
 
 import jaxlogit as jl
 from jaxlogit.core import Status
+from jaxlogit.inference.resamples.schemes import with_replacement
 
 # One shape and one batch size throughout, since each new one is compiled.
 N, BATCH = 150, 8
@@ -76,6 +78,27 @@ def test_other_losses_and_penalties(options):
     assert_exact(resample(jl.fit(X, y, **options)).coef, exact, 0.1)  # every error is above 0.1
 
 
+@pytest.mark.parametrize("case", ["plain", "collinear", "sorted", "huge frequencies"])
+def test_float32_loses_nothing(case):
+    n = 40 if case == "huge frequencies" else 3000
+    (X, y), rng, mixing = simulate(n, 4), np.random.default_rng(2), np.eye(4)
+    weights = rng.integers(10**8, 10**9, n) if case == "huge frequencies" else np.ones(n, int)
+    if case == "collinear":
+        mixing[:2, 1] = 1, 1e-6
+    elif case == "sorted":
+        X, y = X[np.argsort(y)], np.sort(y)
+    fit, indices = jl.fit(X @ mixing, y, freq_weights=weights), rng.integers(0, n, (40, n))
+    if case == "huge frequencies":  # each count varies by a part in ten thousand
+        found = fit.bootstrap(40)
+        rows, weighting = found._group.rows, with_replacement(found._group, 0)
+        exact = np.array([textbook_newton(rows.X, rows.y, w)[0] for w in weighting(range(40))])
+    else:
+        found = fit.bootstrap(indices=indices)
+        exact = np.array([textbook_newton(X[i], y[i])[0] for i in indices])
+    exact[:, 1:] = np.linalg.solve(mixing, exact[:, 1:].T).T
+    assert_exact(found.coef, exact, fit.se)
+
+
 def test_sparse_rows():
     X, y = simulate(N, 3)
     X[X < 0.3] = 0
@@ -121,6 +144,23 @@ def test_limits_of_separated_and_rank_deficient_resamples(groups, lost, status, 
     X = np.column_stack([rows["x"], pd.get_dummies(rows["g"], drop_first=True)]).astype(float)
     exact, se = textbook_newton(X, rows["y"].to_numpy())
     assert_exact(coef["x"], exact[1], se[1])
+
+
+def test_limits_under_complete_separation_agree_with_linear_programs():
+    rng = np.random.default_rng(5)
+    X = rng.normal(size=(N, 15))
+    y = 1.0 * (rng.random(N) < expit(X @ np.linspace(-2, 2, 15)))
+    found, signs = resample(jl.fit(X, y)), set()
+    for i in np.flatnonzero(found.status == Status.SEPARATED)[:3]:
+        edges = ((2 * y - 1)[:, None] * np.c_[np.ones(N), X])[np.unique(INDICES[i])]
+        for axis, coef in zip(np.eye(16), found.coef.iloc[i], strict=True):
+            falls, rises = (
+                linprog(side * axis, -edges, np.zeros(len(edges)), bounds=(-1, 1)).fun < -1e-7
+                for side in (1, -1)
+            )
+            np.testing.assert_equal(coef, nan if rises and falls else inf if rises else -inf)
+            signs.add((rises, falls))
+    assert len(signs) == 3
 
 
 def test_a_resample_with_one_outcome_is_separated(groups):

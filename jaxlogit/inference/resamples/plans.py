@@ -34,7 +34,7 @@ class Recipe(NamedTuple):
     seed: int = 0
     cluster: np.ndarray | None = None  # of each fitted row, as codes
     indices: np.ndarray | None = None
-    picks_all: bool = False  # with no Poisson counts, as in bootstraps stored by version 0.2
+    picks_all: bool = True  # with no Poisson counts, which is how version 0.2 drew and stored them
 
 
 class Plan(NamedTuple):
@@ -65,7 +65,8 @@ def drawn(
                 "A survey is resampled as it was drawn: leave out kind, strata and cluster."
             )
         group = schemes.surveyed(block, dataset.weight_kind == "frequency", dataset.strata)
-        weighting, recipe = schemes.with_replacement(group, seed), Recipe(kind, seed, block.cluster)
+        weighting = schemes.with_replacement(group, seed)
+        recipe = Recipe(kind, seed, block.cluster, picks_all=False)
         return Plan(group, weighting, n_resamples, "rescaled, as the survey was drawn", recipe)
 
     def labels(values: Any, role: str) -> np.ndarray:
@@ -79,7 +80,7 @@ def drawn(
     if block.group is not None and kind != "parametric":
         cluster = block.group if cluster is None else cluster
         require_nested(block, cluster, "cluster")
-    recipe = Recipe(kind, seed, cluster)
+    recipe = Recipe(kind, seed, cluster, picks_all=False)
     scheme = scheme_name(kind, strata, cluster)
     if kind != "parametric":
         is_frequency = dataset.weight_kind == "frequency"

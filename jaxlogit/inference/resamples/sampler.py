@@ -103,7 +103,7 @@ class Sampler:
 def _draw(fixed: tuple[Tiling, _Urn], numbers: Array, n_resamples: Array, n: Array) -> Array:
     """Each observation's count, as a stack of tiles. None is ever drawn 256 times."""
     (tiling, urn), n = fixed, jnp.uint32(n)
-    n_groups, n_each = tiling.filled(jnp.int32(n_resamples), jnp.int32(n))
+    n_groups, n_each = tiling.filled(jnp.int64(n_resamples), jnp.int64(n))
     numbers, n_picks = numbers.reshape(tiling.n_groups, -1, 1), tiling.rows // 8
 
     def add_poisson(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -119,9 +119,9 @@ def _draw(fixed: tuple[Tiling, _Urn], numbers: Array, n_resamples: Array, n: Arr
 
     start = jnp.zeros(tiling.shape, jnp.uint8), jnp.full(numbers.shape, jnp.int32(n))
     n_tiles = jnp.where(urn.tails[0] > 0, n_groups * n_each, 0)
-    stack, missing = jax.lax.fori_loop(np.int32(0), n_tiles, add_poisson, start)
+    stack, missing = jax.lax.fori_loop(0, n_tiles, add_poisson, start)
     is_used = jnp.arange(tiling.n_groups)[:, None, None] < n_groups
-    n_rounds = -(-jnp.where(is_used, missing, 0).max() // n_picks)
+    n_rounds = -(-jnp.where(is_used, missing, 0).max().astype(int) // n_picks)
 
     def add_picks(turn: Array, cells: Array) -> Array:
         group = jax.lax.div(turn, n_rounds)
@@ -133,7 +133,7 @@ def _draw(fixed: tuple[Tiling, _Urn], numbers: Array, n_resamples: Array, n: Arr
         is_needed = jnp.int32(picks) < missing[group]
         return cells.at[cell + rows % tiling.rows].add(jnp.uint8(is_needed))
 
-    cells = jax.lax.fori_loop(np.int32(0), n_groups * n_rounds, add_picks, stack.ravel())
+    cells = jax.lax.fori_loop(0, n_groups * n_rounds, add_picks, stack.ravel())
     return cells.reshape(tiling.shape)
 
 
