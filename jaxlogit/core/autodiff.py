@@ -59,21 +59,23 @@ def _with_irls_weight(loss: Loss, z: Array, y: Array) -> tuple:
     return *_with_residual(loss, z, y), irls_weight(loss, z, y)
 
 
+def residuals(loss: Loss, z: Array, y: Array) -> Array:
+    """Of every row. Rows are the last axis."""
+    return jax.vmap(functools.partial(residual, loss), in_axes=-1, out_axes=-1)(z, y)
+
+
 def resample_gradients(
-    loss: Loss, shifts: Array, counts: Array, X: Array, z: Array, y: Array, weights: Array
+    loss: Loss, shifts: Array, counts: Array, X: Array, z: Array, y: Array, of_the_fit: Array
 ) -> Array:
     """Xᵀ(counts·residuals) for each resample, whose coefficients are the estimate's plus a shift.
 
-    The same sum for the fit, which has these `z` and `weights`, is taken off row by row. Most of
-    the rounding goes with it, so that float32 is enough.
+    The fit's own weighted residuals are taken off row by row. Most of the rounding goes with
+    them, so that float32 is enough.
     """
-    residuals = jax.vmap(functools.partial(residual, loss), in_axes=-1, out_axes=-1)
-    of_the_fit = jax.lax.optimization_barrier(weights * residuals(z, y))  # computed only once
 
     def of_one_resample(shift: Array, count: Array) -> Array:
-        return product(
-            count.astype(X.dtype) * residuals(z + product(shift, X.T), y) - of_the_fit, X
-        )
+        weighted = count.astype(X.dtype) * residuals(loss, z + product(shift, X.T), y)
+        return product(weighted - of_the_fit, X)
 
     return jax.vmap(of_one_resample)(shifts, counts)
 

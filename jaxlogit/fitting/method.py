@@ -326,8 +326,8 @@ def tiled_batch_length(n_refits: int, most: int, size: int, tile: int) -> int:
 
 
 def device_batch_length(n_refits: int, n_rows: int, size: int) -> int:
-    """Equal batches, as few as fit. A device holds every refit's weights, and a copy in tiles."""
-    most = max(_DEVICE_BYTES // (12 * n_rows + _bytes_for_steps(size) + 100 * size**2), 1)
+    """Equal batches, as few as fit. A device holds every refit's picks, weights and tiles."""
+    most = max(_DEVICE_BYTES // (32 * n_rows + _bytes_for_steps(size) + 100 * size**2), 1)
     return -(-n_refits // -(-n_refits // most))
 
 

@@ -4,6 +4,7 @@ One compiled loop visits the tiles of resamples × rows. How many there are is a
 on the host the same program serves data of many sizes.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights
-from jaxlogit.core.control import Array
+from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights, residuals
+from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import product
 from jaxlogit.core.units.rows import Rows
@@ -78,12 +79,6 @@ class Tiling:
             tiles[: len(part), n_whole:, :n_left] = rest[:, None]
         return stack
 
-    def joined(self, stack: Array, n_resamples: int, n_rows: int) -> Array:
-        """The matrix again."""
-        n_groups, n_each = self.filled(n_resamples, n_rows)
-        groups = stack[: n_groups * n_each].reshape(n_groups, n_each, *self.shape[1:])
-        return groups.swapaxes(1, 2).reshape(-1, n_each * self.rows)[:n_resamples, :n_rows]
-
 
 class TiledRows(NamedTuple):
     """The rows of a fit, with zeros after them and after their last column."""
@@ -112,17 +107,18 @@ class TiledRows(NamedTuple):
         """Each refit's Xᵀ(w·r) less the fit's, for `shifts` of refits × predictors × columns."""
         tiling, (n_refits, n_predictors, width) = self.tiling, shifts.shape
         shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
-        filled = np.array(tiling.filled(n_refits, n_rows))
+        n_groups, n_each = tiling.filled(n_refits, n_rows)
         if isinstance(shifts, np.ndarray):
-            padded = aligned_zeros(shape, self.X.dtype)
+            padded, zeros = aligned_zeros((2, *shape), self.X.dtype)
             padded[:n_refits, :, :width] = shifts
             key = (shape, len(self.y), self.X.dtype, tiles.dtype)
-            sums = np.asarray(compiled(_sweep, self, key, is_serial=True)(padded, tiles, filled))
+            kernel = compiled(_sweep, self, key, is_serial=True)
         else:
-            padded = (
-                jnp.zeros(shape, self.X.dtype).at[:, :, :width].set(shifts.astype(self.X.dtype))
-            )
-            sums = _sweep(self, padded, tiles, filled)
+            zeros, kernel = jnp.zeros(shape, self.X.dtype), functools.partial(_sweep, self)
+            padded = zeros.at[:, :, :width].set(shifts.astype(self.X.dtype))
+        groups = (values.reshape(tiling.n_groups, -1, shape[2]) for values in (padded, zeros))
+        sums = kernel(*groups, tiles, n_groups * n_each, n_each)
+        sums = namespace(shifts).asarray(sums).reshape(shape)
         return sums[:n_refits, :, :width].reshape(n_refits, -1)
 
 
@@ -136,20 +132,23 @@ def weighted_sums(weights: Array, values: Array) -> Array:
     return sum(part.astype(float) for part in sums)
 
 
-def _sweep(rows: TiledRows, shifts: Array, tiles: Array, filled: Array) -> Array:
-    tiling, (n_groups, n_each) = rows.tiling, filled
-    groups = shifts.reshape(tiling.n_groups, tiling.resamples, *shifts.shape[1:])
+def _sweep(
+    rows: TiledRows, shifts: Array, zeros: Array, tiles: Array, n_tiles: Array, n_each: Array
+) -> Array:
+    """Every operation here, even on one number, takes 15 ms to compile, so there are few."""
+    tiling = rows.tiling
+    X = rows.X.reshape(tiling.n_tiles, tiling.rows, -1)
+    by_row = rows.z, rows.y, rows.weights * residuals(rows.loss, rows.z, rows.y)
+    z, y, of_the_fit = (values.reshape(-1, *X.shape[:2]) for values in by_row)
 
     def add_tile(tile: Array, sums: Array) -> Array:
-        group, start = jax.lax.div(tile, n_each), jax.lax.rem(tile, n_each) * tiling.rows
-        X = jax.lax.dynamic_slice_in_dim(rows.X, start, tiling.rows)
-        by_row = (rows.z, rows.y, rows.weights)
-        z, y, weights = (jax.lax.dynamic_slice_in_dim(a, start, tiling.rows, -1) for a in by_row)
-        own = resample_gradients(rows.loss, groups[group], tiles[tile], X, z, y, weights)
-        return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + own, group, 0)
+        group, i = jax.lax.div(tile, n_each), jax.lax.rem(tile, n_each)
+        own = shifts[group].reshape(tiling.resamples, -1, X.shape[2])
+        of_rows = X[i], z[:, i], y[:, i], of_the_fit[:, i]
+        part = resample_gradients(rows.loss, own, tiles[tile], *of_rows).reshape(sums.shape[1:])
+        return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + part, group, 0)
 
-    sums = jax.lax.fori_loop(0, n_groups * n_each, add_tile, jnp.zeros_like(groups))
-    return sums.reshape(shifts.shape)
+    return jax.lax.fori_loop(0, n_tiles, add_tile, zeros)
 
 
 def weighted_curvatures(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:

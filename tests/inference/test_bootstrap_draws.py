@@ -88,6 +88,17 @@ def test_strata_keep_their_sizes():
         assert_multinomial(weights[:, label == STRATA], np.full(size, 1 / size))
 
 
+def test_strata_of_very_different_sizes_are_each_multinomial():
+    # The small ones often get too many Poisson counts, and the large one never does.
+    sizes = np.array([3, 8, 389])
+    strata = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], sizes))
+    rows = Block(np.arange(400.0)[:, None], np.arange(400) % 2.0)
+    weights = draw(resampling.with_replacement, rows, strata=strata)[1]
+    for label, size in enumerate(sizes):
+        assert weights[0, strata == label].sum() == size
+        assert_multinomial(weights[:, strata == label], np.full(size, 1 / size))
+
+
 def test_a_resample_depends_only_on_its_number():
     rows = Block(np.arange(900.0)[:, None], np.arange(900) % 2.0)
     weighting = resampling.with_replacement(resampling.population(rows, False, None, None), 0)

@@ -31,8 +31,12 @@ def test_birthwt_matches_r_within_monte_carlo_error(birth_fit, birth_bootstrap, 
         )
 
 
-def test_birthwt_has_a_few_separated_resamples(birth_bootstrap):
-    assert 0.004 < birth_bootstrap.counts["separated"] / 4000 < 0.013
+def test_birthwt_has_a_few_separated_resamples(birth_fit, birth_bootstrap):
+    # Those that miss all 5 normal births with hypertension, or all 7 low ones.
+    chance = (1 - 5 / 189) ** 189 + (1 - 7 / 189) ** 189
+    assert birth_fit.bootstrap(40_000).counts["separated"] / 40_000 == pytest.approx(
+        chance, rel=0.2
+    )
     assert np.isinf(birth_bootstrap.coef["ht"]).any()
     assert np.isfinite(birth_bootstrap.conf_int()).all(axis=None)
 

@@ -1,12 +1,12 @@
-"""Resamples drawn in JAX, on the host or on a device, as a weight for each row.
+"""Resamples as a weight for each row, drawn alike on the host and on a device.
 
 Picking n observations one by one would take half as long as the refit. So each first gets a
 Poisson count with a mean just under 1, and only the few that are then missing are picked.
-Independent Poisson counts are multinomial given their total, and so the result is too.
+Independent Poisson counts are multinomial given their total, and so the result is too. A stratum
+whose counts add up to too many loses them, and all of it is picked.
 """
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -15,29 +15,25 @@ import numpy as np
 from scipy.special import pdtrc
 
 from jaxlogit.core.control import Array, namespace
-from jaxlogit.fitting.reweighting import Tiling
-from jaxlogit.runtime.tiles import compiled, pad
+from jaxlogit.runtime.threads import batches
+from jaxlogit.runtime.tiles import compiled
 
-_SHORTFALL = 6.5  # standard deviations. The Poisson counts add up to over n once in 10¹¹ resamples
+_SHORTFALL = 2.5  # standard deviations of a total, which leaves one in 160 with too many
 _LARGEST_COUNT = 11  # a larger Poisson count has a chance below 1e-9
+_CELLS = 2**18  # Poisson counts in one call on the host
 
 
-class _Urn(NamedTuple):
-    """The observations, in the order of their strata."""
+class Sampler(NamedTuple):
+    """Draws with replacement, from each stratum, as many observations as it has.
 
-    keys: Array  # of the picks, and of the Poisson counts
+    The observations are in the order of their strata. In resample number i, the draws have the
+    positions from i·n on in two streams of random bits.
+    """
+
+    keys: Array  # of the stream of picks, and that of Poisson counts
     tails: Array  # the chance that a Poisson count exceeds 0, 1, 2 and so on, out of 2³¹
-    first: Array  # for each pick, or for all: the first observation of its stratum
-    width: Array  # and how many that stratum has
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Sampler:
-    """Draws with replacement, from each stratum, as many observations as it has."""
-
-    urn: _Urn
-    n_observations: int = field(metadata={"static": True})
+    strata: Array  # of each observation
+    sizes: Array  # of each stratum
     ends: Array  # how many observations the units so far stand for. None if each is one
     places: Array  # of each row's unit, in that order. None if each row is its own, in its place
     copy_weights: Array  # what one observation adds to the weight of each row. None for 1
@@ -53,29 +49,28 @@ class Sampler:
         picks_all: bool,
     ) -> "Sampler":
         """`counts` and `strata` are those of the units, and `unit` is each row's."""
-        n, sizes, repeats = int(counts.sum()), np.array([counts.sum()]), 1
+        sizes = np.array([counts.sum()])
         if strata is not None:
-            order = np.argsort(strata, kind="stable")
-            sizes = repeats = np.bincount(strata, counts).astype(int)
+            order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, counts)
             counts, unit = counts[order], np.argsort(order)[slice(None) if unit is None else unit]
-        mean = 0 if picks_all or len(sizes) > 1 else max(1 - _SHORTFALL / math.sqrt(n), 0)
-        urn = _Urn(
-            np.random.SeedSequence(seed).generate_state(2, np.uint64),
-            np.round(pdtrc(np.arange(_LARGEST_COUNT), mean) * 2**31).astype(np.uint32),
-            *(np.repeat(a, repeats).astype(np.uint32) for a in (np.cumsum(sizes) - sizes, sizes)),
+        sizes = sizes[sizes > 0].astype(np.int64)
+        mean = 0 if picks_all else max(1 - _SHORTFALL / math.sqrt(sizes.mean()), 0)
+        return cls(
+            keys=np.random.SeedSequence(seed).generate_state(2, np.uint64),
+            tails=np.round(pdtrc(np.arange(_LARGEST_COUNT), mean) * 2**31).astype(np.uint32),
+            strata=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
+            sizes=sizes,
+            ends=None if np.all(counts == 1) else np.cumsum(counts),
+            places=unit,
+            copy_weights=None if np.all(copy_weights == 1) else copy_weights,
         )
-        ends = None if np.all(counts == 1) else np.cumsum(counts)
-        return cls(urn, n, ends, unit, None if np.all(copy_weights == 1) else copy_weights)
 
     def weights(self, resamples: Array) -> Array:
         """For the numbered resamples. Given traced numbers, it draws inside that program."""
-        n = self.n_observations
         if isinstance(resamples, jax.Array):
-            tiling = Tiling.for_device(len(resamples), n)
-            stack = _draw((tiling, self.urn), resamples.astype(jnp.uint64), len(resamples), n)
-            drawn = tiling.joined(stack, len(resamples), n)
+            drawn = jax.vmap(self._traced)(resamples)
         else:
-            drawn = self._on_host(np.asarray(resamples, np.uint64))
+            drawn = self._on_host(np.asarray(resamples, np.int64))
         xp = namespace(drawn)
         if self.ends is not None:
             so_far = xp.cumsum(xp.pad(drawn, ((0, 0), (1, 0))), axis=1, dtype=np.int32)
@@ -83,87 +78,80 @@ class Sampler:
         drawn = drawn if self.places is None else drawn.take(self.places, axis=1)
         return drawn if self.copy_weights is None else drawn * self.copy_weights
 
+    def _traced(self, number: Array) -> Array:
+        """Every pick is made, and those that are not needed add nothing."""
+        n, strata = len(self.strata), self.strata
+        counts = _poisson_counts((self.keys, self.tails), jnp.uint64(number * n), n)
+        totals = jax.ops.segment_sum(jnp.int32(counts), strata, len(self.sizes), True)
+        is_kept, first = totals <= self.sizes, (jnp.cumsum(self.sizes) - self.sizes)[strata]
+        is_needed = jnp.arange(n) - first < (self.sizes - totals * is_kept)[strata]
+        picked = first + self._picks(number * n + jnp.arange(n), self.sizes[strata])
+        return (counts * is_kept[strata]).at[picked].add(jnp.uint8(is_needed))
+
     def _on_host(self, numbers: np.ndarray) -> np.ndarray:
-        """In stacks of 4 MB, so that one program serves up to 262,144 observations."""
-        n, urn, parts = self.n_observations, self.urn, []
-        most_rows = max(2 ** (n - 1).bit_length(), 2**18)
-        resamples = max(2**22 // most_rows, 1)
-        tiling = Tiling(resamples, 2**13 // resamples, most_rows * resamples // 2**13, 128)
-        if len(urn.first) > 1:
-            urn = urn._replace(first=pad(urn.first, most_rows), width=pad(urn.width, most_rows))
-        kernel = compiled(_draw, (tiling, urn), len(urn.first), is_serial=True)
-        most = tiling.most_resamples(n)
-        for start in range(0, len(numbers), most):
-            some = numbers[start : start + most]
-            stack = kernel(pad(some, tiling.n_groups * resamples), len(some), n)
-            parts.append(tiling.joined(np.asarray(stack), len(some), n))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        """One observation is never drawn 256 times, and bytes keep a batch in the cache."""
+        n, first = len(self.strata), np.cumsum(self.sizes) - self.sizes
+        counts, kernel = (
+            np.empty((len(numbers), n), np.uint8),
+            compiled(_poisson_counts, (self.keys, self.tails), is_serial=True),
+        )
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)  # of consecutive numbers
+        for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
+            for start in range(0, run.size, _CELLS):
+                cells = run.reshape(-1)[start : start + _CELLS]
+                cells[:] = np.asarray(kernel(np.uint64(number * n + start)))[: len(cells)]
+
+        totals = np.add.reduceat(counts, first, axis=1, dtype=np.int32)
+        is_kept = totals <= self.sizes
+        if len(spoiled := np.flatnonzero(~is_kept.all(axis=1))):
+            counts[spoiled] *= is_kept[spoiled][:, self.strata]
+        missing = self.sizes - totals * is_kept
+        for some in batches(len(numbers), 8 * missing.mean() * len(first), 2**18):
+            self._top_up(counts[some], numbers[some, None], missing[some], first)
+        return counts
+
+    def _top_up(
+        self, counts: np.ndarray, numbers: np.ndarray, missing: np.ndarray, first: np.ndarray
+    ) -> None:
+        def for_each_pick(values: np.ndarray) -> np.ndarray:
+            return np.repeat(np.broadcast_to(values, missing.shape), missing.ravel())
+
+        n, before = counts.shape[1], np.cumsum(missing).reshape(missing.shape) - missing
+        positions = for_each_pick(numbers * n + first - before) + np.arange(missing.sum())
+        cells = for_each_pick(np.arange(len(counts))[:, None] * n + first)
+        cells += self._picks(positions, for_each_pick(self.sizes))
+        np.add.at(counts.reshape(-1), cells, np.uint8(1))
+
+    def _picks(self, positions: Array, sizes: Array) -> Array:
+        """The top word of 64 bits × size, which is uniform to within size / 2⁶⁴."""
+        bits, sizes = split_mix(self.keys[0], positions.view(np.uint64)), sizes.view(np.uint64)
+        return (((bits >> 32) * sizes + ((bits & 0xFFFFFFFF) * sizes >> 32)) >> 32).view(np.int64)
 
 
-def _draw(fixed: tuple[Tiling, _Urn], numbers: Array, n_resamples: Array, n: Array) -> Array:
-    """Each observation's count, as a stack of tiles. None is ever drawn 256 times."""
-    (tiling, urn), n = fixed, jnp.uint32(n)
-    n_groups, n_each = tiling.filled(jnp.int64(n_resamples), jnp.int64(n))
-    numbers, n_picks = numbers.reshape(tiling.n_groups, -1, 1), tiling.rows // 8
-
-    def add_poisson(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (stack, missing), group = state, jax.lax.div(tile, n_each)
-        rows = jnp.uint32(jax.lax.rem(tile, n_each) * tiling.rows) + _up_to(tiling.rows)
-        keys = jax.lax.optimization_barrier(split_mix(urn.keys[1], numbers[group]))
-        bits = _scramble(_scramble(rows ^ jnp.uint32(keys)) ^ jnp.uint32(keys >> 32))
-        # The top bit of a difference says which is smaller, more quickly than a comparison.
-        counts = sum(((bits >> 1) - tail) >> 31 for tail in urn.tails)
-        stack = _with(stack, tile, jnp.uint8(jnp.where(rows < n, counts, 0)))
-        drawn = stack[tile].sum(axis=1, keepdims=True, dtype=jnp.int32)
-        return stack, _with(missing, group, missing[group] - drawn)
-
-    start = jnp.zeros(tiling.shape, jnp.uint8), jnp.full(numbers.shape, jnp.int32(n))
-    n_tiles = jnp.where(urn.tails[0] > 0, n_groups * n_each, 0)
-    stack, missing = jax.lax.fori_loop(0, n_tiles, add_poisson, start)
-    is_used = jnp.arange(tiling.n_groups)[:, None, None] < n_groups
-    n_rounds = -(-jnp.where(is_used, missing, 0).max().astype(int) // n_picks)
-
-    def add_picks(turn: Array, cells: Array) -> Array:
-        group = jax.lax.div(turn, n_rounds)
-        picks = jnp.uint32(jax.lax.rem(turn, n_rounds) * n_picks) + _up_to(n_picks)
-        first, width = (jnp.take(a, picks, mode="clip") for a in (urn.first, urn.width))
-        rows = first + _below(split_mix(urn.keys[0], numbers[group] * n + picks), width)
-        tile = jnp.uint32(group * n_each) + rows // tiling.rows
-        cell = (tile * tiling.resamples + _up_to(tiling.resamples)[:, None]) * tiling.rows
-        is_needed = jnp.int32(picks) < missing[group]
-        return cells.at[cell + rows % tiling.rows].add(jnp.uint8(is_needed))
-
-    cells = jax.lax.fori_loop(0, n_groups * n_rounds, add_picks, stack.ravel())
-    return cells.reshape(tiling.shape)
+def _poisson_counts(stream: tuple[Array, Array], start: Array, length: int = _CELLS) -> Array:
+    """By inversion of a hash of each position, made of 32-bit products, which are the quickest."""
+    keys, tails = stream
+    low = jnp.uint32(start) + jnp.arange(length, dtype=jnp.uint32)
+    high = jnp.uint32(start >> 32) + (low < jnp.uint32(start))  # with the carry
+    bits = _scramble((_scramble(low ^ jnp.uint32(keys[1])) + high) ^ jnp.uint32(keys[1] >> 32))
+    # The top bit of a difference says which is smaller, more quickly than a comparison does.
+    return jnp.uint8(sum(((bits >> 1) - tails[k]) >> 31 for k in range(_LARGEST_COUNT)))
 
 
-def _up_to(count: int) -> Array:
-    return jnp.arange(count, dtype=jnp.uint32)
-
-
-def _with(stack: Array, position: Array, entry: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(stack, entry, position, 0)
+def _scramble(word: Array) -> Array:
+    """The finaliser of Appleby's MurmurHash3."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
 
 
 def split_mix(key: Array, position: Array) -> Array:
     """Output number `position` of SplitMix64 (Steele, Lea and Flood, 2014).
 
     Like `jax.random` it can jump to any position, so a resample depends on neither its batch nor
-    its device. On a CPU it is several times faster, and drawing is a large part of a bootstrap.
+    its device. It also runs in NumPy, with nothing to compile.
     """
     z = key + (position + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> 31)
-
-
-def _scramble(word: Array) -> Array:
-    """MurmurHash3's finaliser. Its 32-bit products go eight at a time, where 64-bit ones do not."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
-
-
-def _below(bits: Array, limit: Array) -> Array:
-    """The top word of 64 bits × limit, which is uniform to within limit / 2⁶⁴."""
-    return jnp.uint32(((bits >> 32) * limit + ((bits & 0xFFFFFFFF) * limit >> 32)) >> 32)
