@@ -295,6 +295,11 @@ def knot_spacing(method: Method) -> float:
     return 2 if method.is_matrix_free else 4
 
 
+def waits_for_others(n_weights: int) -> bool:
+    """A step costs the same for a few small refits as for one, so those are solved together."""
+    return n_weights < 8000
+
+
 def newton_bytes(model: Model, method: Method, n_rows: int, numbers_held: int) -> float:
     """The memory for one member of a batch, whose kernel has its `numbers_held`."""
     size = model.size

@@ -83,10 +83,12 @@ def refit(
         refitter = _Refitter(start, weighting, n_refits, variances, batch_size, devices)
         runs = np.split(np.arange(n_refits), range(0, n_refits, refitter.batch_length)[1:])
         # Processes must enter collective operations in the same order, which rules out threads.
-        ends = (map if refitter.devices else in_threads)(refitter.run, runs)
-        for numbers, unproven in zip(runs, ends, strict=True):
+        ends, waiting = (map if devices and refitter.tiles else in_threads)(refitter.run, runs), []
+        for numbers, (few, unproven) in zip(runs, ends, strict=True):
             refitter.rescue(unproven)
+            waiting.append(few)
             advance(len(numbers))
+        refitter.rescue(refitter.by_newton(_Members.joined(waiting)))
     return refitter.refits
 
 
@@ -95,9 +97,14 @@ class _Members(NamedTuple):
 
     numbers: np.ndarray
     weights: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: list["_Members"]) -> "_Members":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def only(self, which: Any) -> "_Members":
-        return _Members(self.numbers[which], self.weights[which])
+        return _Members(*(values[which] for values in self))
 
 
 class _Refitter:
@@ -123,31 +130,43 @@ class _Refitter:
         self.refits = Refits.of(np.empty((n_refits, len(self.theta))))
         self.standard_error = variances.sum() ** 0.5 / problem.total
         self.pure_levels, self.rescuer = PureLevels.of(start), Rescue(problem, self.theta)
-        self.shared_hessian, self.tiles, self.devices = _hessian_to_share(start), None, None
+        self.shared_hessian, self.tiles = _hessian_to_share(start), None
         if problem.method.refits_in_tiles:
             self.tiles = TiledRefits(start, variances, n_refits, batch_size, devices)
-            self.batch_length, self.devices = self.tiles.batch_length, devices
+            self.batch_length = self.tiles.batch_length
         else:
             self.batch_length = batch_size or method.batch_length(n_refits, problem.bytes_each)
 
-    def run(self, numbers: np.ndarray) -> _Members:
-        """The first three methods. Threads can share this, since each writes its own refits."""
-        tiles, weighting = self.tiles, self.weighting
-        if tiles and self.devices and isinstance(weighting, Partial) and not self.pure_levels:
+    def run(self, numbers: np.ndarray) -> tuple[_Members, _Members]:
+        """The first three methods. Threads can share this, since each writes its own refits.
+
+        It leaves those that wait for Newton's method, and those that it could not prove.
+        """
+        left = self._by_fast_methods(numbers)
+        nobody = left.only(slice(0))
+        if self.tiles is not None and method.waits_for_others(left.weights.size):
+            return left, nobody
+        return nobody, self.by_newton(left)
+
+    def _by_fast_methods(self, numbers: np.ndarray) -> _Members:
+        tiles, weighting, levels = self.tiles, self.weighting, self.pure_levels
+        if tiles and tiles.devices and isinstance(weighting, Partial) and levels is None:
             ends = tiles.drawn(weighting, numbers)
-            stragglers = numbers[~ends.is_proven]  # only these are drawn on the host
-            left = _Members(stragglers, weighting(stragglers) if len(stragglers) else stragglers)
+            left = self._drawn(numbers[~ends.is_proven])  # only these are drawn on the host
         else:
-            left = _Members(numbers, weighting(numbers))
-            if self.pure_levels is not None:
-                left = self._without_pure_levels(self.pure_levels, left)
+            left = self._drawn(numbers)
+            left = left if levels is None else self._without_pure_levels(levels, left)
             if tiles is None or not len(left.numbers):
-                return self.by_newton(left, self.theta)
+                return left
             numbers, ends = left.numbers, tiles.under(left.weights)
             left = left.only(~ends.is_proven)
         self.refits.finite[numbers] = self.problem.basis.to_user(ends.theta)
         starts = np.where(ends.is_near[:, None], ends.theta, self.theta)
-        return self.by_newton(left, starts[~ends.is_proven])
+        return left._replace(starts=starts[~ends.is_proven])
+
+    def _drawn(self, numbers: np.ndarray) -> _Members:
+        weights = self.weighting(numbers) if len(numbers) else np.zeros((0, self.problem.n_rows))
+        return _Members(numbers, weights, np.tile(self.theta, (len(numbers), 1)))
 
     def _without_pure_levels(self, levels: PureLevels, members: _Members) -> _Members:
         limits = levels.refit(members.weights, method.rough_tolerance(self.standard_error))
@@ -155,7 +174,7 @@ class _Refitter:
             self.refits.record(int(members.numbers[i]), LimitingEstimate.at(limit))
         return members.only(np.delete(np.arange(len(members.numbers)), list(limits)))
 
-    def by_newton(self, members: _Members, starts: np.ndarray) -> _Members:
+    def by_newton(self, members: _Members) -> _Members:
         """Refit them, and hand back those that are still unproven."""
         if not len(members.numbers):
             return members
@@ -164,7 +183,7 @@ class _Refitter:
         steps = FIRST_STEPS if self.tiles is None else FIRST_STEPS // 4
         tolerance = method.refit_tolerance(problem.method, self.standard_error, hessian is not None)
         weights = members.weights.astype(float)
-        end = newton_refits(problem, weights, starts, steps, tolerance, hessian)
+        end = newton_refits(problem, weights, members.starts, steps, tolerance, hessian)
         self.refits.finite[members.numbers] = problem.basis.to_user(end.coef)
         return members.only(~is_proven(problem.model, problem.free, end))
 
