@@ -160,7 +160,7 @@ def weighted_curvatures(loss: Loss, rows: Rows, shifts: Array, weights: Array) -
     if not isinstance(shifts, np.ndarray):
         return resample_irls_weights(loss, moves[None], weights[None], rows.offset, rows.y)[0]
     n_refits, K, n_rows = moves.shape
-    n_members = max(2**9 // K**2, 1)
+    n_members = max(2**9 // K**2, 8)
     kernel = compiled(resample_irls_weights, loss, (K, len(rows.y)), is_serial=True)
     whole = np.empty((n_refits, K, K, n_rows))
     for first, start in itertools.product(

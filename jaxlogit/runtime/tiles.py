@@ -16,7 +16,10 @@ import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
-_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+# Passes of XLA's compiler that tiles do better without. It ignores a name that it does not know.
+_LIBRARY_CALLS = "dot-library-rewriter"  # a sum over a few classes takes 6 times as long in one
+_THREADS = "cpu-parallel-task-assigner"
 
 
 def compiled(
@@ -27,25 +30,27 @@ def compiled(
     Callers give each shape of array its own `key`, so that unused programs can be let go. A
     program that `is_serial` stays on one core, since the others are running copies of it.
     """
+    skipped = f"{_LIBRARY_CALLS},{_THREADS}" if is_serial else _LIBRARY_CALLS
     leaves, structure = jax.tree.flatten(fixed)
-    return functools.partial(_program(function, structure, key, is_serial), *leaves)
+    return functools.partial(_program(function, structure, key, skipped), *leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _program(
-    function: Callable[..., Any], structure: Any, key: Hashable, is_serial: bool
+    function: Callable[..., Any], structure: Any, key: Hashable, skipped: str | None
 ) -> Callable[..., Any]:
     count = structure.num_leaves
     return jax.jit(
         lambda *given: function(structure.unflatten(given[:count]), *given[count:]),
-        compiler_options=_SERIAL if is_serial else None,
+        compiler_options={"xla_disable_hlo_passes": skipped} if skipped else None,
     )
 
 
 def run_whole(function: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:
     """Compile for these very shapes. It is for `jl.core`, and the few jobs that have no tiles."""
-    shapes = tuple(map(np.shape, jax.tree.leaves(arguments)))
-    return compiled(_unpacking(function, *static.items()), arguments, shapes)()
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple(map(np.shape, leaves))
+    return _program(_unpacking(function, *static.items()), structure, shapes, None)(*leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
