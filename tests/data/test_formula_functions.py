@@ -86,7 +86,6 @@ def test_conditions_on_text_mean_what_they_say(on_text, on_numbers):
         ("I(race != 'White')", None, "which holds 'white'"),
         ("age", "visits != 1 & age > 15", "which holds '1'"),
         ("age", "`smoke` not in ['1']", "which holds 1"),
-        ("age", "flag != True", "which holds 'TRUE'"),
     ],
 )
 def test_a_comparison_that_cannot_hold_is_refused(term, subset, message):
@@ -220,3 +219,32 @@ def test_groupings_that_are_not_supported(right, message):
 def test_a_tower_of_powers_is_refused():
     with pytest.raises(jl.DataError, match="too large"):
         jl.fit("low ~ I(age**9**9**9)", jl.datasets.birthwt())
+
+
+BYTES = pd.DataFrame(
+    {
+        "y": [0, 1] * 6,
+        "age": np.repeat([10, 20, 30, 40, 50, 60], 2).astype("uint8"),
+        "a": np.repeat([True, True, False], 4),
+        "b": pd.array(np.repeat([True, False, None], 4), "boolean"),
+        "said": np.repeat(["TRUE", "FALSE", "FALSE", "FALSE", None, None], 2),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("condition", "n_rows"),
+    [
+        ("age^2 > 200", 10),
+        ("age - 35 > 0", 6),
+        ("-age < -45", 4),
+        ("a + b == 2", 4),
+        ("(age > 15) + (age > 45) == 1", 6),
+        ("b.isna() + said.isna() == 2", 4),
+        ("said", 2),
+        ("said != TRUE", 6),
+        ("!said & age > 25", 4),
+    ],
+)
+def test_a_subset_computes_as_r_does_whatever_the_types(condition, n_rows):
+    assert jl.fit("y ~ 1", BYTES, subset=condition).n_rows == n_rows

@@ -1,6 +1,7 @@
 """The condition of a subset, which in each row is true, false or unknown, as in R."""
 
 import ast
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,22 @@ import pandas as pd
 
 from jaxlogit.data.formulas.conditions import check_sought, sought_values, syntax_tree, used_as_text
 from jaxlogit.data.formulas.expressions import GAP_FUNCTIONS
+from jaxlogit.data.formulas.long_integers import are_long
 from jaxlogit.data.formulas.transforms import functions
 from jaxlogit.data.frames import column_of, holds_numerals, is_missing, kind_of
+from jaxlogit.data.levels import truth_of
 from jaxlogit.errors import DataError
 from jaxlogit.names import listing, replace_names
 
+_FROM_R = {"TRUE": "True", "FALSE": "False"}
+
 
 def evaluate_condition(condition: str, frame: pd.DataFrame) -> Any:
+    if condition in frame.columns:
+        return _truths(column_of(frame, condition))
     aliases = {name: f"_column{j}_" for j, name in enumerate(frame.columns)}
     try:
-        code = replace_names(condition, lambda name, _: aliases.get(name))
+        code = replace_names(condition, lambda name, _: aliases.get(name) or _FROM_R.get(name))
         tree: Any = syntax_tree(code.replace("is.na(", "is_na("))
         names = {alias: name for name, alias in aliases.items() if alias in code}
         as_text = used_as_text(tree)
@@ -52,6 +59,8 @@ def _comparable(column: Any, as_text: bool) -> pd.Series:
 def _checked(name: str, column: pd.Series, sought: Any) -> Any:
     """The value as the column would hold it. pandas finds no date equal to a text."""
     kind = kind_of(column)
+    if kind == "label" and isinstance(sought, bool):
+        sought = next((label for label in column.unique() if truth_of(label) is sought), sought)
     if kind == "label" or (kind == "number" and isinstance(sought, str)):
         check_sought("subset", name, sought, column.unique().tolist())
     if column.dtype.kind == "M" and isinstance(sought, str):
@@ -63,7 +72,7 @@ def _value(node: ast.expr, frame: pd.DataFrame) -> Any:
     """pandas' nullable booleans combine as R's do: unknown or true is true."""
 
     def truth(part: ast.expr) -> Any:
-        return pd.Series(_value(part, frame), frame.index).astype("boolean")
+        return _truths(pd.Series(_value(part, frame), frame.index)).astype("boolean")
 
     match node:
         case ast.BinOp(left, ast.BitAnd(), right):
@@ -78,8 +87,42 @@ def _value(node: ast.expr, frame: pd.DataFrame) -> Any:
     return value.convert_dtypes().mask(_is_unknown(node, frame))
 
 
+def _truths(column: pd.Series) -> pd.Series:
+    """A text file holds a condition as TRUE and FALSE, or as yes and no."""
+    if kind_of(column) != "label":
+        return column
+    truths = {label: truth_of(label) for label in column.dropna().unique()}
+    return column if None in truths.values() else column.astype(object).map(truths)
+
+
+class _ArithmeticInFloats(ast.NodeTransformer):
+    """To pandas, True + True is True, and the square of an age that is stored in a byte wraps."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.BinOp:
+        self.generic_visit(node)
+        if not isinstance(node.op, (ast.BitAnd, ast.BitOr)):
+            node.left, node.right = self._converted(node.left), self._converted(node.right)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.UnaryOp:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.USub):
+            node.operand = self._converted(node.operand)
+        return node
+
+    def _converted(self, node: ast.expr) -> ast.expr:
+        return node if isinstance(node, ast.Constant) else ast.Call(ast.Name("_floats"), [node], [])
+
+
+def _floats(value: Any) -> Any:
+    if isinstance(value, pd.Series) and value.dtype.kind in "biu" and not are_long(value):
+        return value.astype(np.float64)
+    return value
+
+
 def _computed(node: ast.AST, frame: pd.DataFrame) -> Any:
-    known = functions(["TRUE", "FALSE", "c", "is_na"]) | {"Timestamp": pd.Timestamp}
+    node = _ArithmeticInFloats().visit(copy.deepcopy(node))
+    known = functions(["c", "is_na"]) | {"Timestamp": pd.Timestamp, "_floats": _floats}
     options: Any = {"engine": "python", "local_dict": {}, "global_dict": {}, "resolvers": [known]}
     return frame.eval(ast.unparse(node), **options)
 
