@@ -12,10 +12,11 @@ from jaxlogit.data import frames
 from jaxlogit.data import matrices as arrays
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, require_rows
-from jaxlogit.data.crossed import cluster_ways, crossed, names_columns, several_columns
+from jaxlogit.data.crossed import cluster_ways, crossed, listed_ways, several_columns
 from jaxlogit.data.formulas.design import learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
+from jaxlogit.data.formulas.long_integers import refuse_rounded_columns
 from jaxlogit.data.further import Further, with_further
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
@@ -23,7 +24,7 @@ from jaxlogit.data.snapshots import snapshot, snapshot_beside
 from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError, warn
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.names import listing, require_distinct
+from jaxlogit.names import require_distinct
 
 _ZERO_ONE, _FALSE_TRUE = Outcome("y", (0, 1)), Outcome("y", (False, True))
 
@@ -57,8 +58,8 @@ def prepare(
     """
     table = data if isinstance(model, str) else model
     also_required = [also_required] if isinstance(also_required, str) else also_required
-    ways = cluster if names_columns(cluster, table) else None
-    if names := several_columns(cluster, table):
+    ways = listed_ways(cluster, table)
+    if (names := several_columns(cluster, table)) or ways:
         also_required, cluster = [*also_required, *names], crossed(cluster, table, "cluster")
     if names := several_columns(within, table):
         also_required, within = [*also_required, *names], crossed(within, table, "within")
@@ -73,15 +74,15 @@ def prepare(
     given = {role: value for role, value in per_row.items() if value is not None}
     request = Request(given, multiclass, event, reference, **needs or {})
     dataset = _from_anything(model, data, bool(intercept), request, also_required)
-    return dataset if ways is None else _with_cluster_ways(dataset, ways, table)
+    return _with_cluster_ways(dataset, ways, table) if ways else dataset
 
 
-def _with_cluster_ways(dataset: Dataset, names: Sequence[str], table: Any) -> Dataset:
+def _with_cluster_ways(dataset: Dataset, ways: Sequence[Any], table: Any) -> Dataset:
     first, *others = cluster_ways(
-        names, table, slice(None) if dataset.kept is None else dataset.kept
+        ways, table, slice(None) if dataset.kept is None else dataset.kept
     )
     if not first.any():
-        raise DataError(f"One of {listing(names)} has a single cluster. Leave it out of cluster=.")
+        raise DataError("One of the columns in cluster= has a single cluster. Leave it out.")
     blocks = tuple(block._replace(cluster=first) for block in dataset.blocks)
     n_clusters = int(first.max()) + 1
     return replace(dataset, blocks=blocks, n_clusters=n_clusters, other_clusters=tuple(others))
@@ -96,7 +97,8 @@ def _from_anything(
         raise DataError(f"{formulas[0]} has a formula, so give the model as a formula too.")
     if isinstance(data, ParquetFiles) or isinstance(model, ParquetFiles):
         raise DataError("Parquet files need a formula first, as in fit('y ~ .', files).")
-    elif isinstance(model, pd.Series):
+    refuse_rounded_columns(model)
+    if isinstance(model, pd.Series):
         frame = model.to_frame("x0" if model.name is None else model.name)
         dataset = _from_frame(frame, data, intercept, request, also_required)
     elif frames.is_frame(model):
