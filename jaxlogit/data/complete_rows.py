@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import column_of, is_missing
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import noted_marks
 from jaxlogit.files.parquet import ParquetFiles
-from jaxlogit.names import listing
+from jaxlogit.names import listing, quoted
 
 # Groups of columns. A complete row has a value in at least one column of each.
 Needs = tuple[tuple[str, ...], ...]
@@ -44,7 +44,7 @@ class MemoryTable:
         columns = self.columns
         names = [*filter(_ROW_NAMES.fullmatch, columns), *self.frame.attrs.get("row_names", ())]
         names += [name for name in columns[:1] if not name.strip()]
-        if columns[:1] == ["column_1"] and "column_2" not in columns:  # read_table's, for no name
+        if "column_1" in columns and "column_2" not in columns:  # read_table's, for no name
             names += ["column_1"]
         for j, name in enumerate(columns):
             if name not in names:
@@ -52,6 +52,19 @@ class MemoryTable:
                     break
                 names.append(name)
         return names
+
+    def warn_of_row_numbers(self, formula: str, predictors: Sequence[str]) -> None:
+        """Nothing in a named column shows that it was an index, once pandas has dropped `attrs`."""
+        name, column = self.columns[0], self.frame.iloc[:, 0]
+        if name not in predictors or name in formula or column.dtype.kind not in "iu":
+            return
+        span = int(column.max()) - int(column.min())
+        is_run = len(column) > _FEW_ROWS and span < 2 * len(column) and column.is_unique
+        if is_run and len(predictors) > 1:
+            warn(
+                f"The formula's dot includes {name!r}, which seems only to number the rows. "
+                f"Add '- {quoted(name)}' to leave it out, or '+ {quoted(name)}' to keep it."
+            )
 
     def _numbers_rows(self, j: int) -> bool:
         column = self.frame.iloc[:, j]

@@ -7,7 +7,14 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import first_row
-from jaxlogit.data.levels import LabelCounter, is_non_label, near_duplicates, non_labels, truth_of
+from jaxlogit.data.levels import (
+    LabelCounter,
+    is_non_label,
+    near_duplicates,
+    non_labels,
+    refuse_mixed_types,
+    truth_of,
+)
 from jaxlogit.errors import DataError
 
 
@@ -25,7 +32,8 @@ def refuse_non_labels(values: pd.Series, labels: Iterable[Any], what: str) -> No
         raise non_labels(what, rows)
 
 
-def refuse_near_duplicates(labels: Iterable[Any], what: str) -> None:
+def refuse_near_duplicates(labels: Any, what: str) -> None:
+    refuse_mixed_types(labels, what)
     if shown := near_duplicates(labels):
         raise DataError(
             f"{what} has labels that differ only in letter case or surrounding spaces: {shown}. "

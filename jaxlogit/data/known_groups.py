@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.levels import Levels, plain, truth_of
+from jaxlogit.data.levels import Levels, plain, truth_of, warn_of_lost_zeros
 from jaxlogit.errors import DataError, warn
+from jaxlogit.files.layout import as_seen
 from jaxlogit.names import listing
 
 _NUMBER = re.compile(r"[-+]?\d{1,25}(\.\d*)?")
@@ -43,7 +44,7 @@ def group_positions(name: str, fitted: Sequence[Any], labels: Sequence[Any]) -> 
                 f"{fitted[0]!r}. Give the column the type that it had in the fit."
             )
         if isinstance(meaning, Decimal):  # the levels' own rule keeps 250.1 from 250.10
-            own = Levels(name, tuple(map(_stripped, spellings))).position(_stripped(label))
+            own = Levels(name, tuple(map(_tidied, spellings))).position(_tidied(label))
             candidates = [] if own is None else [candidates[own]]
         if len(candidates) > 1:
             raise DataError(
@@ -54,6 +55,8 @@ def group_positions(name: str, fitted: Sequence[Any], labels: Sequence[Any]) -> 
             positions[i] = candidates[0]
             if isinstance(meaning, str) and str(label) != str(spellings[0]):
                 respelled[label] = spellings[0]
+    matches = [None if position < 0 else fitted[position] for position in positions]
+    warn_of_lost_zeros(name, labels, matches)
     if respelled:
         pairs = listing(list(respelled), lambda k: f"{k!r} as {respelled[k]!r}", limit=3)
         warn(f"Labels of {name!r} match fitted groups but for letter case or spaces. Took {pairs}.")
@@ -64,7 +67,7 @@ def _meaning(label: Any) -> Any:
     """The same for all the ways in which a file or a table might give one label."""
     if isinstance(label, datetime.date | np.datetime64):
         return pd.Timestamp(label)
-    text = str(plain(label)).strip()
+    text = " ".join(as_seen(str(plain(_tidied(label)))).split())
     if _ISO_DATE.fullmatch(text):
         with contextlib.suppress(ValueError):
             return pd.Timestamp(text)
@@ -81,5 +84,8 @@ def _date_kind(meaning: Any) -> str | None:
     return "local" if meaning.tzinfo is None else "zoned"
 
 
-def _stripped(label: Any) -> Any:
+def _tidied(label: Any) -> Any:
+    """Without spaces around it, or the digits that 0.1 gains from Stata's single precision."""
+    if isinstance(label, float) and label % 1 and float(np.float32(label)) == label:
+        return float(str(np.float32(label)))
     return label.strip() if isinstance(label, str) else label

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import first_row, not_finite
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.files.gaps import UNSAVED_FORMULA
 from jaxlogit.files.numerals import Numeral, are_well_filled
 from jaxlogit.names import listing, nearest, quoted
@@ -110,7 +110,21 @@ class Levels:
                 f"{first_row(values, codes == unseen)}, a level that the model has not seen. "
                 f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}"
             )
-        return np.array(positions, dtype=np.intp)[codes]
+        found = np.array(positions, dtype=np.intp)
+        warn_of_lost_zeros(self.name, seen, [self.labels[position] for position in found])
+        return found[codes]
+
+
+def warn_of_lost_zeros(name: str, labels: Sequence[Any], matches: Sequence[Any]) -> None:
+    """The number 250.1 matches the text "250.1", but a file may have spelled it 250.10."""
+    for label, match in zip(labels, matches, strict=True):
+        if isinstance(label, float) and label % 1 and isinstance(match, str):
+            warn(
+                f"{name!r} was fitted as text, but now holds numbers, which have lost any final "
+                f"zeros. Took {label} as {match!r}, though it may have been '{match}0'. Give the "
+                f"column as text, as read_table does with text={name!r}."
+            )
+            return
 
 
 def _value_of(label: Any) -> Decimal | None:
@@ -154,6 +168,7 @@ class LabelCounter:
 
     def levels(self) -> Levels:
         """The labels in use: sorted, or in a categorical's order, with yes and no spelled once."""
+        refuse_mixed_types(self.counts, f"Column {self.name!r}")
         only_truths = all(truth_of(label) is not None for label in self.counts)
         spelling = _spelling_among_truths if only_truths else _spelling_among_others
         if self.declared:
@@ -245,6 +260,17 @@ def near_duplicates(labels: Iterable[Any]) -> str:
         return ""
     clashes = [group for group in _grouped(texts, _folded) if len(group) > 1]
     return listing(clashes, lambda group: " and ".join(map(repr, group)), limit=4)
+
+
+def refuse_mixed_types(labels: Collection[Any], what: str) -> None:
+    """Joined tables can hold one label as the number 7 and as the text "7"."""
+    if others := [label for label in labels if not isinstance(label, str)]:
+        texts = {label for label in labels if isinstance(label, str)}
+        for label in (plain(label) for label in others if str(plain(label)) in texts):
+            raise DataError(
+                f"{what} holds both {label!r} and the text {str(label)!r}. Give it one type "
+                "throughout: in each file, read_table's text= keeps a column as text."
+            )
 
 
 def is_non_label(label: Any) -> bool:

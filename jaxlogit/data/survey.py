@@ -14,7 +14,8 @@ import pandas as pd
 
 from jaxlogit.data import frames
 from jaxlogit.data.blocks import Dataset, Strata
-from jaxlogit.data.crossed import crossed, names_columns, several_columns
+from jaxlogit.data.crossed import crossed, listed_ways, several_columns
+from jaxlogit.data.formulas.long_integers import refuse_rounded_columns
 from jaxlogit.data.formulas.parsing import parse
 from jaxlogit.data.formulas.subsets import evaluate_condition
 from jaxlogit.data.matrices import as_matrix
@@ -43,8 +44,8 @@ def prepare_survey(
         options["also_required"].append(subset)
     stratum = found = None
     if is_survey:
-        if names_columns(options.get("cluster"), rows.frame):  # stages: the first holds the others
-            options["cluster"] = options["cluster"][0]
+        if stages := listed_ways(options.get("cluster"), rows.frame):  # the first holds the others
+            options["cluster"] = stages[0]
         counted = {}
         if is_formula and rows.frame is not None:  # cbind() gives the trials
             trials = parse(model, rows.frame.columns.tolist()).per_row.get("trials")
@@ -54,8 +55,10 @@ def prepare_survey(
             options["sampling_weights"] = 1 / np.append(found.fractions, np.nan)[stratum]
 
     def cut(value: Any, role: str) -> Any:
-        if value is None or rows.names(value) or inside.all():
+        if value is None or isinstance(value, str) or inside.all():
             return value
+        if ways := listed_ways(value, rows.frame):
+            return [cut(way, role) for way in ways]
         return as_series(value, rows.frame, rows.n, role, rows.index).loc[inside]
 
     options |= {role: cut(options.get(role), role) for role in _PER_ROW}
@@ -85,6 +88,7 @@ class _AllRows:
         self.frame = frames.as_pandas(table) if frames.is_frame(table) else None
         self.table: Any = self.frame
         if self.frame is None:
+            refuse_rounded_columns(table)
             self.table = table if isinstance(table, pd.Series) else as_matrix(table)
         self.n = self.table.shape[0]
 
@@ -102,7 +106,7 @@ class _AllRows:
 
     def chosen(self, subset: Any) -> np.ndarray:
         """As in R, a row whose condition is unknown is outside."""
-        if isinstance(subset, str) and self.frame is not None and subset not in self.frame.columns:
+        if isinstance(subset, str) and self.frame is not None:
             subset = evaluate_condition(subset, self.frame)
         marks = as_series(subset, self.frame, self.n, "subset", self.index)
         known = ~frames.is_missing(marks)

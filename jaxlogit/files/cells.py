@@ -51,7 +51,7 @@ def table_from_grid(
     is_used: Callable[[str], bool],
 ) -> pd.DataFrame:
     """The table under the header, with columns of numbers as numbers."""
-    names, rows, row_names = find_table(grid, source)
+    names, rows = find_table(grid, source)
     lines = grid.lines[rows]
     is_range = lines[-1] - lines[0] == len(lines) - 1
     index = pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)
@@ -87,7 +87,6 @@ def table_from_grid(
         cells = [np.nan if cell is None else Numeral(cell) for cell in values[j].to_pylist()]
         table[str(j)] = pd.Series(cells, dtype=object)
     table.columns, table.index = list(names.values()), index
-    table.attrs = {"row_names": row_names} if row_names else {}
     lost = ((j, rows[np.array(v.is_null())]) for j, v in values.items() if v.null_count)
     note_marks(table, {names[j]: grid.column(j, own).unique().to_pylist() for j, own in lost})
     return table

@@ -48,7 +48,6 @@ class Grid(NamedTuple):
 class TablePlace(NamedTuple):
     names: dict[int, str]  # by position in the grid
     rows: np.ndarray
-    row_names: list[str]  # the columns without a name on the left
 
 
 def buffers(cells: Any) -> tuple[np.ndarray, memoryview]:
@@ -101,9 +100,12 @@ def find_table(grid: Grid, source: str) -> TablePlace:
         header = _aligned(grid, top, rows, filled, source)
     used = np.flatnonzero((header != "") | filled.any(axis=1)).tolist()
     names, first_named = tidy_names(header), np.argmax(header != "")
-    return TablePlace(
-        {j: names[j] for j in used}, rows, [names[j] for j in used if j < first_named]
-    )
+    # Nameless columns on the left hold row names, and get names that say so to a formula's dot.
+    if (left := [j for j in used if j < first_named]) != [0]:
+        names = [
+            f"__index_level_{left.index(j)}__" if j in left else n for j, n in enumerate(names)
+        ]
+    return TablePlace({j: names[j] for j in used}, rows)
 
 
 def empty(source: str) -> DataError:

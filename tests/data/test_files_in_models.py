@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogit as jl
+from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.prepare import prepare
 
 BIRTHS = jl.datasets.birthwt()[["low", "age", "race"]]
@@ -357,3 +358,53 @@ def test_a_short_header_over_measurements_is_pointed_out(separator):
 def test_a_first_header_row_that_is_left_out_is_pointed_out():
     with pytest.warns(jl.DataWarning, match="Row 1 .* two header rows"):
         read("Papers,,,,Age\nA,B,C,D,Years\nA,,C,D,30\nA,B,C,D,41\n")
+
+
+def test_a_code_that_came_as_a_number_is_not_silently_a_text_level():
+    fit = jl.fit("y ~ a", table_of(["250.1", "250.2", "V10"]))
+    with pytest.warns(jl.DataWarning, match=r"may have been '250\.10'.*text='a'"):
+        assert_allclose(fit.predict_proba(read("a\n250.10\n")), 1 / 20)
+    with pytest.raises(jl.DataError, match="has not seen"):
+        fit.predict_proba(read("a\n250.10\n", text="a"))
+    with pytest.warns(jl.DataWarning, match="final zeros"):
+        assert group_positions("a", ["V10", "250.1"], [250.1, 3.5]) == [1, -1]
+
+
+def test_a_group_is_known_under_other_accents_spaces_and_precision():
+    with pytest.warns(jl.DataWarning, match="Took"):
+        assert group_positions("a", ["Bern", "Z\u00fcrich  1"], ["Zu\u0308rich 1"]) == [1]
+    assert group_positions("a", np.float32([0.1, 2.1]).tolist(), [2.1, 2.2]) == [1, -1]
+
+
+def test_a_label_that_is_a_number_in_one_file_and_text_in_another_is_not_two():
+    joined = pd.concat([table_of(["1", "2"]), table_of(["1", "2", "3b"])])
+    for formula, options in (("y ~ C(a)", {}), ("y ~ 1", {"cluster": "a"})):
+        with pytest.raises(jl.DataError, match="both 1 and the text '1'"):
+            jl.fit(formula, joined, **options)
+
+
+@pytest.mark.parametrize("names", [",{i}", "{i}", "{k},{i}"])
+def test_row_names_of_any_layout_are_no_predictors_after_a_merge(names):
+    rows = BIRTHS[["low", "age"]].itertuples()
+    lines = (f"{names.format(i=i, k=i % 5)},{y},{x}" for i, y, x in rows)
+    table = read("\n".join(["," * names.count(",") + ",low,age", *lines]))
+    merged = pd.DataFrame({"low": [0, 1]}).merge(table)
+    assert prepare("low ~ .", merged).design.names == ("Intercept", "age")
+
+
+def test_a_dot_that_takes_in_row_numbers_says_so():
+    rows = BIRTHS[["low", "age"]].sample(frac=1, random_state=0)
+    table = read(saved(rows.rename_axis("case").to_parquet))
+    merged = table.merge(pd.DataFrame({"low": [0, 1]}))
+    with pytest.warns(jl.DataWarning, match="'- case'"):
+        prepare("low ~ .", merged)
+    assert prepare("low ~ . - case", merged).design.names == ("Intercept", "age")
+    assert "case" in prepare("low ~ . + case", merged).design.names
+
+
+@pytest.mark.parametrize("form", [pd.Series, pd.DataFrame, pl.DataFrame, np.array, list])
+@pytest.mark.parametrize("subset", [None, np.arange(189) > 0])
+def test_long_integers_are_not_rounded_without_a_formula(form, subset):
+    times = (17 * 10**17 + BIRTHS.age).tolist()
+    with pytest.raises(jl.DataError, match=f"Subtract {17 * 10**17 + 14}"):
+        jl.fit(form(times), BIRTHS.low.to_numpy(), subset=subset)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Block
-from jaxlogit.data.complete_rows import CompleteRows, Table
+from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, Table
 from jaxlogit.data.formulas.design import FormulaDesign, learn_design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.factors import evaluate, learn_expression
@@ -151,6 +151,8 @@ def learn_formula(
     intercept = intercept and parsed.intercept
     sparse = request.may_be_sparse and not others and len(rows.chunk_sizes) == 1
     design = learn_design(parsed.terms, intercept, rows, response.n_observations, sparse=sparse)
+    if isinstance(table, MemoryTable):
+        table.warn_of_row_numbers(formula, design.columns)
     if "offset" in computed:
         design = replace(design, offset=computed["offset"])
     n = response.n_observations

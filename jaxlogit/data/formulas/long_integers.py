@@ -1,11 +1,13 @@
 """Whole numbers with more digits than a float holds, such as times in nanoseconds."""
 
 import ast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.frames import holds_numerals
+from jaxlogit.data.frames import as_pandas, holds_numerals, is_frame
+from jaxlogit.data.matrices import as_array
 from jaxlogit.errors import DataError
 from jaxlogit.names import quoted
 
@@ -23,15 +25,38 @@ def are_long(column: pd.Series) -> bool:
     return is_whole and max(int(values.max()), -int(values.min())) > 2**53
 
 
-def refuse_rounding(name: str, column: pd.Series) -> None:
+def refuse_rounding(name: str, column: pd.Series, in_formula: bool = True) -> None:
     """For a long column that is about to become floats."""
     values = column.dropna().map(int) if holds_numerals(column) else column
     low, high = int(values.min()), int(values.max())
     if low < high and np.spacing(float(max(high, -low))) > _HARMLESS_ROUNDING * (high - low):
+        remedy = f"Use I({quoted(name)} - {low}) in its place" if in_formula else f"Subtract {low}"
         raise DataError(
             f"The values of {name!r} differ only in their last digits, which a float cannot hold. "
-            f"Use I({quoted(name)} - {low}) in its place."
+            f"{remedy}."
         )
+
+
+def refuse_rounded_columns(X: Any) -> None:
+    """The same for predictors that are given without a formula."""
+    if is_frame(X):
+        frame = as_pandas(X)
+    elif isinstance(X, pd.Series):
+        frame = X.to_frame("x0" if X.name is None else X.name)
+    else:
+        array = as_array(X, "X") if isinstance(X, list | tuple) else X
+        if not (isinstance(array, np.ndarray) and array.ndim in (1, 2) and _may_be_long(array)):
+            return
+        frame = pd.DataFrame(array).add_prefix("x")
+    for j, dtype in enumerate(frame.dtypes):
+        if dtype.kind in "iuO" and are_long(column := frame.iloc[:, j]):
+            refuse_rounding(str(column.name), column, in_formula=False)
+
+
+def _may_be_long(array: np.ndarray) -> bool:
+    if array.dtype.kind in "iu":
+        return max(int(array.max(initial=0)), -int(array.min(initial=0))) > 2**53
+    return array.dtype == object
 
 
 class LateFloats(ast.NodeTransformer):
