@@ -137,3 +137,20 @@ def test_several_terms_can_be_fixed(capsys, tmp_path):
     fixed = ["--fixed", "age=0", "--fixed", "lwt=0", "--save", str(tmp_path / "model.json")]
     assert main(["fit", rows, "low ~ age + lwt", *fixed]) == 0
     assert jl.load(tmp_path / "model.json").coef.tolist() == approx([np.log(59 / 130), 0, 0])
+
+
+def test_clusters_are_pasted_and_reach_an_evaluation(run, capsys, tmp_path):
+    model, fit = tmp_path / "model.json", jl.fit("low ~ lwt", BIRTHS, cluster="age:smoke")
+    found = run(f"--cluster AGE:smoke --save {model} --format json", formula="low ~ lwt")
+    assert found["se"] == approx(fit.se.to_dict())
+    command = ["evaluate", str(model), str(tmp_path / "data.csv"), "--format", "json"]
+    assert main(command) == 0 and "--cluster" in capsys.readouterr().err
+    assert main([*command, "--cluster", "age"]) == 0
+    out, err = capsys.readouterr()
+    expected = jl.evaluate(BIRTHS.low, fit.predict_proba(), cluster=BIRTHS.age)
+    assert not err and json.loads(out)["auc"]["lower"] == approx(expected.auc_interval[0])
+
+
+def test_a_plot_of_an_ordinal_probit_is_refused_before_the_fit(run, tmp_path):
+    options = f"--loss ordinal_probit --plot {tmp_path / 'a.png'}"
+    assert "does not have" in run(options, formula="absent ~ lwt", status=2)

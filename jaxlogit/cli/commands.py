@@ -162,7 +162,7 @@ def predict(asked: Invocation) -> None:
 
 @_command(
     declared.SourceOptions.options("model", "file", "outcome"),
-    declared.SamplingOptions.options("freq_weights", "sampling_weights"),
+    declared.SamplingOptions.options("freq_weights", "sampling_weights", "cluster"),
     declared.IntervalOptions.options("level"),
     declared.OutputOptions.options("population", "format"),
     declared.Variants.options("plot"),

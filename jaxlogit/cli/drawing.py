@@ -21,7 +21,7 @@ def check_plot(asked: Invocation) -> None:
     require_writable(asked, "--plot", plot)
     if path.suffix[1:].lower() not in _FORMATS:
         raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
-    if loss in ("probit", "cloglog"):
+    if loss in ("probit", "cloglog", "ordinal_probit"):
         raise UsageError(f"--plot draws odds ratios, which --loss {loss} does not have.")
     try:
         import matplotlib  # noqa: F401

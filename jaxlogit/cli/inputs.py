@@ -137,8 +137,15 @@ def _for_fit(option: str, typed: Any, data: pd.DataFrame) -> Any:
         return decoded(typed) if isinstance(typed, str) else typed
     if isinstance(typed, str):
         return named(typed, option, data)
-    names = [named(each, option, data) for each in typed]
+    names = [_pasted(each, option, data) for each in typed]
     return names[0] if len(names) == 1 else names
+
+
+def _pasted(typed: str, option: str, data: pd.DataFrame) -> str:
+    """A column, or several that colons join."""
+    is_one = match_name(decoded(typed), data.columns) in data.columns
+    parts = [typed] if is_one else [part.strip() for part in typed.split(":")]
+    return ":".join(named(part, option, data) for part in parts)
 
 
 def _whole_counts(name: str, data: pd.DataFrame) -> str:

@@ -18,6 +18,7 @@ from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
+from jaxlogit.data.crossed import crossed
 from jaxlogit.data.frames import column_of
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
@@ -123,12 +124,20 @@ def run_evaluate(asked: Invocation) -> None:
     if not (known := y.notna().to_numpy()).all():
         warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
     new, y = new.loc[known], y.loc[known]
+    ways = inputs.fit_keywords(asked, new).get("cluster", [])
+    clusters = [crossed(way, new, "cluster") for way in ([ways] if isinstance(ways, str) else ways)]
+    if not clusters and (fit._fitted.estimate.sample.n_clusters or family.structure.within):
+        warn(
+            "The model was fitted to clusters of rows, but these intervals take each row as "
+            "independent. If these rows have clusters too, name their column with --cluster."
+        )
     result = evaluate(
         y,
         fit.predict_proba(new, population=asked.output.population),
         event=fit.classes[1],
         freq_weights=None if counts is None else column_of(new, counts),
         sampling_weights=None if weights is None else column_of(new, weights),
+        cluster=clusters or None,
         level=asked.intervals.level,
     )
     if asked.output.format == "json":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 from scipy.special import expit, logit, ndtri
 
 from jaxlogit.core.status import Status
@@ -84,7 +85,8 @@ def log_observed_over_expected(tally: Tally) -> Measure:
     """With the error of a ratio of two means, which holds however wrong the predictions are."""
     observed, expected = tally.events.sum(), tally.cases @ tally.probability
     with np.errstate(divide="ignore", invalid="ignore"):
-        squares = tally.squared_residuals(tally.probability * observed / expected).sum()
+        scaled = tally.probability * observed / expected
+        squares = tally.residual_meat(np.ones((1, len(scaled))), scaled).item()
         return Measure(float(np.log(observed / expected)), se=np.sqrt(squares) / observed)
 
 
@@ -144,10 +146,10 @@ def _fitted(
         return np.full(len(wanted), np.nan), np.full(len(wanted), np.nan)
     information = total_information(X, end.coef, cases, offset)
     responses = np.linalg.solve(information, wanted.T).T
-    if not tally.is_sampled:
+    if tally.are_counts:
         return wanted @ end.coef, np.sqrt(np.vecdot(wanted, responses))
     expected = expit(end.coef @ X + (0 if offset is None else offset))
-    meat = (X * tally.squared_residuals(expected)) @ X.T
+    meat = tally.residual_meat(X, expected)
     return wanted @ end.coef, np.sqrt(np.vecdot(responses @ meat, responses))
 
 
@@ -185,8 +187,20 @@ def _effective_sizes(tally: Tally, group: np.ndarray, observed: np.ndarray) -> n
     n, binomial = np.bincount(group, tally.cases), observed * (1 - observed)
     # A bin with one outcome shows no variance, and takes Kish's size.
     squares = np.bincount(group, np.add(*tally.squares))
-    residuals = np.bincount(group, tally.squared_residuals(observed[group]))
-    return n**2 / np.divide(residuals, binomial, out=squares, where=binomial > 0)
+    share, (of_events, of_others) = observed[group], tally.squares
+    residuals = np.bincount(group, of_events * (1 - share) ** 2 + of_others * share**2)
+    sizes = n**2 / np.divide(residuals, binomial, out=squares, where=binomial > 0)
+    if tally.by_cluster is None:
+        return sizes
+    in_bin = csr_array((np.ones(len(group)), (np.arange(len(group)), group)))
+    events, others = (each @ in_bin for each in tally.by_cluster)
+    squares = ((events + others) ** 2).sum(axis=0)
+    n_clusters = n**2 / squares
+    residuals = ((events * (1 - observed) - others * observed) ** 2).sum(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        clustered = n**2 * binomial / residuals * (1 - 1 / n_clusters)
+    # However few the clusters, a bin is worth no less than one row of each, nor more than its rows.
+    return np.fmin(np.fmax(clustered, n_clusters), sizes)
 
 
 def _quantiles(tally: Tally, bins: int) -> np.ndarray:

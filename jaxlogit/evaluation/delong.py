@@ -22,15 +22,16 @@ def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[flo
 
     The AUC is the mean, over events, of the share of non-events that each outranks, and also
     the mean, over non-events, of the share of events that outrank each. The variances of those two
-    means add.
+    means add. With clusters, the two are first summed within each (Obuchowski, 1997).
     """
     events, non_events = tally.events, tally.non_events
-    (m, n), squares = tally.sizes, tally.squares
+    m, n = tally.sizes
     if min(m, n) <= 1 + 1e-9:
         return np.nan, np.nan
-    auc, event_variance = _mean_and_its_variance(_share_below(non_events), events, squares[0])
-    _, non_event_variance = _mean_and_its_variance(1 - _share_below(events), non_events, squares[1])
-    se, z = np.sqrt(event_variance + non_event_variance), ndtri((1 + level) / 2)
+    of_events = _scores(_share_below(non_events), events, m)
+    of_others = _scores(1 - _share_below(events), non_events, n)
+    auc, se = area(tally), np.sqrt(tally.meat(of_events, of_others).item())
+    z = ndtri((1 + level) / 2)
     if method == "delong":
         return float(max(auc - z * se, 0)), float(min(auc + z * se, 1))
     if se < 1e-12:
@@ -59,10 +60,7 @@ def _share_below(weights: np.ndarray) -> np.ndarray:
     return (np.cumsum(weights) - weights / 2) / weights.sum()
 
 
-def _mean_and_its_variance(
-    values: np.ndarray, weights: np.ndarray, squares: np.ndarray
-) -> tuple[float, float]:
-    """For counts, whose `squares` are the weights themselves, it is the usual s²/n."""
+def _scores(values: np.ndarray, weights: np.ndarray, size: float) -> np.ndarray:
+    """Each case's part in the error of a mean. For counts, their squares sum to the usual s²/n."""
     total = weights.sum()
-    mean = weights @ values / total
-    return mean, squares @ (values - mean) ** 2 / (total**2 - squares.sum())
+    return (values - weights @ values / total)[None] / (total * np.sqrt(1 - 1 / size))

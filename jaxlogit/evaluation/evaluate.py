@@ -10,7 +10,7 @@ from jaxlogit.evaluation import calibration, scores
 from jaxlogit.evaluation.delong import METHODS, area, auc_interval
 from jaxlogit.evaluation.evaluation import Evaluation
 from jaxlogit.evaluation.scored_rows import Predictions, read_predictions
-from jaxlogit.evaluation.tally import Tally, tally
+from jaxlogit.evaluation.tally import Tally, tally, with_clusters
 
 LARGEST_MEAN_COUNT = 20  # rows seldom repeat more often, unless they are the cells of a table
 
@@ -23,6 +23,7 @@ def evaluate(
     freq_weights: Any = None,
     sampling_weights: Any = None,
     weights: Any = None,
+    cluster: Any = None,
     level: float = 0.95,
     auc_method: str = "logit",
 ) -> Evaluation:
@@ -37,6 +38,7 @@ def evaluate(
     freq_weights: counts of repeated rows.
     sampling_weights: survey or inverse-probability weights, whose unit changes no interval.
     weights: counts if they look like counts, and else sampling weights. The summary says which.
+    cluster: each row's group, if rows are correlated within groups. The intervals allow for it.
 
     >>> import jaxlogit as jl
     >>> result = jl.evaluate(["no", "no", "yes", "yes"], [0.1, 0.4, 0.35, 0.8])
@@ -53,12 +55,14 @@ def evaluate(
     role, *others = [name for name in kinds if kinds[name] is not None] or ["freq_weights"]
     if others:
         raise DataError(f"Give {role} or {others[0]}, but not both.")
-    rows = read_predictions(y, probability, event, kinds[role], role)
-    y, probability, weights, labels, n_dropped = rows
+    rows = read_predictions(y, probability, event, kinds[role], role, cluster)
+    y, probability, weights, labels, n_dropped, clusters = rows
     if n_dropped:
         warn(f"Dropped {n_dropped:,} of {n_dropped + len(y):,} rows, which have no prediction.")
     is_sampled = _look_sampled(rows) if role == "weights" else role == "sampling_weights"
     counts = tally(y, probability, weights, is_sampled)
+    if clusters is not None:
+        counts = with_clusters(counts, y, probability, weights, clusters)
     interval = auc_interval(counts, level, auc_method)
     _, slope = calibration.line(counts)
     in_the_large = calibration.in_the_large(counts)
@@ -113,7 +117,9 @@ def _impossible(counts: Tally) -> str | None:
 def _doubt(interval: tuple[float, float]) -> str | None:
     lower, upper = interval
     if np.isnan(lower):
-        return "The AUC has no interval: that needs more than one case of each outcome."
+        return (
+            "The AUC has no interval: that needs more than one case, or cluster, of each outcome."
+        )
     if upper - lower < 1e-12:
         return (
             "The AUC's interval has no width, which understates the uncertainty: DeLong's variance "

@@ -162,6 +162,8 @@ class Evaluation:
             weighted = f", with sampling weights{weighted}"
         elif weighted:
             weighted += ", as counts of repeated rows"
+        if self._tally.n_clusters:
+            weighted += f", in {self._tally.n_clusters:,} clusters"
         dropped = f", without {self.n_dropped:,} that have no prediction" * bool(self.n_dropped)
         return (
             f"Evaluation of {self.n_rows:,} rows{weighted}{dropped}. "

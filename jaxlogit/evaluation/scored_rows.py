@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
+from jaxlogit.data.crossed import cluster_ways, listed_ways
 from jaxlogit.data.levels import LabelCounter, Levels
 from jaxlogit.data.matrices import as_array
 from jaxlogit.data.outcome import outcome_levels
@@ -20,9 +21,12 @@ class Predictions(NamedTuple):
     weights: np.ndarray
     labels: tuple[Any, ...]  # (non-event, event)
     n_dropped: int  # for want of a prediction
+    clusters: np.ndarray | None
 
 
-def read_predictions(y: Any, probability: Any, event: Any, weights: Any, role: str) -> Predictions:
+def read_predictions(
+    y: Any, probability: Any, event: Any, weights: Any, role: str, cluster: Any
+) -> Predictions:
     """`role` is the keyword that gave the weights."""
     n_rows = _length(y, "y")
     if n_rows == 0:
@@ -59,7 +63,20 @@ def read_predictions(y: Any, probability: Any, event: Any, weights: Any, role: s
     for code, label in enumerate(levels.labels):
         if not weights[y == code].any():
             raise DataError(f"y has one class only: every row with {label!r} has zero weight.")
-    return Predictions(y, chosen, weights, levels.labels, n_rows - len(y))
+    clusters = None if cluster is None else _clusters(cluster, index, kept)
+    return Predictions(y, chosen, weights, levels.labels, n_rows - len(y), clusters)
+
+
+def _clusters(cluster: Any, index: pd.Index | None, kept: np.ndarray) -> np.ndarray:
+    ways = listed_ways(cluster, None) or [cluster]
+    ways = [as_series(way, None, len(kept), "cluster", index) for way in ways]
+    first, *others = cluster_ways(ways, None, kept)
+    if others:
+        raise DataError(
+            "An evaluation allows for one kind of cluster, and these cross each other. "
+            "Give one at a time, and report the wider intervals, which may still be too narrow."
+        )
+    return first
 
 
 def _length(values: Any, role: str) -> int:
