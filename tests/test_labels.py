@@ -91,3 +91,11 @@ def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
 def test_no_basis_has_an_odds_ratio_in_any_model(formula, options):
     ratios = jl.fit(formula, BIRTHS, **options).summary().table["odds_ratio"].dropna()
     assert set(ratios.index.get_level_values(-1)) == {"smoke"}
+
+
+def test_an_unknown_term_lists_the_known_ones_in_the_models_order():
+    fit = jl.fit("low ~ C(race) + log(lwt)", jl.datasets.birthwt())
+    listed = "'C(race)', 'C(race)[T.other]', 'race', 'C(race)[T.white]', 'log(lwt)', 'lwt'."
+    with pytest.raises(jl.DataError) as error:
+        fit.summary(terms="zzz")
+    assert str(error.value).endswith(listed)

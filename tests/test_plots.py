@@ -290,3 +290,14 @@ def test_a_mistake_is_explained_and_leaves_no_figure(fit, draw, message):
     with pytest.raises(jl.DataError, match=message):
         draw(fit)
     assert plt.get_fignums() == figures
+
+
+def test_a_forest_names_the_two_estimates_of_a_biased_fit(ax):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, 20))
+    fit = jl.fit(X, rng.logistic(size=150) < X[:, :4].sum(axis=1))
+    plots.forest(fit.bootstrap(50), method="percentile", terms="x0", ax=ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == [
+        "Bias-reduced estimate, Wald",
+        "Maximum-likelihood estimate, bootstrap, percentile",
+    ]

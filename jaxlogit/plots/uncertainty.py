@@ -11,6 +11,7 @@ import pandas as pd
 from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
+from jaxlogit.inference.bias import REDUCED
 from jaxlogit.plots import canvas
 from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.report import p_value
@@ -18,7 +19,12 @@ from jaxlogit.reports.report import p_value
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_METHODS = {"wald": "Wald", "profile": "Profile", "bca": "BCa", "bias-reduced": "Bias-reduced"}
+_METHODS = {
+    "wald": "Wald",
+    "profile": "Profile",
+    "bca": "BCa",
+    REDUCED: "Bias-reduced estimate, Wald",
+}
 _FARTHEST = 1e12  # a limit beyond this gets an arrow, so that it cannot squash the other terms
 
 
@@ -44,7 +50,10 @@ def forest(
     tables = _odds_ratios(fit_or_bootstrap, method, level, per)
     if isinstance(fit_or_bootstrap, Bootstrap):
         if fit_method is not None or fit_or_bootstrap._fitted.estimate.cov_kind is not None:
-            tables = _odds_ratios(fit_or_bootstrap.fit, fit_method, level, per) | tables
+            own = _odds_ratios(fit_or_bootstrap.fit, fit_method, level, per)
+            if _METHODS[REDUCED] in own:  # Then the two points of a term differ too.
+                tables = {f"Maximum-likelihood estimate, b{k[1:]}": v for k, v in tables.items()}
+            tables = own | tables
     elif fit_method is not None:
         raise DataError("fit_method is for a bootstrap. For a fit, use method.")
     names, first = Labels(fit_or_bootstrap._fitted.model, labels), next(iter(tables.values()))

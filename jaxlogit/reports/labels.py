@@ -83,7 +83,7 @@ class Labels:
         for j, key in enumerate(keys):
             name, term = key[-1] if isinstance(key, tuple) else key, self.term_of(key)
             read = self.design.variables.get(term, ())
-            for each in {name, term, *(read if len(read) == 1 else ())}:
+            for each in dict.fromkeys([term, name, *(read if len(read) == 1 else ())]):
                 places.setdefault(each, []).append(j)
         terms = [terms] if isinstance(terms, str) else list(terms)
         if not terms:
