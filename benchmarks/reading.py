@@ -27,6 +27,10 @@ def floats(n_rows, n_columns):
     return pd.DataFrame(values).add_prefix("x")
 
 
+def with_gaps(frame):
+    return frame.mask(np.random.default_rng(0).random(frame.shape) < 0.03)
+
+
 def compare(content, read_with_pandas):
     ours = fastest(lambda: jl.read_table(io.BytesIO(content)), seconds=1.0)
     peer = fastest(lambda: read_with_pandas(io.BytesIO(content)), seconds=1.0)
@@ -35,8 +39,8 @@ def compare(content, read_with_pandas):
     return {"jaxlogit": duration(ours), "pandas": duration(peer), "gain": ratio(peer, ours)}
 
 
-def csv(frame):
-    return compare(frame.to_csv(index=False).encode(), pd.read_csv)
+def csv(frame, **options):
+    return compare(frame.to_csv(index=False, **options).encode(), pd.read_csv)
 
 
 def excel(frame):
@@ -48,6 +52,11 @@ def excel(frame):
 CASES = {
     "CSV, 1,000,000 × 10, mixed": lambda: csv(mixed(1_000_000, 10)),
     "CSV, 200,000 × 10, floats": lambda: csv(floats(200_000, 10)),
+    "CSV, 400,000 × 6, three decimals": lambda: csv(floats(400_000, 6).round(3)),
+    "CSV, 400,000 × 6, three decimals with final zeros": lambda: csv(
+        floats(400_000, 6), float_format="%.3f"
+    ),
+    "CSV, 400,000 × 6, mixed with gaps": lambda: csv(with_gaps(mixed(400_000, 6))),
     "CSV, 20 × 3,000, mixed": lambda: csv(mixed(20, 3000)),
     "CSV, 20 × 3,000, floats": lambda: csv(floats(20, 3000)),
     "CSV, 1,000 × 3,000, mixed": lambda: csv(mixed(1000, 3000)),

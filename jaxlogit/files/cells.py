@@ -20,6 +20,8 @@ from jaxlogit.files.totals import refuse_totals
 
 _BATCH = 2**16  # cells
 _FLOAT_DIGITS = 15
+_SIZE, _LEADING_ZERO, _FINAL_ZERO = map(np.uint8, (63, 64, 128))  # the bits of a cell's shape
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # Knuth's multiplicative hash
 _TO_INT, _TO_FLOAT = pc.CastOptions(pa.int64()), pc.CastOptions(pa.float64())
 
 
@@ -28,7 +30,7 @@ class _TextColumn(NamedTuple):
     cells: Any  # with the marks of gaps as nulls
     kind: Any  # how Arrow may cast it, or None if it needs a closer look
     mark: str  # its decimal mark, if it has one
-    padded: np.ndarray  # the cells with a spare zero or, if whole, more digits than a float holds
+    shapes: np.ndarray  # see `_shapes`
     is_ascii: bool
     stored: Any  # which cells a sheet stores as numbers: True for all of them, None in text
 
@@ -56,10 +58,14 @@ def table_from_grid(
     is_range = lines[-1] - lines[0] == len(lines) - 1
     index = pd.RangeIndex(lines[0], lines[-1] + 1) if is_range else pd.Index(lines)
     usual = "." if grid.separator in (",", " ") else None  # as programs write such files
-    columns = {c.position: c for c in _columns(grid, list(names), rows, gaps, decimal, usual)}
+    columns: dict[int, _TextColumn] = {}
     values: dict[int, Any] = {}
-    for kind in (_TO_INT, _TO_FLOAT):
-        values |= _converted([column for column in columns.values() if column.kind is kind])
+    positions, step = list(names), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
+    for start in range(0, len(positions), step):
+        batch = list(_columns(grid, positions[start : start + step], rows, gaps, decimal, usual))
+        columns |= {column.position: column for column in batch}
+        for kind in (_TO_INT, _TO_FLOAT):
+            values |= _converted([column for column in batch if column.kind is kind])
     marks = {columns[j].mark for j in values if columns[j].stored is not True} - {""}
     values = {j: values[j] if j in values else _examine(c, gaps) for j, c in columns.items()}
     pending = {j: column for j, column in values.items() if isinstance(column, _Numbers)}
@@ -94,43 +100,48 @@ def table_from_grid(
 
 def _columns(
     grid: Grid,
-    positions: list[int],
+    batch: list[int],
     rows: np.ndarray,
     gaps: Gaps | None,
     decimal: str | None,
     usual: str | None,
 ) -> Iterator[_TextColumn]:
-    """The columns at `positions`, each described from its bytes, without a look at each cell."""
+    """The columns in a batch, each described from its bytes, without a look at each cell."""
     marks = STANDARD_MARKS if gaps is None else {"", *gaps.texts}
-    letters = bytes({mark.encode()[0] for mark in marks if mark})
-    n, step = len(rows), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
-    is_data = np.bincount(rows - rows[0]) > 0
-    span = len(is_data)
-    for batch in (positions[start : start + step] for start in range(0, len(positions), step)):
-        parts = [grid.cells.slice(j * len(grid.lines) + rows[0], span) for j in batch]
-        cells = pa.concat_arrays(parts).cast(TEXT) if step > 1 else parts[0]
-        cells = cells if span == n else cells.filter(np.tile(is_data, len(batch)))
-        offsets, data = buffers(cells)
-        sizes, codes = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
-        places = offsets[:-1], offsets[:-1] + 1, offsets[1:] - 1
-        firsts, seconds, lasts = (codes.take(each, mode="clip") for each in places)
-        has_leading_zero = (firsts == ord("0")) & (sizes > 1) & (seconds >= ord("0"))
-        starts_like_a_gap = len(firsts.tobytes().translate(None, letters)) < len(firsts)
-        if starts_like_a_gap or not sizes.all():
-            is_gap = pc.is_in(cells, pa.array(marks, cells.type))
-            if is_gap.true_count:
-                cells = cells.take(pa.array(np.arange(len(cells)), mask=np.array(is_gap)))
-                offsets, data = buffers(cells)
-        ends = offsets[::n].tolist()
-        if_whole = (has_leading_zero | (sizes > _FLOAT_DIGITS)).reshape(-1, n)
-        if_decimal = (has_leading_zero | (lasts == ord("0"))).reshape(-1, n)
-        for k, j in enumerate(batch):
-            own, text = cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]])
-            stored = None if grid.stored is None else grid.stored[j, rows]
-            stored = True if stored is not None and stored.sum() == n - own.null_count else stored
-            kind, mark = _plain_kind(own, text, "." if stored is True else decimal, usual)
-            padded = (if_whole if kind is _TO_INT else if_decimal)[k]
-            yield _TextColumn(j, own, kind, mark, padded, text.isascii(), stored)
+    n, span = len(rows), rows[-1] - rows[0] + 1
+    parts = [grid.cells.slice(j * len(grid.lines) + rows[0], span) for j in batch]
+    cells = pa.concat_arrays(parts).cast(TEXT) if parts[1:] else parts[0]
+    if span > n:
+        cells = cells.filter(np.tile(np.bincount(rows - rows[0]) > 0, len(batch)))
+    # In runs, whose temporary arrays stay in the cache.
+    runs = (_shapes(cells.slice(start, _BATCH), marks) for start in range(0, len(cells), _BATCH))
+    shapes = np.concatenate(list(runs))
+    if (is_gap := shapes == 0).any():
+        cells = cells.take(pa.array(np.arange(len(cells)), mask=is_gap))
+    offsets, data = buffers(cells)
+    ends = offsets[::n].tolist()
+    for k, j in enumerate(batch):
+        own, text = cells.slice(k * n, n), bytes(data[ends[k] : ends[k + 1]])
+        stored = None if grid.stored is None else grid.stored[j, rows]
+        stored = True if stored is not None and stored.sum() == n - own.null_count else stored
+        kind, mark = _plain_kind(own, text, "." if stored is True else decimal, usual)
+        yield _TextColumn(j, own, kind, mark, shapes[k * n :][:n], text.isascii(), stored)
+
+
+def _shapes(cells: Any, marks: set[str]) -> np.ndarray:
+    """A byte for each cell, with its size and any zero at either end. That of a gap is 0."""
+    offsets, data = buffers(cells)
+    sizes, codes = np.diff(offsets), np.frombuffer(data or b" ", np.uint8)
+    places = offsets[:-1], offsets[:-1] + 1, offsets[1:] - 1
+    firsts, seconds, lasts = (codes.take(each, mode="clip") for each in places)
+    has_leading_zero = (firsts == ord("0")) & (sizes > 1) & (seconds >= ord("0"))
+    shapes = sizes.clip(0, _SIZE).astype(np.uint8)
+    shapes |= has_leading_zero * _LEADING_ZERO | (lasts == ord("0")) * _FINAL_ZERO
+    initials = bytes({mark.encode()[0] for mark in marks if mark})
+    if len(firsts.tobytes().translate(None, initials)) < len(firsts):
+        short = np.flatnonzero(sizes <= max(len(mark.encode()) for mark in marks))
+        shapes[short[np.array(pc.is_in(cells.take(short), pa.array(marks, cells.type)))]] = 0
+    return shapes * (sizes > 0)
 
 
 def _plain_kind(cells: Any, text: bytes, decimal: str | None, usual: str | None) -> tuple[Any, str]:
@@ -152,28 +163,43 @@ def _converted(columns: list[_TextColumn]) -> dict[int, Any]:
     if not columns:
         return {}
     n, kind = len(columns[0].cells), columns[0].kind
-    if len(columns) == 1 or n * len(columns) <= _BATCH:
-        parts = [
-            pc.replace_substring(c.cells, ",", ".") if c.mark == "," else c.cells for c in columns
-        ]
-        cells = pa.concat_arrays(parts) if parts[1:] else parts[0]
-        with contextlib.suppress(pa.ArrowInvalid):
-            cells[:100].cast(options=kind)  # Arrow is slow to fail on a long column, as of dates.
-            numbers = cells.cast(options=kind)
-            found = ((column, numbers.slice(k * n, n)) for k, column in enumerate(columns))
-            return {c.position: own for c, own in found if not _would_merge(c, own)}
+    parts = [_with_points(c.cells) if c.mark == "," else c.cells for c in columns]
+    cells = pa.concat_arrays(parts) if parts[1:] else parts[0]
+    with contextlib.suppress(pa.ArrowInvalid):
+        cells[:100].cast(options=kind)  # Arrow is slow to fail on a long column, as of dates.
+        numbers = cells.cast(options=kind)
+        found = ((column, numbers.slice(k * n, n)) for k, column in enumerate(columns))
+        return {c.position: own for c, own in found if not _would_merge(c, own)}
     half = len(columns) // 2
     return _converted(columns[:half]) | _converted(columns[half:]) if half else {}
 
 
+def _with_points(cells: Any) -> Any:
+    """Arrow's own replacement is slow. The copy leaves other columns' bytes out."""
+    valid, offsets, data = pa.concat_arrays([cells]).buffers()
+    data = pa.py_buffer(data.to_pybytes().translate(bytes.maketrans(b",", b".")))
+    return pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, data])
+
+
 def _would_merge(column: _TextColumn, numbers: Any) -> bool:
-    if not column.padded.any() or numbers.null_count == len(numbers):
-        return False
-    if column.kind is _TO_INT and pc.max(pc.abs(numbers)).as_py() >= 2**53:
+    """Whether a value has two spellings, of which one has a spare zero, or may be rounded."""
+    shapes, is_whole = column.shapes, column.kind is _TO_INT
+    is_long = is_whole and (shapes & _SIZE).max() > _FLOAT_DIGITS
+    if is_long and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53:
         return True
-    # Only a value that some cell pads can have two spellings, and comparing text is slow.
-    suspects = pc.is_in(numbers, numbers.filter(column.padded))
-    return len(numbers.filter(suspects).unique()) < len(column.cells.filter(suspects).unique())
+    spare = _LEADING_ZERO if is_whole else _LEADING_ZERO | _FINAL_ZERO
+    if not len(padded := np.flatnonzero(shapes & spare > 0)):
+        return False
+    # Comparing text is slow, so a small hash table finds the few cells that may share a value.
+    values, bits = numbers.to_numpy(zero_copy_only=False).view(np.uint64), len(shapes).bit_length()
+    slots = ((values * _SCRAMBLE) >> (64 - bits)).view(np.int64)
+    is_padded = np.zeros(2**bits, bool)
+    is_padded[slots[padded]] = True
+    suspects = np.flatnonzero(is_padded.take(slots))
+    # With its shape as the last byte of its hash, a sort puts a value's spellings side by side.
+    keys = np.sort(((values[suspects] * _SCRAMBLE) >> 8 << 8) | shapes[suspects])
+    changes = keys[1:] ^ keys[:-1]
+    return bool(np.any((changes > 0) & (changes < 256) & ((keys[1:] | keys[:-1]) & spare > 0)))
 
 
 def _examine(column: _TextColumn, gaps: Gaps | None) -> Any:

@@ -74,11 +74,11 @@ def find_table(grid: Grid, source: str) -> TablePlace:
     offsets, _ = buffers(grid.cells)
     filled = (offsets[1:] > offsets[:-1]).reshape(-1, len(grid.lines))
     counts = filled.sum(axis=0, dtype=np.int32)
-    rows = np.flatnonzero(counts)
+    rows = np.flatnonzero(counts > 0)
     if not len(rows):
         raise empty(source)
     top = _header_row(grid, rows[:_TOP_ROWS], counts)
-    header, rows = grid.rows(top), rows[rows > top]
+    header, rows = grid.rows(top), rows[np.searchsorted(rows, top, "right") :]
     if (
         top
         and counts[top - 1] > 1
@@ -134,7 +134,7 @@ def _header_row(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> int:
 
 def _without_notes(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Notes are lone cells of text, set off from the table by an empty row, "#" or a fence."""
-    tail = rows[rows > np.flatnonzero(counts > 1)[-1]]
+    tail = rows[np.searchsorted(rows, len(counts) - np.argmax(counts[::-1] > 1)) :]
     notes = ["".join(row) for row in grid.rows(tail)]
     if not notes or any(map(is_number, notes)):
         return rows

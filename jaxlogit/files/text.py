@@ -195,7 +195,7 @@ def _parse(data: bytes, delimiter: str) -> tuple[Any, np.ndarray, np.ndarray]:
     except pa.ArrowInvalid:  # Small blocks are faster, but a row must fit in one.
         table = read(len(data))
     n_rows = len(table) + len(odd)
-    lengths, lines = np.full(n_rows, width), np.arange(1, n_rows + 1)
+    lengths, lines = np.full(n_rows, width, np.int32), np.arange(1, n_rows + 1)
     if odd:
         lengths[list(odd)] = [len(row) for row in odd.values()]
         widest = max(width, len(data) // n_rows)  # One endless row must not widen all the others.

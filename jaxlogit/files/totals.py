@@ -1,5 +1,6 @@
 """Recognise rows of totals and subtotals, which would be fitted as further observations."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +67,10 @@ def _ends_in_sum(values: np.ndarray) -> bool:
     """Small counts add up by chance, and so do doses of 10, 20 and 30."""
     third, second, end = values[-3:]
     could_be = (np.abs(end) >= 10) & (end != 2 * second - third) & (end != second)
-    sums = {tuple(c[-99:]) for c in values.T[could_be] if np.isclose(np.nansum(c), 2 * c[-1], 1e-6)}
+    columns = itertools.compress(values.T, could_be)
+    sums = {
+        tuple(c[-99:]) for c in columns if np.isclose(c.sum(where=~np.isnan(c)), 2 * c[-1], 1e-6)
+    }
     return len(sums) > 1  # a set, since a copy of a column is no further evidence
 
 
