@@ -97,14 +97,14 @@ def _from_anything(
         raise DataError(f"{formulas[0]} has a formula, so give the model as a formula too.")
     if isinstance(data, ParquetFiles) or isinstance(model, ParquetFiles):
         raise DataError("Parquet files need a formula first, as in fit('y ~ .', files).")
-    refuse_rounded_columns(model)
-    if isinstance(model, pd.Series):
+    elif isinstance(model, pd.Series):
         frame = model.to_frame("x0" if model.name is None else model.name)
         dataset = _from_frame(frame, data, intercept, request, also_required)
     elif frames.is_frame(model):
         dataset = _from_frame(model, data, intercept, request, also_required)
     else:
         frames.require_columns(also_required, (), "this fit")
+        refuse_rounded_columns(model)
         dataset = _from_array(arrays.as_matrix(model), data, intercept, request)
     if not intercept and not dataset.design.names:
         raise _nothing_to_fit()
@@ -157,6 +157,7 @@ def _from_frame(
     if arrays.has_plain_numbers(predictors) or all(
         frames.kind_of(column) != "label" for _, column in predictors.items()
     ):
+        refuse_rounded_columns(predictors)
         design = arrays.ArrayDesign(len(columns), intercept, columns)
     else:
         terms = [[Expression.of_column(name)] for name in columns]

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.frames import as_pandas, holds_numerals, is_frame
+from jaxlogit.data.frames import holds_numerals
 from jaxlogit.data.matrices import as_array
 from jaxlogit.errors import DataError
+from jaxlogit.files.numerals import Numeral
 from jaxlogit.names import quoted
 
 _HARMLESS_ROUNDING = 1e-4  # of a column's range
@@ -38,25 +39,20 @@ def refuse_rounding(name: str, column: pd.Series, in_formula: bool = True) -> No
 
 
 def refuse_rounded_columns(X: Any) -> None:
-    """The same for predictors that are given without a formula."""
-    if is_frame(X):
-        frame = as_pandas(X)
-    elif isinstance(X, pd.Series):
-        frame = X.to_frame("x0" if X.name is None else X.name)
+    """The same without a formula. Such a column is long throughout, so its first row shows it."""
+    if isinstance(X, list | tuple):
+        X = as_array(X, "X")
+    if isinstance(X, pd.DataFrame):
+        firsts = X.iloc[:1].to_numpy(object).ravel()
+    elif isinstance(X, np.ndarray) and X.dtype.kind in "iuO" and X.ndim in (1, 2):
+        firsts = X[:1].astype(object).ravel()
     else:
-        array = as_array(X, "X") if isinstance(X, list | tuple) else X
-        if not (isinstance(array, np.ndarray) and array.ndim in (1, 2) and _may_be_long(array)):
-            return
-        frame = pd.DataFrame(array).add_prefix("x")
-    for j, dtype in enumerate(frame.dtypes):
-        if dtype.kind in "iuO" and are_long(column := frame.iloc[:, j]):
-            refuse_rounding(str(column.name), column, in_formula=False)
-
-
-def _may_be_long(array: np.ndarray) -> bool:
-    if array.dtype.kind in "iu":
-        return max(int(array.max(initial=0)), -int(array.min(initial=0))) > 2**53
-    return array.dtype == object
+        return
+    for j, first in enumerate(firsts):
+        if isinstance(first, int | np.integer | Numeral) and abs(float(first)) > 2**52:
+            frame = X if isinstance(X, pd.DataFrame) else pd.DataFrame(X).add_prefix("x")
+            if are_long(column := frame.iloc[:, j]):
+                refuse_rounding(str(column.name), column, in_formula=False)
 
 
 class LateFloats(ast.NodeTransformer):
