@@ -154,3 +154,13 @@ def test_clusters_are_pasted_and_reach_an_evaluation(run, capsys, tmp_path):
 def test_a_plot_of_an_ordinal_probit_is_refused_before_the_fit(run, tmp_path):
     options = f"--loss ordinal_probit --plot {tmp_path / 'a.png'}"
     assert "does not have" in run(options, formula="absent ~ lwt", status=2)
+
+
+@pytest.mark.slow
+def test_a_group_that_is_a_code_keeps_its_spelling_in_new_rows(run, tmp_path):
+    data = BIRTHS.assign(icd=[f"{i // 20}.1" + "0" * (i % 2) for i in range(189)])
+    (new := tmp_path / "new.csv").write_text("icd,lwt\n3.10,120\n")
+    found = run(f"--predict {new} --format json", data, "smoke ~ lwt + (1 | icd)")
+    fit = jl.fit("smoke ~ lwt + (1 | icd)", data)
+    expected = fit.predict_proba({"icd": ["3.10"], "lwt": [120]})
+    assert column(found["predictions"], "probability") == list(expected)

@@ -10,13 +10,13 @@ from jaxlogit.cli.declarations import COLUMN, DECLARED, FIT_KEYWORDS
 from jaxlogit.cli.declaring import flag_of
 from jaxlogit.cli.invocation import Invocation, UsageError, name_and_number
 from jaxlogit.cli.streams import decoded
-from jaxlogit.data.blocks import Design
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.further import further_of, main_design
 from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError
 from jaxlogit.files.reading import File
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import match_case, match_name, unknown_column
 
 # Of several unknown columns, those of these options are reported last, in this order.
@@ -24,23 +24,23 @@ _MATCHED_LAST = ("weights", "strata", "fpc", "within")
 
 
 def read_data(
-    asked: Invocation, marks: Iterable[str] = (), design: Design | None = None
+    asked: Invocation, marks: Iterable[str] = (), fitted: Fitted | None = None
 ) -> pd.DataFrame:
     """The command's FILE. `marks` stand for missing values unless --missing is given."""
     sheet = None if asked.reading.sheet is None else decoded(asked.reading.sheet)
     file = File.open(asked.source.file)
-    options = _reading(asked, marks, design if file.takes("text") else None)
+    options = _reading(asked, marks, fitted if file.takes("text") else None)
     data = file.table(_is_used(asked), sheet=sheet, **options)
     for typed in asked.reading.text:
         named(typed, "text", data)
     return data
 
 
-def read_new(asked: Invocation, columns: Iterable[str], design: Design) -> pd.DataFrame:
+def read_new(asked: Invocation, columns: Iterable[str], fitted: Fitted) -> pd.DataFrame:
     """The --predict file, read with those of the data's options that its format takes."""
     try:
         file = File.open(str(asked.output.predict))
-        options = _reading(asked, (), design)
+        options = _reading(asked, (), fitted)
         new = file.table(_is_used(asked), **{k: v for k, v in options.items() if file.takes(k)})
     except DataError as error:
         advice = "Save the new rows alone in a file, as --sheet applies to the data"
@@ -73,19 +73,25 @@ def _is_used(asked: Invocation) -> Callable[[str], bool]:
     )
 
 
-def _reading(asked: Invocation, marks: Iterable[str], design: Design | None) -> dict[str, Any]:
+def _reading(asked: Invocation, marks: Iterable[str], fitted: Fitted | None) -> dict[str, Any]:
     """The options for reading that apply to the data and to the --predict file alike."""
     options = {name: value for name, value in asked.reading.given.items() if name != "sheet"}
     options["missing"] = [decoded(mark) for mark in asked.reading.missing or marks] or None
-    # What a model read as text is text in its new rows, even if those few all look like numbers.
-    designs = (
-        () if design is None else (main_design(design), *(f.design for f in further_of(design)))
-    )
-    fitted = (
-        name for each in designs if isinstance(each, FormulaDesign) for name in each.text_columns
-    )
-    texts = {name.casefold() for name in (*map(decoded, asked.reading.text), *fitted)}
+    known = () if fitted is None else _text_columns(fitted)
+    texts = {name.casefold() for name in (*map(decoded, asked.reading.text), *known)}
     return options | {"text": (lambda name: name.casefold() in texts) if texts else None}
+
+
+def _text_columns(fitted: Fitted) -> list[str]:
+    """What a model read as text is text in its new rows, even if those all look like numbers."""
+    design, group = fitted.model.design, fitted.model.family.structure.within
+    designs = [main_design(design), *(each.design for each in further_of(design))]
+    formulas = [each for each in designs if isinstance(each, FormulaDesign)]
+    names = [name for each in formulas for name in each.text_columns]
+    labels = fitted.cache["random effects"][0] if "random effects" in fitted.cache else ()
+    is_text = any(isinstance(label, str) for label in labels)
+    is_predictor = any(group in each.columns for each in formulas)
+    return [*names, group] if group and is_text and not is_predictor else names
 
 
 def formula_for(asked: Invocation, data: pd.DataFrame) -> str:

@@ -45,7 +45,7 @@ def run_fit(asked: Invocation) -> None:
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
     predictions = None
     if asked.output.predict is not None:
-        new = inputs.read_new(asked, data.columns, model._fitted.model.design)
+        new = inputs.read_new(asked, data.columns, model._fitted)
         predictions = _predictions(asked, model, new)
 
     intervals, wording = asked.intervals, inputs.wording(asked, data)
@@ -100,7 +100,7 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
 
     fit = load(str(asked.source.model))
     model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
-    new = inputs.read_data(asked, marks, model.design)
+    new = inputs.read_data(asked, marks, fit._fitted)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     read += filter(None, [model.family.structure.within])
     # The file may spell a name in another case, as the formula may.
