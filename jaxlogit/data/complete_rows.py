@@ -55,12 +55,13 @@ class MemoryTable:
 
     def warn_of_row_numbers(self, formula: str, predictors: Sequence[str]) -> None:
         """Nothing in a named column shows that it was an index, once pandas has dropped `attrs`."""
-        name, column = self.columns[0], self.frame.iloc[:, 0]
-        if name not in predictors or name in formula or column.dtype.kind not in "iu":
+        name = str(self.frame.columns[0])
+        if name in formula or name not in predictors or len(predictors) == 1:
             return
-        span = int(column.max()) - int(column.min())
-        is_run = len(column) > _FEW_ROWS and span < 2 * len(column) and column.is_unique
-        if is_run and len(predictors) > 1:
+        column = column_of(self.frame, name).dropna()
+        if column.dtype.kind not in "iu" or len(column) <= _FEW_ROWS:
+            return
+        if int(column.max()) - int(column.min()) < 2 * len(column) and column.is_unique:
             warn(
                 f"The formula's dot includes {name!r}, which seems only to number the rows. "
                 f"Add '- {quoted(name)}' to leave it out, or '+ {quoted(name)}' to keep it."

@@ -22,7 +22,7 @@ def names_columns(value: Any, table: Any) -> bool:
 def listed_ways(value: Any, table: Any) -> list[Any]:
     """Each kind of cluster, if `value` lists names or arrays, or has a column for each."""
     if isinstance(value, list | tuple):
-        first = next((each for each in value if not isinstance(each, str)), None)
+        first = next((each for each in value if not isinstance(each, str)), ())
         lists_arrays = pd.api.types.is_list_like(first) and len(first) > len(value)
         return list(value) if lists_arrays or names_columns(value, table) else []
     if frames.is_frame(value):

@@ -19,7 +19,10 @@ from jaxlogit.names import listing, nearest, quoted
 from jaxlogit.runtime.memory import MAX_LEVELS
 
 _TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
-_LOOKS_NUMERIC = re.compile(r"\s*[-+−]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*%?\s*")
+_ACCOUNTANTS_MINUS = r"\([\d.,]+[.,]\d+\)|[\d.,]+[.,]\d+-"
+_LOOKS_NUMERIC = re.compile(
+    rf"\s*[-+−]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*%?\s*|{_ACCOUNTANTS_MINUS}"
+)
 # No number may follow the unit, as one does in "5 to 9" and "1 May 2020". "4th" is a rank.
 _WITH_UNIT = re.compile(
     r"\s*[-+−]?[.,]?\d[\d.,]*\s*(?!th\b)((?:/?[^\W\d_]|[°$€£¥])(?:\S|\s(?!\d))*)"
@@ -220,6 +223,11 @@ class LabelCounter:
             raise DataError(
                 f"Column {self.name!r} has percentages that could mean 33 or 0.33, such as "
                 f"{_cells(percentages)}. Write every cell as a plain number. {as_category}"
+            )
+        if negatives := {k: row for k, row in texts.items() if re.fullmatch(_ACCOUNTANTS_MINUS, k)}:
+            raise DataError(
+                f"Column {self.name!r} has numbers in brackets or before a minus sign, such as "
+                f"{_cells(negatives)}. Write a negative number as -1.5. {as_category}"
             )
         label, row = next(iter(texts.items()))
         raise DataError(

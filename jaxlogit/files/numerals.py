@@ -8,12 +8,14 @@ from jaxlogit.files.gaps import DOUBTFUL_MARKS
 
 _GROUPING = " \u00a0\u202f\u2009'’"
 _PATTERNS = {
-    mark: rf"[+−-]?(?:(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPING}][0-9]{{3}})+)"
+    mark: rf"[+−\uff0d-]?(?:(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPING}][0-9]{{3}})+)"
     rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[Ii]nf|Infinity)"
     for mark, other in (".,", ",.")
 }
 _TO_PLAIN = {
-    mark: str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(other + _GROUPING + "+"))
+    mark: str.maketrans(
+        {mark: ".", "−": "-", "\uff0d": "-"} | dict.fromkeys(other + _GROUPING + "+")
+    )
     for mark, other in (".,", ",.")
 }
 _FITS = {mark: re.compile(pattern).fullmatch for mark, pattern in _PATTERNS.items()}

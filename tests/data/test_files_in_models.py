@@ -408,3 +408,27 @@ def test_long_integers_are_not_rounded_without_a_formula(form, subset):
     times = (17 * 10**17 + BIRTHS.age).tolist()
     with pytest.raises(jl.DataError, match=f"Subtract {17 * 10**17 + 14}"):
         jl.fit(form(times), BIRTHS.low.to_numpy(), subset=subset)
+
+
+@pytest.mark.parametrize(
+    ("last", "is_text"), [("1,500", False), ("1,5", True), ("01,500", True), ("NA", False)]
+)
+def test_one_second_spelling_is_found_at_the_end_of_a_long_column(last, is_text):
+    numbers = np.arange(70_000) % 2000 / 1000
+    cells = "".join(f"a;{number:.3f}\n" for number in numbers).replace(".", ",")
+    column = read(f"site;dose\n{cells}a;{last}\n")["dose"]
+    assert (column.dtype == object) == is_text
+    assert_allclose(column.astype(float), [*numbers, np.nan if last == "NA" else 1.5])
+
+
+def test_negative_numbers_are_read_or_their_form_is_named():
+    assert read("a,b\n\uff0d\uff11.5,1\n2,0\n")["a"].tolist() == [-1.5, 2]
+    for form in ("({:.1f})", "{:.1f}-"):
+        cells = [form.format(k / 10) for k in range(1, 31)] + ["0.5", "1.5"]
+        with pytest.raises(jl.DataError, match="Write a negative number"):
+            jl.fit("y ~ a", table_of(cells))
+
+
+def test_long_identifiers_beside_the_predictors_can_be_clusters():
+    X = BIRTHS[["age"]].assign(id=10**18 + np.arange(189) // 3)
+    assert prepare(X, BIRTHS.low, cluster="id").n_clusters == 63
