@@ -48,7 +48,6 @@ class Grid(NamedTuple):
 class TablePlace(NamedTuple):
     names: dict[int, str]  # by position in the grid
     rows: np.ndarray
-    row_names: list[str]  # the columns without a name on the left
 
 
 def buffers(cells: Any) -> tuple[np.ndarray, memoryview]:
@@ -75,11 +74,11 @@ def find_table(grid: Grid, source: str) -> TablePlace:
     offsets, _ = buffers(grid.cells)
     filled = (offsets[1:] > offsets[:-1]).reshape(-1, len(grid.lines))
     counts = filled.sum(axis=0, dtype=np.int32)
-    rows = np.flatnonzero(counts)
+    rows = np.flatnonzero(counts > 0)
     if not len(rows):
         raise empty(source)
     top = _header_row(grid, rows[:_TOP_ROWS], counts)
-    header, rows = grid.rows(top), rows[rows > top]
+    header, rows = grid.rows(top), rows[np.searchsorted(rows, top, "right") :]
     if (
         top
         and counts[top - 1] > 1
@@ -101,9 +100,12 @@ def find_table(grid: Grid, source: str) -> TablePlace:
         header = _aligned(grid, top, rows, filled, source)
     used = np.flatnonzero((header != "") | filled.any(axis=1)).tolist()
     names, first_named = tidy_names(header), np.argmax(header != "")
-    return TablePlace(
-        {j: names[j] for j in used}, rows, [names[j] for j in used if j < first_named]
-    )
+    # Nameless columns on the left hold row names, and get names that say so to a formula's dot.
+    if (left := [j for j in used if j < first_named]) != [0]:
+        names = [
+            f"__index_level_{left.index(j)}__" if j in left else n for j, n in enumerate(names)
+        ]
+    return TablePlace({j: names[j] for j in used}, rows)
 
 
 def empty(source: str) -> DataError:
@@ -132,7 +134,7 @@ def _header_row(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> int:
 
 def _without_notes(grid: Grid, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Notes are lone cells of text, set off from the table by an empty row, "#" or a fence."""
-    tail = rows[rows > np.flatnonzero(counts > 1)[-1]]
+    tail = rows[np.searchsorted(rows, len(counts) - np.argmax(counts[::-1] > 1)) :]
     notes = ["".join(row) for row in grid.rows(tail)]
     if not notes or any(map(is_number, notes)):
         return rows

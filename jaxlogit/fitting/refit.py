@@ -5,24 +5,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxlogit.core.objective import expand_at
-from jaxlogit.data.chunks import weights_of
 from jaxlogit.fitting import method
 from jaxlogit.fitting.divergence import LimitingEstimate
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.pure_levels import PureLevels
-from jaxlogit.fitting.quasi_newton import QuasiNewton
 from jaxlogit.fitting.rescue import Rescue, newton_refits
-from jaxlogit.fitting.reweighting import tile_shape
 from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.tiled_refits import TiledRefits
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import in_threads, serial_blas
 
-Weighting = Callable[[range], np.ndarray]  # the weights of the numbered refits: refits × rows
+# The weights of the numbered refits, as refits × rows. A `Partial` can also be traced on a device.
+Weighting = Callable[[Any], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,16 @@ class Refits:
 
     def linear(self, apply: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Linear functions of each refit, with ±inf or NaN where one has no finite limit."""
-        values, tendencies = np.array(apply(self.finite)), {}
-        functionals = apply(np.eye(self.finite.shape[1])).T if self.limits else np.zeros(0)
+        values = np.array(apply(self.finite))
+        if not self.limits:
+            return values
+        functionals, tendencies = apply(np.eye(self.finite.shape[1])).T, {}
+        cones = {id(limit.edges): limit for limit in self.limits.values()}  # a pattern has one
+        with serial_blas(), progress(len(cones), "Finding limits") as advance:
+            for key, limit in cones.items():
+                tendencies[key] = limit.limits_of(functionals)
+                advance(1)
         for i, limit in self.limits.items():
-            if id(limit.edges) not in tendencies:  # refits with one pattern share their cone
-                tendencies[id(limit.edges)] = limit.limits_of(functionals)
             values[i] += tendencies[id(limit.edges)]
         return values
 
@@ -74,17 +78,16 @@ def refit(
     require_memory(
         40.0 * n_refits * (problem.model.size + 1), f"{n_refits:,} refits", "Ask for fewer."
     )
-    devices = devices or method.accelerator(problem.n_rows * n_refits)
+    devices = devices or method.accelerator(problem.n_rows, problem.model.size, n_refits)
     with serial_blas(), progress(n_refits, "Refitting") as advance:
-        refitter = _Refitter(start, weighting, n_refits, variances, devices)
-        length = batch_size * len(devices or [0]) if batch_size else refitter.batch_length
-        runs = (range(i, min(i + length, n_refits)) for i in range(0, n_refits, length))
-        waiting = []
+        refitter = _Refitter(start, weighting, n_refits, variances, batch_size, devices)
+        runs = np.split(np.arange(n_refits), range(0, n_refits, refitter.batch_length)[1:])
         # Processes must enter collective operations in the same order, which rules out threads.
-        for batch in (map if devices else in_threads)(refitter.run, runs):
-            refitter.rescue(batch.unproven)
-            waiting.append(batch.waiting)
-            advance(batch.length)
+        ends, waiting = (map if devices and refitter.tiles else in_threads)(refitter.run, runs), []
+        for numbers, (few, unproven) in zip(runs, ends, strict=True):
+            refitter.rescue(unproven)
+            waiting.append(few)
+            advance(len(numbers))
         refitter.rescue(refitter.by_newton(_Members.joined(waiting)))
     return refitter.refits
 
@@ -94,28 +97,21 @@ class _Members(NamedTuple):
 
     numbers: np.ndarray
     weights: np.ndarray
+    starts: np.ndarray
 
     @classmethod
     def joined(cls, parts: list["_Members"]) -> "_Members":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def only(self, which: Any) -> "_Members":
-        return _Members(self.numbers[which], self.weights[which])
-
-
-class _Batch(NamedTuple):
-    """What a batch leaves to be done."""
-
-    length: int
-    waiting: _Members  # for Newton's method
-    unproven: _Members  # by it
+        return _Members(*(values[which] for values in self))
 
 
 class _Refitter:
     """Each refit goes to the cheapest method first, and to the next if that cannot prove it:
 
     1. If it has lost some levels of a large factor, the fit without them.
-    2. Float32 steps in tiles, with a last one in float64.
+    2. Quasi-Newton steps, in tiles.
     3. Newton's method, or BFGS from the full data's Hessian.
     4. The rescue, which finds out why there is no finite estimate.
     """
@@ -126,6 +122,7 @@ class _Refitter:
         weighting: Weighting,
         n_refits: int,
         variances: np.ndarray,
+        batch_size: int | None,
         devices: Sequence[Any] | None,
     ) -> None:
         self.problem = problem = start.problem
@@ -133,30 +130,43 @@ class _Refitter:
         self.refits = Refits.of(np.empty((n_refits, len(self.theta))))
         self.standard_error = variances.sum() ** 0.5 / problem.total
         self.pure_levels, self.rescuer = PureLevels.of(start), Rescue(problem, self.theta)
-        self.tiles = _tiles(start, variances, devices) if problem.method.refits_in_tiles else None
-        self.shared_hessian = _hessian_to_share(start)
+        self.shared_hessian, self.tiles = _hessian_to_share(start), None
+        if problem.method.refits_in_tiles:
+            self.tiles = TiledRefits(start, variances, n_refits, batch_size, devices)
+            self.batch_length = self.tiles.batch_length
+        else:
+            self.batch_length = batch_size or method.batch_length(n_refits, problem.bytes_each)
 
-    @property
-    def batch_length(self) -> int:
-        problem, n_refits = self.problem, len(self.refits.status)
-        if self.tiles is None:
-            return method.batch_length(n_refits, problem.bytes_each)
-        tile = tile_shape(problem.n_rows, problem.model.family.n_predictors)[0]
-        return method.tiled_batch_length(n_refits, problem.n_rows, problem.model.size, tile)
+    def run(self, numbers: np.ndarray) -> tuple[_Members, _Members]:
+        """The first three methods. Threads can share this, since each writes its own refits.
 
-    def run(self, numbers: range) -> _Batch:
-        """The first three methods. Threads can share this, since each writes its own refits."""
-        left = _Members(np.asarray(numbers), self.weighting(numbers))
-        if self.pure_levels is not None:
-            left = self._without_pure_levels(self.pure_levels, left)
-        if self.tiles is not None and len(left.numbers):
-            thetas, proven = self.tiles(left.weights)
-            self.refits.finite[left.numbers] = self.problem.basis.to_user(thetas)
-            left = left.only(~proven)
+        It leaves those that wait for Newton's method, and those that it could not prove.
+        """
+        left = self._by_fast_methods(numbers)
         nobody = left.only(slice(0))
         if self.tiles is not None and method.waits_for_others(left.weights.size):
-            return _Batch(len(numbers), waiting=left, unproven=nobody)
-        return _Batch(len(numbers), waiting=nobody, unproven=self.by_newton(left))
+            return left, nobody
+        return nobody, self.by_newton(left)
+
+    def _by_fast_methods(self, numbers: np.ndarray) -> _Members:
+        tiles, weighting, levels = self.tiles, self.weighting, self.pure_levels
+        if tiles and tiles.devices and isinstance(weighting, Partial) and levels is None:
+            ends = tiles.drawn(weighting, numbers)
+            left = self._drawn(numbers[~ends.is_proven])  # only these are drawn on the host
+        else:
+            left = self._drawn(numbers)
+            left = left if levels is None else self._without_pure_levels(levels, left)
+            if tiles is None or not len(left.numbers):
+                return left
+            numbers, ends = left.numbers, tiles.under(left.weights)
+            left = left.only(~ends.is_proven)
+        self.refits.finite[numbers] = self.problem.basis.to_user(ends.theta)
+        starts = np.where(ends.is_near[:, None], ends.theta, self.theta)
+        return left._replace(starts=starts[~ends.is_proven])
+
+    def _drawn(self, numbers: np.ndarray) -> _Members:
+        weights = self.weighting(numbers) if len(numbers) else np.zeros((0, self.problem.n_rows))
+        return _Members(numbers, weights, np.tile(self.theta, (len(numbers), 1)))
 
     def _without_pure_levels(self, levels: PureLevels, members: _Members) -> _Members:
         limits = levels.refit(members.weights, method.rough_tolerance(self.standard_error))
@@ -173,7 +183,7 @@ class _Refitter:
         steps = FIRST_STEPS if self.tiles is None else FIRST_STEPS // 4
         tolerance = method.refit_tolerance(problem.method, self.standard_error, hessian is not None)
         weights = members.weights.astype(float)
-        end = newton_refits(problem, weights, self.theta, steps, tolerance, hessian)
+        end = newton_refits(problem, weights, members.starts, steps, tolerance, hessian)
         self.refits.finite[members.numbers] = problem.basis.to_user(end.coef)
         return members.only(~is_proven(problem.model, problem.free, end))
 
@@ -191,15 +201,3 @@ def _hessian_to_share(start: Solved) -> np.ndarray | None:
     is_held = (model.has_l1 or model.is_standardised) and model.penalises_every_slope
     is_shared = is_held and model.is_convex and chosen.uses_secants and not chosen.levels
     return start.end.here.hessian if is_shared else None
-
-
-def _tiles(start: Solved, variances: np.ndarray, devices: Sequence[Any] | None) -> QuasiNewton:
-    problem, hessian = start.problem, start.end.here.hessian
-    # Some coefficient may rest on the lightest rows alone, so theirs set the standard error.
-    weights = weights_of(problem.block)
-    least = np.min(variances[weights > 0] / weights[weights > 0])
-    # Without odds, the Hessian depends on outcomes that may not be the fit's.
-    if hessian is None or not problem.model.family.has_odds:
-        hessian = expand_at(problem.objective, start.theta, 2).hessian
-    with np.errstate(all="ignore"):
-        return QuasiNewton(problem, start.theta, hessian, least * weights, devices)

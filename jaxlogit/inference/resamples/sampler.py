@@ -1,83 +1,157 @@
-"""Resamples drawn in JAX, as a count for each unit, on tiles of a few fixed lengths."""
+"""Resamples as a weight for each row, drawn alike on the host and on a device.
 
+Picking n observations one by one would take half as long as the refit. So each first gets a
+Poisson count with a mean just under 1, and only the few that are then missing are picked.
+Independent Poisson counts are multinomial given their total, and so the result is too. A stratum
+whose counts add up to too many loses them, and all of it is picked.
+"""
+
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from scipy.special import pdtrc
 
-from jaxlogit.runtime.tiles import compiled, pad
+from jaxlogit.core.control import Array, namespace
+from jaxlogit.runtime.threads import batches
+from jaxlogit.runtime.tiles import compiled
 
-
-class _Tile(NamedTuple):
-    """The draws of several resamples in a row. Each picks one of a range of observations."""
-
-    first: np.ndarray  # of that range, counted through the tile
-    width: np.ndarray  # of that range: one number, or one for each draw
-    unit: np.ndarray | None  # of each observation, counted likewise, unless each is a unit
+_SHORTFALL = 2.5  # standard deviations of a total, which leaves one in 160 with too many
+_LARGEST_COUNT = 11  # a larger Poisson count has a chance below 1e-9
+_CELLS = 2**18  # Poisson counts in one call on the host
 
 
-class Sampler:
-    """Draws with replacement, from each stratum, as many observations as it has."""
+class Sampler(NamedTuple):
+    """Draws with replacement, from each stratum, as many observations as it has.
 
-    def __init__(self, counts: np.ndarray, strata: np.ndarray | None, seed: int) -> None:
-        """`counts` says how many observations each unit stands for."""
-        self.n, self.n_units, self.length = int(counts.sum()), len(counts), 1 << 16
-        while self.length < 2 * self.n:
-            self.length *= 8
-        self.per_tile = self.length // self.n
-        self.key = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+    The observations are in the order of their strata. In resample number i, the draws have the
+    positions from i·n on in two streams of random bits.
+    """
 
-        def through_tile(values: np.ndarray | int, stride: int) -> np.ndarray:
-            tile = np.full(self.length, -1, np.int32)  # the draws that are left over go nowhere
-            starts = stride * np.arange(self.per_tile, dtype=np.int32)[:, None]
-            np.add(starts, values, out=tile[: self.per_tile * self.n].reshape(-1, self.n))
-            return pad(tile, self.length)
+    keys: Array  # of the stream of picks, and that of Poisson counts
+    tails: Array  # the chance that a Poisson count exceeds 0, 1, 2 and so on, out of 2³¹
+    strata: Array  # of each observation
+    sizes: Array  # of each stratum
+    ends: Array  # how many observations the units so far stand for. None if each is one
+    places: Array  # of each row's unit, in that order. None if each row is its own, in its place
+    copy_weights: Array  # what one observation adds to the weight of each row. None for 1
 
-        if strata is None and self.n == self.n_units:
-            self.tile = _Tile(through_tile(0, self.n), np.array(self.n, np.int32), None)
-            return
-        strata = np.zeros(len(counts), int) if strata is None else strata
-        order, totals = np.argsort(strata, kind="stable"), np.bincount(strata, counts).astype(int)
-        first, width = (
-            np.repeat(values, totals) for values in (np.cumsum(totals) - totals, totals)
+    @classmethod
+    def of(
+        cls,
+        counts: np.ndarray,
+        strata: np.ndarray | None,
+        unit: np.ndarray | None,
+        copy_weights: np.ndarray,
+        seed: int,
+        picks_all: bool,
+    ) -> "Sampler":
+        """`counts` and `strata` are those of the units, and `unit` is each row's."""
+        sizes = np.array([counts.sum()])
+        if strata is not None:
+            order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, counts)
+            counts, unit = counts[order], np.argsort(order)[slice(None) if unit is None else unit]
+        sizes = sizes[sizes > 0].astype(np.int64)
+        mean = 0 if picks_all else max(1 - _SHORTFALL / math.sqrt(sizes.mean()), 0)
+        return cls(
+            keys=np.random.SeedSequence(seed).generate_state(2, np.uint64),
+            tails=np.round(pdtrc(np.arange(_LARGEST_COUNT), mean) * 2**31).astype(np.uint32),
+            strata=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
+            sizes=sizes,
+            ends=None if np.all(counts == 1) else np.cumsum(counts),
+            places=unit,
+            copy_weights=None if np.all(copy_weights == 1) else copy_weights,
         )
-        unit = through_tile(np.repeat(order, counts[order]), self.n_units)
-        self.tile = _Tile(through_tile(first, self.n), through_tile(width, 0), unit)
 
-    def counts(self, resamples: range) -> np.ndarray:
-        """How often each unit occurs in each of the numbered resamples."""
-        kernel, parts = compiled(_draw, self.tile, self.length), []
-        for start in resamples[:: self.per_tile]:
-            drawn = np.asarray(kernel(np.array([self.key, start * self.n], np.uint64)))
-            parts.append(drawn[: min(self.per_tile, resamples.stop - start) * self.n_units])
-        return np.concatenate(parts).reshape(-1, self.n_units)
+    def weights(self, resamples: Array) -> Array:
+        """For the numbered resamples. Given traced numbers, it draws inside that program."""
+        if isinstance(resamples, jax.Array):
+            drawn = jax.vmap(self._traced)(resamples)
+        else:
+            drawn = self._on_host(np.asarray(resamples, np.int64))
+        xp = namespace(drawn)
+        if self.ends is not None:
+            so_far = xp.cumsum(xp.pad(drawn, ((0, 0), (1, 0))), axis=1, dtype=np.int32)
+            drawn = xp.diff(so_far.take(self.ends, axis=1), axis=1, prepend=0)
+        drawn = drawn if self.places is None else drawn.take(self.places, axis=1)
+        return drawn if self.copy_weights is None else drawn * self.copy_weights
+
+    def _traced(self, number: Array) -> Array:
+        """Every pick is made, and those that are not needed add nothing."""
+        n, strata = len(self.strata), self.strata
+        counts = _poisson_counts((self.keys, self.tails), jnp.uint64(number * n), n)
+        totals = jax.ops.segment_sum(jnp.int32(counts), strata, len(self.sizes), True)
+        is_kept, first = totals <= self.sizes, (jnp.cumsum(self.sizes) - self.sizes)[strata]
+        is_needed = jnp.arange(n) - first < (self.sizes - totals * is_kept)[strata]
+        picked = first + self._picks(number * n + jnp.arange(n), self.sizes[strata])
+        return (counts * is_kept[strata]).at[picked].add(jnp.uint8(is_needed))
+
+    def _on_host(self, numbers: np.ndarray) -> np.ndarray:
+        """One observation is never drawn 256 times, and bytes keep a batch in the cache."""
+        n, first = len(self.strata), np.cumsum(self.sizes) - self.sizes
+        counts, kernel = (
+            np.empty((len(numbers), n), np.uint8),
+            compiled(_poisson_counts, (self.keys, self.tails), is_serial=True),
+        )
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)  # of consecutive numbers
+        for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
+            for start in range(0, run.size, _CELLS):
+                cells = run.reshape(-1)[start : start + _CELLS]
+                cells[:] = np.asarray(kernel(np.uint64(number * n + start)))[: len(cells)]
+
+        totals = np.add.reduceat(counts, first, axis=1, dtype=np.int32)
+        is_kept = totals <= self.sizes
+        if len(spoiled := np.flatnonzero(~is_kept.all(axis=1))):
+            counts[spoiled] *= is_kept[spoiled][:, self.strata]
+        missing = self.sizes - totals * is_kept
+        for some in batches(len(numbers), 8 * missing.mean() * len(first), 2**18):
+            self._top_up(counts[some], numbers[some, None], missing[some], first)
+        return counts
+
+    def _top_up(
+        self, counts: np.ndarray, numbers: np.ndarray, missing: np.ndarray, first: np.ndarray
+    ) -> None:
+        def for_each_pick(values: np.ndarray) -> np.ndarray:
+            return np.repeat(np.broadcast_to(values, missing.shape), missing.ravel())
+
+        n, before = counts.shape[1], np.cumsum(missing).reshape(missing.shape) - missing
+        positions = for_each_pick(numbers * n + first - before) + np.arange(missing.sum())
+        cells = for_each_pick(np.arange(len(counts))[:, None] * n + first)
+        cells += self._picks(positions, for_each_pick(self.sizes))
+        np.add.at(counts.reshape(-1), cells, np.uint8(1))
+
+    def _picks(self, positions: Array, sizes: Array) -> Array:
+        """The top word of 64 bits × size, which is uniform to within size / 2⁶⁴."""
+        bits, sizes = split_mix(self.keys[0], positions.view(np.uint64)), sizes.view(np.uint64)
+        return (((bits >> 32) * sizes + ((bits & 0xFFFFFFFF) * sizes >> 32)) >> 32).view(np.int64)
+
+
+def _poisson_counts(stream: tuple[Array, Array], start: Array, length: int = _CELLS) -> Array:
+    """By inversion of a hash of each position, made of 32-bit products, which are the quickest."""
+    keys, tails = stream
+    low = jnp.uint32(start) + jnp.arange(length, dtype=jnp.uint32)
+    high = jnp.uint32(start >> 32) + (low < jnp.uint32(start))  # with the carry
+    bits = _scramble((_scramble(low ^ jnp.uint32(keys[1])) + high) ^ jnp.uint32(keys[1] >> 32))
+    # The top bit of a difference says which is smaller, more quickly than a comparison does.
+    return jnp.uint8(sum(((bits >> 1) - tails[k]) >> 31 for k in range(_LARGEST_COUNT)))
+
+
+def _scramble(word: Array) -> Array:
+    """The finaliser of Appleby's MurmurHash3."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
 
 
 def split_mix(key: Array, position: Array) -> Array:
     """Output number `position` of SplitMix64 (Steele, Lea and Flood, 2014).
 
     Like `jax.random` it can jump to any position, so a resample depends on neither its batch nor
-    its device. On a CPU it is several times faster, and drawing is a large part of a bootstrap.
+    its device. It also runs in NumPy, with nothing to compile.
     """
     z = key + (position + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> 31)
-
-
-def _draw(tile: _Tile, key_and_position: Array) -> Array:
-    (key, position), length = key_and_position, len(tile.first)
-    bits = split_mix(key, position + jnp.arange(length, dtype=jnp.uint64))
-    width = jnp.asarray(tile.width).astype(jnp.uint64)
-    # The top word of bits × width, which is uniform to within width / 2⁶⁴.
-    picked = tile.first + (
-        ((bits >> 32) * width + ((bits & 0xFFFFFFFF) * width >> 32)) >> 32
-    ).astype(jnp.int32)
-    if tile.unit is not None:
-        picked = jnp.take(tile.unit, picked, mode="clip")
-    # One observation is never drawn 256 times, and bytes keep a whole batch in the cache.
-    zeros = jnp.zeros(length, jnp.uint8 if tile.unit is None else jnp.int32)
-    return zeros.at[jnp.where(tile.first < 0, length, picked)].add(
-        1, mode="drop", wrap_negative_indices=False
-    )
