@@ -148,7 +148,7 @@ class Likelihood:
             )
         widths, given = {each.prefix: len(each.names) for each in further}, self.parameters or {}
         structure = Structure(
-            parameters=tuple((key, widths.get(key, kind)) for key, kind in given.items()),
+            parameters=tuple((k, widths[k] if isinstance(v, str) else v) for k, v in given.items()),
             data=tuple(each.design for each in further if isinstance(each.design, LossColumn)),
             bounds=self._bounds(dataset),
             likelihood=bool(self.is_declared),

@@ -28,7 +28,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
-        _exempt_parameters(alpha, penalty.alpha, family)
+        _exempt_parameters(alpha, isinstance(penalty.alpha, Mapping | pd.Series), family)
         if not 0 <= as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
         unpenalised, note = alpha == 0, _describe(penalty)
@@ -92,21 +92,23 @@ def named_penalty(penalty: Any) -> Any:
     return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
 
 
-def _exempt_parameters(alpha: np.ndarray, given: Any, family: Family) -> None:
-    """One alpha is for slopes: not for further intercepts, parameters, data or random effects."""
+def _exempt_parameters(alpha: np.ndarray, is_by_name: bool, family: Family) -> None:
+    """Alpha is for slopes. Of the other columns, only an unbounded array takes it, by name."""
     layout, names = family.layout, family.design.names
-    is_named, bounded = isinstance(given, Mapping | pd.Series), layout.columns[layout.bounded]
-    if refused := [names[j] for j in bounded if alpha[j] and (is_named or j < family.n_main)]:
+    further = range(family.n_main, len(names))
+    never = [*layout.columns[layout.bounded], *further[len(further) - layout.n_data :]]
+    never += [j for j in further if names[j].endswith(":Intercept")]
+    if refused := [names[j] for j in never if alpha[j] and (is_by_name or j < further.start)]:
         raise DataError(
-            f"L1, L2 and ElasticNet cannot penalise a bounded term or a single Parameter, such as "
-            f"{refused[0]!r}. Use alpha by term without it, or a function as the penalty."
+            f"L1, L2 and ElasticNet cannot penalise {refused[0]!r}: they are for slopes and arrays "
+            "with no bounds. Use alpha by term without it, or a function as the penalty."
         )
-    alpha[bounded] = alpha[len(alpha) - layout.n_data :] = 0
-    if not is_named:
+    alpha[never] = 0
+    if not is_by_name:
         ones = {
-            name for each in further_of(family.design) if not each.design for name in each.names
+            name for part in further_of(family.design) if not part.design for name in part.names
         }
-        alpha[[name in ones or name.endswith(":Intercept") for name in names]] = 0
+        alpha[[j for j in further if names[j] in ones]] = 0
 
 
 def _describe(penalty: Shrinkage) -> str:

@@ -77,7 +77,7 @@ def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
 
 def logs_by_group(fitted: Fitted, new: Any, X: np.ndarray, offset: Any) -> np.ndarray:
     z = fitted.model.predictors(X, fitted.estimate.coef, offset)
-    groups = row_groups(fitted, new, ~np.isnan(z).any(axis=0))
+    groups = row_groups(fitted, new, ~np.isnan(z.sum(axis=0)))
     logs, known = np.full((fitted.model.family.n_outcomes, len(X)), np.nan), groups >= 0
     if known.any():
         logs[:, known] = GroupMeans(fitted.model.family, groups[known]).log_chances(z[:, known])

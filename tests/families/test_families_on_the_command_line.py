@@ -83,6 +83,14 @@ def test_messages_name_the_options(capsys):
     assert "--levels" in capsys.readouterr().err
 
 
+def test_shares_of_matched_sets(result):
+    options = f"--loss conditional --within stratum --predict {DATA}/infert.csv"
+    found, data = result("infert", "case ~ induced", options), jl.datasets.infert()
+    odds = math.e ** (found["coef"]["induced"] * data.induced)
+    shares = odds / odds.groupby(data.stratum).transform("sum")
+    assert [row["probability"] for row in found["predictions"]] == approx(shares.tolist())
+
+
 def test_bounds_information_and_likelihood(result):
     held = result("birthwt", "low ~ lwt", "--bounds LWT=0,inf")
     assert held["coef"] == approx({"Intercept": math.log(59 / 130), "lwt": 0})
