@@ -12,9 +12,8 @@ home, away = np.tile(np.nonzero(~np.eye(5, dtype=bool)), 20)
 lead = 0.3 + 0.4 * (home - away)
 utilities = np.column_stack([-lead / 2, 0 * lead - 0.5, lead / 2]) + rng.gumbel(size=(400, 3))
 levels = np.array(["loss", "tie", "win"])
-data = pd.DataFrame(
-    {"home": teams[home], "away": teams[away], "result": levels[utilities.argmax(1)]}
-)
+data = pd.DataFrame({"home": teams[home], "away": teams[away]})
+data["result"] = levels[utilities.argmax(axis=1)]
 
 
 def davidson(z, y, home, away, skill, tie):

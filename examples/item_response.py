@@ -9,10 +9,10 @@ from scipy.special import expit
 import jaxlogit as jl
 
 rng = np.random.default_rng(0)
-person, item = np.divmod(np.arange(1000), 4)
-chance = expit((1 - 0.5 * item) + (1.2 + 0.1 * item) * rng.normal(size=250)[person])
-data = pd.DataFrame({"person": person, "item": np.array(list("ABCD"))[item]})
-data["correct"] = rng.random(1000) < chance
+person, item = np.divmod(np.arange(1500), 5)
+chance = expit((1 - 0.5 * item) + (0.9 + 0.1 * item) * rng.normal(size=300)[person])
+data = pd.DataFrame({"person": person, "item": np.array(list("ABCDE"))[item]})
+data["correct"] = rng.random(1500) < chance
 
 abilities, masses = np.polynomial.hermite_e.hermegauss(9)
 masses /= masses.sum()
@@ -28,7 +28,7 @@ def pass_rate(z, item, slope):
 
 
 model = {"loss": two_parameter, "mean": pass_rate}
-slopes = {"slope": jl.Parameter(np.ones(4))}
+slopes = {"slope": jl.Parameter(np.ones(5))}
 fit = jl.fit(
     "correct ~ 0 + item", data, within="person", columns=["item"], parameters=slopes, **model
 )
@@ -38,4 +38,4 @@ print(fit.conf_int("profile", terms="slope[0]"))
 resamples = fit.bootstrap(20)
 print(resamples.conf_int("percentile", terms="slope"))
 fit.save("items.json")
-print(jl.load("items.json", **model).predict_interval({"item": list("ABCD")}))
+print(jl.load("items.json", **model).predict_interval({"item": list("ABCDE")}))

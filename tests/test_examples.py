@@ -132,18 +132,18 @@ def test_bradley_terry(example):
 
 def test_item_response(example):
     patterns, counts = np.unique(
-        example.data.correct.to_numpy().reshape(-1, 4), axis=0, return_counts=True
+        example.data.correct.to_numpy().reshape(-1, 5), axis=0, return_counts=True
     )
     abilities, masses = example.abilities, example.masses
 
     def chances(b):
-        return expit(b[:4, None] + np.outer(b[4:], abilities))
+        return expit(b[:5, None] + np.outer(b[5:], abilities))
 
     def loss(b):
         logs = patterns @ np.log(chances(b)) + ~patterns @ np.log1p(-chances(b))
         return -counts @ logsumexp(logs, axis=1, b=masses)
 
-    start, new = np.repeat([0.0, 1], 4), {"item": list("ABCD")}
+    start, new = np.repeat([0.0, 1], 5), {"item": list("ABCDE")}
     check(
         example.fit, example.resamples, loss, start, "slope[0]", lambda b: chances(b) @ masses, new
     )

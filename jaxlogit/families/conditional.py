@@ -15,10 +15,10 @@ from jaxlogit.data.chunks import offset_of, single_trials, weights_of
 from jaxlogit.data.sets import Sets, group_numbers, head_counts
 from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary
-from jaxlogit.families.group_means import ABSENT
 from jaxlogit.families.layout import Layout
 from jaxlogit.names import listing
 
+_ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
 _ROUNDING = 1e-14  # of a column's size: smaller differences within sets are none
 _MOST_COPIES = 8  # of the mean row of a set. Up to here it is quicker to list people than to count
 
@@ -71,7 +71,7 @@ class Conditional(Binary):
         runs = []
         for loss, own, chosen in kinds:
             for units, rows, real in own.by_length(_padded_lengths(own.sizes, chosen)):
-                shifts = np.where(real, offset[rows] - offset[rows[0]], ABSENT)
+                shifts = np.where(real, offset[rows] - offset[rows[0]], _ABSENT)
                 differences = columns[:, rows] - columns[:, rows[:1]]
                 y = block.y[rows] * real
                 y = np.vstack([y, counts[rows] * real]) if loss is _of_counts else y

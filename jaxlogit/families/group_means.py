@@ -12,7 +12,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family, log_chances
 from jaxlogit.runtime.tiles import by_row
 
-ABSENT = -1e4  # the z of a padding row, which so has no chance of an event
+_ABSENT = -1e30  # the z of a padding row, which so has no share beside any real one
 
 
 class GroupMeans(NamedTuple):
@@ -25,7 +25,7 @@ class GroupMeans(NamedTuple):
         """As outcomes × rows."""
         logs = np.empty((*z.shape[:-2], self.family.n_outcomes, z.shape[-1]))
         for link, rows, real in self._by_length():
-            own = log_chances(link, self._gathered(z, rows, real, ABSENT))
+            own = log_chances(link, self._gathered(z, rows, real, _ABSENT))
             logs[..., rows[real]] = own[..., real]
         return logs
 
@@ -33,7 +33,7 @@ class GroupMeans(NamedTuple):
         """The derivative of those logs at one z, along each of a batch of `moves` of z."""
         changes = np.empty((len(moves), self.family.n_outcomes, z.shape[-1]))
         for link, rows, real in self._by_length():
-            along, at = self._gathered(moves, rows, real, 0), self._gathered(z, rows, real, ABSENT)
+            along, at = self._gathered(moves, rows, real, 0), self._gathered(z, rows, real, _ABSENT)
             changes[..., rows[real]] = by_row(_derivative_along, link, along, at)[0][..., real]
         return changes
 

@@ -91,11 +91,8 @@ def _names(structure: Structure) -> list[str]:
 def _unpacked(structure: Structure, z: jax.Array, size: int | None) -> tuple[jax.Array, dict]:
     """The formula's predictor and the keywords, of one row or of a group with `size` rows."""
     rows = () if size is None else (size,)
-    shapes = [
-        rows,
-        *(p.shape if isinstance(p, Parameter) else rows for _, p in structure.parameters),
-    ]
-    shapes += [rows] * len(structure.data)
+    own = [p.shape if isinstance(p, Parameter) else rows for _, p in structure.parameters]
+    shapes = [rows, *own, *[rows] * len(structure.data)]
     edges = itertools.pairwise(np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)]))
     first, *others = (z[a:b].reshape(shape) for (a, b), shape in zip(edges, shapes, strict=True))
     keywords = dict(zip(_names(structure), others, strict=True))

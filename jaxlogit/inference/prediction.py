@@ -67,7 +67,7 @@ def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
     known = frames.as_pandas(new).columns if frames.is_frame(new) else ()
     if not all(part in known for part in several_columns(name, new) or [name]):
         raise DataError(
-            f"A row's prediction depends on the other rows of its group. Use a table of whole "
+            "A row's prediction depends on the other rows of its group. Use a table of whole "
             f"groups, with the column {name!r}."
         )
     codes = crossed(name, new, "within")

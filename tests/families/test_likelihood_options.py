@@ -166,6 +166,9 @@ def test_a_conditional_model_gives_shares():
     shares = (X @ fit.coef).groupby(data.stratum).transform(softmax)
     assert fit.predict_proba() == approx(shares.to_numpy())
 
+    far = data.assign(induced=data.induced - 1e5)
+    assert fit.predict_proba(far) == approx(shares.to_numpy())
+
     others = (X.mul(shares, axis=0)).groupby(data.stratum).transform("sum")
     slopes = (X - others).div(1 - shares, axis=0).to_numpy()
     errors = np.sqrt(np.abs(np.vecdot(slopes @ fit.cov.to_numpy(), slopes)))
