@@ -111,8 +111,9 @@ def learn_formula(
     if (random := parsed.random) is not None:
         if not request.may_be_random:
             raise DataError(
-                "Random effects work only in jl.fit, with a binary likelihood of z and y alone "
-                "and no bounds. Pass cluster=, or add the group as a term."
+                "Random effects work only in jl.fit, with the logistic, probit or cloglog loss, "
+                "or your own binary likelihood of z and y alone, and with no bounds. "
+                "Pass cluster=, or add the group as a term."
             )
         others[""] = _right_side(random.slopes, "the random term", formula, table, reserved)
         require_columns([random.group], table.columns, "the random term")
