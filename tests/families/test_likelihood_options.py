@@ -159,6 +159,14 @@ def test_a_term_on_its_bound():
         held.compare(jl.fit("low ~ lwt", BIRTHS))
 
 
+@pytest.mark.slow
+def test_a_lasso_of_positive_slopes_is_a_smooth_penalty():
+    bounds, formula = dict.fromkeys(["smoke", "ftv"], (0, None)), "low ~ smoke + ftv"
+    own = jl.fit(formula, BIRTHS, bounds=bounds, penalty=lambda coef: 0.02 * jnp.sum(coef[1:]))
+    held = jl.fit(formula, BIRTHS, fixed={"ftv": 0}, penalty=jl.L1(0.02))
+    assert own.coef.tolist() == approx(held.coef.tolist(), abs=1e-6)
+
+
 def test_a_conditional_model_gives_shares():
     data = jl.datasets.infert().sample(frac=1, random_state=0)
     fit = jl.fit("case ~ spontaneous + induced", data, loss="conditional", within="stratum")
