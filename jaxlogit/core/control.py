@@ -38,6 +38,19 @@ def repeat(running: Callable[..., Array], step: Callable[..., T], state: T, *fix
     return jax.tree.map(lambda whole, part: replaced(whole, going, part), state, rest)
 
 
+def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` if the condition holds, for costly work that is seldom needed.
+
+    It must leave alone the members of a batch that do not need it. Under `vmap`, `lax.cond` would
+    always run it, while a loop of at most one turn runs only if some member asks.
+    """
+    if isinstance(condition, _HOST):
+        return change(value) if condition.any() else value
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), (condition, value))[
+        1
+    ]
+
+
 def select(batch: T, members: Array) -> T:
     """Some members of a batch: of an object that can `select`, or else of each of its arrays."""
     own: Any = getattr(batch, "select", None)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from scipy.linalg import lapack
 
 from jaxlogit.core.control import Array, namespace
@@ -83,6 +83,15 @@ def inverse(matrix: Array) -> Array:
         return _smooth_inverse(matrix)
     root = inverse_root(matrix)
     return root @ root.mT
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a symmetric matrix, the least first, and its eigenvectors as columns."""
+    if isinstance(matrix, np.ndarray):
+        return np.linalg.eigh(matrix)
+    if jax.default_backend() != "cpu":
+        return jnp.linalg.eigh(matrix)
+    return sequential_vmap(lambda member: jnp.linalg.eigh(member))(matrix)
 
 
 def log_determinant(matrix: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jaxlogit.core.control import choose
 from jaxlogit.core.objective import Objective, expand
 from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.saddles import off_a_saddle
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 20_000
@@ -92,9 +93,11 @@ def minimize(
             (~finite, Status.NOT_FINITE),
             (state.n_steps >= max_steps, Status.MAX_STEPS),
         )
-        return state, carry[1]._replace(
-            point=state.coef, here=here, n_steps=state.n_steps, status=status
-        )
+        end = carry[1]._replace(point=state.coef, here=here, n_steps=state.n_steps, status=status)
+        # No optimizer leaves a saddle by its gradient alone, and a nudge is all that it needs.
+        downhill = -here.gradient / objective.scale**2
+        away = off_a_saddle(state.coef, downhill, trusted, here.hessian, objective) - downhill
+        return state._replace(coef=state.coef + 0.1 * away), end
 
     first = (start(optimizer, coef), newton.start(coef))
     return jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, run_and_check, first)[1]

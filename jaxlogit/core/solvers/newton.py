@@ -15,6 +15,7 @@ from jaxlogit.core.matrix import product
 from jaxlogit.core.objective import Objective, expand, l1_value
 from jaxlogit.core.solvers import proximal
 from jaxlogit.core.solvers.hessians import Formed, as_operator, secant_update, solve_damped
+from jaxlogit.core.solvers.saddles import off_a_saddle
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
@@ -111,29 +112,10 @@ def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array
     free, scale = objective.free, objective.scale
     if objective.l1 is not None:
         lasso = proximal.Lasso(coef, gradient, objective.l1, free, scale)
-        return proximal.direction(lasso, as_operator(hessian))
-    step, trusted = solve_damped(as_operator(hessian), -gradient, free, scale)
-    if isinstance(hessian, np.ndarray) and not trusted.all():
-        step = _off_a_saddle(step, hessian, free, scale)
-    return step, trusted
-
-
-def _off_a_saddle(step: np.ndarray, hessian: np.ndarray, free: Array, scale: Array) -> np.ndarray:
-    """The step, with a move along any negative curvature that it would leave alone.
-
-    On a ridge, such as a standard deviation of zero, there is no slope to lead off either side.
-    """
-    both_free = free[..., None] & free[..., None, :]
-    scaled = hessian / (scale[..., None] * scale[..., None, :])
-    curvatures, axes = np.linalg.eigh(np.where(both_free & np.isfinite(scaled), scaled, 0))
-    axis = axes[..., 0] * free
-    is_negative = curvatures[..., 0] < -1e-6 * np.maximum(abs(curvatures).max(axis=-1), 0.01)
-    along = dot(axis, step * scale)
-    # Where neither side is downhill, take the one that makes the parameter positive.
-    largest = np.take_along_axis(axis, abs(axis).argmax(axis=-1)[..., None], -1)[..., 0]
-    side = np.sign(np.where(abs(along) > 1e-10, along, largest))
-    is_stuck = is_negative & (abs(along) < 1e-6)
-    return np.where(is_stuck[..., None] & free, step + side[..., None] * axis / scale, step)
+        step, trusted = proximal.direction(lasso, as_operator(hessian))
+    else:
+        step, trusted = solve_damped(as_operator(hessian), -gradient, free, scale)
+    return off_a_saddle(coef, step, trusted, hessian, objective), trusted
 
 
 def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
