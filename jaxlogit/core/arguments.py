@@ -26,7 +26,7 @@ def build(
     coef: Any, X: Any, y: Any, loss: Any, weights: Any, offset: Any, penalty: Any
 ) -> tuple[Objective, Array, tuple[int, ...]]:
     """The objective, the flat coefficients (zeros if None) and the caller's shape for them."""
-    X, coef = jnp.asarray(X), None if coef is None else jnp.asarray(coef)
+    X, coef = as_array(X, "X"), None if coef is None else jnp.asarray(coef)
     dtypes = [X.dtype] if coef is None else [X.dtype, coef.dtype]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     dtype = max(floats, key=lambda t: t.itemsize, default=jnp.result_type(float))
@@ -66,6 +66,18 @@ def build(
     return objective, flatten(coef), shape
 
 
+def as_array(value: Any, name: str, remedy: str = "Stack its values in their order.") -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        if jax.tree_util.all_leaves([value]):
+            raise
+        raise TypeError(
+            f"{name} must be one array of numbers: jl.core cannot take a pytree there, and this "
+            f"{type(value).__name__} is one. {remedy}"
+        ) from error
+
+
 def flatten(coef: Any) -> Any:
     """From columns × predictors, as callers hold them, to one predictor after another."""
     return coef.reshape(len(coef), -1).T.ravel()
@@ -102,7 +114,7 @@ def loss_function(loss: Any) -> Callable[..., Any]:
 
 def _outcomes(given: Any, loss: losses.Loss, coef: Array | None, dtype: Any) -> Array:
     """A number or a one-hot vector for each row, with NaN for what a built-in loss cannot mean."""
-    y = jnp.asarray(given).astype(dtype)
+    y = as_array(given, "y").astype(dtype)
     n_classes = coef.shape[1] if coef is not None and coef.ndim == 2 else None
     if loss in BINARY:
         if y.ndim > 1:
@@ -152,7 +164,7 @@ def nan_unless(valid: Array, values: Array) -> Array:
 
 def repeated(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
     """Repeat `values` along the trailing axes of `shape`."""
-    values = jnp.asarray(values).astype(dtype)
+    values = as_array(values, name).astype(dtype)
     if values.shape != shape[: values.ndim]:
         raise ValueError(f"{name} has shape {values.shape}, which does not match {shape}.")
     return jnp.broadcast_to(values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape)

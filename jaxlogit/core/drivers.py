@@ -9,6 +9,7 @@ from jax import Array
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.implicit import as_solution
+from jaxlogit.core.kinks import with_kink_named
 from jaxlogit.core.objective import Objective, expand, l1_value
 from jaxlogit.core.solvers import first_order, newton
 from jaxlogit.core.status import RUNNING, Status
@@ -88,7 +89,7 @@ def solve(objective: Objective, start: Array, solver: Solver, is_custom: bool) -
         objective, start, axes = whiten(objective, start)
     frozen, start = jax.lax.stop_gradient((objective, start))
     end = minimize(frozen, start, solver, _n_rows(objective))
-    status = end.status
+    status = with_kink_named(frozen, end)
     if is_custom:
         doubtful = (status == Status.CONVERGED.value) & _rests_on_rounding(frozen, end.coef, solver)
         status = jnp.where(doubtful, jnp.int32(Status.SINGULAR), status)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit.core import drivers, losses
-from jaxlogit.core.arguments import build, loss_function, unflatten
+from jaxlogit.core.arguments import as_array, build, loss_function, unflatten
 from jaxlogit.core.drivers import Solution, Solver, Trace
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.losses import Loss
@@ -18,6 +18,11 @@ from jaxlogit.core.traced_objective import Arguments
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.forks import refuse_forked_jax
 from jaxlogit.runtime.tiles import run_whole
+
+_ONE_ARRAY = (
+    "Join its leaves with jnp.hstack, in the order of X's columns and then of parameters. If z is "
+    "not linear in them, as in a neural network, give optax the mean of jl.losses.logistic(z, y)."
+)
 
 
 def objective(
@@ -157,6 +162,8 @@ def _built(
 ) -> tuple[Objective, Array, Callable]:
     """The objective, the flat coefficients, and the way back to the caller's."""
     refuse_forked_jax()
+    if coef is not None:
+        coef = as_array(coef, "init" if solving else "coef", _ONE_ARRAY)
     if not arguments.is_plain:
         return arguments.build(coef, solving)
     X, y, loss = arguments.X, arguments.y, arguments.loss

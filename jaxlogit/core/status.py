@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     # The next two take an exact test outside compiled code: only batches of fits report them.
     SEPARATED = 5
     RANK_DEFICIENT = 6
+    KINK = 7  # in a penalty that was given as a function
 
     @property
     def advice(self) -> str:
@@ -55,4 +56,11 @@ _ADVICE = {
     ),
     Status.SEPARATED: "No finite estimate exists. Use jl.Firth() or jl.L2(alpha).",
     Status.RANK_DEFICIENT: "The rows do not determine every coefficient.",
+    Status.KINK: (
+        "The penalty has a kink where the solver stopped, as abs, a norm, a maximum and MCP do, "
+        "and a penalty that is a function must be smooth. Round the kink off: write abs(u) as "
+        "jnp.sqrt(u**2 + 1e-8), a norm as jnp.sqrt(jnp.sum(u**2) + 1e-8), and a maximum of u as "
+        "jax.nn.logsumexp(1e4 * u) / 1e4. For exact zeros use jl.L1, whose alpha may differ by "
+        "term: MCP and SCAD are loops of such lassos."
+    ),
 }

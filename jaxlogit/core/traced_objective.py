@@ -14,7 +14,14 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.core import losses, penalties
-from jaxlogit.core.arguments import column_scale, loss_function, nan_unless, repeated, row_weights
+from jaxlogit.core.arguments import (
+    as_array,
+    column_scale,
+    loss_function,
+    nan_unless,
+    repeated,
+    row_weights,
+)
 from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.matrix import product
 from jaxlogit.core.objective import Objective
@@ -22,6 +29,7 @@ from jaxlogit.core.parameters import Parameter
 from jaxlogit.core.tracing import as_pytree
 
 ORDINAL = {"ordinal": losses.logistic, "ordinal_probit": losses.probit}
+_ONE_FOR_EACH = "Give the loss a keyword for each unknown: a Parameter, or rows × columns like X."
 
 
 class TracedObjective(NamedTuple):
@@ -55,12 +63,15 @@ class Arguments(NamedTuple):
 
     def build(self, coef: Any, solving: bool) -> tuple[Objective, Array, Callable]:
         """The objective and its start, and the way back from a solver's unbounded coordinates."""
-        X = jnp.asarray(self.X) * 1.0
-        if X.ndim != 2 or np.shape(self.y) != X.shape[:1] or not len(X):
+        X = as_array(self.X, "X") * 1.0
+        y_shape = as_array(self.y, "y").shape
+        if X.ndim != 2 or y_shape != X.shape[:1] or not len(X):
             raise ValueError(
-                f"X must be rows × columns and y as long: got {X.shape} and {np.shape(self.y)}."
+                f"X must be rows × columns and y as long: got {X.shape} and {y_shape}."
             )
         parameters = self.parameters or {}
+        if not isinstance(parameters, Mapping):
+            raise TypeError(f"parameters must be a dict, and no other pytree. {_ONE_FOR_EACH}")
         designs = [X, *(_design_of(parameter, X) for parameter in parameters.values())]
         n_thresholds = self._n_thresholds(coef)
         *starts, size = np.cumsum([n_thresholds, *(design.shape[1] for design in designs)])
@@ -84,20 +95,24 @@ class Arguments(NamedTuple):
                 point = point.at[..., place].set(scalar.natural(point[..., place]))
             return point
 
-        def objective(point: Array) -> Array:
-            coef = natural(point)
-            thresholds, *slopes = jnp.split(coef, starts)
+        def mean_loss(point: Array) -> Array:
+            thresholds, *slopes = jnp.split(natural(point), starts)
             z, *others = map(product, designs, slopes)
             if self.offset is not None:
                 z += repeated(self.offset, z.shape, z.dtype, "offset")
             keywords = dict(zip(parameters, others, strict=True))
-            penalty = self._penalty(coef) * self._mean_trials(z)
-            return self._mean_loss(thresholds, z, keywords) + penalty
+            return self._mean_loss(thresholds, z, keywords)
 
-        function = as_pytree(objective, "loss", coef)
+        def penalty(point: Array) -> Array:
+            return self._penalty(natural(point)) * self._mean_trials(X)
+
+        loss = as_pytree(mean_loss, "loss", coef)
+        smooth = None
+        if self.penalty is not None:
+            smooth = penalties.Smooth(as_pytree(penalty, "penalty", coef))
         columns = jnp.hstack([jnp.ones((len(X), n_thresholds), X.dtype), *designs]).T
         free, scale = jnp.ones(len(coef), bool), column_scale(columns, len(coef))
-        return Objective((TracedObjective(),), 1.0, function, free, scale), coef, natural
+        return Objective((TracedObjective(),), 1.0, loss, free, scale, smooth), coef, natural
 
     def _n_thresholds(self, coef: Any) -> int:
         if not self._loss_is(*ORDINAL):
@@ -131,29 +146,29 @@ class Arguments(NamedTuple):
             total += jnp.sum(shared * jax.vmap(loss)(z[rows], y[rows], **own))
         return total / jnp.sum(weights)
 
-    def _mean_trials(self, z: Array) -> Any:
+    def _mean_trials(self, X: Array) -> Any:
         """A penalty is weighed against the loss of one trial, and a row's loss is of several."""
         if self.trials is None:
             return 1
-        weights = row_weights(self.weights, len(z), z.dtype)
-        return jnp.average(repeated(self.trials, z.shape, z.dtype, "trials"), weights=weights)
+        weights = row_weights(self.weights, len(X), X.dtype)
+        return jnp.average(repeated(self.trials, weights.shape, X.dtype, "trials"), weights=weights)
 
     def _penalty(self, coef: Array) -> Any:
         penalty = self.penalty
         if isinstance(penalty, penalties.L2) and not penalty.standardize:
             return jnp.sum(repeated(penalty.alpha, coef.shape, coef.dtype, "alpha") * coef**2) / 2
-        if not (penalty is None or callable(penalty)):
+        if not callable(penalty):
             raise ValueError(
                 "This model takes L2 with no standardize, or a function, as its penalty."
             )
-        return 0 if penalty is None else penalty(coef)
+        return penalty(coef)
 
 
 def _design_of(parameter: Any, X: Array) -> Array:
     """The columns of a further parameter. One number is a column of ones."""
     if isinstance(parameter, Parameter):
         return jnp.ones((len(X), 1), X.dtype)
-    design = jnp.asarray(parameter).astype(X.dtype)
+    design = as_array(parameter, "A parameter", _ONE_FOR_EACH).astype(X.dtype)
     if design.ndim != 2 or len(design) != len(X):
         raise ValueError("Each of parameters must be a Parameter, or rows × columns like X.")
     return design

@@ -4,19 +4,29 @@ import itertools
 
 import numpy as np
 
+from jaxlogit.core.kinks import with_kink_named
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.suspects import cause_of_separation, separating_values
 from jaxlogit.errors import ConvergenceError, DataError, SeparationError
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.limits import Recession
-from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.separation import Cone
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.names import listing
 
 
 def require_estimate(dataset: Dataset, solved: Solved) -> None:
-    model = solved.problem.model
+    model, status = solved.problem.model, solved.status
+    if (
+        status
+        and isinstance(model.penalty, CustomPenalty)
+        and not isinstance(solved.evidence, Cone)
+    ):
+        with np.errstate(all="ignore"):
+            if with_kink_named(solved.problem.objective, solved.end) == Status.KINK:
+                raise ConvergenceError(f"The fit did not converge. {Status.KINK.advice}")
     if solved.evidence is not None:
         terms = list(
             itertools.compress(
@@ -33,18 +43,14 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
             f"finite estimate for {listing(terms, limit=12)}. {remedy}",
             terms,
         )
-    if (
-        solved.status == Status.NOT_FINITE
-        and not model.family.is_monotone
-        and not solved.end.n_steps
-    ):
+    if status == Status.NOT_FINITE and not model.family.is_monotone and not solved.end.n_steps:
         raise ConvergenceError(
             "The loss or its derivatives are NaN or infinite at the start. Check that it is finite "
             "for every row's outcome, and check any init= and fixed=: thresholds must be in order."
         )
-    if solved.status != Status.CONVERGED:
+    if status != Status.CONVERGED:
         raise ConvergenceError(
-            f"The fit did not converge in {solved.end.n_steps:,} steps. {solved.status.advice}"
+            f"The fit did not converge in {solved.end.n_steps:,} steps. {status.advice}"
         )
 
 
