@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.derivatives.comparison import Finding, Verdict
-from jaxlogit.derivatives.explanations import entry_name
+from jaxlogit.derivatives.comparison import Finding, Verdict, entry_name
 from jaxlogit.storage import Stored
 
 _DIGITS = "{:.7g}"
@@ -66,18 +65,17 @@ def _row(name: str, finding: Finding, labels: Sequence[str]) -> dict[str, Any]:
     comparison = finding.comparison
     autodiff, numeric, hand = comparison.autodiff, comparison.numeric, comparison.hand
     gap = autodiff - numeric.estimate
-    if hand is None or hand.shape != autodiff.shape:
+    if hand is None:
         hand = np.full(autodiff.shape, np.nan)
     elif finding.verdict is not Verdict.AUTODIFF_WRONG:
         gap = hand - autodiff
     if finding.verdict is Verdict.KINK:
         gap = numeric.jump
-    badness = np.where(gap == 0, 0, np.abs(gap) / comparison.tolerance)
-    worst = np.unravel_index(np.argmax(badness), autodiff.shape)  # argmax picks NaN first
+    worst = comparison.worst(gap)
     return {
         "derivative": name,
         "point": str(comparison.place),
-        "entry": entry_name([int(position) for position in worst], labels),
+        "entry": entry_name(worst, labels),
         "hand": hand[worst],
         "autodiff": autodiff[worst],
         "finite_difference": numeric.estimate[worst],

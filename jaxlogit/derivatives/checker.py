@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlogit.derivatives.check_report import DerivativeReport, tabulate
 from jaxlogit.derivatives.comparison import Comparison, Place, judge
+from jaxlogit.derivatives.coordinates import WrongShape
 from jaxlogit.derivatives.differences import EPSILON, bending_distance, slopes
 from jaxlogit.derivatives.explanations import explain
 from jaxlogit.derivatives.subject import Subject
@@ -25,8 +26,9 @@ def check_derivatives(
 ) -> DerivativeReport:
     """Compare hand-written derivatives with autodiff, and both with finite differences.
 
-    `function` maps an array shaped like `at` to one number, in `jax.numpy`. `gradient` and
-    `hessian` take the same argument and may use NumPy. With neither, autodiff itself is checked.
+    `at` is a number, an array or a pytree, such as a dict or an Equinox module. `function` maps
+    it to one number, in `jax.numpy`. `gradient` and `hessian` take the same argument, may use
+    NumPy, and return what `jax.grad` and `jax.hessian` would. With neither, autodiff is checked.
     The comparison is made at `at`, at zero and further out, and the report explains what differs.
 
     >>> import jax.numpy as jnp
@@ -41,12 +43,12 @@ def check_derivatives(
         if not callable(given) and (given is not None or name == "function"):
             raise DataError(f"{name} must be a function, so that it can be tried at other points.")
     with np.errstate(all="ignore"):  # overflow is looked for on purpose, and reported
-        subject = Subject(function, at)
+        subject = Subject(function, at, gradient, hessian)
         probe = _Probe(subject)
-        findings = {"gradient": judge(probe.compare(gradient, order=1))}
+        findings = {"gradient": judge(probe.compare(order=1))}
         if hessian is not None or gradient is None:
-            findings["Hessian"] = judge(probe.compare(hessian, order=2), findings["gradient"])
-        problems, notes = explain(findings, subject, probe.lowest_value())
+            findings["Hessian"] = judge(probe.compare(order=2), findings["gradient"])
+        problems, notes = explain(findings, subject, probe.is_unbounded())
         return DerivativeReport(tabulate(findings, subject.labels), problems, notes)
 
 
@@ -75,19 +77,23 @@ class _Probe:
             Place.NEAR_ZERO: 0.7 * self.stride,
             Place.FURTHER: at + 5 * self.stride,
             Place.OPPOSITE: -at - 4 * self.stride,
-            Place.FAR: at + 2000 * self.stride,  # exp overflows at 710
         }
+        if not subject.has_formula:
+            self.points[Place.FAR] = at + 2000 * self.stride  # exp overflows at 710
         if not at.any():
             del self.points[Place.ZERO]
 
-    def compare(self, formula: Callable[[Any], Any] | None, order: int) -> list[Comparison]:
+    def compare(self, order: int) -> list[Comparison]:
         subject = self.subject
         autodiff = subject.gradient if order == 1 else subject.hessian
         below = subject.value if order == 1 else subject.gradient  # whose slopes estimate it
         central_size = self._size(autodiff, self.origin)
         comparisons = []
         for place, point in self.points.items():
-            hand = None if formula is None else subject.by_hand(formula, point, order)
+            try:
+                hand, wrong_shape = subject.by_hand(point, order), None
+            except WrongShape as error:
+                hand, wrong_shape = None, str(error)
             coarse = subject.uses_float32 or (hand is not None and hand.dtype == np.float32)
             # Deep in a tail a derivative is all but zero, and its last digits do not matter.
             size = self._size(autodiff, point) + (1e-2 if coarse else 1e-4) * central_size
@@ -101,6 +107,7 @@ class _Probe:
                     autodiff(point),
                     slopes(below, point, self.lengths),
                     tolerance=(FLOAT32_TOLERANCE if coarse else TOLERANCE) * size + rounding,
+                    wrong_shape=wrong_shape,
                 )
             )
         return comparisons
@@ -114,15 +121,19 @@ class _Probe:
             size = np.maximum(size, np.outer(root, root))
         return size
 
-    def lowest_value(self) -> float:
-        """The least value met along a few rays, one of them downhill."""
-        downhill = -np.sign(_finite(self.subject.gradient(self.origin))) * np.abs(self.stride)
-        values = [
-            self.subject.value(self.origin + distance * ray)
-            for ray in (downhill, self.stride, -self.stride)
-            for distance in (0, 1, 2, 4, 8, 16, 32)
-        ]
-        return float(_finite(np.array(values)).min())
+    def is_unbounded(self) -> bool:
+        """Whether it seems to run off both down and up. A loss or a log-likelihood does not."""
+        axes = np.vstack([self.stride, np.diag(self.lengths)])
+        values = np.array(
+            [
+                [self.subject.value(self.origin + distance * ray) for distance in (4, 8, 16)]
+                for ray in (*axes, *-axes)
+            ]
+        )
+        first, second = np.diff(values).T
+        runs_off = second / first > 1.5  # along a straight line it is 2
+        falls, rises = (second < 0) & (values[:, -1] < 0), second > 0
+        return bool((runs_off & falls).any() and (runs_off & rises).any())
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

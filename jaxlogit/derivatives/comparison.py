@@ -1,6 +1,7 @@
 """One derivative at one point, found in three ways, and which of them is the odd one out."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +19,11 @@ class Place(enum.StrEnum):
     NEAR_ZERO = "near zero"
     FURTHER = "further out"
     OPPOSITE = "opposite side"
-    FAR = "far out"
+    FAR = "far out"  # tried only on a function with no formula, for overflow
+
+
+_WHERE = {Place.GIVEN: "at the given point", Place.ZERO: "at zero"}
+_WHERE |= {Place.OPPOSITE: "on the opposite side"}
 
 
 class Verdict(enum.StrEnum):
@@ -40,7 +45,7 @@ _CENTRAL = {Place.GIVEN, Place.ZERO, Place.NEAR_ZERO}
 # Elsewhere a verdict is only a note: a right formula may overflow, and a good function may have a
 # kink or an end to its domain, at a point that the caller never asked about.
 _FAILS_AT = {
-    Verdict.HAND_DIFFERS: set(Place) - {Place.FAR},
+    Verdict.HAND_DIFFERS: set(Place),
     Verdict.WRONG_SHAPE: set(Place),
     Verdict.AUTODIFF_WRONG: set(Place) - {Place.FAR},
     Verdict.HAND_NOT_FINITE: _CENTRAL,
@@ -62,6 +67,7 @@ class Comparison:
     autodiff: np.ndarray
     numeric: Slopes
     tolerance: np.ndarray  # for each entry, so that a small one cannot hide behind a large one
+    wrong_shape: str | None = None  # how, if the formula's value could not be used
 
     @cached_property
     def hand_errors(self) -> np.ndarray:
@@ -73,6 +79,11 @@ class Comparison:
     def matches(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
         return np.abs(one - other) <= self.tolerance
 
+    def worst(self, gap: np.ndarray) -> tuple[int, ...]:
+        """The entry whose gap is largest for its own size, or the first that is NaN."""
+        badness = np.where(gap == 0, 0, np.abs(gap) / self.tolerance)
+        return tuple(map(int, np.unravel_index(np.argmax(badness), gap.shape)))
+
     def overruled(self, candidate: np.ndarray) -> np.ndarray:
         """Which entries the finite differences rule out."""
         distance = np.abs(candidate - self.numeric.estimate)
@@ -81,7 +92,7 @@ class Comparison:
     def verdict(self) -> Verdict:
         if not np.isfinite(self.value):
             return Verdict.FUNCTION_NOT_FINITE
-        if self.hand is not None and self.hand.shape != self.autodiff.shape:
+        if self.wrong_shape:
             return Verdict.WRONG_SHAPE
         if (np.abs(self.numeric.jump) > self.tolerance).any():
             return Verdict.KINK
@@ -89,7 +100,9 @@ class Comparison:
             # Autodiff is at fault only if a slope exists, which it does not for √x at zero.
             settled = MARGIN * self.numeric.error <= np.abs(self.numeric.estimate) + self.tolerance
             return Verdict.AUTODIFF_NOT_FINITE if settled.all() else Verdict.NO_SLOPE
-        if self.overruled(self.autodiff).any():
+        # Among the many kinks of a ReLU network, only the tiniest step sees the slope at the point.
+        is_confirmed = self.matches(self.autodiff, self.numeric.closest)
+        if (self.overruled(self.autodiff) & ~is_confirmed).any():
             return Verdict.AUTODIFF_WRONG
         if self.hand is None:
             return Verdict.AGREE if np.isfinite(self.numeric.error).all() else Verdict.SKIPPED
@@ -114,16 +127,19 @@ class Finding:
 def judge(comparisons: list[Comparison], gradient: list[Finding] | None = None) -> list[Finding]:
     """Verdicts on one derivative at every point. For a Hessian, pass those on the gradient."""
     findings = [Finding(comparison, comparison.verdict()) for comparison in comparisons]
-    # Noise excuses a formula only if it has been seen to be right. Zero and the given point,
-    # often an optimum, do not count: many wrong formulas are right there.
-    right_at = {f.comparison.place for f in findings if f.verdict is Verdict.AGREE}
-    proven = bool(right_at - {Place.GIVEN, Place.ZERO, Place.FAR})
+    # Noise excuses a formula only if it has been seen to be right.
     verdicts = [finding.verdict for finding in findings]
-    if not proven and not any(finding.fails for finding in findings):
+    if not is_proven(findings) and not any(finding.fails for finding in findings):
         verdicts = [Verdict.HAND_DIFFERS if v is Verdict.NOISY else v for v in verdicts]
     if gradient is not None:
         verdicts = _given_gradient(verdicts, gradient)
     return [Finding(*pair) for pair in zip(comparisons, verdicts, strict=True)]
+
+
+def is_proven(findings: list[Finding]) -> bool:
+    """Zero and the given point, often an optimum, do not count: wrong formulas can agree there."""
+    right_at = {f.comparison.place for f in findings if f.verdict is Verdict.AGREE}
+    return bool(right_at - {Place.GIVEN, Place.ZERO, Place.FAR})
 
 
 def _given_gradient(verdicts: list[Verdict], gradient: list[Finding]) -> list[Verdict]:
@@ -138,3 +154,12 @@ def _given_gradient(verdicts: list[Verdict], gradient: list[Finding]) -> list[Ve
         else verdict
         for verdict, below in zip(verdicts, gradient, strict=True)
     ]
+
+
+def where(comparisons: list[Comparison]) -> str:
+    *first, last = [_WHERE.get(c.place, str(c.place)) for c in comparisons]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def entry_name(index: Sequence[int], labels: Sequence[str]) -> str:
+    return f"[{', '.join(labels[position] for position in index)}]"

@@ -14,6 +14,7 @@ Function = Callable[[np.ndarray], np.ndarray]
 EPSILON = np.finfo(float).eps
 DISTANCES = 2.0 ** np.arange(-56, 44)
 STEPS = 0.5 * 4.0 ** -np.arange(8)
+TINY_STEP = 1e-7
 
 
 class Slopes(NamedTuple):
@@ -22,6 +23,7 @@ class Slopes(NamedTuple):
     estimate: np.ndarray
     error: np.ndarray  # infinite where no step gave an estimate
     jump: np.ndarray  # the slope to the right less the slope to the left; zero if smooth
+    closest: np.ndarray  # over a tiny step: it may be all noise, but it seldom spans a kink
 
 
 def bending_distance(
@@ -57,7 +59,10 @@ def slopes(function: Function, point: np.ndarray, lengths: np.ndarray) -> Slopes
         left = np.array([function(point - step * length * unit) for step in STEPS])
         steps = (STEPS * length).reshape(-1, *[1] * centre.ndim)
         estimate, error = _best((right - left) / (2 * steps), noise / steps)
-        columns.append((estimate, error, _settled_jump((right + left - 2 * centre) / steps)))
+        jump = _settled_jump((right + left - 2 * centre) / steps)
+        tiny = TINY_STEP * length
+        closest = (function(point + tiny * unit) - function(point - tiny * unit)) / (2 * tiny)
+        columns.append((estimate, error, jump, closest))
     return Slopes(*(np.stack(part, axis=-1) for part in zip(*columns, strict=True)))
 
 

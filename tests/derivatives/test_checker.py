@@ -214,8 +214,17 @@ def test_overflow_fails_at_the_given_point_and_is_a_note_far_out():
 
     problem = only_problem(check_derivatives(branching, 800.0, gradient=expit))
     assert "Autodiff's gradient is not finite" in problem and "overflow" in problem
-    report = check_derivatives(branching, 1.0, gradient=expit)
+    report = check_derivatives(branching, 1.0)
     assert report.ok and "overflow" in report.notes[0]
+
+
+def test_a_right_formula_gets_no_note_on_overflow():
+    def plain(z):
+        return jnp.log(1 + jnp.exp(z))
+
+    # Further out, exp(z) overflows in the function and in the formula.
+    report = check_derivatives(plain, 707.0, gradient=lambda z: np.exp(z) / (1 + np.exp(z)))
+    assert report.ok and not report.notes and "function not finite" in set(report.table["verdict"])
 
 
 @pytest.mark.parametrize("row_loss", [naive, naive_with_own_sigmoid])
@@ -262,7 +271,8 @@ def test_names_are_shown_and_escaped():
         (jnp.sin, [1.0, 2.0], None, "one number"),
         (np.sin, 1.0, None, "jax.numpy"),
         (jnp.sin, np.nan, None, "NaN"),
-        (jnp.sin, {"w": 1.0}, None, "one array"),
+        (jnp.sin, {"w": 1}, None, "write 1.0, not 1"),
+        (jnp.sin, object(), None, "register_dataclass"),
         (jnp.sin, 1.0, 0.54, "gradient must be a function"),
         (jnp.sin, 1.0, lambda x: None, "not None"),
     ],
