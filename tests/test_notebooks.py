@@ -1,5 +1,6 @@
 """The course runs, and its stored outputs are fit to read without running it."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -35,6 +36,24 @@ def test_the_contents_list_every_notebook():
     listed = re.findall(r"\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
     assert listed
     assert listed == [path.name for path in NOTEBOOKS]
+
+
+def test_each_notebook_leads_to_the_next():
+    for path, following in itertools.pairwise(NOTEBOOKS):
+        assert f"]({following.name})" in nbformat.read(path, as_version=4).cells[-1].source
+
+
+@every_notebook
+def test_every_exercise_has_an_answer_that_prints_something(path):
+    cells = nbformat.read(path, as_version=4).cells
+    exercises = "".join(cell.source.partition("## Try it")[2] for cell in cells)
+    answered = [
+        number
+        for cell, following in itertools.pairwise(cells)
+        for number in re.findall(r"^\*\*(\d)\.\*\*", cell.source, re.M)
+        if following.get("outputs")
+    ]
+    assert answered and answered == re.findall(r"^(\d)\. ", exercises, re.M)
 
 
 @every_notebook
