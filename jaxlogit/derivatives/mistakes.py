@@ -57,7 +57,7 @@ class Evidence:
 
 
 def named_mistake(evidence: Evidence) -> str | None:
-    tests = (_constant_factor, _other_matrix, _permutation, _penalty, _right_near_zero)
+    tests = (_constant_factor, _permutation, _other_matrix, _penalty, _right_near_zero)
     return next(filter(None, (test(evidence) for test in tests)), None)
 
 
@@ -83,6 +83,8 @@ def unnamed_mistake(evidence: Evidence) -> str:
 
 def _multiple(targets: np.ndarray, bases: np.ndarray, tolerances: np.ndarray) -> float | None:
     """The c for which targets = c·bases, if there is one. The tolerances are of the bases."""
+    if not (np.abs(bases) > 100 * tolerances).any():  # anything is a multiple of rounding error
+        return None
     c = _ratio(targets, bases, tolerances)
     return c if (np.abs(targets - c * bases) <= 2 * abs(c) * tolerances).all() else None
 
@@ -112,9 +114,10 @@ def _constant_factor(evidence: Evidence) -> str | None:
         )
     message = f"The hand {name} is off by a constant factor: it is {factor:.6g} times autodiff's."
     size, rows = max(abs(factor), 1 / abs(factor)), evidence.subject.rows
-    if rows is not None and np.isclose(size, rows.count, rtol=1e-5):
+    m = round(size)
+    if m > 2 and np.isclose(size, m, rtol=1e-5) and (rows is None or m >= rows.n_rows):
         cause = "a missing 1/m (a sum for a mean)" if abs(factor) > 1 else "an extra 1/m"
-        message += f" If there are m = {rows.count} rows, that is {cause}."
+        message += f" If there are m = {m} rows, that is {cause}."
     elif np.isclose(size, 2, rtol=1e-5):
         message += " Look for the 2 that comes from a square."
     return message + (" Its sign is flipped as well." if factor < 0 else "")
@@ -139,7 +142,7 @@ def _candidates(evidence: Evidence) -> Iterator[tuple[str, np.ndarray, np.ndarra
 
     def near(matrices: np.ndarray) -> np.ndarray:
         root = np.sqrt(np.abs(np.diagonal(matrices, 0, 1, 2)))
-        return tolerance + 1e-6 * root[:, :, None] * root[:, None, :]
+        return (1e-4 if subject.uses_float32 else 1e-6) * root[:, :, None] * root[:, None, :]
 
     yield "diagonal", hand, autodiff * np.eye(subject.at.size), tolerance
     if np.isfinite(hand).all() and np.linalg.slogdet(hand).sign.all():
@@ -202,7 +205,7 @@ def _penalty(evidence: Evidence) -> str | None:
         strength = _ratio(gaps, shape * entries, tolerance)
         if (np.abs(gaps - strength * shape * entries) <= 2 * tolerance).all():
             spared = np.flatnonzero(~(entries if evidence.order == 1 else np.diag(entries)))
-            names = [entry_name([j], evidence.subject.labels) for j in spared]
+            names = [entry_name([j], evidence.subject.labels) for j in spared.tolist()]
             return (
                 f"The hand {evidence.name} differs from autodiff by {strength:.6g} times {term}"
                 f"{f', except in {_some(names)}' if names else ''}: an {kind} penalty is missing "
@@ -228,7 +231,7 @@ def _few_entries(evidence: Evidence) -> str | None:
     count, factor = int(entries.sum()), _common_factor(evidence, entries)
     if entries.all() or (factor is None and count > max(2, entries.size // 2)):
         return None
-    names = [entry_name(index, evidence.subject.labels) for index in np.argwhere(entries)]
+    names = [entry_name(index, evidence.subject.labels) for index in np.argwhere(entries).tolist()]
     one, many = ("coordinate", "coordinates") if name == "gradient" else ("entry", "entries")
     which = f"one {one}" if count == 1 else f"{count} {many}"
     message = f"The hand {name} is wrong in {which} only: {_some(names)}."

@@ -16,7 +16,7 @@ import numpy as np
 class RowTerms(NamedTuple):
     """The function is `multiple` times the sum of the rows' losses, and perhaps a penalty."""
 
-    count: int
+    n_rows: int
     multiple: float
     expand: Callable[[np.ndarray], Any]  # the losses, their gradients, and the penalty's Hessian
 
@@ -35,7 +35,10 @@ class RowTerms(NamedTuple):
             ("outer product", over(1.0)),
             # An outcome of probability q = exp(−loss) has the information ∇q·∇qᵀ / (q(1 − q)).
             ("Fisher", over(np.expm1(losses))),
-            ("Fisher", over(np.expm1(self.count * losses) / self.count)),  # if each row holds a 1/m
+            (
+                "Fisher",
+                over(np.expm1(self.n_rows * losses) / self.n_rows),
+            ),  # if each row holds a 1/m
             # The loss r²/2 has the gradient r·∇r, and Gauss and Newton keep ∇r·∇rᵀ.
             ("Gauss-Newton", over(2 * losses)),
         ], penalty
@@ -51,8 +54,8 @@ def row_terms(function: Callable[[Any], Any], at: np.ndarray) -> RowTerms | None
     program, sums = closed.jaxpr, _sums(closed.jaxpr)
     if not sums:
         return None
-    count = max(map(_length, sums))
-    sums = [each for each in sums if _length(each) == count]
+    n_rows = max(map(_length, sums))
+    sums = [each for each in sums if _length(each) == n_rows]
 
     def run(changed: Any, constants: list[Any], x: Any) -> Any:
         whole = jax.extend.core.ClosedJaxpr(changed, [*closed.consts, *constants])
@@ -60,7 +63,7 @@ def row_terms(function: Callable[[Any], Any], at: np.ndarray) -> RowTerms | None
 
     def terms(each: Any, x: Any) -> jax.Array:
         factors = [run(program.replace(outvars=[operand]), [], x)[0] for operand in each.invars]
-        return jnp.prod(jnp.array([f.reshape(count, -1) for f in factors]), axis=0).sum(axis=1)
+        return jnp.prod(jnp.array([f.reshape(n_rows, -1) for f in factors]), axis=0).sum(axis=1)
 
     # The same program, given its sums. Its slopes in them are their factors, such as −1/m.
     outer = program.replace(
@@ -81,9 +84,13 @@ def row_terms(function: Callable[[Any], Any], at: np.ndarray) -> RowTerms | None
         return run(outer, totals, x)[0]
 
     def expand(x: Any) -> tuple[Any, Any, Any]:
-        return losses(x), jax.jacfwd(losses)(x), jax.hessian(penalty)(x)
+        # Reverse mode twice gives the forward derivative, which a custom_vjp rule would refuse.
+        values, pull_back = jax.vjp(losses, x)
+        push = jax.vjp(lambda weights: pull_back(weights)[0], values)[1]
+        (scores,) = jax.vmap(push, out_axes=1)(jnp.eye(len(x), dtype=x.dtype))
+        return values, scores, jax.hessian(penalty)(x)
 
-    return RowTerms(count, multiple, jax.jit(expand))
+    return RowTerms(n_rows, multiple, jax.jit(expand))
 
 
 def _sums(program: Any) -> list[Any]:
@@ -93,9 +100,13 @@ def _sums(program: Any) -> list[Any]:
         if not varying.isdisjoint(map(id, step.invars)):
             varying.update(map(id, step.outvars))
             is_sum = step.primitive.name in ("reduce_sum", "dot_general")
-            if is_sum and step.outvars[0].aval.size == 1 and step.invars[0].aval.size > 1:
+            if is_sum and _is_one_float(step.outvars[0].aval) and step.invars[0].aval.size > 1:
                 sums.append(step)
     return sums
+
+
+def _is_one_float(kind: Any) -> bool:
+    return kind.size == 1 and jnp.issubdtype(kind.dtype, jnp.floating)
 
 
 def _length(step: Any) -> int:
