@@ -46,9 +46,10 @@ def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
     """
     if isinstance(condition, _HOST):
         return change(value) if condition.any() else value
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), (condition, value))[
-        1
-    ]
+    _, value = jax.lax.while_loop(
+        lambda state: state[0], lambda state: (~state[0], change(state[1])), (condition, value)
+    )
+    return value
 
 
 def select(batch: T, members: Array) -> T:

@@ -47,8 +47,9 @@ def with_kink_named(objective: Objective, end: newton.State) -> Array:
         far = _Bracket((middle, stop), (there, last), count + 1)
         return choose(gap(first, there) >= gap(there, last), near, far)
 
-    step, _ = newton.direction(point, end.here, objective)  # an optax solve leaves none
-    whole = _Bracket((point, point + step), (slope(point), slope(point + step)), np.int32(0))
+    # Over an astronomical step, even a smooth slope would seem to jump.
+    ahead = point + end.step * newton.measure(end.step, point, objective.scale)[1]
+    whole = _Bracket((point, ahead), (slope(point), slope(ahead)), np.int32(0))
     last = repeat(lambda bracket: failed & (bracket.halvings < _HALVINGS), halve, whole)
     rounding = 1e3 * np.finfo(point.dtype).eps * abs(last.slopes[0]).max()
     jumps = gap(*last.slopes) > 0.01 * gap(*whole.slopes) + rounding

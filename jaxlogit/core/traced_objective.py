@@ -29,7 +29,6 @@ from jaxlogit.core.parameters import Parameter
 from jaxlogit.core.tracing import as_pytree
 
 ORDINAL = {"ordinal": losses.logistic, "ordinal_probit": losses.probit}
-_ONE_FOR_EACH = "Give the loss a keyword for each unknown: a Parameter, or rows × columns like X."
 
 
 class TracedObjective(NamedTuple):
@@ -69,9 +68,7 @@ class Arguments(NamedTuple):
             raise ValueError(
                 f"X must be rows × columns and y as long: got {X.shape} and {y_shape}."
             )
-        parameters = self.parameters or {}
-        if not isinstance(parameters, Mapping):
-            raise TypeError(f"parameters must be a dict, and no other pytree. {_ONE_FOR_EACH}")
+        parameters = _without_pytrees(self.parameters or {})
         designs = [X, *(_design_of(parameter, X) for parameter in parameters.values())]
         n_thresholds = self._n_thresholds(coef)
         *starts, size = np.cumsum([n_thresholds, *(design.shape[1] for design in designs)])
@@ -96,7 +93,8 @@ class Arguments(NamedTuple):
             return point
 
         def mean_loss(point: Array) -> Array:
-            thresholds, *slopes = jnp.split(natural(point), starts)
+            coef = natural(point)
+            thresholds, *slopes = jnp.split(coef, starts)
             z, *others = map(product, designs, slopes)
             if self.offset is not None:
                 z += repeated(self.offset, z.shape, z.dtype, "offset")
@@ -168,7 +166,7 @@ def _design_of(parameter: Any, X: Array) -> Array:
     """The columns of a further parameter. One number is a column of ones."""
     if isinstance(parameter, Parameter):
         return jnp.ones((len(X), 1), X.dtype)
-    design = as_array(parameter, "A parameter", _ONE_FOR_EACH).astype(X.dtype)
+    design = jnp.asarray(parameter).astype(X.dtype)
     if design.ndim != 2 or len(design) != len(X):
         raise ValueError("Each of parameters must be a Parameter, or rows × columns like X.")
     return design
@@ -181,6 +179,16 @@ def _groups_by_size(within: Any, n_rows: int) -> list[np.ndarray]:
     _, codes, sizes = np.unique(np.asarray(within), return_inverse=True, return_counts=True)
     order, starts = np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes
     return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
+
+
+def _without_pytrees(parameters: Any) -> dict[str, Any]:
+    remedy = "Give the loss a keyword for each unknown: a Parameter, or rows × columns like X."
+    if not isinstance(parameters, Mapping):
+        raise TypeError(f"parameters must be a dict, and no other pytree. {remedy}")
+    return {
+        name: each if isinstance(each, Parameter) else as_array(each, name, remedy)
+        for name, each in parameters.items()
+    }
 
 
 def _ordinal(binary: losses.Loss, thresholds: Array, z: Array, y: Array) -> Array:

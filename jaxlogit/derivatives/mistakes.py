@@ -141,8 +141,9 @@ def _candidates(evidence: Evidence) -> Iterator[tuple[str, np.ndarray, np.ndarra
     subject, points = evidence.subject, evidence.stacked("point")
 
     def near(matrices: np.ndarray) -> np.ndarray:
-        root = np.sqrt(np.abs(np.diagonal(matrices, 0, 1, 2)))
-        return (1e-4 if subject.uses_float32 else 1e-6) * root[:, :, None] * root[:, None, :]
+        """Deep in a tail a matrix is all but zero, so its size is taken where it is largest."""
+        root = np.sqrt(np.abs(np.diagonal(matrices, 0, 1, 2)).max(axis=0))
+        return (1e-4 if subject.uses_float32 else 1e-6) * np.outer(root, root)
 
     yield "diagonal", hand, autodiff * np.eye(subject.at.size), tolerance
     if np.isfinite(hand).all() and np.linalg.slogdet(hand).sign.all():

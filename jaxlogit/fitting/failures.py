@@ -19,14 +19,8 @@ from jaxlogit.names import listing
 
 def require_estimate(dataset: Dataset, solved: Solved) -> None:
     model, status = solved.problem.model, solved.status
-    if (
-        status
-        and isinstance(model.penalty, CustomPenalty)
-        and not isinstance(solved.evidence, Cone)
-    ):
-        with np.errstate(all="ignore"):
-            if with_kink_named(solved.problem.objective, solved.end) == Status.KINK:
-                raise ConvergenceError(f"The fit did not converge. {Status.KINK.advice}")
+    if _met_a_kink(solved):
+        raise ConvergenceError(f"The fit did not converge. {Status.KINK.advice}")
     if solved.evidence is not None:
         terms = list(
             itertools.compress(
@@ -52,6 +46,15 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         raise ConvergenceError(
             f"The fit did not converge in {solved.end.n_steps:,} steps. {status.advice}"
         )
+
+
+def _met_a_kink(solved: Solved) -> bool:
+    is_custom = isinstance(solved.problem.model.penalty, CustomPenalty)
+    # A cone is proof of separation, which would remain once any kink was mended.
+    if not (is_custom and solved.status) or isinstance(solved.evidence, Cone):
+        return False
+    with np.errstate(all="ignore"):
+        return with_kink_named(solved.problem.objective, solved.end) == Status.KINK
 
 
 def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str) -> Exception:

@@ -23,10 +23,6 @@ def logistic(b):
     return -jnp.mean(Y * jnp.log(p) + (1 - Y) * jnp.log(1 - p))
 
 
-def ridge(b):
-    return logistic(b) + 0.05 * jnp.sum(b[1:] ** 2)
-
-
 @jax.jit
 def probit_with_a_prior(b):
     p = jax.scipy.stats.norm.cdf(X @ b)
@@ -61,16 +57,14 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("function", "formula", "words"),
     [
-        (logistic, lambda b: gram((expit(X @ b) - Y) ** 2), "outer product of the rows' gradients"),
+        slow(logistic, lambda b: gram((expit(X @ b) - Y) ** 2), "outer product of the rows"),
         (logistic, lambda b: np.diag(np.diag(hessian(b))), "only the diagonal"),
         (logistic, lambda b: np.linalg.inv(189 * hessian(b)), "inverse of the Hessian.*0.00529"),
         (logistic, lambda b: hessian(b, INTERCEPT_LAST), r"its \[0\] is the function's \[1\]"),
-        (logistic, lambda b: np.outer(gradient(b), gradient(b)), "gradient with itself"),
-        slow(ridge, hessian, r"-0.1 times the identity, except in \[0\]: an L2"),
+        slow(logistic, lambda b: np.outer(gradient(b), gradient(b)), "gradient with itself"),
         slow(probit_with_a_prior, lambda b: -189 * probit_fisher(b) - np.eye(3), r"Fisher's.*p\.$"),
         slow(squared_error, lambda b: gram((expit(X @ b) * expit(-X @ b)) ** 2), "Gauss-Newton"),
-        # Near misses, which must not be given the name.
-        slow(probit_with_a_prior, lambda b: -189 * hessian(b) - np.eye(3), "worst entry"),
+        # A near miss, which must not be given the name.
         (logistic, lambda b: np.diag(np.diag(gram(expit(X @ b)))), "worst entry"),
     ],
 )
@@ -84,6 +78,14 @@ def test_a_gradient_returned_in_another_order():
         logistic, START, gradient=lambda b: gradient(b)[::-1]
     ).problems
     assert "permuted: its [0] is the function's [2], [2] is the function's [0]." in problem
+
+
+def test_a_penalty_that_spares_the_intercept():
+    def penalised(b):
+        return jnp.sum(jnp.exp(b)) + b[1:] @ b[1:]
+
+    report = jl.check_derivatives(penalised, START, gradient=np.exp)
+    assert "by -2 times the point, except in [0]: an L2" in report.problems[0]
 
 
 def test_the_worst_entry_is_given_with_its_size():

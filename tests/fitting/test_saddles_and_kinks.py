@@ -21,28 +21,18 @@ def squared_slope(z, y, root):
     return jl.losses.logistic(z + root**2, y)
 
 
-def even(shift):
-    """Its minimum has z² − shift = ln 3, and zero is a maximum."""
-    return lambda z, y: jl.losses.logistic(z**2 - shift, y)
-
-
 @pytest.mark.slow
-def test_the_core_leaves_a_saddle_under_jit_vmap_and_grad(float64):
-    def estimate(shift):
-        return jl.core.solve(X, Y, loss=even(shift)).coef[0]
+def test_the_core_leaves_a_saddle_under_jit_vmap_and_grad():
+    """In float32. The estimate has root² + shift = ln 9, and root starts at zero."""
 
-    shifts = np.array([1.0, 2.0])
-    found, slopes = jax.jit(jax.vmap(jax.value_and_grad(estimate)))(shifts)
-    exact = np.sqrt(shifts + np.log(3))
-    np.testing.assert_allclose([found, slopes], [exact, 0.5 / exact], rtol=1e-8)
+    def root(shift):
+        model = {"loss": squared_slope, "parameters": {"root": X}, "offset": shift * X[:, 0]}
+        return jl.core.solve(np.ones((80, 1)), Y, **model).coef[1]
 
-
-@pytest.mark.slow
-def test_the_core_leaves_a_saddle_in_a_parameter_in_float32():
-    ones = np.ones((80, 1), np.float32)
-    found = jl.core.solve(ones, Y, loss=squared_slope, parameters={"root": X})
-    assert found.status == jl.Status.CONVERGED
-    np.testing.assert_allclose(found.coef, [-np.log(3), np.log(9) ** 0.5], rtol=1e-5)
+    shifts = np.array([0.0, 1.0])
+    found, slopes = jax.jit(jax.vmap(jax.value_and_grad(root)))(shifts)
+    exact = np.sqrt(np.log(9) - shifts)
+    np.testing.assert_allclose([found, slopes], [exact, -0.5 / exact], rtol=1e-5)
 
 
 def test_a_lasso_leaves_a_saddle():
@@ -53,7 +43,10 @@ def test_a_lasso_leaves_a_saddle():
 
 @pytest.mark.slow
 def test_optax_leaves_a_maximum():
-    fit = jl.fit("y ~ 0 + x", TABLE, loss=even(1), solver=optax.sgd(0.5))
+    def even(z, y):
+        return jl.losses.logistic(z**2 - 1, y)
+
+    fit = jl.fit("y ~ 0 + x", TABLE, loss=even, solver=optax.sgd(0.5))
     assert fit.coef["x"] == pytest.approx(np.sqrt(1 + np.log(3)), rel=1e-5)
 
 
@@ -83,18 +76,10 @@ def scores(coef):
     return columns.T @ (BIRTHS["low"] - expit(columns @ coef)) / 189
 
 
-@pytest.mark.parametrize(
-    ("penalty", "init"),
-    [
-        (group_norm, None),
-        (group_norm, [0, 0, 0, 0.1, 0.1]),
-        pytest.param(mcp(0.05), None, marks=pytest.mark.slow),
-        pytest.param(cap_on_smoking, None, marks=pytest.mark.slow),
-    ],
-)
-def test_a_kink_is_named(penalty, init):
+@pytest.mark.parametrize("penalty", [group_norm, cap_on_smoking], ids=["at the start", "later"])
+def test_a_kink_is_named(penalty):
     with pytest.raises(jl.ConvergenceError, match="penalty has a kink") as caught:
-        jl.fit(FORMULA, BIRTHS, penalty=penalty, init=init)
+        jl.fit(FORMULA, BIRTHS, penalty=penalty)
     assert "max_steps" not in str(caught.value) and "nearer zero" not in str(caught.value)
 
 

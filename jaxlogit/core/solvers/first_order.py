@@ -93,7 +93,10 @@ def minimize(
             (~finite, Status.NOT_FINITE),
             (state.n_steps >= max_steps, Status.MAX_STEPS),
         )
-        end = carry[1]._replace(point=state.coef, here=here, n_steps=state.n_steps, status=status)
+        ahead = jnp.where(status == Status.CONVERGED.value, 0, remaining)
+        end = carry[1]._replace(
+            point=state.coef, here=here, step=ahead, n_steps=state.n_steps, status=status
+        )
         # No optimizer leaves a saddle by its gradient alone, and a nudge is all that it needs.
         downhill = -here.gradient / objective.scale**2
         away = off_a_saddle(state.coef, downhill, trusted, here.hessian, objective) - downhill
