@@ -30,8 +30,12 @@ _ENTRIES_AT_ONCE = 1 << 17  # rows × members × nodes
 _SPARSE_SUMS_FROM = 4096  # entries. Fewer do not repay SciPy's overhead
 _DIFFERENCE_STEP = 1e-5
 _NODES_FOR_INFORMATION = 7  # with fewer, the Hessian at nodes held still is too rough
+# Trials in a group. With nodes held still, the Hessian is the difference of two terms that grow
+# with the trials, and its rounding grows with their square: to 1e-4 here.
+HUGE = 3e6
 _MAX_MODE_STEPS = 100
 MOST_HERMITE = 300  # nodes. More are spaced by the trapezoid rule
+MOST_HERMITE_IN_GRID = 40  # the same along each of several effects
 
 
 class Groups(NamedTuple):
@@ -75,6 +79,7 @@ class AdaptiveQuadrature(NamedTuple):
     nodes: int  # along each effect
     is_exact: bool  # whether they are so many that holding them still gives the Hessian
     whitens: bool = True  # the groups' Hessians, before their negative curvature is dropped
+    most_trials: float = 0  # in one group
 
     @classmethod
     def of(
@@ -86,11 +91,22 @@ class AdaptiveQuadrature(NamedTuple):
         size = max(_ENTRIES_AT_ONCE // _n_nodes(nodes, len(Z)), 1)
         cuts = np.unique(np.searchsorted(group[rows], group[rows[size::size]]))
         parts = (Groups.of(X, Z, y, offset, group, some) for some in np.split(rows, cuts[cuts > 0]))
-        return cls(tuple(parts), np.ones(group.max() + 1), repeats, loss, nodes, is_exact)
+        sizes = np.bincount(group[rows], repeats[rows])
+        units = cls(tuple(parts), np.ones(len(sizes)), repeats, loss, nodes, is_exact)
+        return units._replace(most_trials=sizes.max())
 
     @property
     def numbers_held(self) -> int:
         return 8 * (len(self.weights) + self.repeats.shape[-1])
+
+    @property
+    def has_huge_groups(self) -> bool:
+        return self.most_trials > HUGE
+
+    @property
+    def _step(self) -> float:
+        """For differences of the gradient, whose rounding grows with the trials."""
+        return max(_DIFFERENCE_STEP, 3e-16 * self.most_trials)
 
     def select(self, members: Array) -> "AdaptiveQuadrature":
         weights = select_if_batched(self.weights, members, 1)
@@ -99,7 +115,7 @@ class AdaptiveQuadrature(NamedTuple):
     def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
         if coef.ndim == 1:
             return select(self.expand(loss, coef[None], total, order), 0)
-        if order == 2 and not self.is_exact:
+        if order == 2 and (self.has_huge_groups or not self.is_exact):
             hessian = self._hessian_by_differences(coef, total)
             return self.expand(loss, coef, total, 1)._replace(hessian=hessian)
         shares = np.broadcast_to(self.weights / each(total), (len(coef), self.weights.shape[-1]))
@@ -130,15 +146,13 @@ class AdaptiveQuadrature(NamedTuple):
         return Quadratic(*(np.tensordot(shares, terms, 1) for terms in by_group))
 
     def _hessian_by_differences(self, coef: np.ndarray, total: Array) -> np.ndarray:
-        """Central differences of the gradient. With few nodes, their movement must be counted."""
+        """With few nodes, their movement must be counted."""
         n_members, size = coef.shape
-        around = coef[:, None] + _DIFFERENCE_STEP * np.vstack([np.eye(size), -np.eye(size)])
         members = np.repeat(np.arange(n_members), 2 * size)
         total = select_if_batched(total, members, 0)
-        slopes = self.select(members).expand(None, around.reshape(-1, size), total, 1).gradient
-        ahead, behind = slopes.reshape(n_members, 2, size, size).swapaxes(0, 1)
-        hessian = (ahead - behind) / (2 * _DIFFERENCE_STEP)
-        return (hessian + hessian.mT) / 2
+        around = _around(coef, self._step).reshape(-1, size)
+        slopes = self.select(members).expand(None, around, total, 1).gradient
+        return _central_differences(slopes.reshape(n_members, 2 * size, size), self._step)
 
     def by_unit(self, loss: Any, coef: Array, axes: Array, information: str | None) -> tuple:
         """The information is always the observed one."""
@@ -147,7 +161,10 @@ class AdaptiveQuadrature(NamedTuple):
         for part in self.parts:
             posterior = _Posterior(self, part, coef[None])
             scores.append(posterior.gradients()[:, 0].T)
-            if information is not None:
+            if information is not None and self.has_huge_groups:
+                around = _Posterior(self, part, _around(coef, self._step))
+                hessians.append(_central_differences(around.gradients(), self._step))
+            elif information is not None:
                 if refined.nodes > self.nodes:
                     posterior = _Posterior(refined, part, coef[None])
                 hessians.append(posterior.hessians()[:, 0])
@@ -167,8 +184,19 @@ class AdaptiveQuadrature(NamedTuple):
             ZWX, ZWZ = (part.total((W * Z)[:, :, None] * a[:, None]) for a in (X, Z))
             # A group may have too few rows to determine all its effects.
             ZWZ += 1e-12 * np.eye(Z.shape[1]) * (1e-99 + ZWZ.max(axis=(1, 2), keepdims=True))
-            information += X.T @ (W * X) - np.einsum("gai,gaj->ij", ZWX, np.linalg.solve(ZWZ, ZWX))
+            rest = X - np.einsum("na,nai->ni", Z, np.linalg.solve(ZWZ, ZWX)[part.group])
+            information += rest.T @ (W * rest)
         return np.asarray(information)
+
+    def spread_of_groups(self, coef: np.ndarray) -> float:
+        """With no effects, the variance of the groups' scores for them, over what chance gives."""
+        seen = expected = 0
+        for part in self.parts:
+            rows = _Posterior(self._replace(nodes=1), part, coef[None]).at_modes
+            scores = part.total(rows.gradient * part.Z)
+            seen += scores.T @ scores
+            expected += part.Z.T @ (rows.hessian * part.Z)
+        return float(np.linalg.eigvals(np.linalg.solve(expected, seen)).real.max())
 
     def effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mode of each group's L·u, and a root of its covariance there."""
@@ -195,7 +223,8 @@ class _Posterior:
         self.fixed = part.X @ coef[:, :p].T + part.offset[:, None]  # z at u = 0
         self.loadings = np.einsum("na,bac->nbc", part.Z, self.L)  # ∂z/∂u
         # Many nodes give the same integral wherever they are centred, so a rough mode will do.
-        tolerance = 4e-3 if whole.is_exact and 1 < whole.nodes <= MOST_HERMITE else 1e-6
+        is_rough = whole.is_exact and 1 < whole.nodes <= MOST_HERMITE and not whole.has_huge_groups
+        tolerance = 4e-3 if is_rough else 1e-6
         self.m, self.C, self.at_modes = self._modes(tolerance)
 
         # Both u and z are linear in (1, t), so each is one product for all the nodes.
@@ -210,7 +239,11 @@ class _Posterior:
         # A group's loss is −log(det C · Σ weight·exp(−h)). The largest term is taken out first.
         logs = log_weights - part.total(losses) - np.einsum("gbck,gbck->gbk", self.u, self.u) / 2
         largest = logs.max(axis=-1, keepdims=True)
-        self.probabilities = np.exp(logs - largest)
+        logs -= largest
+        if whole.has_huge_groups:
+            normal = log_weights - np.sum(self.t[1:] ** 2, axis=0) / 2
+            logs = np.where(largest < -HUGE, _without_rounding(logs, normal), logs)
+        self.probabilities = np.exp(logs)
         mass = self.probabilities.sum(axis=-1, keepdims=True)
         self.probabilities /= mass
         self.losses = -(largest + np.log(mass))[..., 0] - np.log(linear.diagonal(self.C)).sum(-1)
@@ -348,7 +381,12 @@ class _Posterior:
 @functools.lru_cache(32)
 def _rule(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
     """The nodes under a row of ones, and their log weights over the normal density."""
-    points, logs = _gauss_hermite(nodes) if nodes <= MOST_HERMITE else _trapezoid(nodes)
+    if q > 1 and nodes > MOST_HERMITE_IN_GRID:
+        points, logs = _trapezoid(nodes, scale=1, end=4.1)  # to ±30, and few enough to multiply
+    elif nodes > MOST_HERMITE:
+        points, logs = _trapezoid(nodes, scale=4, end=3.3)  # to ±55
+    else:
+        points, logs = _gauss_hermite(nodes)
     grid = np.indices([len(points)] * q).reshape(q, -1)
     return np.vstack([np.ones(grid.shape[1]), points[grid]]), logs[grid].sum(axis=0)
 
@@ -359,20 +397,41 @@ def _gauss_hermite(nodes: int) -> tuple[np.ndarray, np.ndarray]:
     return points, np.log(weights / weights.sum()) + points**2 / 2
 
 
-def _trapezoid(nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def _trapezoid(nodes: int, scale: float, end: float) -> tuple[np.ndarray, np.ndarray]:
     """Under a wide effect, a group with one outcome has a normal density that ends at a cliff.
 
     Hermite's nodes close up only as the root of their number. These are even near the mode, and
-    spread out to ±55, since a mode at the cliff has far more curvature than the tail behind it.
+    spread far out, since a mode at the cliff has far more curvature than the tail behind it.
     """
-    even, step = np.linspace(-3.3, 3.3, nodes, retstep=True)
-    return 4 * np.sinh(even), np.log(4 * np.cosh(even) * step / np.sqrt(2 * np.pi))
+    even, step = np.linspace(-end, end, nodes, retstep=True)
+    return scale * np.sinh(even), np.log(scale * np.cosh(even) * step / np.sqrt(2 * np.pi))
 
 
 def _n_nodes(nodes: int, q: int) -> int:
     """For q effects together. Nodes whose weight underflows are left out."""
     _, log_weights = _rule(nodes, q)
     return len(log_weights)
+
+
+def _without_rounding(logs: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """A huge group's posterior is so nearly `normal` that what is left would be mostly rounding."""
+    excess = logs - normal
+    mean = (excess @ np.exp(normal))[..., None]
+    is_normal = ((excess - mean) ** 2 @ np.exp(normal))[..., None] < 1e-3
+    return np.where(is_normal, normal + mean, logs)
+
+
+def _around(coef: np.ndarray, step: float) -> np.ndarray:
+    """A step ahead along each coefficient, and then a step behind."""
+    axes = np.eye(coef.shape[-1])
+    return coef[..., None, :] + step * np.vstack([axes, -axes])
+
+
+def _central_differences(gradients: np.ndarray, step: float) -> np.ndarray:
+    """The Hessian, from the gradients at the points of `_around`."""
+    ahead, behind = np.split(gradients, 2, axis=-2)
+    hessian = (ahead - behind) / (2 * step)
+    return (hessian + hessian.mT) / 2
 
 
 def _upward_roots(hessians: np.ndarray) -> np.ndarray:
