@@ -100,10 +100,12 @@ def find_limit(
         if objective.constraint_projection is None
         else np.eye(len(theta)) - objective.constraint_projection
     )
+    # What is known between groups does not grow with their trials, and so fades from a mean loss.
+    least = min(_FLAT, 1e-3 / objective.total) if problem.nodes else _FLAT
 
     def flat_axes(hessian: np.ndarray, among: np.ndarray) -> np.ndarray:
         sizes, axes = np.linalg.eigh(among.T @ restrict(np.asarray(hessian), free) @ among)
-        return among @ axes[:, np.abs(sizes) < _FLAT + 1e-14 * np.abs(sizes).max()]
+        return among @ axes[:, np.abs(sizes) < least + 1e-14 * np.abs(sizes).max()]
 
     def is_level(direction: np.ndarray) -> bool:
         values = [expand(objective, theta + t * direction, 0).value for t in (0.1, 1, 10)]
