@@ -6,7 +6,7 @@ where it has none. So the width decides the nodes, and the rows decide whether t
 
 import numpy as np
 
-from jaxlogit.core.units.quadrature import MOST_HERMITE
+from jaxlogit.core.units.quadrature import MOST_HERMITE, MOST_HERMITE_IN_GRID
 from jaxlogit.data.sets import group_numbers
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.separation import project
@@ -27,6 +27,13 @@ def reaches(problem: Problem) -> dict[int, float]:
     """The widest effect that each trapezoid rule resolves, by its nodes, if the model has any."""
     counts = problem.model.family.node_counts()
     return {n: n / _NODES_PER_WIDTH for n in counts if n is not None and n > MOST_HERMITE}
+
+
+def wide_grids(problem: Problem) -> list[int]:
+    """The nodes of the trapezoid rules for several effects. Each resolves about that width."""
+    family = problem.model.family
+    counts = family.node_counts() if family.structure.effects > 1 else []
+    return [n for n in counts if n is not None and n > MOST_HERMITE_IN_GRID]
 
 
 def is_separated_within_groups(problem: Problem) -> bool:

@@ -64,7 +64,7 @@ def _follow(
     inside, outside = np.zeros(count), np.full(count, np.inf)
     limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
     points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
-    distance, noise = np.minimum(targets, room), 1e-14 * total * abs(least)
+    distance, noise = np.minimum(targets, room), 5e-16 * total * abs(least)
 
     def height_of(found: _Found) -> np.ndarray:
         return np.sqrt(np.maximum(2 * total * (found.value - least), 1e-300))
@@ -329,6 +329,8 @@ def _constrained(
 
 def _for_wide_effects(problem: Problem, width: float) -> Objective:
     """Far from the estimate its nodes are too few, and their movement may be in the Hessian."""
+    if problem.nodes in wide_effects.wide_grids(problem):
+        return problem.objective
     if reaches := wide_effects.reaches(problem):
         nodes = next((n for n, reach in reaches.items() if reach >= width), max(reaches))
         problem = replace(problem, nodes=max(nodes, problem.nodes or 0))
