@@ -112,7 +112,7 @@ class Basis(NamedTuple):
             near = _ON_BOUND * np.linalg.norm(slopes, axis=-1) + 1e-15 * np.abs(values)
             for bound in self.family.layout.bounds.T:
                 values = np.where(np.abs(values - bound) <= near, bound, values)
-            coef[..., self.bounded] = values
+            coef[..., self.bounded] = np.where(self._is_undefined(values), 0, values)
         return coef
 
     def from_user(self, coef: np.ndarray, off_the_boundary: np.ndarray | None = None) -> np.ndarray:
@@ -151,7 +151,7 @@ class Basis(NamedTuple):
         if len(self.bounded):
             slopes, values = self.curve(theta)[1], self.to_user(theta)[self.bounded]
             on_bound = (values[:, None] == self.family.layout.bounds).any(axis=1)
-            is_still = on_bound | (np.abs(slopes).max(axis=1) > 1e30)
+            is_still = on_bound | self._is_undefined(values) | (np.abs(slopes).max(axis=1) > 1e30)
             slopes = np.where(is_still[:, None], 0, slopes)
             changes[..., self.bounded] = directions[..., self.bounded] @ slopes.T
         return changes
@@ -159,6 +159,10 @@ class Basis(NamedTuple):
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """∂coefficients/∂θ."""
         return self.changes(theta, np.eye(len(theta))).T
+
+    def _is_undefined(self, values: np.ndarray) -> np.ndarray:
+        """Of the bounded coefficients, as a correlation is beside a standard deviation of zero."""
+        return (values == 0) @ self.family.scales_of_bounded().T > 0
 
     def _coordinates(self, natural: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of some values of the bounded coefficients: exactly, and clear of the bounds."""

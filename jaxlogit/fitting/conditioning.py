@@ -44,6 +44,7 @@ class _Segment(NamedTuple):
     loose: np.ndarray  # those that may be redundant
     fixed: np.ndarray
     ridge: np.ndarray | None  # the strength on each, if penalised columns may be mixed too
+    are_effects: bool  # whether the columns are those of random effects
 
     @property
     def mixable(self) -> np.ndarray:
@@ -110,9 +111,9 @@ def _segments(model: Model, blocks: Blocks, ridge: np.ndarray | None) -> Iterato
             intercept = intercept or (own[0] >= model.family.n_main and np.all(X[:, 0] == 1))
             rows = (block._replace(X=X[:, int(intercept) :]),)
         loose, fixed = model.loose_columns[own], model.fixed_columns[own]
-        yield _Segment(
-            own, rows, bool(intercept), loose, fixed, None if ridge is None else ridge[own]
-        )
+        own_ridge = None if ridge is None else ridge[own]
+        are_effects = model.family.structure.whitens_groups and own[0] >= model.family.n_main
+        yield _Segment(own, rows, bool(intercept), loose, fixed, own_ridge, bool(are_effects))
 
 
 def _condition_segment(segment: _Segment, method: Method) -> Conditioned:
@@ -162,7 +163,13 @@ def _centres(segment: _Segment, method: Method) -> np.ndarray:
     if not segment.intercept or segment.fixed[0]:
         return center
     few = rank.sample_rows(segment.blocks, 31).X
-    if method.is_matrix_free:  # Small errors in many medians add up, and slow conjugate gradients.
+    if segment.are_effects:  # Their centres shape the quadrature, so row order must not move them.
+        (block,) = segment.blocks
+        center[1:] = [
+            np.quantile(x, 0.5, weights=weights_of(block), method="inverted_cdf") for x in block.X.T
+        ]
+    elif method.is_matrix_free:
+        # Small errors in many medians add up, and slow conjugate gradients.
         with np.errstate(over="ignore", invalid="ignore"):
             means = rank.sample_rows(segment.blocks, 2000).X.mean(axis=0)
         ends = few.min(axis=0), few.max(axis=0)
