@@ -50,7 +50,7 @@ class Conditional(Binary):
         return block._replace(X=X * varies, weights=weights)
 
     @property
-    def shifts_each_group(self) -> bool:
+    def has_group_effects(self) -> bool:
         return True
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:

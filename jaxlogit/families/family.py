@@ -246,9 +246,13 @@ class Family(abc.ABC):
         return False
 
     @property
-    def shifts_each_group(self) -> bool:
-        """Whether it is a binary model in which each group has an intercept, and nothing else."""
+    def has_group_effects(self) -> bool:
+        """Whether it is a binary model in which each group has effects of its own."""
         return False
+
+    def group_columns(self, X: np.ndarray) -> np.ndarray:
+        """What those effects multiply, from all the columns. By default they are intercepts."""
+        return np.ones((len(X), 1))
 
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         raise NotImplementedError
@@ -317,9 +321,13 @@ class Family(abc.ABC):
     def classes(self) -> tuple[Any, ...]:
         return tuple(self.outcome.labels[k] for k in self.order)
 
+    def through_link(self, function: Callable[..., tuple], z: np.ndarray, order: int) -> tuple:
+        """`function(link, z)` for each row. It may differentiate the link up to that order."""
+        return by_row(function, self.link, z)
+
     def log_chances(self, z: np.ndarray) -> np.ndarray:
         """From predictors × rows to outcomes × rows."""
-        return log_chances(self.link, z)
+        return self.through_link(_apply, z, 0)[0]
 
     def means(self, logs: np.ndarray) -> np.ndarray:
         """From what the link gives."""

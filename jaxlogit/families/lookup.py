@@ -18,8 +18,9 @@ from jaxlogit.families.binary import Binary, Poisson, log_link
 from jaxlogit.families.conditional import Conditional, no_link
 from jaxlogit.families.custom import custom_family
 from jaxlogit.families.family import Family, Structure
-from jaxlogit.families.mixed import Mixed, population_link
+from jaxlogit.families.mixed import Mixed
 from jaxlogit.families.ordinal import Ordinal, cumulative_link
+from jaxlogit.families.population import population_link
 from jaxlogit.families.softmax import Softmax
 
 BINARY = ("logistic", "probit", "cloglog")
@@ -84,7 +85,7 @@ def family_of(
         return Conditional(
             name="conditional logistic", link=Partial(no_link), has_mean=False, **own
         )
-    return Mixed(name=name, link=population_link(binary.loss), **own)
+    return Mixed(name=name, link=population_link(binary.link), **own)
 
 
 def is_same_loss(a: Family, b: Family) -> bool:

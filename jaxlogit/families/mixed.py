@@ -7,8 +7,7 @@ covariance, which may be any numbers: a variance of zero is an ordinary minimum 
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,17 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
 from jaxlogit.data.sets import group_numbers
 from jaxlogit.errors import DataError, SeparationError
 from jaxlogit.families.binary import Binary
+from jaxlogit.families.family import log_chances
 from jaxlogit.families.layout import Layout
+from jaxlogit.families.population import of_many_rows
 from jaxlogit.names import listing
 
 MOST_EFFECTS = 3
+_MOST_TRIALS = 2e13  # in a group
 _NODES = {  # for each effect, by their number
     1: (5, 9, 15, 25, 41, 65, 101, 161, 251, 401, 801, 1601, 3201),
     2: (3, 5, 8, 12, 18, 27, 41, 61, 91, 135),
@@ -72,7 +73,13 @@ class Mixed(Binary):
                 f"Random effects need several groups, some with several rows, and {name} does "
                 "not give that. Leave out the random term."
             )
-        Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
+        if np.max(events + others) > _MOST_TRIALS:
+            raise DataError(
+                f"A group of {name} has over {_MOST_TRIALS:.0e} trials, and rounding would hide "
+                "how the groups differ. Divide every count by one number: that changes only "
+                "the errors of comparisons within groups."
+            )
+        Z = self.group_columns(with_intercept(block.X, self.design.intercept))
         if len(Z.T) > 1 and not _reveals_covariance(Z * (weights > 0)[:, None], group):
             raise DataError(
                 f"The data cannot tell apart the values of "
@@ -94,8 +101,11 @@ class Mixed(Binary):
         return _NODES[self.structure.effects] if nodes is None else [nodes]
 
     @property
-    def shifts_each_group(self) -> bool:
-        return self.structure.effects == 1
+    def has_group_effects(self) -> bool:
+        return True
+
+    def group_columns(self, X: np.ndarray) -> np.ndarray:
+        return X[:, self.layout.segments[1]]
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> AdaptiveQuadrature:
         p, q, is_exact = self.n_main, self.structure.effects, not self.structure.nodes
@@ -131,6 +141,9 @@ class Mixed(Binary):
     def _own(self, axes: np.ndarray) -> np.ndarray:
         return axes[np.ix_(*[self.layout.segments[1]] * 2)]
 
+    def through_link(self, function: Callable[..., tuple], z: np.ndarray, order: int) -> tuple:
+        return of_many_rows(function, self.link, z, order)
+
     def simulate(self, rng: np.random.Generator, coef: np.ndarray, block: Block) -> np.ndarray:
         assert block.group is not None
         means, count = np.zeros(self.structure.effects), block.group.max() + 1
@@ -139,9 +152,8 @@ class Mixed(Binary):
 
     def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: Any) -> Any:
         p, X = self.n_main, with_intercept(X, self.design.intercept)
-        z = X[:, :p] @ coef[:p] + np.vecdot(X[:, self.layout.segments[1]], effects)
-        binary = replace(self, link=self.link.args[0])
-        return binary.log_chances((z if offset is None else z + offset)[None])
+        z = X[:, :p] @ coef[:p] + np.vecdot(self.group_columns(X), effects)
+        return log_chances(self.link.args[0], (z if offset is None else z + offset)[None])
 
     def facts(
         self, units: AdaptiveQuadrature, theta: np.ndarray, basis: Any, data: Dataset
@@ -153,7 +165,7 @@ class Mixed(Binary):
         labels = tuple(itertools.compress(data.groups, np.bincount(block.group, weights)))
         effects = (labels, modes @ own.T, np.linalg.norm(own @ roots, axis=-1))
         # On the latent scale. With slopes, it is from the mean variance of the rows' effects.
-        Z = with_intercept(block.X, self.design.intercept)[:, self.layout.segments[1]]
+        Z = self.group_columns(with_intercept(block.X, self.design.intercept))
         variance = np.average(np.vecdot(Z @ self.covariance(coef), Z), weights=weights)
         icc = float(variance / (variance + _LATENT_VARIANCE[self.name]))
         return {
@@ -187,29 +199,6 @@ def _reveals_covariance(Z: np.ndarray, group: np.ndarray) -> bool:
     on_symmetric = np.linalg.eigvalsh((products + products.swapaxes(2, 3)).reshape(q * q, -1))
     is_full = on_symmetric[-q * (q + 1) // 2] > 1e-10 * on_symmetric[-1]
     return bool(is_full and sizes[-1] > 1e-13 * sizes[0])
-
-
-def population_link(binary: Partial) -> Partial:
-    return Partial(_averaged, Partial(log_probabilities, binary))
-
-
-def _averaged(link: Partial, z: jax.Array) -> jax.Array:
-    """z holds the fixed part, each effect's column times its deviation, and the correlations."""
-    q = {2: 1, 4: 2, 7: 3}[z.size]
-    deviations, (a, b) = z[1 : 1 + q], np.tril_indices(q, -1)
-    variance = jnp.sum(deviations**2) + 2 * jnp.sum(z[1 + q :] * deviations[a] * deviations[b])
-    deviation = jnp.sqrt(jnp.maximum(variance, 1e-12))
-    u, log_weights = jax.lax.stop_gradient(_nodes_around(-z[0] / deviation, 2 / deviation))
-    logs = jax.vmap(link)((z[0] + deviation * u)[:, None])
-    return jax.nn.logsumexp(logs + log_weights[:, None], axis=0)
-
-
-def _nodes_around(rise: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A trapezoid rule for a normal u, densest where the chance rises, which may be a step."""
-    rise = jnp.clip(rise, -8, 8)
-    even = jnp.linspace(jnp.arcsinh((-8 - rise) / width), jnp.arcsinh((8 - rise) / width), 129)
-    u = rise + width * jnp.sinh(even)
-    return u, jax.nn.log_softmax(jnp.log(jnp.cosh(even)) - u**2 / 2)
 
 
 def _deviations_and_correlations(axes: jax.Array, free: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxlogit.fitting import rank
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.separation import CLEAR, Cone, find_cone, is_unbounded
+from jaxlogit.fitting.separation import CLEAR, Cone, find_cone
 from jaxlogit.fitting.solve import Solved, solve
 
 
@@ -20,7 +20,7 @@ def diverging(model: Model, cone: Cone | Recession) -> np.ndarray:
     if isinstance(cone, Recession):
         return cone.direction != 0
     moves = np.zeros(model.size, bool)
-    moves[_places(model, cone).ravel()] = is_unbounded(cone.to_user(), cone.null, cone.tolerance)
+    moves[_places(model, cone).ravel()] = cone.unbounded
     return moves
 
 

@@ -214,6 +214,35 @@ def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
     return n_rows * theta.size * theta.shape[-1] >= 2e5
 
 
+# Mixed models
+
+LEAST_STAND_IN = 5  # nodes. With 3, the Hessian at nodes held still can be a third out
+MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of z
+
+
+def is_better_sparse(X: np.ndarray) -> bool:
+    """Whether a dense X may hold a large factor, whose pure levels then show 8 times as fast."""
+    return X.shape[1] >= _LEAST_BORDERED and int(np.count_nonzero(X)) < X.size / 5
+
+
+def profiles_a_stand_in(model: Model, n_rows: int, nodes: int | None) -> bool:
+    """It is 4 to 15 times as fast. Under 100,000 rows × nodes there is no wait to save."""
+    return nodes is not None and n_rows * nodes**model.family.structure.effects >= 100_000
+
+
+def series_reach(total_weight: float) -> tuple[float, float]:
+    """How far a stand-in trusts a Taylor series: in standard errors, and in any one coordinate.
+
+    The second is for a standard deviation near zero, whose likelihood goes as its fourth power.
+    """
+    return 0.3, 0.3 / total_weight**0.25
+
+
+def quadrature_tolerance(tolerance: float | None, total_weight: float) -> float | None:
+    """The rounding in Newton's step grows with the trials, but shows only beyond a billion."""
+    return max(tolerance or 0, 1e-17 * total_weight) if total_weight > 1e9 else tolerance
+
+
 # Conjugate gradients
 
 

@@ -190,6 +190,12 @@ class Problem:
         other.__dict__["objective"] = other._summing(self.objective.blocks)
         return other
 
+    def with_kernel(self, units: Any) -> "Problem":
+        """The same, with these units in the place of its own."""
+        other = replace(self)
+        other.__dict__["objective"] = other._summing((units,))
+        return other
+
     def refined(self) -> "Problem | None":
         """The same with a more exact quadrature, if it has one that can be refined."""
         counts = list(self.model.family.node_counts())
@@ -250,6 +256,8 @@ class Problem:
         """
         objective = self.objective if objective is None else objective
         route, evaluate = self.method.route if hessian is None else Route.FORMED, expand
+        if self.nodes:
+            tolerance = method.quadrature_tolerance(tolerance, self.total)
         is_threaded = method.starts_blas_threads(self.n_rows, theta)
         with serial_blas() if is_threaded else contextlib.nullcontext():
             if route is Route.WORKING_SET:

@@ -48,6 +48,11 @@ class Cone:
         directions = np.reshape(self.directions, (len(self.directions), constraints.shape[-1]))
         return np.any(constraints @ directions.T > CLEAR * self.tolerance, axis=-1)
 
+    @property
+    def unbounded(self) -> np.ndarray:
+        """Which of the coefficients of `to_user` have no finite estimate."""
+        return is_unbounded(self.to_user(), self.null, self.tolerance)
+
     def to_user(self) -> np.ndarray:
         """The matrix to the coefficients of the tested columns, for each class but the first."""
         T = self.span.leveller.to_user()[:, self.span.kept] @ self.whitening

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from jaxlogit.core import drivers
 from jaxlogit.core.drivers import Solver
@@ -21,8 +22,11 @@ from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.matrix_free import TooManyProducts
 from jaxlogit.core.status import Status
+from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, is_sparse
+from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import ConvergenceError
+from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.factored import diverging_levels
 from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
@@ -43,6 +47,7 @@ from jaxlogit.fitting.starts import (
     first_stage,
     head_start,
     rough_hessian,
+    with_fewer_trials,
 )
 from jaxlogit.fitting.wide_effects import WIDE, WIDE_STEP
 from jaxlogit.runtime.devices import fetch
@@ -101,6 +106,10 @@ def solve(
     """Solve, and examine the data only if the solution is not its own proof."""
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
     start = first_guess(problem) if init is None else problem.start_at(init)
+    if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
+        return separated
+    if problem.nodes and init is None:
+        start = with_fewer_trials(problem, start)
     if problem.refined() is not None:
         return _with_enough_nodes(problem, start, budget)
     if problem.nodes and (separated := _separated_despite_few_nodes(problem, start, budget)):
@@ -216,23 +225,28 @@ def _continued(solved: Solved, problem: Problem, until: int, tolerance: float | 
 def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved:
     """Climb the ladder with ever finer quadratures, until the estimate stands still."""
     rough = min(0.3 / problem.total**0.5, 3e-3)  # the last step squares it
-    theta, steps, before = start, 0, None
+    theta, steps, before, grids = start, 0, None, wide_effects.wide_grids(problem)
     while True:
         end = problem.minimize(theta, min(budget - steps, FIRST_STEPS), rough)
         steps += int(end.n_steps)
-        if wide_effects.reaches(problem) and (width := _width(problem, end.point)) > WIDE:
+        width = _width(problem, end.point)
+        if width > WIDE and wide_effects.reaches(problem):
             return _with_a_wide_effect(problem, start, _narrowed(problem, end.point, width), budget)
+        if width > WIDE and grids and problem.nodes not in grids:
+            theta, before = _narrowed(problem, end.point, width), None
+            problem = replace(problem, nodes=grids[0])
+            continue
         solved = _pursued(Solved(problem, end._replace(n_steps=steps)), start, steps, rough)
         refined = problem.refined()
         if solved.evidence or (solved.status and refined is None):
             return solved
         if before and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
             return solved
-        if refined is None:
+        if refined is None or (problem.nodes in grids and width > problem.nodes):
             raise ConvergenceError(
-                f"The estimate still moves with {problem.nodes} nodes for each random "
-                "effect, whose variances must be very large. Leave out a slope, or accept a rule "
-                "with nodes=."
+                f"The estimate still moves with {problem.nodes} nodes for each random effect, "
+                f"where a standard deviation has reached {width:.0f}. Leave out a slope, or leave "
+                "out the random term and pass cluster=."
             )
         before = None if solved.status else solved
         problem, theta = refined, problem.off_the_boundary(end.point) if solved.status else end.coef
@@ -260,6 +274,30 @@ def _with_a_wide_effect(
         "quadrature cannot resolve: hardly any group has both outcomes. Fit one row for each "
         "group, with no random term, or leave out that term and pass cluster=."
     )
+
+
+def _separated_by_terms(problem: Problem, start: np.ndarray) -> Solved | None:
+    """Terms that diverge without any random effects do so with them too.
+
+    A plain fit finds them at once, where the quadrature would follow them for a hundred steps.
+    """
+    model, block = problem.model, problem.block
+    is_main = np.arange(model.width) < model.family.n_main
+    columns = np.flatnonzero(model.loose_columns & ~problem.aliased & is_main)
+    slopes = columns[columns >= model.intercept] - model.intercept
+    if not (len(slopes) and isinstance(model.family.given, str)):
+        return None
+    X, design = block.X[:, slopes], ArrayDesign(len(slopes), len(slopes) < len(columns))
+    plain = Model(family_of("logistic").on(design), design, np.ones(len(columns), bool))
+    rows = Block(csr_array(X) if method.is_better_sparse(X) else X, block.y, weights=block.weights)
+    if (found := solve(set_up(plain, (rows,))).evidence) is None:
+        return None
+    diverges = np.zeros(model.size)  # which of them do is all that the refusal needs
+    if isinstance(found, Cone):
+        diverges[columns[found.span.leveller.columns]] = found.unbounded
+    else:
+        diverges[columns] = found.direction
+    return Solved(problem, newton.start(start), Recession.along(0 * start, diverges))
 
 
 def _separated_despite_few_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved | None:

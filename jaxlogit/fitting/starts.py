@@ -12,7 +12,9 @@ from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.penalties import Ridge
 from jaxlogit.core.solvers.hessians import Formed
 from jaxlogit.core.status import Status
-from jaxlogit.data.chunks import chosen_columns, spaced_rows
+from jaxlogit.core.units.quadrature import HUGE
+from jaxlogit.data.chunks import chosen_columns, spaced_rows, weights_of
+from jaxlogit.data.sets import group_numbers
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.problem import Problem
@@ -105,3 +107,17 @@ def rough_hessian(problem: Problem, theta: np.ndarray) -> np.ndarray:
     mean_curvature = W.weighted(shares[some] / shares[some].sum()).gram(ones)
     hessian = np.kron(mean_curvature, rows.X.gram(shares[None])[0])
     return Formed(hessian).plus_diagonal(cast(Ridge, objective.penalty).strength).matrix
+
+
+def with_fewer_trials(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    """A mixed model's estimate, had its huge groups fewer trials.
+
+    Beside their curvature, any damping of Newton's step would halt the terms between groups.
+    """
+    block, (units,) = problem.block, problem.objective.blocks
+    if not units.has_huge_groups:
+        return theta
+    group, weights = group_numbers(block) + 1, weights_of(block)
+    shares = 1 / np.maximum(np.bincount(group, weights) / (HUGE / 10), 1)
+    lighter = problem.on(block._replace(weights=weights * shares[group]))
+    return lighter.minimize(theta, FIRST_STEPS, 1e-4).point

@@ -16,6 +16,7 @@ from jaxlogit.data.matrices import require_room
 from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.estimates import Estimate
@@ -159,11 +160,15 @@ class Fitted:
 
         Even a new fit finds it from the coefficients, so that its pickle agrees to the last bit.
         """
+        return standing_at(self.problem, self.estimate.coef)
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        """The one that was solved, which a stored fit sets up again from its rows."""
         if self.solved is not None:
-            return standing_at(self.solved.problem, self.estimate.coef)
+            return self.solved.problem
         blocks = single_trials(cast(Dataset, self.data).blocks)
-        problem = set_up_again(self.model, blocks, self.cache.get("nodes"))
-        return standing_at(problem, self.estimate.coef)
+        return set_up_again(self.model, blocks, self.cache.get("nodes"))
 
     def rows(self, what: str, dense: bool = False) -> Block:
         """All of them, in memory."""

@@ -66,7 +66,7 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     if cov is not None or kind != "model":
         return kind
     family = model.family
-    if dataset.has_trials and (family.has_residuals or family.shifts_each_group):
+    if dataset.has_trials and (family.has_residuals or family.has_group_effects):
         return OVERDISPERSED
     return FEW_GROUPS if family.structure.effects else kind
 
@@ -104,7 +104,7 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
     if not len(bread):
         return Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
     family = solved.problem.model.family
-    if kind == OVERDISPERSED and family.shifts_each_group:
+    if kind == OVERDISPERSED and family.has_group_effects:
         if dispersion.varies_within_groups(solved, data):
             return Covariance(kind, *_robust(solved, data, "CR2", bread))
         kind = FEW_GROUPS if family.structure.effects else "model"

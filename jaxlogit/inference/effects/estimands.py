@@ -15,7 +15,7 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.runtime.threads import batches, in_threads
-from jaxlogit.runtime.tiles import SHORT, by_row, compiled, pad
+from jaxlogit.runtime.tiles import SHORT, compiled, pad
 
 
 class Estimand(Protocol):
@@ -78,7 +78,7 @@ class PredictedLogOdds(NamedTuple):
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         family, z = self.model.family, _predictors(self.model, self.X, coef, self.offset)
-        logs, slopes = by_row(_with_jacobian, family.link, z)
+        logs, slopes = family.through_link(_with_jacobian, z, 1)
         values, shares = _log_odds(logs, family.events)
         slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
         jacobian = self.model.layout.from_predictors(slopes[..., None] * self.X[:, None, None])
@@ -127,7 +127,7 @@ class StandardisedRisks(NamedTuple):
         means, jacobians = [], []
         for X in self.scenarios:
             z = _predictors(self.model, X, coef, self.offset)
-            logs, slopes = by_row(_with_jacobian, self.model.family.link, z)
+            logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
             mean, parts = _log_mean(logs, self.shares)
             slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
             means.append(mean)
@@ -168,7 +168,7 @@ class MeanSlopes(NamedTuple):
 
     def _by_row(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
         z, family = _predictors(self.model, self.X, coefs, self.offset), self.model.family
-        slopes = by_row(_slopes, family.link, z)[0][:, family.events]
+        slopes = family.through_link(_slopes, z, 1)[0][:, family.events]
         for rates in self.rates:
             yield np.sum(slopes * _predictors(self.model, rates, coefs)[:, None], axis=2)
 
@@ -186,7 +186,7 @@ class MeanSlopes(NamedTuple):
         # A row's curvatures number the cube of the classes.
         step = SHORT * max(2**22 // (SHORT * len(events) * K * (K + len(moves))), 1)
         for some in (slice(start, start + step) for start in range(0, n, step)):
-            parts = by_row(_slopes_and_curvatures, model.family.link, z[:, some])
+            parts = model.family.through_link(_slopes_and_curvatures, z[:, some], 2)
             slopes, curvatures = (part[events] for part in parts)
             effects[..., some] = np.einsum("ekn,rkn->ren", slopes, moves[..., some])
             by_z = np.einsum("ekmn,rkn->remn", curvatures, moves[..., some] * self.shares[some])

@@ -12,6 +12,9 @@ from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.ratio_tests import single_tests
+from jaxlogit.inference.likelihood.stand_in import for_profiles
+
+_PROFILE = "A profile interval, unlike method='wald',"
 
 
 def profiled(fitted: Fitted) -> np.ndarray:
@@ -35,10 +38,10 @@ def profiled_limits(
             limits[json.loads(parts[2]) if parts[2] else slice(None)] = kept
     present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
     if new := np.flatnonzero(chosen & present & np.isnan(limits[:, 0])).tolist():
-        solved = fitted.solution("A profile interval, unlike method='wald',")
+        solved = for_profiles(fitted, _PROFILE)
         rows = model.functionals[new]
         moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
-        limits[new] = np.clip(moves + fitted.coef[new, None], *model.bounds[new].T[..., None])
+        limits[new] = np.clip(moves + rows @ solved.coef[:, None], *model.bounds[new].T[..., None])
         fitted.cache[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
     return limits[chosen]
 
@@ -55,7 +58,7 @@ def profile_contrasts(
     fitted: Fitted, rows: np.ndarray, level: float, is_default: bool
 ) -> dict[str, np.ndarray]:
     require_plain_likelihood(fitted, "profile interval")
-    solved, model = fitted.solution("A profile interval, unlike method='wald',"), fitted.model
+    solved, model = for_profiles(fitted, _PROFILE), fitted.model
     p, is_bounded = np.full(len(rows), np.nan), rows[:, model.layout.bounded].any(axis=1)
     if (is_bounded & ~_is_single(rows)).any() or rows[:, model.is_fixed].any():
         raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")

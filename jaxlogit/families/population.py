@@ -1,0 +1,150 @@
+"""A row's chances in a mixed model, averaged over the population of random effects.
+
+They depend on two numbers: the mean of the row's z, and its variance. Each row would take an
+integral, so many rows share a Chebyshev series in those two. That agrees with the integral to ten
+digits, and is some 50 times as fast.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from numpy.polynomial.chebyshev import chebder, chebpts1, chebvander
+
+from jaxlogit.core.control import Array, namespace
+from jaxlogit.families.family import log_chances
+from jaxlogit.runtime.threads import batches
+from jaxlogit.runtime.tiles import by_row
+
+_TERMS = (32, 12)  # of a series, in the mean and in the variance. Each takes one integral
+_LEAST_SHARING = 1500  # rows. Fewer do not repay a series
+_NEGLIGIBLE = 1e-10  # in the log-odds, for its last terms
+_MARGIN = 0.01  # around the rows, so that a series has slopes even if they are all alike
+_DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))  # their orders in each coordinate
+
+
+def population_link(link: Partial) -> Partial:
+    return Partial(_averaged, link)
+
+
+def of_many_rows(function: Callable[..., tuple], link: Partial, z: np.ndarray, order: int) -> tuple:
+    """`by_row(function, link, z)`, where `function` differentiates the link up to that order."""
+    if z.size < _LEAST_SHARING * z.shape[-2]:
+        return by_row(function, link, z)
+    rows = np.moveaxis(z, -2, 0).reshape(z.shape[-2], -1)
+    taylor, unshared = _log_odds(link, rows, _DERIVATIVES[: (1, 3, 6)[order]])
+    parts = [np.array(part) for part in by_row(_near_a_row, Partial(function), rows, taylor)]
+    if len(unshared):
+        for part, own in zip(parts, by_row(function, link, rows[:, unshared]), strict=True):
+            part[..., unshared] = own
+    if z.ndim == 2:
+        return tuple(parts)
+    return tuple(np.moveaxis(part.reshape(*part.shape[:-1], len(z), -1), -2, 0) for part in parts)
+
+
+def _moments(z: Array) -> tuple[Array, Array]:
+    """z holds the fixed part, each effect's column times its deviation, and the correlations."""
+    q = {2: 1, 4: 2, 7: 3}[len(z)]
+    deviations, (a, b) = z[1 : 1 + q], np.tril_indices(q, -1)
+    covariances = z[1 + q :] * deviations[a] * deviations[b]
+    return z[0], (deviations**2).sum(axis=0) + 2 * covariances.sum(axis=0)
+
+
+# The integral
+
+
+def _averaged(link: Partial, z: jax.Array) -> jax.Array:
+    mean, variance = _moments(z)
+    deviation = jnp.sqrt(jnp.maximum(variance, 1e-12))
+    u, log_weights = jax.lax.stop_gradient(_nodes_around(-mean / deviation, 2 / deviation))
+    logs = jax.vmap(link)((mean + deviation * u)[:, None])
+    return jax.nn.logsumexp(logs + log_weights[:, None], axis=0)
+
+
+def _nodes_around(rise: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A trapezoid rule for a normal u, densest where the chance rises, which may be a step."""
+    rise = jnp.clip(rise, -8, 8)
+    even = jnp.linspace(jnp.arcsinh((-8 - rise) / width), jnp.arcsinh((8 - rise) / width), 129)
+    u = rise + width * jnp.sinh(even)
+    return u, jax.nn.log_softmax(jnp.log(jnp.cosh(even)) - u**2 / 2)
+
+
+# The series
+
+
+def _coordinates(z: Array) -> Array:
+    """The mean and the variance, on scales over which the log-odds are smooth however far out."""
+    xp, (mean, variance) = namespace(z), _moments(z)
+    spread = xp.sqrt(4 + variance)
+    return xp.stack([xp.arcsinh(mean / spread), xp.log(spread / 2)])
+
+
+def _log_odds(link: Partial, z: np.ndarray, derivatives: tuple) -> tuple[np.ndarray, np.ndarray]:
+    """Those derivatives at each row, and the positions of the rows that no series serves.
+
+    The rows are halved until a series converges over their range, or they are too few to halve.
+    """
+    with np.errstate(all="ignore"):
+        places = _coordinates(z)
+    is_finite = np.isfinite(places).all(axis=0)
+    found = np.zeros((len(derivatives), z.shape[1]))
+    waiting, unshared = [np.flatnonzero(is_finite)], [np.flatnonzero(~is_finite)]
+    while waiting:
+        if not len(rows := waiting.pop()):
+            continue
+        own = places.take(rows, axis=1)
+        least, most = own.min(axis=1), own.max(axis=1)
+        lower, upper = np.maximum(least - _MARGIN, [-np.inf, 0]), most + _MARGIN
+        middle, radius = (upper + lower) / 2, (upper - lower) / 2
+        series = _series(link, middle, radius)
+        errors = np.array([np.abs(series[-2:]).max(), np.abs(series[:, -2:]).max()])
+        can_split = most - least > 2 * _MARGIN
+        if errors.max() < _NEGLIGIBLE:
+            scaled = (own - middle[:, None]) / radius[:, None]
+            found[:, rows] = _evaluate(series, scaled, radius, derivatives)
+        elif can_split.any() and len(rows) >= _LEAST_SHARING:
+            axis = np.where(can_split, errors, -1).argmax()
+            is_low = own[axis] < (least[axis] + most[axis]) / 2
+            waiting += [rows[is_low], rows[~is_low]]
+        else:
+            unshared.append(rows)
+    return found, np.concatenate(unshared)
+
+
+def _series(link: Partial, middle: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """The coefficients that give the log-odds exactly at a grid of Chebyshev's points."""
+    points = [chebpts1(count) for count in _TERMS]
+    grid = middle[:, None] + radius[:, None] * np.reshape(np.meshgrid(*points), (2, -1))
+    first, second = (np.linalg.inv(chebvander(each, len(each) - 1)) for each in points)
+    with np.errstate(all="ignore"):
+        spread = 2 * np.exp(grid[1])
+        logs = log_chances(link, np.stack([spread * np.sinh(grid[0]), np.sqrt(spread**2 - 4)]))
+        return first @ (logs[1] - logs[0]).reshape(_TERMS[::-1]).T @ second.T
+
+
+def _evaluate(series: np.ndarray, scaled: np.ndarray, radius: Any, derivatives: tuple) -> Any:
+    each_series = [
+        chebder(chebder(series, i, 1 / radius[0], 0), j, 1 / radius[1], 1) for i, j in derivatives
+    ]
+    found = np.empty((len(derivatives), scaled.shape[1]))
+    for some in batches(scaled.shape[1], 8 * sum(_TERMS), 2**20):  # that stay in the cache
+        first, second = (chebvander(scaled[k, some], _TERMS[k] - 1).T for k in (0, 1))
+        for values, own in zip(found, each_series, strict=True):
+            values[some] = np.einsum("jn,jn->n", own.T @ first[: len(own)], second[: len(own.T)])
+    return found
+
+
+def _near_a_row(function: Callable[..., tuple], z: jax.Array, taylor: jax.Array) -> tuple:
+    """Autodiff goes through the row's own Taylor polynomial, and from there to its z."""
+    centre = _coordinates(z)
+
+    def link(near: jax.Array) -> jax.Array:
+        x, y = _coordinates(near) - centre
+        powers = [1, x, y, x * x / 2, x * y, y * y / 2]
+        log_odds = taylor[0] + sum(taylor[k] * powers[k] for k in range(1, len(taylor)))
+        return jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds]))
+
+    return function(link, z)

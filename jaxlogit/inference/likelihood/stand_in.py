@@ -1,0 +1,93 @@
+"""A quicker likelihood for the profiles of a large mixed model.
+
+The fit's own rule has the nodes that place the estimate to a thousandth of an error. Fewer give the
+likelihood's shape, once it is tilted to have its maximum there too. And a profile ends with many
+small steps, which a Taylor series about the first of them can answer.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.core.autodiff import Quadratic
+from jaxlogit.core.control import Array, select
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.status import Status
+from jaxlogit.core.units.quadrature import MOST_HERMITE
+from jaxlogit.fitting import method
+from jaxlogit.fitting.problem import Problem
+from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.fitted import Fitted
+
+
+def for_profiles(fitted: Fitted, what: str) -> Solved:
+    """`fitted.solution`, or a stand-in whose limits are within a few thousandths of an error."""
+    fitted.dataset(what)
+    problem = fitted.problem
+    if not method.profiles_a_stand_in(problem.model, problem.n_rows, problem.nodes):
+        return fitted.optimum
+    theta = problem.start_at(fitted.estimate.coef, exactly=True)
+    problem, here = _with_few_nodes(problem, theta)
+    (units,), level = problem.objective.blocks, here._replace(gradient=0 * theta)
+    series = _Series(units, theta, here.gradient, *method.series_reach(problem.total))
+    series.known.append((theta, level))
+    end = newton.start(theta)._replace(here=level, status=np.int32(Status.CONVERGED))
+    return Solved(problem.with_kernel(series), end)
+
+
+def _with_few_nodes(problem: Problem, theta: np.ndarray) -> tuple[Problem, Quadratic]:
+    """The first rule whose own maximum is near θ, and its objective there."""
+    own = problem.nodes or 0
+    for nodes in problem.model.family.node_counts():
+        if nodes and method.LEAST_STAND_IN <= nodes < own <= MOST_HERMITE:
+            coarse = replace(problem, nodes=nodes)
+            here = coarse.expand(theta)
+            step, _ = newton.direction(theta, here, coarse.objective)
+            if np.abs(step).max() < method.MOST_TILTED:
+                return coarse, here
+    return problem, problem.expand(theta)
+
+
+@dataclass(frozen=True, eq=False)
+class _Series:
+    """A kernel less its `tilt`, which is expanded anew only away from every known point."""
+
+    units: Any
+    estimate: np.ndarray
+    tilt: np.ndarray
+    errors: float  # how far a series reaches, in the standard errors of its own Hessian
+    reach: float  # the same, in any one coordinate
+    known: list[tuple[np.ndarray, Quadratic]] = field(default_factory=list)
+
+    @property
+    def numbers_held(self) -> int:
+        return self.units.numbers_held
+
+    def select(self, members: Array) -> "_Series":
+        return self
+
+    def expand(self, loss: Any, coef: np.ndarray, total: Array, order: int) -> Quadratic:
+        if coef.ndim == 1:
+            return select(self.expand(loss, coef[None], total, order), 0)
+        found = [self._around(loss, point, total, order)[: order + 1] for point in coef]
+        return Quadratic(*map(np.stack, zip(*found, strict=True)))
+
+    def _around(self, loss: Any, point: np.ndarray, total: Array, order: int) -> Quadratic:
+        def distance(centre: np.ndarray, there: Quadratic) -> float:
+            move = point - centre
+            errors = np.sqrt(total * abs(move @ there.hessian @ move))
+            return np.nan_to_num(
+                max(errors / self.errors, abs(move).max() / self.reach), nan=np.inf
+            )
+
+        centre, there = min(self.known, key=lambda known: distance(*known))
+        # A profile asks for values alone only to choose between starts, so any series will do.
+        if order == 0 or distance(centre, there) <= 1:
+            (value, gradient, hessian), move = there, point - centre
+            change = hessian @ move
+            return Quadratic(value + move @ (gradient + change / 2), gradient + change, hessian)
+        value, gradient, hessian = self.units.expand(loss, point, total, 2)
+        here = Quadratic(value - self.tilt @ (point - self.estimate), gradient - self.tilt, hessian)
+        self.known.append((point.copy(), here))
+        return here
