@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import chdtrc, expit
 
 import jaxlogit as jl
 from benchmarks.coverage import TRUTH, cell
@@ -65,6 +65,37 @@ def few_groups(rng, n_groups, size, sd, n_arms):
     return covers(fit.conf_int("wald"), x=0.5, arm=0) | accepts
 
 
+def terms_and_slope(rng, n_groups, size, sd, n_arms):
+    """The arms are the same and so are the groups' slopes, and one test drops both."""
+    data = grouped(rng, n_groups, size)
+    data["arm"] = (data.g % n_arms).map("arm {}".format)
+    z = -0.5 + 0.5 * data.x + sd * rng.normal(size=n_groups)[data.g]
+    data["y"] = rng.random(len(data)) < expit(z)
+    large, small = (jl.fit(f"y ~ x + {rest}", data) for rest in ("arm + (1 + x | g)", "(1 | g)"))
+    test = large.compare(small)
+    plain = np.mean(chdtrc([test["df"], test["df"] - 1], test["chi2"]))
+    return {"compare": test["p"] >= 0.05, "plain χ²": plain >= 0.05}
+
+
+def overdispersed(rng, n_groups, size, trials, correlation, slope_sd):
+    """Beta-binomial counts, whose mean follows the mixed model."""
+    data = grouped(rng, n_groups, size)
+    intercepts, slopes = rng.normal(size=(2, n_groups))[:, data.g]
+    p = expit(
+        -0.5 + TRUTH * (data.x + data.treated) + 0.7 * intercepts + slope_sd * slopes * data.x
+    )
+    if correlation:
+        p = rng.beta(*np.multiply([p, 1 - p], 1 / correlation - 1))
+    data["k"], data["n"] = rng.binomial(trials, p), trials
+    formula = f"k ~ x + treated + (1 {'+ x' * (slope_sd > 0)} | g)"
+    found = {}
+    for cov in (None, "model"):
+        table = jl.fit(formula, data, trials="n", cov=cov).conf_int(terms=["x", "treated"])
+        hits = covers(table, x=TRUTH, treated=TRUTH)
+        found |= {name + ", cov='model'" * bool(cov): hit for name, hit in hits.items()}
+    return found
+
+
 def lapsing(z, y, lapse):
     p = lapse + (1 - 2 * lapse) * jax.nn.sigmoid(z)
     return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
@@ -87,9 +118,21 @@ DESIGNS = {
     "mixed, 40 groups of 8, sd 1.5": (mixed, 40, 8, 1.5),
     "mixed, 6 groups of 30 in 2 arms, sd 1": (few_groups, 6, 30, 1.0, 2),
     "mixed, 8 groups of 50 in 4 arms, sd 1": (few_groups, 8, 50, 1.0, 4),
+    "mixed, 8 groups of 50 in 4 arms, sd 0.5": (few_groups, 8, 50, 0.5, 4),
     "mixed, 10 groups of 20 in 2 arms, sd 0.3": (few_groups, 10, 20, 0.3, 2),
     "mixed, 20 groups of 10 in 4 arms, sd 1": (few_groups, 20, 10, 1.0, 4),
     "mixed, 100 groups of 8, sd 10": (mixed, 100, 8, 10.0),
+    "mixed, arms and a slope dropped together": (terms_and_slope, 8, 50, 1.0, 4),
+    "mixed, 30 groups of 8 counts, overdispersed": (overdispersed, 30, 8, 20, 0.1, 0),
+    "mixed with a slope, 30 groups of 8 counts, overdispersed": (
+        overdispersed,
+        30,
+        8,
+        20,
+        0.1,
+        0.3,
+    ),
+    "mixed with a slope, 30 groups of 8 counts": (overdispersed, 30, 8, 20, 0, 0.3),
     "lapse rate, 360 trials": (psychometric, 40),
 }
 CASES = {design: functools.partial(cell, design, 1000, DESIGNS) for design in DESIGNS}

@@ -22,6 +22,7 @@ class BetweenGroups(NamedTuple):
     n_groups: float
     n_between: float  # how many coefficients rest on comparisons between groups
     n_left: float | None = None  # groups, to estimate a variance. None in an older release's fit
+    spread: float = 1.0  # of the groups, as a share of what the estimated variances account for
 
     @classmethod
     def of(cls, solved: Solved) -> "BetweenGroups":
@@ -34,12 +35,24 @@ class BetweenGroups(NamedTuple):
         # The mean of a random slope is paid for by that slope's variance, and not by the others'.
         n_used = max(n_between - (family.structure.effects - 1), 0)
         n_left = max(n_groups - n_used, 1)
+        # A variance is held at zero however alike the groups are, and then it is not too small.
+        is_zero = not solved.coef[family.layout.bounded].any()
+        spread = float(np.clip(units.spread_of_groups(solved.theta), 1e-3, 1)) if is_zero else 1.0
 
         # Along these axes the variance is 1, and only its share from between groups is too small.
         shares_within, axes = np.linalg.eigh(inner.T @ inner)
-        variances = 1 + (n_groups / n_left - 1) * np.clip(1 - shares_within, 0, 1)
+        variances = 1 + max(spread * n_groups / n_left - 1, 0) * np.clip(1 - shares_within, 0, 1)
         root = (axes * np.sqrt(variances)).T @ bread
-        return cls(solved.changes(root), solved.changes(inner @ bread), n_groups, n_between, n_left)
+        roots = solved.changes(root), solved.changes(inner @ bread)
+        return cls(*roots, n_groups, n_between, n_left, spread)
+
+    @property
+    def _unbiased(self) -> float:
+        """An unbiased estimate of the groups' variance, over the fitted one.
+
+        Below 1, the errors are those of independent rows, which owe less to any estimate.
+        """
+        return self.spread * self.n_groups / (self.n_left or self.n_groups)
 
     @property
     def description(self) -> str:
@@ -51,7 +64,7 @@ class BetweenGroups(NamedTuple):
             if self.n_left is None:  # its errors were not enlarged, and fewer df made up for that
                 left = max(self.n_groups - self.n_between, 1)
                 return np.maximum(left / (share * (share + 0.41 * self.n_between)), 1)
-            return self.n_left / share**2
+            return self.n_left / (share**2 * min(self._unbiased, 1))
 
     def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
         """For a joint test: the covariance root, a scale for its F, and the denominator's df."""
@@ -60,14 +73,34 @@ class BetweenGroups(NamedTuple):
     def ratio_test(self, contrasts: np.ndarray, chi2: float) -> tuple[float, float]:
         """The p-value of a rise in deviance, and the denominator's df of the F that gives it.
 
-        For normal outcomes in G equal groups, the rise is G·log(1 + q·F/df) exactly.
+        For normal outcomes in G equal groups, the rise is G·log(1 + q·F/df) exactly. From a
+        variance of zero, it is the rise in the sum of squares until that makes the variance grow.
         """
-        q, (_, _, df) = len(contrasts), self.joint(contrasts, self.root)
-        enlarged_by = 1 - (self.n_left or self.n_groups) / self.n_groups
-        count = df / (1 - enlarged_by * np.mean(self._shares(self._apart(contrasts))))
+        q, (df, count, enlargement) = len(contrasts), self._as_if_normal(contrasts)
+        at_zero = min(chi2, count * (1 - self.spread))
         with np.errstate(over="ignore"):
-            p = fdtrc(q, df, np.expm1(chi2 / count) * df / q)
-        return float(p), df if df < 1e8 else np.inf
+            squares = at_zero + count * np.expm1((chi2 - at_zero) / count)
+        return float(fdtrc(q, df, squares / enlargement / q)), df if df < 1e8 else np.inf
+
+    def as_chi2(self, contrasts: np.ndarray, chi2: float, wald: float) -> float:
+        """A rise in deviance, with the part that these contrasts make put on the scale of χ².
+
+        That part is what their Wald statistic implies, by the relation of `ratio_test`.
+        """
+        _, count, enlargement = self._as_if_normal(contrasts)
+        at_zero = min(squares := wald * enlargement, count * (1 - self.spread))
+        part = min(at_zero + count * np.log1p((squares - at_zero) / count), chi2)
+        p, _ = self.ratio_test(contrasts, part)
+        return chi2 - part + min(float(chdtri(len(contrasts), p)), part)
+
+    def _as_if_normal(self, contrasts: np.ndarray) -> tuple[float, float, float]:
+        """For a joint test: its df, the equal groups that it is worth, and the factor by which its
+        variance has been enlarged."""
+        _, _, df = self.joint(contrasts, self.root)
+        share = np.mean(self._shares(self._apart(contrasts)))
+        used = 1 - (self.n_left or self.n_groups) / self.n_groups
+        count = df * min(self._unbiased, 1) / (1 - used * share)
+        return df, float(count), float(1 / (1 - share + share / max(self._unbiased, 1)))
 
     def _shares(self, contrasts: np.ndarray) -> np.ndarray:
         """Of each contrast's variance, the part from comparisons between groups."""

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, fdtrc, stdtrit
 
+from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.data.blocks import Block, Dataset
-from jaxlogit.data.chunks import chunks, take, trials_of, weights_of
-from jaxlogit.data.sets import group_numbers, one_row_each
+from jaxlogit.data.chunks import chunks, sum_by, take, trials_of, weights_of, with_intercept
+from jaxlogit.data.sets import group_numbers
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.solve import Solved
@@ -19,7 +20,7 @@ from jaxlogit.fitting.solve import Solved
 SIGNIFICANT = 0.05
 _CLEARLY_SIGNIFICANT = 0.01  # for a model of groups, which then loses its profiles and LR tests
 _LEAST_TRIALS = 2
-_INTERCEPT_STEPS = 20
+_MOST_STEPS = 60
 _LEAST_VARIANCE = 0.2  # of a count. Below it, one stray event would swamp Pearson's statistic
 
 
@@ -105,23 +106,56 @@ def which_overdispersed(family: Family, z: np.ndarray, batch: Block, n_free: int
 
 
 def varies_within_groups(solved: Solved, data: Dataset) -> bool:
-    """The test of `if_overdispersed`, with each group's intercept fitted to its own rows."""
-    model, (block,) = solved.problem.model, data.blocks
+    """The test of `if_overdispersed`, with each group's effects fitted to its own rows."""
+    model, family, (block,) = solved.problem.model, solved.problem.model.family, data.blocks
     block = take(block, weights_of(block) * trials_of(block) > 0)
-    group, weights = group_numbers(block), weights_of(block)
+    X, group = with_intercept(block.X, model.intercept), group_numbers(block)
+    Z = np.linalg.qr(family.group_columns(X))[0]
     z = model.predictors(block.X, solved.coef, block.offset)[:1]
-    for _ in range(_INTERCEPT_STEPS):
-        excess, variance, _ = model.family.residuals(z, block)
-        excess, variance = (np.bincount(group, weights * each) for each in (excess, variance))
-        # Half of the logistic's step suits the other links too, whose slopes are steeper.
-        z = z + np.clip(excess / np.maximum(2 * variance, 1e-9), -1, 1)[group]
+    z = _with_own_effects(family, z, Z, block)
 
-    sums = _sums(model.family, z, block, _LEAST_TRIALS, _LEAST_VARIANCE)
-    variance = model.family.residuals(z, block).variance
+    variance = family.residuals(z, block).variance
     is_counted = (trials_of(block) >= _LEAST_TRIALS) & (variance >= _LEAST_VARIANCE)
-    varies = np.any(block.X[one_row_each(block)][group] != block.X, axis=0)
-    n_free = len(np.unique(group[is_counted])) + int(varies.sum())
-    return bool(_test(sums, n_free)[2] < _CLEARLY_SIGNIFICANT)
+    n_effects = np.linalg.matrix_rank(_grams(Z, is_counted, group), hermitian=True, rtol=1e-10)
+    # A term uses up a row too, unless the groups' effects can stand in for it.
+    terms = X[:, : family.n_main]
+    left = terms - _solved_by_group(Z, np.ones(len(Z)), terms, group)
+    n_terms = np.sum(np.abs(left).max(axis=0) > 1e-7 * np.abs(terms).max(axis=0))
+    sums = _sums(family, z, block, _LEAST_TRIALS, _LEAST_VARIANCE)
+    return bool(_test(sums, int(n_effects.sum() + n_terms))[2] < _CLEARLY_SIGNIFICANT)
+
+
+def _with_own_effects(family: Family, z: np.ndarray, Z: np.ndarray, block: Block) -> np.ndarray:
+    """Newton's method in every group at once. No row's z moves by more than 1 in a step."""
+    group, y = group_numbers(block), np.repeat([[0.0, 1.0]], len(Z), axis=1)
+    counts = weights_of(block) * np.stack([trials_of(block) - block.y, block.y])
+    for _ in range(_MOST_STEPS):
+        _, *derivatives = row_derivatives(family.loss, np.tile(z, 2), y)
+        residuals, weights = (
+            np.sum(counts * each.reshape(2, -1), axis=0, where=counts > 0) for each in derivatives
+        )
+        moves = _solved_by_group(Z, weights, -residuals[:, None], group)[:, 0]
+        largest = np.ones(group.max() + 1)
+        np.maximum.at(largest, group, np.abs(moves))
+        z = z + moves / largest[group]
+        if np.bincount(group, -residuals * moves).max() < 1e-3:  # the fall in each one's deviance
+            break
+    return z
+
+
+def _solved_by_group(Z: np.ndarray, W: np.ndarray, B: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Z·(ZᵀWZ)⁻¹·ZᵀB in each group, whose rows may be too few to determine all its effects."""
+    inverses = np.linalg.pinv(_grams(Z, W, group), hermitian=True, rtol=1e-13)
+    sums = np.stack([sum_by(group, column[:, None] * B, len(inverses)) for column in Z.T], axis=1)
+    return np.einsum("na,nai->ni", Z, (inverses @ sums)[group])
+
+
+def _grams(Z: np.ndarray, W: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """ZᵀWZ of each group."""
+    products = (W[:, None] * Z)[:, :, None] * Z[:, None]
+    return sum_by(group, products.reshape(len(Z), -1), group.max() + 1).reshape(
+        -1, *Z.shape[1:] * 2
+    )
 
 
 def _sums(

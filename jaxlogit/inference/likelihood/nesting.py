@@ -53,15 +53,21 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
     source = large.estimate.satterthwaite
-    if isinstance(source, BetweenGroups | Dispersion) and _n_estimated(many) == _n_estimated(few):
+    n_terms = df - (_n_estimated(many) - _n_estimated(few))
+    if isinstance(source, BetweenGroups | Dispersion) and n_terms == df:
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
         p, denominator_df = source.ratio_test(contrasts, chi2)
         return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
-    p = chdtrc(df, chi2)
+    corrected = chi2
+    # Without random effects in the smaller model, every row is independent and χ² holds.
+    if isinstance(source, BetweenGroups) and n_terms and small.model.family.structure.effects:
+        contrasts = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
+        corrected = source.as_chi2(contrasts, chi2, _wald(large, small, contrasts))
+    p = chdtrc(df, corrected)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
     bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
     if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
-        p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
+        p = (p + (chdtrc(df - 1, corrected) if df > 1 else chi2 < 1e-8)) / 2
     return pd.Series({"chi2": chi2, "df": df, "p": p})
 
 
@@ -71,15 +77,34 @@ def _n_estimated(others: dict[str, tuple]) -> int:
 
 def _dropped(large: Fitted, kept: np.ndarray, count: int) -> np.ndarray:
     """That many contrasts of the formula's terms, which leaving only `kept` holds still."""
-    model, n_main = large.model, large.model.family.n_main
-    free = np.flatnonzero(~(model.is_fixed[:n_main] | large.estimate.aliased[:n_main]))
-    X = with_intercept(large.rows("Comparing fits").X, model.intercept)[:, free]
-    sizes = np.linalg.norm(X, axis=0)
+    free, X, sizes = _free_columns(large)
     kept = kept / np.maximum(np.linalg.norm(kept, axis=0), 1e-300)
-    axes = np.linalg.svd(np.linalg.lstsq(X / sizes, kept, rcond=1e-15)[0])[0]
-    contrasts = np.zeros((count, model.size))
+    axes = np.linalg.svd(np.linalg.lstsq(X, kept, rcond=1e-15)[0])[0]
+    contrasts = np.zeros((count, large.model.size))
     contrasts[:, free] = axes[:, -count:].T * sizes
     return contrasts
+
+
+def _wald(large: Fitted, small: Fitted, contrasts: np.ndarray) -> float:
+    """Wald's statistic that the contrasts have the values at which the small model holds them."""
+
+    def fixed_part(fitted: Fitted) -> np.ndarray:
+        block = fitted.rows("Comparing fits")
+        return fitted.model.predictors(block.X, fitted.estimate.coef, block.offset)[0]
+
+    free, X, sizes = _free_columns(large)
+    moves = np.linalg.lstsq(X, fixed_part(large) - fixed_part(small), rcond=1e-15)[0] / sizes
+    whitened = np.linalg.lstsq(contrasts @ large.root.T, contrasts[:, free] @ moves)[0]
+    return float(whitened @ whitened)
+
+
+def _free_columns(fitted: Fitted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places of the formula's estimated terms, their columns at length 1, and the lengths."""
+    model, n_main = fitted.model, fitted.model.family.n_main
+    free = np.flatnonzero(~(model.is_fixed[:n_main] | fitted.estimate.aliased[:n_main]))
+    X = with_intercept(fitted.rows("Comparing fits").X, model.intercept)[:, free]
+    sizes = np.linalg.norm(X, axis=0)
+    return free, X / sizes, sizes
 
 
 def _holds(large: dict[str, tuple], small: dict[str, tuple]) -> bool:
