@@ -17,9 +17,10 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.binary import Binary, Poisson, log_link
 from jaxlogit.families.conditional import Conditional, no_link
 from jaxlogit.families.family import Family, Structure
-from jaxlogit.families.mixed import Mixed, population_link
+from jaxlogit.families.mixed import Mixed
 from jaxlogit.families.ordinal import Ordinal, cumulative_link
 from jaxlogit.families.own_mixed import with_random_effects
+from jaxlogit.families.population import population_link
 from jaxlogit.families.recognition import custom_family
 from jaxlogit.families.softmax import Softmax
 

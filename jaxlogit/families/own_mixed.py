@@ -8,7 +8,8 @@ from jax.tree_util import Partial
 from jaxlogit.errors import DataError
 from jaxlogit.families import traits
 from jaxlogit.families.family import Family, Structure
-from jaxlogit.families.mixed import Mixed, population_link
+from jaxlogit.families.mixed import Mixed
+from jaxlogit.families.population import population_link
 
 _MOST_LOSS = 23  # a chance of 1e-10, beyond which a plainly written loss loses its digits
 
