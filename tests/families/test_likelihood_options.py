@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from pytest import approx
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp, softmax
-from scipy.stats import chi2, norm
+from scipy.stats import chi2, gumbel_l, norm
 from statsmodels.genmod import families
 
 import jaxlogit as jl
@@ -224,15 +224,15 @@ def test_either_information_for_probit(options):
 
 @pytest.mark.slow
 def test_the_expected_information_beside_bounds_and_parameters():
-    link = families.Binomial(families.links.Probit())
+    link = families.Binomial(families.links.CLogLog())
     peer = smf.glm("low ~ smoke + lwt", BIRTHS, family=link).fit(tol=1e-13)
-    bounded = jl.fit("low ~ smoke + lwt + age", BIRTHS, loss="probit", bounds={"age": (0, None)})
+    bounded = jl.fit("low ~ smoke + lwt + age", BIRTHS, loss="cloglog", bounds={"age": (0, None)})
     assert bounded.se.tolist() == approx([*peer.bse, np.nan], nan_ok=True)
 
-    def probit(z, y, lwt, slope):
-        return jl.losses.probit(z + slope * lwt, y)
+    def cloglog(z, y, lwt, slope):
+        return jl.losses.cloglog(z + slope * lwt, y)
 
-    options = {"loss": probit, "columns": ["lwt"], "parameters": {"slope": jl.Parameter()}}
+    options = {"loss": cloglog, "columns": ["lwt"], "parameters": {"slope": jl.Parameter()}}
     own = jl.fit("low ~ smoke", BIRTHS, information="expected", **options)
     assert own.se.tolist() == approx(peer.bse.tolist())
 
@@ -248,14 +248,14 @@ def test_a_declared_likelihood_has_an_aic_beside_cluster_errors():
     assert by_model.se.tolist() == approx(peer.bse.tolist())
 
 
-def plain_probit(z, y):
-    return likelihoods.cross_entropy(jax.scipy.special.ndtr(z), y)
+def plain_cloglog(z, y):
+    return likelihoods.cross_entropy(1 - jnp.exp(-jnp.exp(z)), y)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "chance"),
-    [(likelihoods.cauchit, lambda z: 0.5 + np.arctan(z) / np.pi), (plain_probit, norm.cdf)],
+    [(likelihoods.cauchit, lambda z: 0.5 + np.arctan(z) / np.pi), (plain_cloglog, gumbel_l.cdf)],
 )
 def test_a_random_intercept_under_a_loss_of_your_own(loss, chance, tmp_path):
     """One is not convex, and the other overflows at the outer nodes."""
@@ -265,7 +265,7 @@ def test_a_random_intercept_under_a_loss_of_your_own(loss, chance, tmp_path):
     log_masses = norm.logpdf(u) + np.log(0.1)
 
     def total(b):
-        p = chance((2 * y[:, None] - 1) * (b[0] + b[1] * x[:, None] + b[2] * u))
+        p = np.abs(chance(b[0] + b[1] * x[:, None] + b[2] * u) - ~y[:, None])
         return -logsumexp(np.log(p + 1e-300).reshape(30, 6, -1).sum(axis=1) + log_masses, 1).sum()
 
     found = minimize(total, [0, 1, 2])
