@@ -235,7 +235,7 @@ def _moments(
 
 
 def _sparse_squares(X: Any, center: np.ndarray) -> np.ndarray:
-    stored, where = X.data, X.indices
+    stored, where = X.data, X.indices.astype(np.intp)  # once, and not in each use
     zeros = X.shape[0] - np.bincount(where, minlength=len(center))
     return np.bincount(where, (stored - center[where]) ** 2, len(center)) + zeros * center**2
 
