@@ -360,7 +360,7 @@ def estimator(name, sizes, make, solvers, **options):
         if options.get("l1_ratio") and importlib.util.find_spec("skglm"):
             from skglm import SparseLogisticRegression
 
-            models["skglm 1e-7"] = SparseLogisticRegression(1 / options["C"] / n, 1e-7)
+            models["skglm 1e-7"] = SparseLogisticRegression(1 / options["C"] / n, tol=1e-7)
         peers = {name: functools.partial(model.fit, X, y) for name, model in models.items()}
         return lambda: LogisticRegression(**options).fit(X, y), peers
 

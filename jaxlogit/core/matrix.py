@@ -45,11 +45,17 @@ class Dense(NamedTuple):
     def width(self) -> int:
         return self.columns.shape[-2]
 
+    def only(self, columns: np.ndarray, densely: bool) -> "Dense":
+        return Dense(self.columns[columns])
+
     def times(self, coef: Array) -> Array:
         return product(coef, self.columns)
 
     def transposed_times(self, residuals: Array) -> Array:
         return product(residuals, self.columns.mT)
+
+    def gram_diagonal(self, weights: Array) -> Array:
+        return product(weights, self.columns.mT**2)
 
     def gram(self, weights: Array) -> Array:
         columns = self.columns

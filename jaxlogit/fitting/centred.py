@@ -60,18 +60,15 @@ class Centred:
         """What each centred column adds to that of X, in every row."""
         return (np.arange(self.width) < self._first) - self.scaling.center
 
-    def only(self, columns: np.ndarray) -> Matrix:
-        if columns.ndim > 1:
-            return Dense(self.scaling.columns(self.X)[columns])
+    def only(self, columns: np.ndarray, densely: bool) -> Matrix:
         scaling = self.scaling.only(columns)
         own = columns[self._first :] - self._first
         if is_sparse(self.X):
             X = self.X[:, own]
-            return (
-                Centred(X, scaling)
-                if math.prod(X.shape) > min(8 * X.nnz, 2**20)
-                else Dense(scaling.columns(X))
-            )
+            if not densely and math.prod(X.shape) > min(8 * X.nnz, 2**20):
+                return Centred(X, scaling)
+            full = np.empty((scaling.width, X.shape[0]))  # centred in place, with no transposing
+            return Dense(scaling.columns(X.toarray(out=full[self._first :].T), out=full))
         return Dense(
             scaling.columns(self.X.take(own, 1) if self.X.flags.c_contiguous else self.X[:, own])
         )
@@ -107,6 +104,18 @@ class Centred:
             grams = symmetric_gram(columns, flat[0], out=columns)
         units = np.outer(self.scaling.scale, self.scaling.scale)
         return grams.reshape(*weights.shape[:-1], *shape) / units
+
+    def gram_diagonal(self, weights: np.ndarray) -> np.ndarray:
+        """For a sparse X. Each centred square is that of a zero, and a change where X has none."""
+        sums = self._constants**2 * weights.sum(axis=-1, keepdims=True)
+        sums[..., self._first :] += _row_products(self._changes_of_squares, weights)
+        return sums / self.scaling.scale**2
+
+    @functools.cached_property
+    def _changes_of_squares(self) -> Any:
+        X, center = self.X, self.scaling.center[self._first :]
+        changes = X.data * (X.data - (2 * center).take(X.indices))
+        return type(self._transposed)((changes, X.indices, X.indptr), X.shape[::-1])
 
     def against(self, other: Any, w: np.ndarray) -> np.ndarray:
         """XᵀW·other, where both are sparse."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxlogit.core.losses import LOGISTIC
 from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.core.solvers.bordered import Split
-from jaxlogit.core.solvers.working_set import Narrowing
+from jaxlogit.core.solvers.working_set import Narrowing, Plan
 from jaxlogit.data.chunks import Blocks, is_sparse, longest_run
 from jaxlogit.fitting.model import Model
 from jaxlogit.runtime.resources import n_workers
@@ -29,8 +29,11 @@ MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take sec
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
 
 _WORKING_SET_FROM = 256  # coefficients under L1. From here a working set is 2 to 6 times as fast
+_SHORT_WORKING_SET_FROM = 50  # the same on few rows. It gains 1.5 to 6 times in paths and resamples
 _MOST_FORMED_IN_SET = 2500  # coefficients, whose Hessian a stiff working set may fall back on
 _USUAL_PRODUCTS = 50  # for a step of conjugate gradients, unless the columns are nearly collinear
+_ROUGH_PRODUCTS = 2  # for a lasso's step while many columns want to enter
+_DENSE_IN_SET = 2**19  # entries of a sparse X, whose Hessian BLAS forms sooner than SciPy does
 _LEAST_MATRIX_FREE = 100  # coefficients of a ridge. A Hessian of fewer costs only a few passes
 _TALL = 80  # rows for each coefficient, from which a head start leaves only one Hessian to form
 _DEAR_HESSIAN = 2e7  # rows × coefficients², or about a millisecond. Less is not worth avoiding
@@ -80,7 +83,8 @@ class Method(NamedTuple):
 def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = False) -> Method:
     """The method for these rows. The first route that applies is taken:
 
-    1. A lasso of over 256 coefficients in memory, or of over 1500, uses a working set.
+    1. A lasso of over 1500 coefficients uses a working set. In memory so does one of over 256,
+       or of over 50 if its rows are few.
     2. A ridge of over 1500 uses conjugate gradients, and so does one that `is_mild_ridge`: a
        first solve found that it needs few of them.
     3. A sparse X that is mostly one factor of 100 levels or more has a bordered Hessian.
@@ -91,7 +95,7 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
     size, X = model.size, blocks[0].X if isinstance(blocks, tuple) else None
     is_dense = X is not None and not is_sparse(X)
     levels, route = None, Route.FORMED
-    if model.has_l1 and size > (MOST_FORMED if X is None else _WORKING_SET_FROM):
+    if model.has_l1 and size > (MOST_FORMED if X is None else _working_set_from(model, n_rows)):
         route = Route.WORKING_SET
     elif is_too_wide(model) or is_mild_ridge:
         route = Route.MATRIX_FREE
@@ -123,6 +127,13 @@ def is_too_wide(model: Model) -> bool:
 def has_many_classes(model: Model) -> bool:
     """Whether to keep off compiled routes, which hold classes × classes numbers for each row."""
     return model.family.n_predictors > _MOST_COMPILED_CLASSES
+
+
+def _working_set_from(model: Model, n_rows: int) -> int:
+    """A small lasso keeps its Hessian for BFGS, or if only that can prove the minimum finite."""
+    is_held = model.penalises_every_slope and model.is_convex
+    needs_hessian = _secants_pay(model, n_rows) or not is_held
+    return _WORKING_SET_FROM if needs_hessian else _SHORT_WORKING_SET_FROM
 
 
 def _large_factor(model: Model, X: Any) -> Split | None:
@@ -226,15 +237,18 @@ def ridge_allowance(model: Model, X: Any, will_refit: bool) -> float:
     return (20 + hessian_cost / (8 * X.size + 1e6)) * (0.6 if will_refit else 1)
 
 
-def working_set_allowance(job: Narrowing) -> float:
-    """The same for a lasso's working set. It is zero if the Hessian is cheaper from the start."""
+def working_set_plan(job: Narrowing) -> Plan:
+    """The same for a lasso's step. There are none if the Hessian is cheaper from the start."""
     if job.size > _MOST_FORMED_IN_SET:
-        return np.inf
+        return Plan(np.inf)
     # A product waits for memory and for Python, unless many members share it.
-    product_cost = 4 * job.work * job.shared * (1 + 8 / job.n_members) + 3e6 / job.n_members
-    products = job.size**2 * (job.work + 2 * job.size) / product_cost
-    usual = _USUAL_PRODUCTS / 8 if job.is_rough else _USUAL_PRODUCTS
-    return max(2 * products, _USUAL_PRODUCTS) if products > usual and not job.is_stiff else 0
+    product_cost = 4 * job.work * job.shared * (1 + 8 / job.n_members) + 1e6 / job.n_members
+    densely = job.n_rows * job.shared <= _DENSE_IN_SET * min(job.n_members, 16)
+    hessian_cost = job.size**2 * ((job.n_rows if densely else job.work) + 2 * job.size)
+    products = hessian_cost / product_cost
+    if products > (_ROUGH_PRODUCTS if job.is_rough else _USUAL_PRODUCTS) and not job.is_stiff:
+        return Plan(max(2 * products, _USUAL_PRODUCTS))
+    return Plan(0, densely)
 
 
 def share_seen(strength: np.ndarray) -> float:
@@ -287,7 +301,7 @@ def is_large_path(n_rows: int, size: int) -> bool:
 
 def knot_spacing(method: Method) -> float:
     """The factor by which a penalty falls between the strengths that are solved in turn."""
-    return 2 if method.is_matrix_free else 4
+    return 2 if method.route is Route.MATRIX_FREE else 4
 
 
 def waits_for_others(n_weights: int) -> bool:

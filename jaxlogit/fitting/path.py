@@ -50,7 +50,7 @@ def follow(
     A few strengths, the knots, are solved in turn. The gaps between them are then halved again and
     again: all of those solves run as one batch, each from a start between its neighbours.
     """
-    path = _Path(problem, strengths, weights)
+    path, logs = _Path(problem, strengths, weights), np.log(strengths)
     known = _knots(strengths, method.knot_spacing(problem.method))
     everyone, theta = np.arange(len(weights)), problem.start_at(start)
     with serial_blas(), progress(len(strengths), "Following the path") as advance:
@@ -62,7 +62,8 @@ def follow(
         while (is_open := np.diff(known) > 1).any():
             before, after = known[:-1][is_open], known[1:][is_open]
             stages = (before + after) // 2
-            share = (strengths[stages] - strengths[before]) / (strengths[after] - strengths[before])
+            # Coefficients are nearer to linear in the logarithm of the strength than in itself.
+            share = (logs[stages] - logs[before]) / (logs[after] - logs[before])
             first, last = path.thetas[before], path.thetas[after]
             guesses = np.concatenate(first + share[:, None, None] * (last - first))
             path.solve(stages.repeat(len(weights)), np.tile(everyone, len(stages)), guesses)

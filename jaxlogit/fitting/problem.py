@@ -253,7 +253,7 @@ class Problem:
         is_threaded = method.starts_blas_threads(self.n_rows, theta)
         with serial_blas() if is_threaded else contextlib.nullcontext():
             if route is Route.WORKING_SET:
-                limits = max_steps, tolerance or WITHOUT_ERRORS, method.working_set_allowance
+                limits = max_steps, tolerance or WITHOUT_ERRORS, method.working_set_plan
                 return working_set.minimize(objective, theta, *limits)
             if route is Route.MATRIX_FREE:
                 seen = method.share_seen(cast(penalties.Ridge, objective.penalty).strength)

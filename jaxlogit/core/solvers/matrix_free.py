@@ -57,21 +57,37 @@ def expand_matrix_free(
     objective: Objective, coef: np.ndarray, order: int, most: float = np.inf
 ) -> Quadratic:
     """With the Hessian as v ↦ Xᵀ(W·(X·v)), which may be called `most` times."""
-    value, gradient, weights, ridge = _expand(objective, coef)
+    value, gradient, weights, ridge = expand_by_rows(objective, coef)
     typical = np.sum([part.diagonal().sum(axis=-1) for part in weights], axis=0)
     diagonal = typical.repeat(coef.shape[-1] // typical.shape[-1], -1) * objective.scale**2 + ridge
     hessian = MatrixFree(_Through(objective.blocks, most), weights, ridge, diagonal)
     return Quadratic(value, gradient, hessian)
 
 
+def lasso_hessian(
+    blocks: Iterable[Rows], weights: tuple, ridge: np.ndarray, most: float
+) -> MatrixFree:
+    """With its true diagonal, where a ridge makes do with the rows' mean curvature.
+
+    A lasso fits some rows almost perfectly. A rare column may then have next to no curvature, and
+    nothing else holds its step back.
+    """
+    pairs = zip(blocks, weights, strict=True)
+    stack: Any = sum(cast(Any, rows.X).gram_diagonal(part.diagonal()) for rows, part in pairs)
+    return MatrixFree(_Through(blocks, most), weights, ridge, stack.reshape(ridge.shape) + ridge)
+
+
 def expand_by_levels(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
     """With a `Bordered` Hessian, for one predictor and one block of rows that can give one."""
-    (value, gradient, (weights,), ridge), (rows,) = _expand(objective, coef), objective.blocks
+    (value, gradient, (weights,), ridge), (rows,) = (
+        expand_by_rows(objective, coef),
+        objective.blocks,
+    )
     hessian = cast(Any, rows.X).bordered(weights.values[..., 0, 0, :])
     return Quadratic(value, gradient, hessian.plus_diagonal(ridge))
 
 
-def _expand(objective: Objective, coef: np.ndarray) -> tuple:
+def expand_by_rows(objective: Objective, coef: np.ndarray) -> tuple:
     """The value, the gradient, each block's curvature by row, and the penalty's by coefficient."""
 
     def of_block(rows: Rows) -> tuple:

@@ -85,7 +85,7 @@ def advance(
         change = there.gradient - state.here.gradient
         there = there._replace(hessian=secant_update(state.here.hessian, moved, change))
 
-    accepted = (state.n_steps < 0) | _is_better(state, moved, there, objective.l1)
+    accepted = (state.n_steps < 0) | is_better(state, moved, there, objective.l1)
     point, here = choose(accepted, (trial, there), (state.point, state.here))
     step, trusted = direction(point, here, objective)
     n_steps = choose(accepted, state.n_steps + 1, state.n_steps)
@@ -161,7 +161,7 @@ def constrained(here: Quadratic, projection: Array) -> Quadratic:
     return Quadratic(value, Formed(loose).times(gradient), hessian)
 
 
-def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
+def is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
     """Armijo's rule: the objective must fall by some share of what its slope promised."""
     l1_change = 0 if l1 is None else dot(abs(state.point + moved) - abs(state.point), l1)
     promised = dot(state.here.gradient, moved) + l1_change
@@ -170,6 +170,6 @@ def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array
     size = abs(state.here.value) + l1_value(l1, state.point)
     hidden = abs(change) <= np.finfo(moved.dtype).eps ** 0.5 * size
     by_slopes = (promised + dot(there.gradient, moved) + l1_change) / 2
-    trace = as_operator(there.hessian).diagonal().sum(axis=-1)
+    trace = 0 if there.hessian is None else as_operator(there.hessian).diagonal().sum(axis=-1)
     finite = abs(there.value + by_slopes + trace) < np.inf
     return finite & (choose(hidden, by_slopes, change) <= 1e-4 * promised)

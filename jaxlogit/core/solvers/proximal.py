@@ -30,9 +30,23 @@ class _Search(NamedTuple):
     point: Array
     slope: Array  # of the quadratic, at `point`
     support: Array
-    is_bold: Array  # until pruning the support has once led uphill
     residual: Array  # how far `point` is from the minimum, as the length of its subgradient
     rounds: Array
+
+
+class _Line(NamedTuple):
+    point: Array
+    direction: Array
+    subgradient: Array
+    reaches_zero: Array  # the length of move at which each coefficient does
+    first: Array  # the least of those
+
+
+class _Move(NamedTuple):
+    length: Array
+    move: Array
+    mapped: Array  # by the Hessian
+    change: Array  # in the quadratic
 
 
 class _Attempt(NamedTuple):
@@ -128,51 +142,58 @@ def _search(hessian: Hessian, lasso: Lasso, distance: Array) -> tuple[Array, Arr
 
     support = _admit(free & ((coef != 0) | (l1 == 0)), violation)
     rounds = xp.zeros(coef.shape[:-1], np.int32)[()]
-    start = _Search(coef, gradient, support, rounds == 0, _length(violation), rounds)
+    start = _Search(coef, gradient, support, _length(violation), rounds)
     end = repeat(unfinished, _improve, start, enough, hessian, lasso, units)
     return end.point - coef, end.residual <= enough
 
 
 def _improve(search: _Search, _: Array, hessian: Hessian, lasso: Lasso, units: Array) -> _Search:
     """One round: solve on the support, drop what crosses zero, and admit what wants to enter."""
-    point, slope, support, is_bold, _, rounds = search
+    point, slope, support, _, rounds = search
     xp = namespace(search.point)
     l1 = lasso.l1
     subgradient = steepest(point, slope, l1)
     signs = xp.sign(xp.where(point == 0, -subgradient, point))
-    # What was dropped from the support in an uphill round must still be taken to zero.
-    leaving = xp.where(support | ~lasso.free, 0, -point)
-    is_pruned = (leaving != 0).any(axis=-1)
-    rest = subgradient if xp is np and not is_pruned.any() else subgradient + hessian.times(leaving)
-    solution, is_definite = hessian.solve(rest, support, lasso.scale)
-    direction = leaving - xp.where(each(is_definite), solution, np.nan)
+    solution, is_definite = hessian.solve(subgradient, support, lasso.scale)
+    direction = -xp.where(each(is_definite), solution, np.nan)
 
     closing = support & (l1 > 0) & (signs * direction <= 0) & (direction != 0)
     reaches_zero = xp.where(closing, -point / direction, np.inf)
-    first = reaches_zero.min(axis=-1)
+    line = _Line(point, direction, subgradient, reaches_zero, reaches_zero.min(axis=-1))
+    length, move, mapped, change = _downhill_along(line, hessian)
+    point, slope, support = point + move, slope + mapped, support & (reaches_zero > each(length))
 
-    # A bold round drops all that cross zero. Stopping at the first is slow, but always downhill.
-    length = each(xp.where(is_bold, 1, xp.minimum(first, 1)))
-    dropped = reaches_zero <= length
-    move = xp.where(dropped, -point, length * direction)
-    mapped = hessian.times(move)
-    change = dot(move, subgradient + mapped / 2)
-    is_minimum = first > 1  # no sign changed, so this is the minimum on the support
-    is_uphill = (change > 0) & (is_pruned | (is_bold & ~is_minimum))
-    point, slope = choose(is_uphill, (point, slope), (point + move, slope + mapped))
-
-    # If the minimum on a pruned support is uphill, undo the pruning and go on with caution.
-    restored = support | (point != 0) & lasso.free
-    support = choose(is_minimum & is_uphill, restored, support & ~dropped)
-    is_bold = choose(is_minimum, ~is_uphill, is_bold)
+    is_minimum = line.first > 1  # no sign changed, so this is the minimum on the support
     violation = abs(steepest(point, slope, l1)) * units
     residual, inside = _length(violation), _length(xp.where(support, violation, 0))
     # Clipping cost little, and there is more to gain outside the support than within it.
-    is_near = (
-        (change < 0.45 * dot(direction, subgradient)) & ~is_pruned & (residual**2 > 2 * inside**2)
-    )
+    is_near = (change < 0.45 * dot(direction, subgradient)) & (residual**2 > 2 * inside**2)
     support = choose(is_minimum | is_near, _admit(support, violation), support)
-    return _Search(point, slope, support, is_bold, residual, rounds + 1)
+    return _Search(point, slope, support, residual, rounds + 1)
+
+
+def _downhill_along(line: _Line, hessian: Hessian) -> _Move:
+    """Shorten the move until the quadratic falls, with each coefficient stopping at zero.
+
+    As far as the first zero it always falls, but that would drop only one coefficient a round.
+    """
+    xp = namespace(line.point)
+
+    def of_length(length: Array, line: _Line, hessian: Hessian) -> _Move:
+        is_dropped = line.reaches_zero <= each(length)
+        move = xp.where(is_dropped, -line.point, each(length) * line.direction)
+        mapped = hessian.times(move)
+        return _Move(length, move, mapped, dot(move, line.subgradient + mapped / 2))
+
+    def is_uphill(last: _Move, line: _Line, _: Hessian) -> Array:
+        return (last.change > 0) & (last.length > line.first)
+
+    def shorter(last: _Move, line: _Line, hessian: Hessian) -> _Move:
+        length = last.length / 4 * (last.length > 1e-3)
+        return of_length(xp.maximum(length, line.first), line, hessian)
+
+    whole = of_length(xp.ones_like(line.first), line, hessian)
+    return repeat(is_uphill, shorter, whole, line, hessian)
 
 
 def _admit(support: Array, violation: Array) -> Array:

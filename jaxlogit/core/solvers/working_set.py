@@ -1,196 +1,291 @@
-"""A wide lasso, solved among the few columns that are in the model or near to entering it.
+"""Newton's method for a wide lasso, or for a batch of them.
 
-One gradient over all the columns then checks that the others belong at zero.
+The gradient is taken over all the coefficients, but each step only among the few that are in the
+model or near to entering it. The last step must be too small to bring any other in.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.core.control import choose, repeat
-from jaxlogit.core.matrix import Dense, Matrix
-from jaxlogit.core.objective import Objective, each_block, expand, with_blocks
-from jaxlogit.core.penalties import Ridge
-from jaxlogit.core.solvers import newton
-from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_matrix_free
-from jaxlogit.core.status import RUNNING, Status
-from jaxlogit.core.units.rows import Rows
+from jaxlogit.core.autodiff import Quadratic
+from jaxlogit.core.control import choose, dot, each, repeat, select
+from jaxlogit.core.objective import Objective
+from jaxlogit.core.solvers import newton, pivoting, proximal
+from jaxlogit.core.solvers.gathered import Gathered
+from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_by_rows, lasso_hessian
+from jaxlogit.core.status import RUNNING, Status, first_that_holds
 from jaxlogit.runtime.threads import batches
 
 _NEAR = 0.98  # of the gradient at which a coefficient leaves zero
-_ROUGH = 0.1  # the tolerance while the columns are changing
-_LEAST_ROOM = 64  # columns that may be added at once, however small the model
-
-
-class Narrowable(Matrix, Protocol):
-    def only(self, columns: np.ndarray, /) -> Matrix:
-        """Some columns of X, in order, the first among them. A batch of choices gives a batch."""
-        ...
-
-    @property
-    def work(self) -> float:
-        """The cost of X·b for one column, in multiplications of dense arrays."""
-        ...
+_SOON_NEAR = 0.9  # these columns are gathered too, so that one copy serves several steps
+_LEAST_ROOM = 64  # coefficients that may be added at once, however small the model
+_HESSIAN_BYTES = 2**27  # for a batch's Hessians and their factors
+_EPS = np.finfo(float).eps
+_NOISE = _EPS**0.6  # a step this small may be no more than rounding
+_FLAT_NOISE = 1e-4  # the same, in a direction that has no curvature of its own
 
 
 class Narrowing(NamedTuple):
-    """One solve among some columns, as far as the choice of its method depends on it."""
+    """One step among some columns, as far as the choice of its method depends on it."""
 
     size: int  # the coefficients of each member
     shared: int  # those of all the members together
     n_members: int
+    n_rows: int
     work: float  # the cost of X·b for one column
     is_rough: bool
     is_stiff: bool  # whether conjugate gradients have run out before
 
 
-Allowance = Callable[[Narrowing], float]  # of products. With none, the Hessian is formed
+class Plan(NamedTuple):
+    products: float  # that conjugate gradients may take. With none, Hessians are formed
+    densely: bool = False  # whether the columns of a sparse X are made dense for that
+
+
+class _Trial(NamedTuple):
+    """A point along the last step, and the objective there."""
+
+    point: np.ndarray
+    length: np.ndarray
+    is_better: np.ndarray
+    here: Quadratic
+    curvatures: tuple  # of each block's rows
+    ridge: np.ndarray
+
+
+class _Choice(NamedTuple):
+    """The coefficients that a step may move."""
+
+    chosen: np.ndarray
+    is_rough: np.ndarray  # whether so many want in that precision would be wasted
+    hessians: np.ndarray  # of objects: each member's among its chosen, or None
+    travelled: np.ndarray  # the size of all the steps since that was formed
 
 
 def minimize(
-    objective: Objective, coef: np.ndarray, max_steps: int, tolerance: Any, allowance: Allowance
+    objective: Objective,
+    coef: np.ndarray,
+    max_steps: int,
+    tolerance: float,
+    planner: Callable[[Narrowing], Plan],
 ) -> newton.State:
-    """Choose columns, solve among them, and repeat. The result has no Hessian."""
-    solver = _AmongColumns(allowance, sum(rows.y.shape[-1] for rows in objective.blocks))
+    """The result has no Hessian."""
+    points = np.atleast_2d(coef)
+    state = newton.start(points)
+    state = state._replace(here=state.here._replace(hessian=None))
+    nothing = _fresh(np.zeros(points.shape, bool), np.zeros(len(points), bool))
 
-    def step(state: newton.State, objective: Objective) -> newton.State:
-        columns, is_rough = _candidates(objective, state.point, state.here.gradient, solver.n_rows)
-        stop = _Stop(max_steps - state.n_steps.min() - 1, _ROUGH if is_rough else tolerance)
-        end = solver.solve(objective, columns, state.point, stop)
-
-        here = expand(objective, end.coef, 1)
-        n_steps = state.n_steps + end.n_steps + 1
-        wants_in = end.outside & objective.free & (abs(here.gradient) > objective.l1 * (1 + 1e-9))
-        goes_on = (wants_in.any(axis=-1) | is_rough) & (end.status != Status.NOT_FINITE)
-        unfinished = np.where(n_steps < max_steps, RUNNING, Status.MAX_STEPS).astype(np.int32)
-        status = choose(goes_on, unfinished[()], end.status)
-        return state._replace(point=end.coef, here=here, n_steps=n_steps, status=status)
+    def running(progress: tuple, _: Objective) -> np.ndarray:
+        return progress[0].status == RUNNING
 
     with np.errstate(all="ignore"):
-        start = newton.start(coef)._replace(here=expand(objective, coef, 1))
-        return repeat(lambda state, _: state.status == RUNNING, step, start, objective)
-
-
-class _Stop(NamedTuple):
-    max_steps: int
-    tolerance: Any
-
-
-class _End(NamedTuple):
-    coef: np.ndarray  # all of them, with zeros outside the chosen columns
-    outside: np.ndarray
-    n_steps: Any
-    status: Any
+        advance = _Solver(max_steps, tolerance, planner).advance
+        end, _ = repeat(running, advance, (state, nothing), objective)
+    return end if coef.ndim > 1 else select(end, 0)
 
 
 @dataclass
-class _AmongColumns:
-    allowance: Allowance
-    n_rows: int
+class _Solver:
+    max_steps: int
+    tolerance: float
+    planner: Callable[[Narrowing], Plan]
     is_stiff: bool = False
+    gathered: Gathered | None = None
 
-    def solve(
-        self, objective: Objective, columns: np.ndarray, coef: np.ndarray, stop: _Stop
-    ) -> _End:
-        """The minimum among `columns`, by conjugate gradients while they beat forming Hessians."""
-        union = np.unique(columns)
-        narrow, places = _narrowed(objective, union, coef.shape[-1])
-        job = Narrowing(
-            size=columns.shape[-1] * coef.shape[-1] // _width(objective),
-            shared=len(places),
-            n_members=coef.size // coef.shape[-1],
-            work=sum(rows.X.work for rows in objective.blocks),
-            is_rough=stop.tolerance == _ROUGH and coef.ndim == 1,
-            is_stiff=self.is_stiff,
+    def advance(self, progress: tuple, objective: Objective) -> tuple[newton.State, _Choice]:
+        """Take the last step, and find the next.
+
+        A step leaves an error of about its size times the distance from where its Hessian was
+        formed. For Newton's own step that is its square, which is what the tolerance allows for.
+        """
+        state, choice = progress
+        trial, allowed = _line_search(state, objective), self.tolerance**2
+        slack = objective.l1 - abs(trial.here.gradient)  # below 0, a coefficient leaves zero
+        slack[..., ~objective.free] = np.inf
+
+        # An old Hessian is kept if two more steps by it will do, and nothing else wants in.
+        is_kept = choice.hessians.astype(bool) & (state.size * choice.travelled**3 <= allowed)
+        if is_kept.any():
+            is_kept &= ((slack >= 0) | choice.chosen).all(axis=-1)
+        if not is_kept.all():
+            choice = choose(is_kept, choice, _candidates(objective, trial.point, slack))
+        lasso = proximal.Lasso(
+            trial.point, trial.here.gradient, objective.l1, choice.chosen, objective.scale
         )
-        if most := self.allowance(job):
-            evaluate = functools.partial(expand_matrix_free, most=most)
+        step, is_true = self._direction(objective, lasso, trial, choice, slack)
+
+        places = np.flatnonzero(choice.chosen.any(axis=0) | (np.arange(step.shape[-1]) == 0))
+        moves, narrow = step.take(places, -1), _among(lasso, places)
+        size, length = newton.measure(moves, narrow.coef, narrow.scale)
+        travelled = np.where(choice.is_rough, np.inf, choice.travelled + size)
+        if (arrived := size * travelled <= allowed).any():
+            reach = each(_reach(narrow, moves, trial.curvatures)) * objective.scale
+            arrived &= ((slack >= reach) | choice.chosen).all(axis=-1)
+        if (is_small := ~arrived & ~choice.is_rough & (size <= _FLAT_NOISE)).any():
+            has_stalled = (size <= _NOISE) & (size > state.size / 2)
+            arrived |= is_small & (has_stalled | _is_stationary(narrow))
+
+        n_steps = state.n_steps + 1
+        status = first_that_holds(
+            (~(abs(trial.here.value + size) < np.inf), Status.NOT_FINITE),
+            (arrived & is_true, Status.CONVERGED),
+            (arrived, Status.SINGULAR),
+            (~trial.is_better, Status.STALLED),
+            (n_steps >= self.max_steps, Status.MAX_STEPS),
+        )
+        state = newton.State(trial.point, trial.here, step, size, length, n_steps, status)
+        return state, choice._replace(travelled=travelled)
+
+    def _direction(
+        self,
+        objective: Objective,
+        lasso: proximal.Lasso,
+        trial: _Trial,
+        choice: _Choice,
+        slack: np.ndarray,
+    ) -> tuple[np.ndarray, Any]:
+        """By conjugate gradients, while they beat forming Hessians."""
+        lasso = proximal.Lasso(*np.broadcast_arrays(*lasso))
+        while not choice.hessians.all() and (most := self._plan(objective, choice, slack)):
+            # They leave a share of any step, so their last must be a tenth of Newton's.
+            choice.hessians[:], choice.travelled[:] = None, 10 * self.tolerance
             try:
-                return _solved(narrow, coef, places, stop, evaluate)
+                return self._by_products(lasso, trial, most)
             except TooManyProducts:
                 self.is_stiff = True
-        if coef.ndim == 1:
-            return _solved(narrow, coef, places, stop)
 
-        # A Hessian's cost is quadratic in its columns, so each member has only its own.
-        parts = []
-        bytes_each = 16 * job.size * (self.n_rows + 2 * job.size)  # copies of its X and Hessian
-        for some in batches(len(coef), bytes_each):
-            own = np.searchsorted(union, columns[some])
-            own = own[0] if len(own) == 1 else own
-            part, within = _narrowed(narrow.select(some), own, len(places))
-            parts.append(_solved(part, coef[some], places[within], stop))
-        return _End(*map(np.concatenate, zip(*parts, strict=True)))
+        step, is_true = np.zeros(slack.shape), np.empty(len(slack), bool)
+        bytes_each = 16 * np.mean(np.count_nonzero(choice.chosen, axis=-1) ** 2)
+        for some in (parts := batches(len(step), bytes_each, _HESSIAN_BYTES)):
+            own = (lasso, trial, choice)
+            own = select(own, some) if len(parts) > 1 else own
+            step[some][choice.chosen[some]], is_true[some] = self._by_hessians(*own)
+            if len(parts) > 1:  # there is no room to keep them
+                choice.hessians[some] = None
+        return step, is_true
+
+    def _plan(self, objective: Objective, choice: _Choice, slack: np.ndarray) -> float:
+        """Gather the chosen columns, and say how many products the step may take."""
+        blocks, (n_members, size) = objective.blocks, slack.shape
+        width = next(iter(blocks)).X.width
+        wanted = choice.chosen.reshape(-1, width).any(axis=0)
+        wanted[0] = True  # it may be the intercept, which centres the others
+        count = int(np.count_nonzero(wanted))
+        job = Narrowing(
+            size=int(np.count_nonzero(choice.chosen)) // n_members,
+            shared=count * size // width,
+            n_members=n_members,
+            n_rows=_n_rows(objective),
+            work=sum(rows.X.work for rows in blocks),
+            is_rough=n_members == 1 and bool(choice.is_rough[0]),
+            is_stiff=self.is_stiff,
+        )
+        products, densely = self.planner(job)
+        if self.gathered is None or not self.gathered.serves(wanted, densely):
+            soon = wanted | (slack < (1 - _SOON_NEAR) * objective.l1).reshape(-1, width).any(axis=0)
+            wanted = soon if np.count_nonzero(soon) < 2 * count else wanted
+            self.gathered = Gathered.of(blocks, wanted, densely)
+        return products
+
+    def _by_products(self, lasso: proximal.Lasso, trial: _Trial, most: float) -> tuple:
+        assert self.gathered is not None
+        step = np.zeros_like(lasso.coef)
+        places = self.gathered.places(step.shape[-1])
+        members = slice(None) if len(step) > 1 else 0  # one is quicker without the batch axis
+        *narrow, ridge = (v[members].take(places, -1) for v in (*lasso, trial.ridge))
+        curvatures = select(trial.curvatures, members)
+        hessian = lasso_hessian(self.gathered.blocks, curvatures, ridge, most)
+        step[:, places], is_true = proximal.direction(proximal.Lasso(*narrow), hessian)
+        return step, is_true
+
+    def _by_hessians(self, lasso: proximal.Lasso, trial: _Trial, choice: _Choice) -> tuple:
+        """The steps of the chosen coefficients alone. Missing Hessians are formed, and kept."""
+        assert self.gathered is not None
+        chosen, is_missing = choice.chosen, ~choice.hessians.astype(bool)
+        if is_missing.any():
+            grams = self.gathered.grams(trial.curvatures, chosen, np.flatnonzero(is_missing))
+            new = np.divmod(np.flatnonzero(chosen & each(is_missing)), chosen.shape[-1])
+            choice.hessians[is_missing] = pivoting.lifted(
+                list(grams), trial.ridge[new], lasso.l1[new], choice.is_rough[is_missing]
+            )
+        entries = np.divmod(np.flatnonzero(chosen), chosen.shape[-1])
+        return pivoting.directions(select(lasso, entries), choice.hessians.tolist())
 
 
-def _width(objective: Objective) -> int:
-    return next(iter(objective.blocks)).X.width
+def _line_search(state: newton.State, objective: Objective) -> _Trial:
+    """Halve each member's step until the objective falls."""
+
+    def attempt(length: np.ndarray, state: newton.State, objective: Objective) -> _Trial:
+        moved = each(length) * state.step
+        point, is_better = state.point + moved, (state.n_steps < 0) | (state.size <= _NOISE)
+        value, gradient, curvatures, ridge = expand_by_rows(objective, point)
+        here = Quadratic(value, gradient)
+        if not is_better.all():
+            is_better |= newton.is_better(state, moved, here, objective.l1)
+        return _Trial(point, length, is_better, here, curvatures, ridge)
+
+    def again(last: _Trial, state: newton.State, _: Objective) -> np.ndarray:
+        return ~last.is_better & (last.length * state.size >= _EPS)
+
+    def shorter(last: _Trial, state: newton.State, objective: Objective) -> _Trial:
+        return attempt(last.length / 2, state, objective)
+
+    return repeat(again, shorter, attempt(state.length, state, objective), state, objective)
 
 
-def _solved(
-    narrow: Objective,
-    coef: np.ndarray,
-    places: np.ndarray,
-    stop: _Stop,
-    evaluate: Callable = expand,
-) -> _End:
-    """Newton's method on a narrowed objective, whose coefficients are those at `places`."""
-    end = newton.minimize(narrow, _gather(coef, places), *stop, evaluate=evaluate)
-    point, outside = np.zeros_like(coef), np.ones(coef.shape, bool)
-    places = np.broadcast_to(places, end.point.shape)
-    np.put_along_axis(point, places, end.coef, -1)
-    np.put_along_axis(outside, places, False, -1)
-    return _End(point, outside, end.n_steps, end.status)
+def _candidates(objective: Objective, coef: np.ndarray, slack: np.ndarray) -> _Choice:
+    """The model grows only so fast, so that it seldom outgrows the rank of a wide X.
 
-
-def _candidates(objective: Objective, coef: np.ndarray, gradient: np.ndarray, n_rows: int) -> tuple:
-    """As many columns for each member, and whether so many want in that precision would be wasted.
-
-    The model at most doubles, so that it seldom outgrows the rank of a wide X. A batch starts near
-    its solutions, and needs less room.
+    A batch starts near its solutions, and needs less room.
     """
-    l1, free, width = objective.l1, objective.free, _width(objective)
-
-    def by_column(values: np.ndarray) -> np.ndarray:
-        stack = values.reshape(*values.shape[:-1], -1, width)
-        return stack[..., 0, :] if stack.shape[-2] == 1 else stack.max(axis=-2)
-
-    pull = abs(gradient) / l1  # above 1, a coefficient wants to leave zero
-    pull = pull if free.all() else np.where(free, pull, 0)
-    pull[objective.moving(coef) | (coef != 0)] = np.inf  # a fixed coefficient acts, too
-    pull = by_column(pull)
-    pull[..., 0] = np.inf  # it may be the intercept, which centres the others
-    inside, wanting, near = ((pull >= least).sum(axis=-1) for least in (np.inf, 1.001, _NEAR))
-    room = np.maximum(inside // coef.ndim, max(min(width, 4 * n_rows) // 64, _LEAST_ROOM))
-    count = np.minimum(near, inside + room).max()
-    is_rough = np.any(wanting > (count if coef.ndim > 1 else 1.02 * inside + 16))
-    return np.sort(np.argpartition(pull, width - count)[..., width - count :]), bool(is_rough)
+    (n_members, size), l1 = coef.shape, np.broadcast_to(objective.l1, coef.shape)
+    inside = objective.moving(coef)
+    near = (slack <= (1 - _NEAR) * objective.l1) & ~inside
+    n_inside, is_rough = np.count_nonzero(inside, axis=-1), np.zeros(n_members, bool)
+    few = 0.02 * n_inside + 16
+    least_room = max(min(size, 4 * _n_rows(objective)) // 64, _LEAST_ROOM)
+    room = np.maximum(3 * n_inside if n_members == 1 else n_inside // 2, least_room)
+    for member in np.flatnonzero(np.count_nonzero(near, axis=-1) > few):
+        places = np.flatnonzero(near[member])
+        shares = slack[member, places] / l1[member, places]
+        is_rough[member] = np.count_nonzero(shares < -1e-3) > few[member]
+        if len(places) > room[member]:
+            near[member, places[np.argpartition(shares, room[member])[room[member] :]]] = False
+    return _fresh(inside | near, is_rough)
 
 
-def _narrowed(objective: Objective, columns: np.ndarray, size: int) -> tuple[Objective, np.ndarray]:
-    """The objective on some columns, or on each member's own, and their coefficients' places."""
-
-    def only(rows: Rows) -> Rows:
-        if isinstance(rows.X, Dense):
-            return rows._replace(X=Dense(rows.X.columns[columns]))
-        return rows._replace(X=cast(Narrowable, rows.X).only(columns))
-
-    places = np.concatenate([columns + k for k in range(0, size, _width(objective))], axis=-1)
-    penalty = cast(Ridge | None, objective.penalty)
-    narrow = objective._replace(
-        blocks=with_blocks(objective.blocks, list(each_block(objective.blocks, only))),
-        penalty=penalty and Ridge(_gather(penalty.strength, places)),
-        free=_gather(objective.free, places),
-        scale=_gather(objective.scale, places),
-        l1=_gather(objective.l1, places),
-    )
-    return narrow, places
+def _fresh(chosen: np.ndarray, is_rough: np.ndarray) -> _Choice:
+    return _Choice(chosen, is_rough, np.full(len(chosen), None), np.zeros(len(chosen)))
 
 
-def _gather(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Along the last axis. Either may have a batch axis."""
-    both = values.ndim == places.ndim == 2
-    return np.take_along_axis(values, places, -1) if both else values[..., places]
+def _among(lasso: proximal.Lasso, places: np.ndarray) -> proximal.Lasso:
+    return proximal.Lasso(*(values.take(places, -1) for values in lasso))
+
+
+def _reach(lasso: proximal.Lasso, step: np.ndarray, curvatures: tuple) -> np.ndarray:
+    """How far a step can move the gradient of a column of size 1.
+
+    By Cauchy and Schwarz it is √(stepᵀ·H·step) times the root of that column's own curvature, and
+    the square of the first is at most what the step's slope promises.
+    """
+    coef, gradient, l1, _, _ = lasso
+    promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
+    curvature = sum(abs(part.diagonal()).sum(axis=(1, 2)) for part in curvatures)
+    return np.sqrt(abs(promised) * curvature)
+
+
+def _is_stationary(lasso: proximal.Lasso) -> np.ndarray:
+    """Whether the penalty cancels the gradient to within rounding.
+
+    A lasso's minimum can be a whole segment, as in a softmax. Steps along that never shrink.
+    """
+    coef, gradient, l1, chosen, _ = lasso
+    violation = abs(proximal.steepest(coef, gradient, l1) * chosen).max(axis=-1)
+    return violation <= 256 * _EPS * abs(gradient * chosen).max(axis=-1)
+
+
+def _n_rows(objective: Objective) -> int:
+    return sum(rows.y.shape[-1] for rows in objective.blocks)
