@@ -104,7 +104,7 @@ class _Solver:
         state, choice = progress
         trial, allowed = _line_search(state, objective), self.tolerance**2
         slack = objective.l1 - abs(trial.here.gradient)  # below 0, a coefficient leaves zero
-        slack[..., ~objective.free] = np.inf
+        np.copyto(slack, np.inf, where=~objective.free)
 
         # An old Hessian is kept if two more steps by it will do, and nothing else wants in.
         is_kept = choice.hessians.astype(bool) & (state.size * choice.travelled**3 <= allowed)
@@ -121,12 +121,14 @@ class _Solver:
         moves, narrow = step.take(places, -1), _among(lasso, places)
         size, length = newton.measure(moves, narrow.coef, narrow.scale)
         travelled = np.where(choice.is_rough, np.inf, choice.travelled + size)
+        # The rows' mean curvature is also about their mean squared residual.
+        curvature: Any = sum(abs(part.diagonal()).sum(axis=(1, 2)) for part in trial.curvatures)
         if (arrived := size * travelled <= allowed).any():
-            reach = each(_reach(narrow, moves, trial.curvatures)) * objective.scale
+            reach = each(_reach(narrow, moves, curvature)) * objective.scale
             arrived &= ((slack >= reach) | choice.chosen).all(axis=-1)
         if (is_small := ~arrived & ~choice.is_rough & (size <= _FLAT_NOISE)).any():
             has_stalled = (size <= _NOISE) & (size > state.size / 2)
-            arrived |= is_small & (has_stalled | _is_stationary(narrow))
+            arrived |= is_small & (has_stalled | _is_stationary(narrow, curvature**0.5))
 
         n_steps = state.n_steps + 1
         status = first_that_holds(
@@ -237,24 +239,30 @@ def _line_search(state: newton.State, objective: Objective) -> _Trial:
 
 
 def _candidates(objective: Objective, coef: np.ndarray, slack: np.ndarray) -> _Choice:
-    """The model grows only so fast, so that it seldom outgrows the rank of a wide X.
-
-    A batch starts near its solutions, and needs less room.
-    """
-    (n_members, size), l1 = coef.shape, np.broadcast_to(objective.l1, coef.shape)
-    inside = objective.moving(coef)
+    """The model, and as many of the coefficients that are nearest to entering it as have room."""
+    l1, inside = np.broadcast_to(objective.l1, coef.shape), objective.moving(coef)
     near = (slack <= (1 - _NEAR) * objective.l1) & ~inside
-    n_inside, is_rough = np.count_nonzero(inside, axis=-1), np.zeros(n_members, bool)
+    n_inside, is_rough = np.count_nonzero(inside, axis=-1), np.zeros(len(coef), bool)
     few = 0.02 * n_inside + 16
-    least_room = max(min(size, 4 * _n_rows(objective)) // 64, _LEAST_ROOM)
-    room = np.maximum(3 * n_inside if n_members == 1 else n_inside // 2, least_room)
     for member in np.flatnonzero(np.count_nonzero(near, axis=-1) > few):
         places = np.flatnonzero(near[member])
         shares = slack[member, places] / l1[member, places]
-        is_rough[member] = np.count_nonzero(shares < -1e-3) > few[member]
-        if len(places) > room[member]:
-            near[member, places[np.argpartition(shares, room[member])[room[member] :]]] = False
+        room, spare = _room(objective, coef.shape, n_inside[member])
+        if len(places) > room:
+            near[member, places[np.argpartition(shares, room)[room:]]] = False
+        # A rough step lets everything in. Past the rank of X, they could only leave one by one.
+        n_wanting = min(np.count_nonzero(shares < -1e-3), room)
+        is_rough[member] = min(few[member], room - 1) < n_wanting <= spare
     return _fresh(inside | near, is_rough)
+
+
+def _room(objective: Objective, shape: tuple, n_inside: int) -> tuple[int, int]:
+    """How many coefficients may enter at once, and how many more the rows can tell apart."""
+    (n_members, size), n_rows = shape, _n_rows(objective)
+    n_predictors = size // next(iter(objective.blocks)).X.width
+    spare = (n_rows * n_predictors if objective.penalty is None else size) - n_inside
+    growth = 3 * n_inside if n_members == 1 else n_inside // 2  # a batch starts near its solutions
+    return max(min(growth, spare), min(size, 4 * n_rows) // 64, _LEAST_ROOM), spare
 
 
 def _fresh(chosen: np.ndarray, is_rough: np.ndarray) -> _Choice:
@@ -265,7 +273,7 @@ def _among(lasso: proximal.Lasso, places: np.ndarray) -> proximal.Lasso:
     return proximal.Lasso(*(values.take(places, -1) for values in lasso))
 
 
-def _reach(lasso: proximal.Lasso, step: np.ndarray, curvatures: tuple) -> np.ndarray:
+def _reach(lasso: proximal.Lasso, step: np.ndarray, curvature: np.ndarray) -> np.ndarray:
     """How far a step can move the gradient of a column of size 1.
 
     By Cauchy and Schwarz it is √(stepᵀ·H·step) times the root of that column's own curvature, and
@@ -273,18 +281,17 @@ def _reach(lasso: proximal.Lasso, step: np.ndarray, curvatures: tuple) -> np.nda
     """
     coef, gradient, l1, _, _ = lasso
     promised = dot(gradient, step) + dot(abs(coef + step) - abs(coef), l1)
-    curvature = sum(abs(part.diagonal()).sum(axis=(1, 2)) for part in curvatures)
     return np.sqrt(abs(promised) * curvature)
 
 
-def _is_stationary(lasso: proximal.Lasso) -> np.ndarray:
-    """Whether the penalty cancels the gradient to within rounding.
+def _is_stationary(lasso: proximal.Lasso, residual: np.ndarray) -> np.ndarray:
+    """Whether the penalty cancels the gradient to within the rounding of a typical residual.
 
     A lasso's minimum can be a whole segment, as in a softmax. Steps along that never shrink.
     """
-    coef, gradient, l1, chosen, _ = lasso
-    violation = abs(proximal.steepest(coef, gradient, l1) * chosen).max(axis=-1)
-    return violation <= 256 * _EPS * abs(gradient * chosen).max(axis=-1)
+    coef, gradient, l1, chosen, scale = lasso
+    violation = abs(proximal.steepest(coef, gradient, l1)) / scale
+    return (violation * chosen).max(axis=-1) <= 32 * _EPS * residual
 
 
 def _n_rows(objective: Objective) -> int:
