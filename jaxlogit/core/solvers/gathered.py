@@ -40,8 +40,8 @@ class Gathered(NamedTuple):
 
     def serves(self, wanted: np.ndarray, densely: bool) -> bool:
         """Whether it has all those columns, and not very many more."""
-        count = np.count_nonzero(wanted)
-        has_all = np.count_nonzero(wanted[self.columns]) == count
+        count = int(np.count_nonzero(wanted))
+        has_all = int(np.count_nonzero(wanted[self.columns])) == count
         return has_all and densely == self.densely and 2 * count > len(self.columns)
 
     def places(self, size: int) -> np.ndarray:

@@ -74,15 +74,20 @@ def lasso_hessian(
     """
     pairs = zip(blocks, weights, strict=True)
     stack: Any = sum(cast(Any, rows.X).gram_diagonal(part.diagonal()) for rows, part in pairs)
-    return MatrixFree(_Through(blocks, most), weights, ridge, stack.reshape(ridge.shape) + ridge)
+    # It preconditions, so it must be positive even for a column that no row uses.
+    diagonal = np.maximum(abs(stack.reshape(ridge.shape)), 1e-10 * each(mean_curvature(weights)))
+    return MatrixFree(_Through(blocks, most), weights, ridge, diagonal + ridge)
+
+
+def mean_curvature(weights: tuple) -> Any:
+    """Of the rows, whose weights each block has."""
+    return sum(abs(part.diagonal()).sum(axis=(-2, -1)) for part in weights)
 
 
 def expand_by_levels(objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
     """With a `Bordered` Hessian, for one predictor and one block of rows that can give one."""
-    (value, gradient, (weights,), ridge), (rows,) = (
-        expand_by_rows(objective, coef),
-        objective.blocks,
-    )
+    value, gradient, (weights,), ridge = expand_by_rows(objective, coef)
+    (rows,) = objective.blocks
     hessian = cast(Any, rows.X).bordered(weights.values[..., 0, 0, :])
     return Quadratic(value, gradient, hessian.plus_diagonal(ridge))
 

@@ -1,8 +1,8 @@
 """The Newton step under an L1 penalty: the minimum of a quadratic plus Σ l1·|b|.
 
 While every coefficient keeps its sign, the penalty is linear and the minimum is one linear solve.
-So: guess the support, solve on it, drop what crosses zero, admit what wants to leave zero, and
-repeat. The model never rises, and the zeros are exact.
+So: guess the support, solve on it, stop what crosses zero there, admit what wants to leave zero,
+and repeat. The model never rises, and the zeros are exact.
 """
 
 from typing import Any, NamedTuple

@@ -15,7 +15,12 @@ from jaxlogit.core.control import choose, dot, each, repeat, select
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton, pivoting, proximal
 from jaxlogit.core.solvers.gathered import Gathered
-from jaxlogit.core.solvers.matrix_free import TooManyProducts, expand_by_rows, lasso_hessian
+from jaxlogit.core.solvers.matrix_free import (
+    TooManyProducts,
+    expand_by_rows,
+    lasso_hessian,
+    mean_curvature,
+)
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 from jaxlogit.runtime.threads import batches
 
@@ -121,8 +126,7 @@ class _Solver:
         moves, narrow = step.take(places, -1), _among(lasso, places)
         size, length = newton.measure(moves, narrow.coef, narrow.scale)
         travelled = np.where(choice.is_rough, np.inf, choice.travelled + size)
-        # The rows' mean curvature is also about their mean squared residual.
-        curvature: Any = sum(abs(part.diagonal()).sum(axis=(1, 2)) for part in trial.curvatures)
+        curvature = mean_curvature(trial.curvatures)  # and about the mean squared residual
         if (arrived := size * travelled <= allowed).any():
             reach = each(_reach(narrow, moves, curvature)) * objective.scale
             arrived &= ((slack >= reach) | choice.chosen).all(axis=-1)
@@ -173,7 +177,7 @@ class _Solver:
         """Gather the chosen columns, and say how many products the step may take."""
         blocks, (n_members, size) = objective.blocks, slack.shape
         width = next(iter(blocks)).X.width
-        wanted = choice.chosen.reshape(-1, width).any(axis=0)
+        wanted: Any = choice.chosen.reshape(-1, width).any(axis=0)
         wanted[0] = True  # it may be the intercept, which centres the others
         count = int(np.count_nonzero(wanted))
         job = Narrowing(
