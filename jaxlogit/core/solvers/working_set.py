@@ -266,7 +266,8 @@ def _room(objective: Objective, shape: tuple, n_inside: int) -> tuple[int, int]:
     n_predictors = size // next(iter(objective.blocks)).X.width
     spare = (n_rows * n_predictors if objective.penalty is None else size) - n_inside
     growth = 3 * n_inside if n_members == 1 else n_inside // 2  # a batch starts near its solutions
-    return max(min(growth, spare), min(size, 4 * n_rows) // 64, _LEAST_ROOM), spare
+    room = max(growth, min(size, 4 * n_rows) // 64, _LEAST_ROOM)
+    return min(room, max(spare, _LEAST_ROOM // 4)), spare
 
 
 def _fresh(chosen: np.ndarray, is_rough: np.ndarray) -> _Choice:
