@@ -89,8 +89,6 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues of a symmetric matrix, the least first, and its eigenvectors as columns."""
     if isinstance(matrix, np.ndarray):
         return np.linalg.eigh(matrix)
-    if jax.default_backend() != "cpu":
-        return jnp.linalg.eigh(matrix)
     return sequential_vmap(lambda member: jnp.linalg.eigh(member))(matrix)
 
 
