@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -256,6 +257,11 @@ class _Spring(NamedTuple):
 
 def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
     """The rise in deviance when each set of linear functions (rows) is held at zero."""
+    return restricted_fits(solved, hypotheses)[0]
+
+
+def restricted_fits(solved: Solved, hypotheses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """`likelihood_ratios`, and θ under each hypothesis."""
     problem, theta, root = solved.problem, solved.theta, _root(solved)
     starts, held, wald = [], [], []
     for functionals in hypotheses:
@@ -268,23 +274,25 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
 
     tolerance = method.deviance_tolerance(problem.model, problem.total)
 
-    def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
+    def rises(starts: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         end = _constrained(solved, starts, tolerance, constraint_projection=held)
         last_gain = np.vecdot(end.here.gradient, end.coef - end.point) / 2
         rise = 2 * problem.total * (end.here.value + last_gain - solved.end.here.value)
         is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
-        return np.where(is_sound, np.maximum(rise, 0), np.inf)
+        return np.where(is_sound, np.maximum(rise, 0), np.inf), np.array(end.coef)
 
     starts, held = np.stack(starts), np.stack(held)
-    found = rises(starts, held)
+    found, points = rises(starts, held)
     odd = (not solved.problem.model.is_convex) & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
     if (doubts := np.isinf(found) | odd).any():
         others = _other_starts(solved, starts[doubts], held[doubts])
-        again = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
-        found[doubts] = np.minimum(found[doubts], again.reshape(len(others), -1).min(axis=0))
+        again, ends = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
+        for i, rise, point in zip(cycle(np.flatnonzero(doubts)), again, ends):
+            if rise < found[i]:
+                found[i], points[i] = rise, point
     if np.isinf(found).any():
         raise ConvergenceError("A fit without one of the terms failed. Use wald_tests().")
-    return found
+    return found, points
 
 
 def _other_starts(solved: Solved, points: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
