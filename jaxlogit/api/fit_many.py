@@ -23,6 +23,7 @@ from jaxlogit.fitting.method import is_too_wide
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import wald
+from jaxlogit.inference.covariance.kinds import covariance_kind
 from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.stacked import solve_stacked
 from jaxlogit.inference.stacked_profiles import firth_figures
@@ -211,7 +212,8 @@ def fit_many(
     coef, se, df = np.empty((3, len(index), len(columns)))
     status = np.empty(len(index), np.int8)
     profiled = []
-    solved = in_threads(lambda member: _solve(specified, *member), members)
+    kind = covariance_kind(None, specified, dataset)
+    solved = in_threads(lambda member: _solve(specified, kind, *member), members)
     with progress(len(index), "Fitting") as advance:
         for numbers, results, to_profile in solved:
             coef[numbers], se[numbers], df[numbers], status[numbers] = results
@@ -230,10 +232,12 @@ def fit_many(
     )
 
 
-def _solve(model: Model, numbers: np.ndarray, gather: Callable[[], Block]) -> tuple:
+def _solve(
+    model: Model, kind: str | None, numbers: np.ndarray, gather: Callable[[], Block]
+) -> tuple:
     """A batch's results, and what to keep of it so that its profiles can wait to be asked for."""
     batch = gather()
-    *results, is_doubtful = solve_stacked(model, batch)
+    *results, is_doubtful = solve_stacked(model, batch, kind)
     if not len(some := np.flatnonzero(is_doubtful.any(axis=1))):
         return numbers, results, []
     rows = take(batch, some)

@@ -5,21 +5,21 @@ Snell, 1968). Taking a from the score before solving removes that bias (Firth, 1
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.objective import Objective, expand_at, sum_over
+from jaxlogit.core.objective import Objective, sum_over
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.units.rows import Rows
-from jaxlogit.data.blocks import Dataset
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import standing_at
+from jaxlogit.fitting.solve import Solved, standing_at
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.estimates import LARGE_BIAS, Estimate, weight_inflation
 from jaxlogit.inference.fitted import Fitted
@@ -27,8 +27,11 @@ from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.threads import batches, serial_blas
 
 REDUCED = "bias-reduced"
+_CHECK = "The check for bias in the default intervals, unlike method='wald',"
 _MOST_STEPS = 200
 _ARRIVED = 1e-7  # a step, in standard errors
+_ROUGHLY_ARRIVED = 1e-2  # where random directions give the bias, and their own error is larger
+_GLANCE = 4  # random directions. They are enough to show that a bias is under half of large
 _PROBE = 0.01  # the most that a second difference moves any coordinate
 
 
@@ -41,35 +44,48 @@ def for_inference(fitted: Fitted) -> Fitted:
 
 
 @in_float64
-def _reduced(fitted: Fitted) -> Estimate | None:
-    what = "The check for bias in the default intervals, unlike method='wald',"
-    solved, data = fitted.solution(what), fitted.dataset(what)
-    problem, inflation = solved.problem, weight_inflation(data)
-    with serial_blas():
-        step, length = _scoring_step(problem, solved.theta, inflation)
+def is_biased(fitted: Fitted) -> bool:
+    """Whether the first-order bias of some coefficient is large, without finding a better one."""
+    if REDUCED in fitted.cache or not fitted.estimate.may_be_biased:
+        return fitted.cache.get(REDUCED) is not None
+    inflation = weight_inflation(fitted.dataset(_CHECK))
+    solved = fitted.solved or fitted.optimum  # the solver's last Hessian saves a pass
+
+    def largest(n_probes: int) -> float:
+        step, _ = _scoring_step(solved, inflation, n_probes, with_score=False)
         bias = fitted.model.reported(solved.changes(step[None])[0])
-        if not np.any(np.abs(bias) > LARGE_BIAS * fitted.se):
-            return None
-        theta = _solve_adjusted(problem, solved.theta, step, length, inflation)
-    return _estimate_at(problem, theta, data, fitted.estimate)
+        return np.fmax.reduce(np.abs(bias) / fitted.se, initial=0)
+
+    with serial_blas():
+        if _is_sampled(solved.problem) and largest(_GLANCE) < LARGE_BIAS / 2:
+            return False
+        return bool(largest(_n_probes(solved.problem)) > LARGE_BIAS)
 
 
-def _estimate_at(problem: Problem, theta: np.ndarray, data: Dataset, like: Estimate) -> Estimate:
-    there = standing_at(problem, problem.basis.to_user(theta))
-    return replace(Estimate.of(there, data, like.cov_kind), may_be_biased=False)
+@in_float64
+def _reduced(fitted: Fitted) -> Estimate | None:
+    if not is_biased(fitted):
+        return None
+    solved, data = fitted.optimum, fitted.dataset(_CHECK)
+    with serial_blas():
+        theta = _solve_adjusted(solved, weight_inflation(data))
+    there = standing_at(solved.problem, solved.problem.basis.to_user(theta))
+    estimate = Estimate.of(there, data, fitted.estimate.kind_for_refits)
+    return replace(estimate, may_be_biased=False)
 
 
-def _solve_adjusted(
-    problem: Problem, theta: np.ndarray, step: np.ndarray, length: float, inflation: float
-) -> np.ndarray:
+def _solve_adjusted(solved: Solved, inflation: float) -> np.ndarray:
     """Near separation the first-order bias is far too large, so steps are kept short."""
-    share = 1.0
+    problem, theta, share = solved.problem, solved.theta, 1.0
+    n_probes, tolerance = _n_probes(problem), _ROUGHLY_ARRIVED if _is_sampled(problem) else _ARRIVED
+    step, length = _scoring_step(solved, inflation, n_probes)
     for _ in range(_MOST_STEPS):
-        if length < _ARRIVED:
+        if length < tolerance:
             return theta + step
         room = (1 + np.abs(theta).max() / 2) / np.abs(step).max()
         trial = theta + share * min(room, 1) * step
-        next_step, next_length = _scoring_step(problem, trial, inflation)
+        there = Solved(problem, newton.start(trial)._replace(here=problem.expand(trial)))
+        next_step, next_length = _scoring_step(there, inflation, n_probes)
         has_overshot = next_step @ step < 0 and next_length > length / 2
         if has_overshot or not np.isfinite(next_length):
             share /= 2
@@ -81,13 +97,30 @@ def _solve_adjusted(
     )
 
 
-def _scoring_step(problem: Problem, theta: np.ndarray, inflation: float) -> tuple[np.ndarray, Any]:
-    """Towards a zero of the adjusted score, and its length in standard errors."""
-    here, family = problem.expand(theta), problem.model.family
+def _n_probes(problem: Problem) -> int:
+    return method.bias_probes(problem.n_rows, int(problem.free.sum()))
+
+
+def _is_sampled(problem: Problem) -> bool:
+    """Whether a few random directions stand for all."""
+    return not problem.model.family.has_residuals and _n_probes(problem) < problem.free.sum()
+
+
+def _scoring_step(
+    at: Solved, inflation: float, n_probes: int, with_score: bool = True
+) -> tuple[np.ndarray, Any]:
+    """Towards a zero of the adjusted score, and its length in standard errors.
+
+    Differences serve any model. But a binary one's leverages are exact in a single pass.
+    """
+    problem, family = at.problem, at.problem.model.family
     with np.errstate(all="ignore"):
-        root = model_root(family, problem.objective, newton.start(theta)._replace(here=here))
-        pull = (_by_leverages if family.has_residuals else _by_differences)(problem, theta, root)
-        whitened = root @ (inflation * pull - problem.total * here.gradient)
+        root = model_root(family, problem.objective, at.end)
+        if family.has_residuals:
+            pull = _by_leverages(problem, at.theta, root)
+        else:
+            pull = _by_differences(problem, at.theta, root, n_probes)
+        whitened = root @ (inflation * pull - with_score * problem.total * at.end.here.gradient)
     return whitened @ root, np.linalg.norm(whitened) / np.sqrt(inflation)
 
 
@@ -129,30 +162,25 @@ def _bends(loss: Loss, z: np.ndarray) -> np.ndarray:
     return total
 
 
-def _by_differences(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """For any other model. Its main part is the gradient of ½·log det(Hessian).
-
-    That is half the gradient's second derivative, summed along the rows of the root.
-    """
-    axes, count = root, method.bias_probes(problem.n_rows, len(root))
-    if count < len(root):  # random signs give the same sum on average (Hutchinson, 1989)
-        axes = np.random.default_rng(0).choice([-1, 1], (count, len(root))) @ root / np.sqrt(count)
+def _by_differences(
+    problem: Problem, theta: np.ndarray, root: np.ndarray, n_probes: int
+) -> np.ndarray:
+    """Half the second derivative of the expected gradient, summed along the rows of the root."""
+    axes, loss = root, problem.objective.loss
+    if n_probes < len(root):  # random signs give the same sum on average (Hutchinson, 1989)
+        signs = np.random.default_rng(0).choice([-1, 1], (n_probes, len(root)))
+        axes = signs @ root / np.sqrt(n_probes)
     sizes = _PROBE / np.abs(axes).max(axis=1, keepdims=True)
-    points = np.vstack([theta + sizes * axes, theta - sizes * axes])
-    parts = batches(len(points), problem.bytes_each)
-    gradients = np.vstack([expand_at(problem.objective, points[k], 1).gradient for k in parts])
-    above, below = np.split(gradients - expand_at(problem.objective, theta, 1).gradient, 2)
-    pull = problem.total * np.sum((above + below) / sizes**2, axis=0) / 2
-    return pull if problem.model.family.is_canonical else pull - _covariation(problem, theta, root)
+    moves = np.vstack([0 * theta, sizes * axes, -sizes * axes])
 
+    def gradients(moves: np.ndarray, units: Any) -> np.ndarray:
+        if not problem.model.family.is_canonical:
+            # The curvature depends on the outcome, whose chance changes by its score in a move.
+            scores, _ = units.by_unit(loss, theta, moves, None)
+            units = units._replace(weights=units.weights * (1 - scores))
+        return units.expand(loss, theta + moves, np.ones(()), 1).gradient
 
-def _covariation(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """The sum of each unit's Hessian·Σ·score, which is not zero if the outcome moves both."""
-    objective, axes = problem.objective, np.eye(len(theta))
-
-    def of_block(units: Any) -> np.ndarray:
-        scores, factors = units.by_unit(objective.loss, theta, axes, "observed")
-        moves = np.einsum("rkn,kn->rn", factors, root.T @ root @ scores)
-        return np.einsum("rkn,rn->k", factors, moves * units.weights)
-
-    return sum_over(objective.blocks, of_block)
+    parts = (moves[some] for some in batches(len(moves), problem.bytes_each))
+    found = np.vstack([sum_over(problem.objective.blocks, partial(gradients, m)) for m in parts])
+    above, below = np.split(found[1:] - found[0], 2)
+    return np.sum((above + below) / sizes**2, axis=0) / 2

@@ -13,7 +13,12 @@ from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
-from jaxlogit.inference.covariance.kinds import bread_of, covariance
+from jaxlogit.inference.covariance.kinds import (
+    OVERDISPERSED,
+    UNLESS_OVERDISPERSED,
+    bread_of,
+    covariance,
+)
 
 LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
 
@@ -64,6 +69,9 @@ class Estimate:
 
     @property
     def kind_for_refits(self) -> str | None:
+        """What to ask for, to get a covariance like this one."""
+        if self.cov_kind == OVERDISPERSED:
+            return UNLESS_OVERDISPERSED
         return FEW_GROUPS if isinstance(self.satterthwaite, BetweenGroups) else self.cov_kind
 
     @property

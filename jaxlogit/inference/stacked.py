@@ -22,7 +22,7 @@ from jaxlogit.fitting.starts import discriminant
 from jaxlogit.inference import bias
 from jaxlogit.inference.covariance import sandwich
 from jaxlogit.inference.covariance.dispersion import Dispersion, which_overdispersed
-from jaxlogit.inference.covariance.kinds import OVERDISPERSED, bread_of, covariance
+from jaxlogit.inference.covariance.kinds import UNLESS_OVERDISPERSED, bread_of, covariance
 from jaxlogit.inference.covariance.units import Units, units_of
 from jaxlogit.inference.estimates import LARGE_BIAS
 
@@ -31,11 +31,10 @@ _MOST_SKEWNESS = 0.2  # as when 25 rare events are expected among the exposed
 _FEWEST_EXPECTED = 5  # events among the exposed: Cochran's rule for a 2 × 2 table
 
 
-def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
+def solve_stacked(model: Model, batch: Block, kind: str | None) -> tuple[np.ndarray, ...]:
     """The reported coefficients, their errors and df, the status, and which of the coefficients
-    need Firth's profile in place of Wald's test. `batch` is stacked."""
-    family, has_trials = model.family, batch.trials is not None
-    kind = _covariance_kind(model, has_trials)
+    need Firth's profile in place of Wald's test. `batch` is stacked, and `kind` its covariance."""
+    family = model.family
     with np.errstate(all="ignore"):
         objective, basis, start = set_up_stacked(model, batch)
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
@@ -43,7 +42,7 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
         # What a batch cannot give is left to the code of a single fit.
         if kind == "CR2" or (kind == "CR3" and not family.is_convex):
             proven = np.zeros_like(proven)
-        elif kind == OVERDISPERSED:
+        elif kind == UNLESS_OVERDISPERSED:
             z = next(iter(objective.blocks)).predictors(end.coef)[..., : batch.y.shape[-1]]
             proven &= ~which_overdispersed(family, z, batch, int(objective.free.sum()))
         fits = Refits.of(basis.to_user(end.coef))
@@ -86,16 +85,6 @@ def solve_stacked(model: Model, batch: Block) -> tuple[np.ndarray, ...]:
     is_free = ~model.is_fixed[model.is_reported]
     is_doubtful &= is_free & ~np.isnan(fits.finite).any(axis=1, keepdims=True)
     return coef, np.where(np.isfinite(coef) & is_free, se, np.nan), df, fits.status, is_doubtful
-
-
-def _covariance_kind(model: Model, has_trials: bool) -> str | None:
-    """The default of a single fit."""
-    family = model.family
-    if model.is_shrunk:
-        return None
-    if not family.is_likelihood:
-        return "CR2" if has_trials else "CR3" if family.outcome.is_number else "HC0"
-    return OVERDISPERSED if has_trials and family.has_residuals else "model"
 
 
 def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, Any, bool]:

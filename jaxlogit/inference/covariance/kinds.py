@@ -16,8 +16,8 @@ from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGrou
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.names import listing
 
-# Asked for, it means the model's errors unless Pearson's test finds overdispersion.
-OVERDISPERSED = "overdispersed"
+UNLESS_OVERDISPERSED = "model, unless overdispersed"  # the default with trials
+OVERDISPERSED = "overdispersed"  # what that becomes, if the counts are
 _BY_MODEL = ("model", "quasi")
 
 
@@ -67,7 +67,7 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         return kind
     family = model.family
     if dataset.has_trials and (family.has_residuals or family.shifts_each_group):
-        return OVERDISPERSED
+        return UNLESS_OVERDISPERSED
     return FEW_GROUPS if family.structure.effects else kind
 
 
@@ -102,13 +102,13 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
     if kind is None:
         return Covariance(None, None)
     if not len(bread):
-        return Covariance("model" if kind in (OVERDISPERSED, FEW_GROUPS) else kind, bread)
+        return Covariance("model" if kind in (UNLESS_OVERDISPERSED, FEW_GROUPS) else kind, bread)
     family = solved.problem.model.family
-    if kind == OVERDISPERSED and family.shifts_each_group:
+    if kind == UNLESS_OVERDISPERSED and family.shifts_each_group:
         if dispersion.varies_within_groups(solved, data):
-            return Covariance(kind, *_robust(solved, data, "CR2", bread))
+            return Covariance(OVERDISPERSED, *_robust(solved, data, "CR2", bread))
         kind = FEW_GROUPS if family.structure.effects else "model"
-    if kind == OVERDISPERSED:
+    if kind == UNLESS_OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
     if kind == FEW_GROUPS:
         groups = BetweenGroups.of(solved)
