@@ -11,11 +11,13 @@ from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_int
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
+from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise
 from jaxlogit.runtime.memory import require_memory
 
 
@@ -52,17 +54,37 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
-    source = large.estimate.satterthwaite
+    test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
+    if is_biased(large):
+        test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
     if isinstance(source, BetweenGroups | Dispersion) and _n_estimated(many) == _n_estimated(few):
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
-        p, denominator_df = source.ratio_test(contrasts, chi2)
-        return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
+        test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
+        return test
     p = chdtrc(df, chi2)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
     bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
     if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
         p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
-    return pd.Series({"chi2": chi2, "df": df, "p": p})
+    test["p"] = p
+    return test
+
+
+def _embedded(small: Fitted, large: Fitted) -> np.ndarray:
+    """θ at which the large model has the small one's linear predictors."""
+    model, (a, b) = large.model, (each.rows("Comparing fits") for each in (small, large))
+    layout, aliased, null = model.layout, large.estimate.aliased, large.estimate.null
+    wanted = small.model.predictors(a.X, small.estimate.coef, a.offset)
+    wanted = wanted - model.predictors(b.X, np.nan_to_num(model.fixed), b.offset)
+    columns = np.unique(layout.columns[~model.is_fixed])
+    X = with_intercept(b.X, model.intercept)[:, columns]
+    sizes, table = np.maximum(np.linalg.norm(X, axis=0), 1e-300), np.zeros(layout.places.shape)
+    table[:, columns] = np.linalg.lstsq(X / sizes, wanted.T, rcond=1e-13)[0].T / sizes
+    # The other columns take over the part of the redundant ones.
+    table -= (null @ np.linalg.solve(null[aliased], table[:, aliased].T)).T
+    coef = np.zeros(model.size)
+    coef[layout.places] = table * layout.signs[layout.places]
+    return large.optimum.problem.start_at(coef)
 
 
 def _n_estimated(others: dict[str, tuple]) -> int:

@@ -8,12 +8,14 @@ from scipy.special import chdtrc
 
 from jaxlogit.errors import warn
 from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solve import solve, standing_at
+from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise
 from jaxlogit.names import listing
 
 
@@ -32,7 +34,7 @@ def coefficient_tests(fitted: Fitted) -> np.ndarray:
 def single_tests(fitted: Fitted, contrasts: np.ndarray) -> np.ndarray:
     """The p-value that each one is zero."""
     hypotheses, dispersion = list(contrasts[:, None]), fitted.estimate.dispersion
-    rises = _ratios(fitted, hypotheses)
+    rises, _ = _restricted(fitted, hypotheses)
     if dispersion is None:
         return chdtrc(1, rises)
     return np.array(
@@ -66,9 +68,13 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     by_term = term_hypotheses(fitted)
     terms, hypotheses = list(by_term), list(by_term.values())
     df = np.array([len(rows) for rows in hypotheses], int)
-    chi2 = _ratios(fitted, hypotheses) * (df > 0)
-    p = np.where(df > 0, chdtrc(df, chi2), np.nan)
-    table = pd.DataFrame({"chi2": chi2, "df": df, "p": p}, pd.Index(terms))
+    chi2, points = _restricted(fitted, hypotheses)
+    chi2 = chi2 * (df > 0)
+    table = pd.DataFrame({"chi2": chi2, "df": df, "p": np.nan}, pd.Index(terms))
+    if is_biased(fitted):
+        chi2 = [adjusted_rise(fitted.optimum, *pair) for pair in zip(points, df, strict=True)]
+        table[ADJUSTED] = chi2
+    table["p"] = np.where(df > 0, chdtrc(df, chi2), np.nan)
     if isinstance(source := fitted.estimate.satterthwaite, BetweenGroups | Dispersion):
         tests = [
             source.ratio_test(rows, rise) if len(rows) else (np.nan, np.nan)
@@ -84,7 +90,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
         k: model.family.with_free_slopes(v) for k, v in {"": (), **model.design.terms}.items()
     }
     require_plain_likelihood(fitted, "likelihood-ratio test")
-    solved = fitted.solution("parallel_tests()")
+    solved, adjusted, is_adjusted = fitted.solution("parallel_tests()"), {}, is_biased(fitted)
     for term, family in families.items():
         wider = replace(model, family=family)
         if wider.size > model.size:
@@ -95,13 +101,18 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
             rise = 2 * problem.total * (solved.end.here.value - found.end.here.value)
             df = int(problem.free.sum()) - fitted.estimate.n_free
             tests[term] = (np.nan if found.status else max(rise, 0), df)
+            if is_adjusted and not found.status:
+                there = standing_at(found.problem, found.coef)
+                adjusted[term] = adjusted_rise(there, there.problem.start_at(start), df)
     table = pd.DataFrame(list(tests.values()), pd.Index(list(tests)), pd.Index(["chi2", "df"]))
     if failed := [term for term, (chi2, _) in tests.items() if np.isnan(chi2)]:
         warn(f"With slopes for each threshold, the data are separated by {listing(failed)}: NaN.")
-    return table.assign(p=chdtrc(table["df"].to_numpy(float), table["chi2"].to_numpy(float)))
+    chi2 = pd.Series(adjusted, table.index, float) if is_adjusted else table["chi2"]
+    table["p"] = chdtrc(table["df"].to_numpy(float), chi2.to_numpy(float))
+    return table.assign(**{ADJUSTED: chi2}) if is_adjusted else table
 
 
-def _ratios(fitted: Fitted, hypotheses: list[np.ndarray]) -> np.ndarray:
+def _restricted(fitted: Fitted, hypotheses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     if not hypotheses:
-        return np.zeros(0)
-    return profile.likelihood_ratios(fitted.solution("A likelihood-ratio test"), hypotheses)
+        return np.zeros(0), np.zeros(0)
+    return profile.restricted_fits(fitted.solution("A likelihood-ratio test"), hypotheses)
