@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict
 
 import numpy as np
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import chdtrc, expit, ndtr, ndtri
 
 import jaxlogit as jl
 
@@ -48,11 +48,16 @@ def independent(rng, n, terms, intercept=-0.5, slope=TRUTH, binary=False):
     return {"**default**": holds(fit.conf_int(), slope)} | by_bootstrap(resample(fit, rng), slope)
 
 
-def many_terms(rng, n, terms, loss="logistic"):
+def ten_slopes(rng, n, terms, loss="logistic"):
     """Ten slopes of 1 on the latent scale, whose error has the logistic's spread, and noise."""
     X = rng.normal(size=(n, terms))
     noise = rng.normal(0, 1.7, n) if loss == "probit" else rng.logistic(size=n)
-    y = np.digitize(X[:, :10].sum(axis=1) + noise, [-1, 1] if loss == "ordinal" else [0])
+    cuts = [-1, 1] if loss in ("ordinal", "softmax") else [0]
+    return X, np.digitize(X[:, :10].sum(axis=1) + noise, cuts)
+
+
+def many_terms(rng, n, terms, loss="logistic"):
+    X, y = ten_slopes(rng, n, terms, loss)
     fit, truth = jl.fit(X, y, loss=loss), 1 / 1.7 if loss == "probit" else 1
     found = {
         "**default**": holds(fit.conf_int(terms="x0"), truth, 0),
@@ -61,10 +66,19 @@ def many_terms(rng, n, terms, loss="logistic"):
     return found | {"**test of noise**": fit.p_values.iloc[-1] > 0.05}
 
 
-def ratio_test_with_many_terms(rng, n, terms):
-    X = rng.normal(size=(n, terms))
-    y = rng.random(n) < expit(X[:, :10].sum(axis=1))
-    return {"**LR**": jl.fit(X, y).compare(jl.fit(X[:, :-1], y))["p"] > 0.05}
+def tests_with_many_terms(rng, n, terms, dropped, loss="logistic"):
+    """Whether tests at 5% keep the true hypothesis that the last terms are noise."""
+    X, y = ten_slopes(rng, n, terms, loss)
+    fit, names = jl.fit(X, y, loss=loss), [f"x{j}" for j in range(terms - dropped, terms)]
+    test = fit.compare(jl.fit(X[:, :-dropped], y, loss=loss))
+    p = {"**LR**": test["p"], "plain χ²": chdtrc(dropped, test["chi2"])}
+    return {k: v > 0.05 for k, v in (p | {"**Wald**": fit.joint_test(names)["p"]}).items()}
+
+
+def profiles_with_many_terms(rng, n, terms):
+    X, y = ten_slopes(rng, n, terms)
+    fits = {"**Firth's profile**": jl.fit(X, y, penalty=jl.Firth()), "profile": jl.fit(X, y)}
+    return {k: holds(fit.conf_int("profile", terms="x0"), 1, 0) for k, fit in fits.items()}
 
 
 def factor_tests(rng, n, levels):
@@ -76,16 +90,29 @@ def factor_tests(rng, n, levels):
     return {name: table.loc["C(f)", "p"] > 0.05 for name, table in tests.items()}
 
 
-def overdispersed(rng, n, trials, correlation):
-    """Beta-binomial counts. With no number of `trials`, they are lognormal about 20."""
+def beta_binomial(rng, n, trials, correlation):
+    """With no number of `trials`, they are lognormal about 20."""
     X = np.linspace(-1.5, 1.5, n)[:, None]
     chance = expit(-0.3 + TRUTH * X[:, 0])
     if correlation:
         chance = rng.beta(*np.array([chance, 1 - chance]) * (1 / correlation - 1))
     trials = np.full(n, trials) if trials else 2 + rng.lognormal(3, 1, n).astype(int)
-    y = rng.binomial(trials, chance)
+    return X, rng.binomial(trials, chance), trials
+
+
+def overdispersed(rng, n, trials, correlation):
+    X, y, trials = beta_binomial(rng, n, trials, correlation)
     kinds = {"**default**": None, "model": "model", "quasi": "quasi"}
     return {k: holds(jl.fit(X, y, trials=trials, cov=cov).conf_int()) for k, cov in kinds.items()}
+
+
+def overdispersed_sample(rng, n, trials, correlation):
+    X, y, trials = beta_binomial(rng, n, trials, correlation)
+    fit = functools.partial(jl.fit, X, y, trials=trials, sampling_weights=rng.lognormal(0, 0.5, n))
+    return {
+        "**weights**": holds(fit().conf_int()),
+        "**and strata**": holds(fit(strata=np.arange(n) % 4).conf_int()),
+    }
 
 
 def counts(rng, n, shape):
@@ -224,9 +251,15 @@ def auc(rng, events, others, truth):
     }
 
 
-def resampled_with_many_terms(rng, n, terms, n_real):
-    X = rng.normal(size=(n, terms))
-    boot = resample(jl.fit(X, rng.random(n) < expit(TRUTH * X[:, :n_real].sum(axis=1))), rng)
+def resampled_with_many_terms(rng, n, terms, n_real, n_clusters=None):
+    """Half of each term's variance is shared within any clusters."""
+    X, cluster = rng.normal(size=(n, terms)), None
+    if n_clusters:
+        cluster = np.arange(n) % n_clusters
+        X = (X + rng.normal(size=(n_clusters, terms))[cluster]) / np.sqrt(2)
+    chance = expit(TRUTH * X[:, :n_real].sum(axis=1))
+    y = rng.random(n) < chance if cluster is None else correlated(rng, cluster, chance)
+    boot = resample(jl.fit(X, y, cluster=cluster), rng)
     return {"**bootstrap's default**": holds(boot.conf_int()), "BCa": holds(boot.conf_int("bca"))}
 
 
@@ -277,7 +310,23 @@ DESIGNS = {
     **{f"{n} rows, {k} terms": (many_terms, n, k) for n, k in ((400, 60), (1300, 60), (1000, 200))},
     "probit, 400 rows, 60 terms": (many_terms, 400, 60, "probit"),
     "ordinal, 300 rows, 30 terms": (many_terms, 300, 30, "ordinal"),
-    "LR test, 400 rows, 60 terms": (ratio_test_with_many_terms, 400, 60),
+    **{
+        f"test of {dropped}, {loss}, {n} rows, {k} terms": (
+            tests_with_many_terms,
+            n,
+            k,
+            dropped,
+            loss,
+        )
+        for n, k, dropped, loss in (
+            (400, 60, 1, "logistic"),
+            (400, 60, 10, "logistic"),
+            (400, 60, 10, "probit"),
+            (300, 30, 5, "ordinal"),
+            (300, 20, 5, "softmax"),
+        )
+    },
+    "profiles, 200 rows, 25 terms": (profiles_with_many_terms, 200, 25),
     "a factor of 10 levels, 150 rows": (factor_tests, 150, 10),
     **{
         f"{n} rows of {trials} trials, correlation {rho}": (overdispersed, n, trials, rho)
@@ -285,6 +334,11 @@ DESIGNS = {
         for rho in (0, 0.01, 0.03, 0.1)
     },
     "30 rows of uneven trials, correlation 0.1": (overdispersed, 30, None, 0.1),
+    **{
+        f"{n} sampled rows of 50 trials, correlation {rho}": (overdispersed_sample, n, 50, rho)
+        for n in (20, 60)
+        for rho in (0, 0.01, 0.1)
+    },
     "30 Poisson counts": (counts, 30, None),
     "30 overdispersed counts": (counts, 30, 2),
     "20 subjects crossed with 20 items": (crossed, 20, 20),
@@ -312,6 +366,7 @@ DESIGNS = {
     "AUC 0.95, 25 events in 200": (auc, 25, 175, 0.95),
     "bootstrap, 400 rows, 60 terms": (resampled_with_many_terms, 400, 60, 10),
     "bootstrap, 300 rows, 30 terms": (resampled_with_many_terms, 300, 30, 8),
+    "bootstrap, 400 rows in 80 clusters, 40 terms": (resampled_with_many_terms, 400, 40, 10, 80),
     "ridge, 60 rows, often separated": (separated_ridge, 60, 3.0),
     "scores with survey weights, 500 rows": (weighted_scores, 500, 0.5),
     "scores with uneven survey weights, 200 rows": (weighted_scores, 200, 1.0),

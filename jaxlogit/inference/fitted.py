@@ -18,6 +18,8 @@ from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
 from jaxlogit.inference.covariance.imputations import BarnardRubin
+from jaxlogit.inference.covariance.kinds import with_rows_as_units
+from jaxlogit.inference.covariance.leverage import POWERS
 from jaxlogit.inference.estimates import Estimate
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
@@ -25,6 +27,7 @@ from jaxlogit.runtime.precision import in_float64
 T = TypeVar("T")
 
 CHANGED = "data have changed"  # marks a fit that was stored after they had
+WHOLE_ROWS = "whole rows"  # marks a fit whose sandwich took them, since they were overdispersed
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,8 @@ class Fitted:
         units = next(iter(problem.objective.blocks)) if model.family.structure.within else None
         cache = model.family.facts(units, solved.theta, problem.basis, data)
         estimate = Estimate.of(solved, data, cov_kind)
+        if cov_kind in POWERS and (whole := with_rows_as_units(solved, data)):
+            data, cache[WHOLE_ROWS] = whole.data, True
         data = data if estimate.dispersion is None else replace(data, by_row=True)
         return cls(model, estimate, data, cache, solved)
 

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
+from jaxlogit.inference.bias import is_biased
+from jaxlogit.inference.covariance.dispersion import SIGNIFICANT
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.effects.scales import exponentiate
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import coefficient_ratios
-from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.fitted import WHOLE_ROWS, Fitted
 from jaxlogit.inference.likelihood import deviance
 from jaxlogit.inference.likelihood.profile_intervals import profiled
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
@@ -28,6 +30,10 @@ _MOST_ROWS = 200
 _REDUCED = (
     "With so many terms for these rows, maximum likelihood (coef) is biased by over half an error. "
     "Ratios, intervals and p-values come from the bias-reduced estimate (reduced coef)."
+)
+_BIASED_PROFILE = (
+    "With so many terms for these rows, maximum likelihood is biased by over half an error, and "
+    "its profile intervals may cover too seldom. The default intervals allow for that."
 )
 
 
@@ -65,6 +71,7 @@ def summarise(
     tests = joint_tests_of(fitted, [term for term in named.bases if term in present], method)
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
     notes += [_REDUCED] * ("reduced_coef" in table)
+    notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
@@ -233,10 +240,16 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
     if has_likelihood and estimate.sample.weight_kind != "sampling":
         notes.append(_describe_likelihood(fitted))
     if estimate.cov_kind == OVERDISPERSED and (found := estimate.dispersion):
+        verb = "vary" if found.test.p < SIGNIFICANT else "seem to vary"
         notes.append(
-            "The counts vary more than binomial ones would (Pearson's test, p "
+            f"The counts {verb} more than binomial ones would (Pearson's test, p "
             f"{p_value(found.test.p)}), so errors and tests allow for overdispersion. A missing "
             "term can cause that too."
+        )
+    elif WHOLE_ROWS in fitted.cache:
+        notes.append(
+            "The counts vary more than binomial ones would, so errors allow for overdispersion: "
+            "their units are whole rows, and not single trials."
         )
     elif estimate.cov_kind == OVERDISPERSED and not estimate.n_imputations:
         notes.append(

@@ -66,6 +66,17 @@ def test_many_terms_take_the_default_from_bca():
         assert "beyond the most extreme resamples" in str(boot.summary("bca"))
 
 
+def test_many_terms_in_clusters_get_the_bias_reduced_limits():
+    rng = np.random.default_rng(0)
+    X, cluster = rng.normal(size=(300, 35)), np.arange(300) // 3
+    y = rng.random(300) < expit(X[:, :2] @ [2, 1])
+    boot = jl.fit(X, y).bootstrap(200, cluster=cluster)
+    limits, firth = boot.conf_int().to_numpy(), jl.fit(X, y, penalty=jl.Firth())
+    assert limits.mean(axis=1) == approx(firth.coef.to_numpy(), abs=1e-6)
+    assert limits == approx(jl.fit(X, y, cluster=cluster).conf_int().to_numpy())
+    assert "limits of the bias-reduced fit" in str(boot.summary())
+
+
 def test_few_terms_keep_bca(recwarn):
     boot = jl.fit(*simulate(200, 3)).bootstrap(500)
     assert boot.conf_int().columns.name == "BCa bootstrap"

@@ -103,6 +103,68 @@ def test_stored_and_pooled_fits_keep_the_reduced_intervals(tmp_path):
 def test_ordinary_data_keep_rs_intervals(births):
     fit = jl.fit("low ~ age + lwt + race + smoke + ptl + ht + ui", births)
     assert fit.conf_int().equals(fit.conf_int("wald"))
+    assert list(fit.lr_tests()) == ["chi2", "df", "p"]
+    assert "biased" not in str(fit.summary("profile"))
+
+
+def test_with_many_terms_a_likelihood_ratio_is_barndorff_nielsens():
+    large, small = (sm.Logit(Y, own).fit(disp=False, tol=1e-12) for own in (DESIGN, DESIGN[:, :-1]))
+    r = np.sqrt(2 * (large.llf - small.llf))
+    determinants = np.linalg.det(small.cov_params()) / np.linalg.det(large.cov_params())
+    r_star = r + np.log(abs(large.params[-1]) * np.sqrt(determinants) / r) / r
+    fit = jl.fit(X, Y)
+    for test in (fit.lr_tests().iloc[-1], fit.compare(jl.fit(X[:, :-1], Y))):
+        expected = [r**2, r_star**2, 2 * ndtr(-abs(r_star))]
+        assert_allclose(test[["chi2", "adjusted_chi2", "p"]], expected, 1e-5)
+    assert "may cover too seldom" in str(fit.summary("profile"))
+
+
+def test_a_ratio_test_of_many_levels_is_skovgaards():
+    """In a one-way table the score statistic is Pearson's, and the information is diagonal."""
+    events = np.array([1, 3, 9, 7, 8, 6, 5, 9])
+    shares, overall = events / 10, events.sum() / 80
+    counts, expected = np.r_[events, 10 - events], np.repeat([overall, 1 - overall], 8) * 10
+    rise, pearson = (stats.power_divergence(counts, expected, lambda_=k)[0] for k in (0, 1))
+    gradient = np.log(shares / (1 - shares)) @ (events - 10 * overall)
+    informations = np.prod(overall * (1 - overall) / (shares * (1 - shares)))
+    gamma = pearson**3.5 / (rise**2.5 * gradient) * np.sqrt(informations)
+    table = pd.DataFrame({"level": list("abcdefgh"), "y": events, "n": 10})
+    test = jl.fit("y ~ level", table, trials="n").lr_tests().loc["level"]
+    assert test["adjusted_chi2"] == pytest.approx(rise * (1 - np.log(gamma) / rise) ** 2)
+
+
+WIDE = pd.DataFrame(X[:, :14]).add_prefix("x").assign(y=Y, f=np.arange(200) % 4)
+WIDE["grade"] = np.digitize(
+    X[:, :5].sum(axis=1) + np.random.default_rng(0).logistic(size=200), [-1, 1]
+)
+WIDE["twin"], WIDE["set"] = WIDE.x0 + WIDE.x1, np.arange(200) // 5
+TERMS = " + ".join(WIDE.columns[:14])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxlogit.DataWarning")
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        (f"y ~ {TERMS} + twin + offset(x2 / 3)", {"loss": "probit", "fixed": {"x3": 1}}),
+        (f"grade ~ {TERMS}", {"loss": "softmax"}),
+        (f"grade ~ {TERMS} + twin", {"loss": "ordinal"}),
+        (f"y ~ {TERMS} + set", {"loss": "conditional", "within": "set"}),
+    ],
+    ids=["probit", "softmax", "ordinal", "conditional"],
+)
+def test_comparing_fits_adjusts_as_dropping_a_term_does(formula, options):
+    small, large = (jl.fit(formula + more, WIDE, **options) for more in ("", " + C(f)"))
+    test = large.compare(small)
+    assert test["adjusted_chi2"] < test["chi2"]
+    assert_allclose(test, large.lr_tests().loc["C(f)"], 1e-5)
+
+
+@pytest.mark.slow
+def test_parallel_tests_are_adjusted_too():
+    fit = jl.fit(f"grade ~ {TERMS}", WIDE, loss="ordinal")
+    wider = jl.fit(f"grade ~ {TERMS}", WIDE, loss="ordinal", nonparallel=["x1"])
+    assert_allclose(fit.parallel_tests().loc["x1"], wider.compare(fit), 1e-5)
 
 
 DOSES = pd.DataFrame({"x": np.linspace(-1, 1, 16), "n": RNG.integers(20, 80, 16)})
@@ -159,6 +221,67 @@ def test_binomial_counts_keep_the_models_errors():
     data = DOSES.assign(y=np.random.default_rng(0).binomial(DOSES.n, expit(DOSES.x)))
     default, named = (jl.fit("y ~ x", data, trials="n", cov=cov) for cov in (None, "model"))
     assert str(default) == str(named)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "gap", "is_allowed_for"), [(8, 4, True), (8, 3, False), (4, 4, False)]
+)
+def test_a_large_dispersion_counts_before_it_is_significant(n_rows, gap, is_allowed_for):
+    """Every count is `gap` from its fitted 20, whose variance is 10."""
+    table = pd.DataFrame({"y": 20 + gap * (-1) ** np.arange(n_rows), "n": 40, "study": 0})
+    df = n_rows - 1
+    assert stats.chi2.sf(n_rows * gap**2 / 10, df) > 0.05
+    se = np.sqrt(n_rows * gap**2 / 10 / df) if is_allowed_for else 1
+    fit = jl.fit("y ~ 1", table, trials="n")
+    assert ("seem to vary" in str(fit)) == is_allowed_for
+    # The jackknife's error is the larger, by the root of n/(n − 1).
+    se *= np.sqrt((n_rows / df if is_allowed_for else 1) / (10 * n_rows))
+    assert_allclose(fit.se, se)
+    assert_allclose(jl.fit_many("y ~ 1", table, trials="n", by="study").se, se)
+
+
+SAMPLED = DOSES.assign(w=1 + np.arange(16) % 3, stratum=np.arange(16) % 2, row=np.arange(16))
+
+
+@pytest.mark.parametrize("design", [{}, {"strata": "stratum"}], ids=["weights", "strata"])
+def test_a_sample_of_overdispersed_rows_takes_them_as_its_units(design, tmp_path):
+    options = design | {"trials": "n", "sampling_weights": "w"}
+    fit, by_row = (jl.fit("y ~ x", SAMPLED, cluster=c, **options) for c in (None, "row"))
+    assert np.all((fit.se >= by_row.se * 0.999999) & (fit.se < by_row.se * 1.4))
+    assert_allclose(fit.df, by_row.df)
+    assert_allclose(fit.bootstrap(20).coef, by_row.bootstrap(20).coef)
+    fit.save(tmp_path / "model.json")
+    assert "whole rows" in str(jl.load(tmp_path / "model.json"))
+
+    binomial = SAMPLED.assign(y=np.round(SAMPLED.n * expit(SAMPLED.x)))
+    assert "whole rows" not in str(jl.fit("y ~ x", binomial, **options))
+
+
+@pytest.mark.parametrize(
+    "design", [{"strata": "row"}, {"strata": "stratum", "fpc": "size"}], ids=str
+)
+def test_a_survey_that_drew_trials_keeps_them_as_its_units(design):
+    table = SAMPLED.assign(size=5000)
+    trials = table.loc[table.index.repeat(table.n)].reset_index(drop=True)
+    trials["y"] = trials.groupby("row").cumcount() < trials.y
+    assert_allclose(
+        jl.fit("y ~ x", table, trials="n", **design).se, jl.fit("y ~ x", trials, **design).se
+    )
+
+
+def test_a_penalised_fit_resamples_overdispersed_rows_whole():
+    fit, by_row = (
+        jl.fit("y ~ x", SAMPLED, trials="n", penalty=jl.L2(0.01), cluster=c) for c in (None, "row")
+    )
+    assert_allclose(fit.bootstrap(20).coef, by_row.bootstrap(20).coef)
+    assert_allclose(fit.validate(20), by_row.validate(20))
+    with pytest.raises(jl.DataError, match="overdispersion"):
+        fit.bootstrap(10, kind="parametric")
+
+    # The misfit that a strong penalty causes is no overdispersion.
+    binomial = SAMPLED.assign(y=np.round(SAMPLED.n * expit(2 * SAMPLED.x)))
+    shrunk = jl.fit("y ~ x", binomial, trials="n", penalty=jl.L2(10))
+    assert "whole rows" not in str(shrunk.bootstrap(5).summary())
 
 
 @pytest.mark.parametrize(("cov", "power"), [("HC0", 0), ("CR2", 0.5), ("CR3", 1)])

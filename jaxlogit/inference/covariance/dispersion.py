@@ -4,7 +4,7 @@ The quasi-likelihood multiplies the model's covariance by one factor, which is e
 Pearson's residuals (Wedderburn, 1974).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc, fdtrc, stdtrit
@@ -15,8 +15,12 @@ from jaxlogit.data.sets import group_numbers, one_row_each
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.covariance.units import copies_of
 
 SIGNIFICANT = 0.05
+# In 8 to 20 rows the test misses a dispersion that leaves 90% coverage, so a large one counts by
+# itself. But not on very few df, whose t would multiply the width of many a binomial interval.
+_LARGE_FACTOR, _FEW_DF = 1.5, 3.5
 _CLEARLY_SIGNIFICANT = 0.01  # for a model of groups, which then loses its profiles and LR tests
 _LEAST_TRIALS = 2
 _INTERCEPT_STEPS = 20
@@ -81,7 +85,7 @@ def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
 def if_overdispersed(solved: Solved, data: Dataset) -> PearsonTest | None:
     """By the rows that can show it: a single trial cannot, nor can a tiny expected count."""
     found = _pearson(solved, data, _LEAST_TRIALS, _LEAST_VARIANCE)
-    return found if found is not None and found.p < SIGNIFICANT else None
+    return found if found is not None and _is_overdispersed(*found) else None
 
 
 def _pearson(
@@ -91,6 +95,7 @@ def _pearson(
 
     def of_chunk(block: Block) -> np.ndarray:
         z = model.predictors(block.X, coef, block.offset)
+        block = block._replace(weights=copies_of(block, data.weight_kind == "sampling"))
         return _sums(model.family, z, block, least_trials, least_variance)
 
     sums = np.sum([of_chunk(block) for block in chunks(data.blocks)], axis=0)
@@ -101,11 +106,15 @@ def _pearson(
 def which_overdispersed(family: Family, z: np.ndarray, batch: Block, n_free: int) -> np.ndarray:
     """The test of `if_overdispersed`, for each member of a batch of fits."""
     sums = _sums(family, z, batch, _LEAST_TRIALS, _LEAST_VARIANCE)
-    return _test(sums, n_free)[2] < SIGNIFICANT
+    return _is_overdispersed(*_test(sums, n_free))
+
+
+def _is_overdispersed(chi2: Any, df: Any, p: Any) -> Any:
+    return (p < SIGNIFICANT) | (df > _FEW_DF) & (chi2 > _LARGE_FACTOR * df)
 
 
 def varies_within_groups(solved: Solved, data: Dataset) -> bool:
-    """The test of `if_overdispersed`, with each group's intercept fitted to its own rows."""
+    """Pearson's test, with each group's intercept fitted to its own rows."""
     model, (block,) = solved.problem.model, data.blocks
     block = take(block, weights_of(block) * trials_of(block) > 0)
     group, weights = group_numbers(block), weights_of(block)

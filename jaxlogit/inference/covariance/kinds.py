@@ -13,7 +13,8 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
-from jaxlogit.inference.covariance.dispersion import Dispersion
+from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest
+from jaxlogit.inference.covariance.strata import of_whole_rows
 from jaxlogit.names import listing
 
 UNLESS_OVERDISPERSED = "model, unless overdispersed"  # the default with trials
@@ -84,6 +85,33 @@ def takes_whole_rows(cov: str | None, dataset: Dataset) -> bool:
     return dataset.has_trials and dataset.strata is None and cov not in (None, "model")
 
 
+class WholeRows(NamedTuple):
+    data: Dataset
+    test: PearsonTest
+
+
+def with_rows_as_units(solved: Solved, data: Dataset) -> WholeRows | None:
+    """For a sandwich or resamples of single trials: the data by whole rows, if overdispersed."""
+    if not counts_single_trials(data) or not solved.problem.model.family.has_residuals:
+        return None
+    if (found := dispersion.if_overdispersed(solved, data)) is None:
+        return None
+    whole = in_whole_rows(data)
+    return WholeRows(whole, found) if whole.by_row else None
+
+
+def in_whole_rows(data: Dataset) -> Dataset:
+    """As they were, if they are a survey whose design does not allow it."""
+    if data.strata is None:
+        return replace(data, by_row=True)
+    strata = of_whole_rows(data.strata, next(iter(data.blocks)), data.weight_kind == "sampling")
+    return data if strata is None else replace(data, by_row=True, strata=strata)
+
+
+def counts_single_trials(data: Dataset) -> bool:
+    return data.has_trials and not data.by_row and data.n_clusters is None
+
+
 class Covariance(NamedTuple):
     kind: str | None
     root: np.ndarray | None
@@ -117,6 +145,11 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
         one_way = functools.partial(_robust, solved, kind=kind, bread=bread)
         if data.other_clusters:
             return Covariance(kind, *several_ways.combined(data, solved.changes(bread), one_way))
+        if kind in leverage.POWERS and (whole := with_rows_as_units(solved, data)):
+            # As in `_if_overdispersed`, with the sandwich of trials in place of the model's.
+            (of_trials, _), (of_rows, degrees) = one_way(data), one_way(whole.data)
+            scaled = of_trials * np.sqrt(whole.test.factor)
+            return Covariance(kind, _larger(scaled, of_rows, solved.changes(bread)), degrees)
         return Covariance(kind, *one_way(data))
     root = solved.changes(bread)
     if kind == "quasi":
@@ -147,9 +180,13 @@ def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> Covar
     found = dispersion.if_overdispersed(solved, data)
     if found is None:
         return Covariance("model", root)
-    larger = np.sqrt(found.factor) * np.eye(len(root))
+    larger = np.sqrt(found.factor) * root
     if not solved.problem.model.is_firth:
         robust, _ = _robust(solved, replace(data, by_row=True), "CR3", bread)
-        larger = sandwich.root_of_larger(larger, robust @ np.linalg.pinv(root, rtol=1e-15))
-    larger = larger @ root
+        larger = _larger(larger, robust, root)
     return Covariance(OVERDISPERSED, larger, Dispersion(found, larger, root))
+
+
+def _larger(root: np.ndarray, other: np.ndarray, model_root: np.ndarray) -> np.ndarray:
+    whitening = np.linalg.pinv(model_root, rtol=1e-15)
+    return sandwich.root_of_larger(root @ whitening, other @ whitening) @ model_root

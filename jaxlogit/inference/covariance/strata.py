@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from jaxlogit.data.blocks import Strata
-from jaxlogit.data.chunks import sum_by
+from jaxlogit.data.blocks import Block, Strata
+from jaxlogit.data.chunks import sum_by, trials_of
+from jaxlogit.inference.covariance.units import copies_of
 
 
 def deviations(
@@ -26,6 +27,21 @@ def of_clusters(cluster: np.ndarray, stratum: np.ndarray) -> np.ndarray:
     found = np.zeros(cluster.max() + 1, int)
     found[cluster] = stratum
     return found
+
+
+def of_whole_rows(strata: Strata, block: Block, is_sampled: bool) -> Strata | None:
+    """From strata that count trials to strata that count rows, if the design allows that.
+
+    An fpc says that trials were drawn, and a stratum's only row has no variance.
+    """
+    assert block.stratum is not None
+    copies, count = copies_of(block, is_sampled), len(strata.sizes)
+    rows, trials = (np.bincount(block.stratum, copies * n, count) for n in (1, trials_of(block)))
+    # Rows that were not fitted are taken to have as many trials as the others.
+    sizes = np.round(strata.sizes * np.divide(rows, trials, out=np.ones(count), where=trials > 0))
+    if strata.fractions.any() or np.any(sizes[rows > 0] < 2):
+        return None
+    return strata._replace(sizes=sizes)
 
 
 class Meat:

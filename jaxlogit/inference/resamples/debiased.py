@@ -3,7 +3,8 @@
 Resamples of a shrunken estimate are all shrunken too, and say nothing of that bias. The usual
 debiasing takes one Newton step on the unpenalised loss, which leaves much of it if alpha is large.
 So the steps are run to the end. Where Firth's penalty applies, it removes the opposite bias that
-maximum likelihood has with many columns. No resample is used.
+maximum likelihood has with many columns, and elsewhere the fit's own bias reduction does. No
+resample is used.
 """
 
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
+from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.kinds import covariance_kind
 from jaxlogit.inference.effects.estimands import Estimand, Linear, PredictedLogOdds
 from jaxlogit.inference.fitted import Fitted
@@ -47,7 +49,8 @@ class Debiased:
     @property
     def note(self) -> str:
         kind = "profile" if self.is_separated else "Wald"
-        origin = "Firth's fit" if self.unshrunk.model.is_firth else "the unpenalised fit"
+        origin = "the unpenalised fit" if self.own.model.is_shrunk else "the bias-reduced fit"
+        origin = "Firth's fit" if self.unshrunk.model.is_firth else origin
         return (
             f"Debiased intervals are the {kind} limits of {origin}, and use no resample. They are "
             "for the true values, so they are not centred on these estimates."
@@ -104,9 +107,9 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
     is_random_sample = cluster is None and data.weight_kind != "sampling" and data.strata is None
     by_firth = family.has_expected_information and is_random_sample
     by_firth = by_firth and size <= MOST_FOR_FIRTH and not is_sparse(block.X)
-    if not by_firth and not fitted.model.is_shrunk:
-        return "Firth's correction does not apply to it"
-    if not by_firth and _n_events(family, outcomes) < EVENTS_EACH * size:
+    if not (by_firth or fitted.model.is_shrunk or is_biased(fitted)):
+        return "it has no bias-reduced estimate"
+    if not by_firth and fitted.model.is_shrunk and _n_events(family, outcomes) < EVENTS_EACH * size:
         return f"debiasing it needs {EVENTS_EACH} events for each of its {size:,} coefficients"
     try:
         model = specify(data, family, Firth() if by_firth else None)

@@ -10,15 +10,23 @@ import pandas as pd
 
 from jaxlogit.checks import require_choice, require_count
 from jaxlogit.core.status import Status
-from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import weights_of
+from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.chunks import single_trials, weights_of
 from jaxlogit.data.crossed import crossed_clusters_error, resampled_labels
 from jaxlogit.data.per_row import column_values
 from jaxlogit.data.sets import require_nested
 from jaxlogit.errors import DataError, warn
+from jaxlogit.fitting.method import is_too_wide
+from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.refit import Refits, Weighting, refit
-from jaxlogit.fitting.solve import Solved
-from jaxlogit.fitting.specification import require_shared
+from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.specification import require_shared, specify
+from jaxlogit.inference.covariance.kinds import (
+    counts_single_trials,
+    in_whole_rows,
+    with_rows_as_units,
+)
+from jaxlogit.inference.covariance.strata import of_clusters
 from jaxlogit.inference.effects.estimands import Shares
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.resamples import schemes
@@ -57,13 +65,15 @@ def drawn(
     require_choice(kind, "kind", KINDS)
     block, dataset, model = fitted.rows("The bootstrap"), fitted.data, fitted.model
     assert dataset is not None
+    if model.is_shrunk and cluster is None:
+        dataset = _tested_without_penalty(fitted, dataset)
 
     if dataset.strata is not None:
         if kind != "cases" or strata is not None or cluster is not None:
             raise DataError(
                 "A survey is resampled as it was drawn: leave out kind, strata and cluster."
             )
-        group = schemes.surveyed(block, dataset.weight_kind == "frequency", dataset.strata)
+        group = _surveyed(block, dataset)
         weighting, recipe = schemes.with_replacement(group, seed), Recipe(kind, seed, block.cluster)
         return Plan(group, weighting, n_resamples, "rescaled, as the survey was drawn", recipe)
 
@@ -92,7 +102,7 @@ def drawn(
         )
     if not model.family.is_likelihood:
         raise DataError("Outcomes can be drawn only from a likelihood. Use kind='cases'.")
-    if fitted.estimate.dispersion is not None:
+    if fitted.estimate.dispersion is not None or (model.is_shrunk and dataset.by_row):
         raise DataError("Drawn outcomes would lack the overdispersion. Use kind='cases'.")
     if scheme != kind or dataset.weight_kind == "sampling":
         raise DataError(
@@ -110,6 +120,29 @@ def drawn(
         )
     group, weighting = schemes.parametric(block, chances, seed, simulate)
     return Plan(group, weighting, n_resamples, scheme, recipe)
+
+
+def _tested_without_penalty(fitted: Fitted, data: Dataset) -> Dataset:
+    """By whole rows if they are overdispersed. Shrinkage would look like that, so it is removed."""
+    family = fitted.model.family
+    if not (counts_single_trials(data) and family.has_residuals):
+        return data
+    if is_too_wide(fitted.model) or fitted.estimate.n_free > data.n_rows:
+        return in_whole_rows(data)  # nothing can be tested, and they are right either way
+    solved = solve(set_up(specify(data, family, None), single_trials(data.blocks)))
+    found = with_rows_as_units(solved, data)
+    return data if found is None else found.data
+
+
+def _surveyed(block: Block, data: Dataset) -> Population:
+    assert data.strata is not None
+    is_frequency = data.weight_kind == "frequency"
+    if not data.by_row:
+        return schemes.surveyed(block, is_frequency, data.strata)
+    group = schemes.population(block, is_frequency, None, None, by_row=True)
+    assert group.unit is not None
+    assert group.rows.stratum is not None
+    return replace(group, strata=of_clusters(group.unit, group.rows.stratum), survey=data.strata)
 
 
 def scheme_name(kind: str, strata: Any, cluster: Any) -> str:
