@@ -33,4 +33,12 @@ def compare(n_fits=10_000, n=200, p=5, n_timed=500):
     }
 
 
-CASES = {"10,000 fits of 200 × 5": compare}
+def tables(n_fits=10_000, n=12, trials=30):
+    """One in eight of these binomial tables looks overdispersed, and needs other errors."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_fits, n, 1))
+    y = rng.binomial(trials, expit(X[..., 0]))
+    return measure(lambda: jl.fit_many(X, y, trials=np.full(n, trials))).cells()
+
+
+CASES = {"10,000 fits of 200 × 5": compare, "10,000 tables of 12 rows": tables}

@@ -217,7 +217,10 @@ class Fit(Effects, tag="fit"):
 
     @in_float64
     def lr_tests(self) -> pd.DataFrame:
-        """A likelihood-ratio test for each term that no interaction contains, as R's drop1."""
+        """A likelihood-ratio test for each term that no interaction contains, as R's drop1.
+
+        If many terms bias `coef` by over half an error, `p` is that of `adjusted_chi2`.
+        """
         return ratio_tests.term_tests(self._fitted)
 
     @in_float64

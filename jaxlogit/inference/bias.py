@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.core.autodiff import row_derivatives
-from jaxlogit.core.losses import Loss
+from jaxlogit.core.losses import Loss, is_canonical
 from jaxlogit.core.objective import Objective, sum_over
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.units.rows import Rows
@@ -154,6 +154,9 @@ def _pull(loss: Loss, rows: Rows, theta: np.ndarray, variances: np.ndarray) -> n
 
 def _bends(loss: Loss, z: np.ndarray) -> np.ndarray:
     """p′·p″/p for each row, summed over its two outcomes, whose chances are p = exp(−loss)."""
+    if is_canonical(loss):  # then that is p(1 − p)(1 − 2p), and the slope for no event is p
+        _, slopes, curvatures = row_derivatives(loss, z, np.zeros(z.shape))
+        return curvatures[..., 0, 0, :] * (1 - 2 * slopes[..., 0, :])
     total = np.zeros(z[..., 0, :].shape)
     for y in (0.0, 1.0):
         value, slopes, curvatures = row_derivatives(loss, z, np.full(z.shape, y))

@@ -105,16 +105,20 @@ def weight_inflation(data: Dataset) -> float:
 
 
 def _may_be_biased(model: Model, data: Dataset, bread: np.ndarray) -> bool:
-    """Whether the bias is worth a pass over the rows, from a bound that needs none.
-
-    In standard errors it is at most ½·√(k·v), for k coefficients and a variance v of each row's z.
-    The solver's columns have a size near 1, so v is about the trace of the covariance.
-    """
     family = model.family
     is_plain = (
         model.penalty is None and not family.structure.effects and not family.structure.parameters
     )
     if not (is_plain and family.is_likelihood and family.is_convex) or family.outcome.is_number:
         return False
-    variance = weight_inflation(data) * np.einsum("ij,ij->", bread, bread)
-    return bool(np.sqrt(len(bread) * variance) / 2 > LARGE_BIAS / 2)
+    return bool(bias_may_be_large(bread, weight_inflation(data)))
+
+
+def bias_may_be_large(bread: np.ndarray, inflation: float = 1) -> np.ndarray:
+    """Whether the bias is worth a pass over the rows, from a bound that needs none.
+
+    In standard errors it is at most ½·√(k·v), for k coefficients and a variance v of each row's z.
+    The solver's columns have a size near 1, so v is about the trace of the covariance.
+    """
+    variance = inflation * np.einsum("...ij,...ij->...", bread, bread)
+    return np.sqrt(bread.shape[-2] * variance) / 2 > LARGE_BIAS / 2

@@ -21,10 +21,11 @@ from jaxlogit.fitting.solve import Solved
 from jaxlogit.fitting.starts import discriminant
 from jaxlogit.inference import bias
 from jaxlogit.inference.covariance import sandwich
-from jaxlogit.inference.covariance.dispersion import Dispersion, which_overdispersed
+from jaxlogit.inference.covariance.dispersion import in_each_member
 from jaxlogit.inference.covariance.kinds import UNLESS_OVERDISPERSED, bread_of, covariance
-from jaxlogit.inference.covariance.units import Units, units_of
-from jaxlogit.inference.estimates import LARGE_BIAS
+from jaxlogit.inference.covariance.leverage import WHOLE
+from jaxlogit.inference.covariance.units import Units, copies_of, units_of
+from jaxlogit.inference.estimates import LARGE_BIAS, bias_may_be_large
 
 # Wald's test takes a coefficient's score to be normal. These bound how far from that it may be.
 _MOST_SKEWNESS = 0.2  # as when 25 rare events are expected among the exposed
@@ -42,9 +43,6 @@ def solve_stacked(model: Model, batch: Block, kind: str | None) -> tuple[np.ndar
         # What a batch cannot give is left to the code of a single fit.
         if kind == "CR2" or (kind == "CR3" and not family.is_convex):
             proven = np.zeros_like(proven)
-        elif kind == UNLESS_OVERDISPERSED:
-            z = next(iter(objective.blocks)).predictors(end.coef)[..., : batch.y.shape[-1]]
-            proven &= ~which_overdispersed(family, z, batch, int(objective.free.sum()))
         fits = Refits.of(basis.to_user(end.coef))
         se = np.full(model.reported(start).shape, np.nan)
         df = np.full(se.shape, np.inf)
@@ -60,6 +58,7 @@ def solve_stacked(model: Model, batch: Block, kind: str | None) -> tuple[np.ndar
                 model, objective.select(some), select(end, some), own, take(batch, some), kind
             )
             is_doubtful[some] |= is_biased
+            is_doubtful[some] &= np.isinf(df[some])  # the profile would ignore any overdispersion
             proven[some] &= ~np.isnan(df[some]).any(axis=1)
 
     for i in np.flatnonzero(~proven):
@@ -79,21 +78,21 @@ def solve_stacked(model: Model, batch: Block, kind: str | None) -> tuple[np.ndar
             problem = limiting.solved.problem
             # Separated rows have no part in the errors of what stays finite.
             kept = take(member, np.unique(source[used][weights_of(problem.block) > 0]))
-            se[i], df[i], is_scaled = _single_errors(limiting.solved, kept, kind)
-            is_doubtful[i] &= not is_scaled  # the profile would ignore the overdispersion
+            se[i], df[i] = _single_errors(limiting.solved, kept, kind)
+            is_doubtful[i] &= np.isinf(df[i])
     coef = fits.linear(model.reported)
     is_free = ~model.is_fixed[model.is_reported]
     is_doubtful &= is_free & ~np.isnan(fits.finite).any(axis=1, keepdims=True)
     return coef, np.where(np.isfinite(coef) & is_free, se, np.nan), df, fits.status, is_doubtful
 
 
-def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, Any, bool]:
-    """One member's errors and df, and whether they allow for overdispersion."""
+def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, Any]:
+    """One member's errors and df."""
     model = solved.problem.model
     data = Dataset(model.design, model.family.outcome, (rows,), len(rows.y))
     _, root, degrees = covariance(solved, data, kind, bread_of(solved, kind))
     df = np.inf if degrees is None else degrees.df(model.functionals)
-    return np.linalg.norm(model.reported(root), axis=0), df, isinstance(degrees, Dispersion)
+    return np.linalg.norm(model.reported(root), axis=0), df
 
 
 def _is_sparse(model: Model, objective: Objective) -> np.ndarray:
@@ -185,11 +184,37 @@ def _errors(
     if kind == "CR3":
         units = units_of(family, kernel_of, end.coef, root, rows, weights_of(rows))
         return *_cr3(units, reported.mT), False
-    se = np.linalg.norm(reported, axis=-2)
-    if not (family.has_expected_information and family.has_event) or model.is_firth:
-        return se, np.inf, False
+
+    se, df = np.linalg.norm(reported, axis=-2), np.full((len(root), 1), np.inf)
+    if kind == UNLESS_OVERDISPERSED:
+        z = next(iter(objective.blocks)).predictors(end.coef)[..., : rows.y.shape[-1]]
+        test, found = in_each_member(family, z, rows, int(objective.free.sum()))
+        if found.any():
+            larger = np.sqrt(test.factor[found, None, None]) * np.eye(root.shape[-2])
+            if not model.is_firth:
+                copies = np.tile(copies_of(rows, is_sampled=False), 2)
+                halves = units_of(family, kernel_of, end.coef, root, _single_trials(rows), copies)
+                larger = sandwich.root_of_larger(larger, _jackknife_of_rows(halves)[found])
+            se[found] = np.linalg.norm(larger @ reported[found], axis=-2)
+            df[found] = test.df[found, None]
+
+    is_binary = family.has_expected_information and family.has_event
+    is_suspect = bias_may_be_large(root)[:, None] & (is_binary and not model.is_firth)
+    if not is_suspect.any():
+        return se, df, False
     biases = np.vecdot(reported.mT, bias.in_batch(objective, end.coef, root)[:, None])
-    return se, np.inf, np.any(np.abs(biases) > LARGE_BIAS * se, axis=1, keepdims=True)
+    return se, df, is_suspect & np.any(np.abs(biases) > LARGE_BIAS * se, axis=1, keepdims=True)
+
+
+def _jackknife_of_rows(halves: Units) -> np.ndarray:
+    """The whitened root of CR3, from each row's successes and then each row's failures."""
+    scores, leverage = (
+        np.add(*np.split(each, 2, axis=-1))
+        for each in (halves.scores, np.sum(halves.factors[:, 0] ** 2, axis=1))
+    )
+    copies = halves.copies[:, : leverage.shape[-1]]
+    gains = np.where(leverage < WHOLE, np.sqrt(copies) / (1 - leverage), 0)
+    return (scores * gains[:, None]).mT
 
 
 def _cr3(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -199,7 +224,7 @@ def _cr3(units: Units, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     factors, copies = units.factors[:, 0], units.copies[:, None]
     leverage = np.sum(factors**2, axis=1, keepdims=True) * (copies > 0)
-    left = np.where(leverage < 1 - 1e-7, 1 - leverage, np.nan)
+    left = np.where(leverage < WHOLE, 1 - leverage, np.nan)
     variances = np.sum(copies * (contrasts @ units.scores) ** 2 / left**2, axis=-1)
     squares = (contrasts @ factors) ** 2 / left**2
     pairs = np.sum(Dense(factors).gram(copies * squares) ** 2, axis=(-2, -1))

@@ -336,10 +336,19 @@ def test_a_redundant_column_names_what_it_is_tied_to():
         jl.fit("y ~ x + late + C(group)", data)
 
 
-@pytest.mark.parametrize("options", [{"trials": "n"}, {"loss": "poisson"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trials": "n"},
+        {"trials": "n", "loss": "probit", "freq_weights": "copies"},
+        {"loss": "poisson"},
+    ],
+    ids=str,
+)
 def test_many_fits_have_the_errors_of_single_ones(options):
     binomial = DOSES.assign(y=np.random.default_rng(0).binomial(DOSES.n, expit(DOSES.x)))
-    parts = [DOSES, binomial, binomial[:11]]
+    parts = [DOSES, binomial, binomial[:11], DOSES[:13]]
+    parts = [part.assign(copies=1 + part.index % 2) for part in parts]
     both = pd.concat([part.assign(study=k) for k, part in enumerate(parts)], ignore_index=True)
     many = jl.fit_many("y ~ x", both, by="study", **options)
     singles = [jl.fit("y ~ x", part, **options) for part in parts]

@@ -103,10 +103,10 @@ def _pearson(
     return None if np.isnan(p) else PearsonTest(chi2, df, p)
 
 
-def which_overdispersed(family: Family, z: np.ndarray, batch: Block, n_free: int) -> np.ndarray:
-    """The test of `if_overdispersed`, for each member of a batch of fits."""
-    sums = _sums(family, z, batch, _LEAST_TRIALS, _LEAST_VARIANCE)
-    return _is_overdispersed(*_test(sums, n_free))
+def in_each_member(family: Family, z: np.ndarray, batch: Block, n_free: int) -> tuple[Any, Any]:
+    """For a batch of fits: the tests of `if_overdispersed`, and which members are."""
+    test = _test(_sums(family, z, batch, _LEAST_TRIALS, _LEAST_VARIANCE), n_free)
+    return PearsonTest._make(test), _is_overdispersed(*test)
 
 
 def _is_overdispersed(chi2: Any, df: Any, p: Any) -> Any:

@@ -20,6 +20,7 @@ from jaxlogit.runtime.memory import require_memory
 
 POWERS = {"CR2": 0.5, "CR3": 1.0, "survey": 0.0}
 EXACT_UP_TO = 1000  # clusters. Of more, the degrees of freedom come from a sample of this size
+WHOLE = 1 - 1e-7  # a leverage, past which a cluster determines that direction alone
 _LARGE = 0.02  # a leverage
 _ACCURACY = 1e-10
 
@@ -42,7 +43,7 @@ class Spectra(NamedTuple):
     @property
     def is_whole(self) -> np.ndarray:
         """Which directions their cluster determines alone, and so leaves no residual in."""
-        return self.values > 1 - 1e-7
+        return self.values > WHOLE
 
     def gains(self, power: float) -> np.ndarray:
         """The eigenvalues of (I − M)^(−power), as a pseudo-inverse."""

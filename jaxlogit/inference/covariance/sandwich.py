@@ -180,8 +180,8 @@ def _each(function: Callable, items: Iterable) -> Iterable:
 
 def root_of_larger(root: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Of a covariance that is as large as both in every direction. Both must be whitened."""
-    excess = _root(other.T @ other - root.T @ root)  # its negative part is dropped
-    return _root(root.T @ root + excess.T @ excess)
+    excess = _root(other.mT @ other - root.mT @ root)  # its negative part is dropped
+    return _root(root.mT @ root + excess.mT @ excess)
 
 
 def _root(meat: np.ndarray) -> np.ndarray:
