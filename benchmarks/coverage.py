@@ -75,6 +75,12 @@ def tests_with_many_terms(rng, n, terms, dropped, loss="logistic"):
     return {k: v > 0.05 for k, v in (p | {"**Wald**": fit.joint_test(names)["p"]}).items()}
 
 
+def test_among_noise(rng, n, terms, dropped):
+    """No term matters, so the estimate has little bias."""
+    X, y = rng.normal(size=(n, terms)), rng.random(n) < 0.5
+    return {"**LR**": jl.fit(X, y).compare(jl.fit(X[:, :-dropped], y))["p"] > 0.05}
+
+
 def profiles_with_many_terms(rng, n, terms):
     X, y = ten_slopes(rng, n, terms)
     fits = {"**Firth's profile**": jl.fit(X, y, penalty=jl.Firth()), "profile": jl.fit(X, y)}
@@ -325,6 +331,10 @@ DESIGNS = {
             (300, 30, 5, "ordinal"),
             (300, 20, 5, "softmax"),
         )
+    },
+    **{
+        f"test of {q}, all noise, 400 rows, 40 terms": (test_among_noise, 400, 40, q)
+        for q in (1, 10)
     },
     "profiles, 200 rows, 25 terms": (profiles_with_many_terms, 200, 25),
     "a factor of 10 levels, 150 rows": (factor_tests, 150, 10),

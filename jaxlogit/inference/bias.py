@@ -18,6 +18,7 @@ from jaxlogit.core.units.rows import Rows
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import Factored
+from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, standing_at
 from jaxlogit.inference.covariance.sandwich import model_root
@@ -43,6 +44,12 @@ def for_inference(fitted: Fitted) -> Fitted:
     return fitted if reduced is None else Fitted(fitted.model, reduced, fitted.data)
 
 
+def large_bias(model: Model) -> np.ndarray:
+    """For each reported coefficient, in errors. An intercept or threshold has more room, since one
+    sparse reference level biases it, and that should not change every slope's interval."""
+    return np.where(model.is_effect, LARGE_BIAS, 1.5 * LARGE_BIAS)
+
+
 @in_float64
 def is_biased(fitted: Fitted) -> bool:
     """Whether the first-order bias of some coefficient is large, without finding a better one."""
@@ -52,14 +59,15 @@ def is_biased(fitted: Fitted) -> bool:
     solved = fitted.solved or fitted.optimum  # the solver's last Hessian saves a pass
 
     def largest(n_probes: int) -> float:
+        """As a share of what counts as large."""
         step, _ = _scoring_step(solved, inflation, n_probes, with_score=False)
         bias = fitted.model.reported(solved.changes(step[None])[0])
-        return np.fmax.reduce(np.abs(bias) / fitted.se, initial=0)
+        return np.fmax.reduce(np.abs(bias) / (large_bias(fitted.model) * fitted.se), initial=0)
 
     with serial_blas():
-        if _is_sampled(solved.problem) and largest(_GLANCE) < LARGE_BIAS / 2:
+        if _is_sampled(solved.problem) and largest(_GLANCE) < 1 / 2:
             return False
-        return bool(largest(_n_probes(solved.problem)) > LARGE_BIAS)
+        return bool(largest(_n_probes(solved.problem)) > 1)
 
 
 @in_float64

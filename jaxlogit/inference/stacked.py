@@ -25,7 +25,7 @@ from jaxlogit.inference.covariance.dispersion import in_each_member
 from jaxlogit.inference.covariance.kinds import UNLESS_OVERDISPERSED, bread_of, covariance
 from jaxlogit.inference.covariance.leverage import WHOLE
 from jaxlogit.inference.covariance.units import Units, copies_of, units_of
-from jaxlogit.inference.estimates import LARGE_BIAS, bias_may_be_large
+from jaxlogit.inference.estimates import bias_may_be_large
 
 # Wald's test takes a coefficient's score to be normal. These bound how far from that it may be.
 _MOST_SKEWNESS = 0.2  # as when 25 rare events are expected among the exposed
@@ -203,7 +203,8 @@ def _errors(
     if not is_suspect.any():
         return se, df, False
     biases = np.vecdot(reported.mT, bias.in_batch(objective, end.coef, root)[:, None])
-    return se, df, is_suspect & np.any(np.abs(biases) > LARGE_BIAS * se, axis=1, keepdims=True)
+    is_large = np.abs(biases) > bias.large_bias(model) * se
+    return se, df, is_suspect & is_large.any(axis=1, keepdims=True)
 
 
 def _jackknife_of_rows(halves: Units) -> np.ndarray:

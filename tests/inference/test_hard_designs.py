@@ -100,8 +100,16 @@ def test_stored_and_pooled_fits_keep_the_reduced_intervals(tmp_path):
         assert_allclose(other.odds_ratios()["odds_ratio"], fit.odds_ratios()["odds_ratio"])
 
 
-def test_ordinary_data_keep_rs_intervals(births):
-    fit = jl.fit("low ~ age + lwt + race + smoke + ptl + ht + ui", births)
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("birthwt", "low ~ age + lwt + race + smoke + ptl + ht + ui"),
+        ("esoph", "cbind(ncases, n - ncases) ~ agegp + alcgp + tobgp"),
+    ],
+    ids=["birthwt", "esoph"],
+)
+def test_ordinary_data_keep_rs_intervals(name, formula):
+    fit = jl.fit(formula, getattr(jl.datasets, name)())
     assert fit.conf_int().equals(fit.conf_int("wald"))
     assert list(fit.lr_tests()) == ["chi2", "df", "p"]
     assert "biased" not in str(fit.summary("profile"))
