@@ -78,7 +78,8 @@ def tests_with_many_terms(rng, n, terms, dropped, loss="logistic"):
 def test_among_noise(rng, n, terms, dropped):
     """No term matters, so the estimate has little bias."""
     X, y = rng.normal(size=(n, terms)), rng.random(n) < 0.5
-    return {"**LR**": jl.fit(X, y).compare(jl.fit(X[:, :-dropped], y))["p"] > 0.05}
+    test = jl.fit(X, y).compare(jl.fit(X[:, :-dropped], y))
+    return {"**LR**": test["p"] > 0.05, "plain χ²": chdtrc(dropped, test["chi2"]) > 0.05}
 
 
 def profiles_with_many_terms(rng, n, terms):
@@ -332,10 +333,7 @@ DESIGNS = {
             (300, 20, 5, "softmax"),
         )
     },
-    **{
-        f"test of {q}, all noise, 400 rows, 40 terms": (test_among_noise, 400, 40, q)
-        for q in (1, 10)
-    },
+    "test of 10, all noise, 400 rows, 40 terms": (test_among_noise, 400, 40, 10),
     "profiles, 200 rows, 25 terms": (profiles_with_many_terms, 200, 25),
     "a factor of 10 levels, 150 rows": (factor_tests, 150, 10),
     **{

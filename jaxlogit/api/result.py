@@ -219,7 +219,7 @@ class Fit(Effects, tag="fit"):
     def lr_tests(self) -> pd.DataFrame:
         """A likelihood-ratio test for each term that no interaction contains, as R's drop1.
 
-        If many terms bias `coef` by over half an error, `p` is that of `adjusted_chi2`.
+        With many terms for the number of rows, `p` is that of `adjusted_chi2`.
         """
         return ratio_tests.term_tests(self._fitted)
 

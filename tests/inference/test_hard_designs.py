@@ -127,6 +127,13 @@ def test_with_many_terms_a_likelihood_ratio_is_barndorff_nielsens():
     assert "may cover too seldom" in str(fit.summary("profile"))
 
 
+@pytest.mark.parametrize(("n_rows", "is_adjusted"), [(150, True), (200, False)])
+def test_many_terms_of_noise_have_no_bias_but_need_adjusted_tests(n_rows, is_adjusted):
+    fit = jl.fit(X[:n_rows, 10:21], Y[:n_rows])
+    assert "reduced" not in str(fit)
+    assert ("adjusted_chi2" in fit.lr_tests()) == is_adjusted
+
+
 def test_a_ratio_test_of_many_levels_is_skovgaards():
     """In a one-way table the score statistic is Pearson's, and the information is diagonal."""
     events = np.array([1, 3, 9, 7, 8, 6, 5, 9])

@@ -11,13 +11,12 @@ from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_int
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
-from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
-from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise
+from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.runtime.memory import require_memory
 
 
@@ -55,7 +54,7 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
     test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
-    if is_biased(large):
+    if needs_adjusting(large):
         test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
     if isinstance(source, BetweenGroups | Dispersion) and _n_estimated(many) == _n_estimated(few):
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)

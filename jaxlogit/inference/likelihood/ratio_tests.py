@@ -9,13 +9,12 @@ from scipy.special import chdtrc
 from jaxlogit.errors import warn
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve, standing_at
-from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
-from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise
+from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.names import listing
 
 
@@ -71,7 +70,7 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     chi2, points = _restricted(fitted, hypotheses)
     chi2 = chi2 * (df > 0)
     table = pd.DataFrame({"chi2": chi2, "df": df, "p": np.nan}, pd.Index(terms))
-    if is_biased(fitted):
+    if needs_adjusting(fitted):
         chi2 = [adjusted_rise(fitted.optimum, *pair) for pair in zip(points, df, strict=True)]
         table[ADJUSTED] = chi2
     table["p"] = np.where(df > 0, chdtrc(df, chi2), np.nan)
@@ -90,7 +89,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
         k: model.family.with_free_slopes(v) for k, v in {"": (), **model.design.terms}.items()
     }
     require_plain_likelihood(fitted, "likelihood-ratio test")
-    solved, adjusted, is_adjusted = fitted.solution("parallel_tests()"), {}, is_biased(fitted)
+    solved, adjusted, is_adjusted = fitted.solution("parallel_tests()"), {}, needs_adjusting(fitted)
     for term, family in families.items():
         wider = replace(model, family=family)
         if wider.size > model.size:

@@ -1,17 +1,28 @@
 """The likelihood-ratio statistic of a model with many terms, adjusted to follow its χ².
 
-Where maximum likelihood is biased the deviance rises too much, so true hypotheses are rejected too
-often. Skovgaard's (2001) adjustment needs only the score and the curvature under the hypothesis.
-It is derived for canonical links, and with the observed curvature it serves the others too.
+There the deviance rises too much, so true hypotheses are rejected too often. Skovgaard's (2001)
+adjustment needs only the score and the curvature under the hypothesis. It is derived for canonical
+links, and with the observed curvature it serves the others too.
 """
 
 import numpy as np
 
 from jaxlogit.core.solvers.hessians import as_operator
 from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.bias import is_biased
+from jaxlogit.inference.fitted import Fitted
 
 ADJUSTED = "adjusted_chi2"  # its column in a table of tests
 _LEAST_RISE = 1e-4  # below it, the adjustment is a ratio of rounding errors
+# With more coefficients, and fewer observations for each, a 5% test of ten of them rejects over 7%.
+_FEW_COEFFICIENTS, _AMPLE_OBSERVATIONS = 10, 15
+
+
+def needs_adjusting(fitted: Fitted) -> bool:
+    """If the estimate is biased. Terms that have no effect are not, so their number counts too."""
+    estimate = fitted.estimate
+    is_crowded = estimate.n_free > max(_FEW_COEFFICIENTS, estimate.total / _AMPLE_OBSERVATIONS)
+    return estimate.may_be_biased and (is_crowded or is_biased(fitted))
 
 
 def adjusted_rise(solved: Solved, restricted: np.ndarray, df: int) -> float:
