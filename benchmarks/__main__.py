@@ -11,6 +11,7 @@ import sys
 
 SPEED = [
     "analyses",
+    "bias",
     "bootstrap",
     "families",
     "fits",
