@@ -18,6 +18,7 @@ from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
+from jaxlogit.data.crossed import crossed
 from jaxlogit.data.frames import column_of
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
@@ -44,7 +45,7 @@ def run_fit(asked: Invocation) -> None:
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
     predictions = None
     if asked.output.predict is not None:
-        new = inputs.read_new(asked, data.columns, model._fitted.model.design)
+        new = inputs.read_new(asked, data.columns, model._fitted)
         predictions = _predictions(asked, model, new)
 
     intervals, wording = asked.intervals, inputs.wording(asked, data)
@@ -99,7 +100,7 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
 
     fit = load(str(asked.source.model))
     model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
-    new = inputs.read_data(asked, marks, model.design)
+    new = inputs.read_data(asked, marks, fit._fitted)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
     read += filter(None, [model.family.structure.within])
     # The file may spell a name in another case, as the formula may.
@@ -123,12 +124,20 @@ def run_evaluate(asked: Invocation) -> None:
     if not (known := y.notna().to_numpy()).all():
         warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
     new, y = new.loc[known], y.loc[known]
+    ways = inputs.fit_keywords(asked, new).get("cluster", [])
+    clusters = [crossed(way, new, "cluster") for way in ([ways] if isinstance(ways, str) else ways)]
+    if not clusters and (fit._fitted.estimate.sample.n_clusters or family.structure.within):
+        warn(
+            "The model was fitted to clusters of rows, but these intervals take each row as "
+            "independent. If these rows have clusters too, name their column with --cluster."
+        )
     result = evaluate(
         y,
         fit.predict_proba(new, population=asked.output.population),
         event=fit.classes[1],
         freq_weights=None if counts is None else column_of(new, counts),
         sampling_weights=None if weights is None else column_of(new, weights),
+        cluster=clusters or None,
         level=asked.intervals.level,
     )
     if asked.output.format == "json":

@@ -1,12 +1,15 @@
 """Whole numbers with more digits than a float holds, such as times in nanoseconds."""
 
 import ast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.data.frames import holds_numerals
+from jaxlogit.data.matrices import as_array
 from jaxlogit.errors import DataError
+from jaxlogit.files.numerals import Numeral
 from jaxlogit.names import quoted
 
 _HARMLESS_ROUNDING = 1e-4  # of a column's range
@@ -23,15 +26,33 @@ def are_long(column: pd.Series) -> bool:
     return is_whole and max(int(values.max()), -int(values.min())) > 2**53
 
 
-def refuse_rounding(name: str, column: pd.Series) -> None:
+def refuse_rounding(name: str, column: pd.Series, in_formula: bool = True) -> None:
     """For a long column that is about to become floats."""
     values = column.dropna().map(int) if holds_numerals(column) else column
     low, high = int(values.min()), int(values.max())
     if low < high and np.spacing(float(max(high, -low))) > _HARMLESS_ROUNDING * (high - low):
+        remedy = f"Use I({quoted(name)} - {low}) in its place" if in_formula else f"Subtract {low}"
         raise DataError(
             f"The values of {name!r} differ only in their last digits, which a float cannot hold. "
-            f"Use I({quoted(name)} - {low}) in its place."
+            f"{remedy}."
         )
+
+
+def refuse_rounded_columns(X: Any) -> None:
+    """The same without a formula. Such a column is long throughout, so its first row shows it."""
+    if isinstance(X, list | tuple):
+        X = as_array(X, "X")
+    if isinstance(X, pd.DataFrame):
+        firsts = X.iloc[:1].to_numpy(object).ravel()
+    elif isinstance(X, np.ndarray) and X.dtype.kind in "iuO" and X.ndim in (1, 2):
+        firsts = X[:1].astype(object).ravel()
+    else:
+        return
+    for j, first in enumerate(firsts):
+        if isinstance(first, int | np.integer | Numeral) and abs(float(first)) > 2**52:
+            frame = X if isinstance(X, pd.DataFrame) else pd.DataFrame(X).add_prefix("x")
+            if are_long(column := frame.iloc[:, j]):
+                refuse_rounding(str(column.name), column, in_formula=False)
 
 
 class LateFloats(ast.NodeTransformer):
