@@ -94,7 +94,8 @@ def factor_tests(rng, n, levels):
     data = {"x": X[:, 0], "w": X[:, 1], "f": np.arange(n) % levels, "y": rng.random(n) < chance}
     fit = jl.fit("y ~ x + w + C(f)", data)
     tests = {"**LR**": fit.lr_tests(), "**Wald**": fit.wald_tests()}
-    return {name: table.loc["C(f)", "p"] > 0.05 for name, table in tests.items()}
+    kept = {name: table.loc["C(f)", "p"] > 0.05 for name, table in tests.items()}
+    return kept | {"plain χ²": chdtrc(levels - 1, tests["**LR**"].loc["C(f)", "chi2"]) > 0.05}
 
 
 def beta_binomial(rng, n, trials, correlation):

@@ -18,6 +18,7 @@ from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
 from jaxlogit.data.formulas.long_integers import refuse_rounded_columns
 from jaxlogit.data.further import Further, with_further
+from jaxlogit.data.loss_columns import loss_columns
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
 from jaxlogit.data.snapshots import snapshot, snapshot_beside
@@ -61,8 +62,8 @@ def prepare(
     ways = listed_ways(cluster, table)
     if (names := several_columns(cluster, table)) or ways:
         also_required, cluster = [*also_required, *names], crossed(cluster, table, "cluster")
-    if names := several_columns(within, table):
-        also_required, within = [*also_required, *names], crossed(within, table, "within")
+    if pasted := several_columns(within, table):
+        also_required, within = [*also_required, *pasted], crossed(within, table, "within")
     per_row = {
         "within": within,
         "trials": trials,
@@ -73,7 +74,13 @@ def prepare(
     }
     given = {role: value for role, value in per_row.items() if value is not None}
     request = Request(given, multiclass, event, reference, **needs or {})
-    dataset = _from_anything(model, data, bool(intercept), request, also_required)
+    also_required = [*also_required, *dict(request.loss_columns)]
+    dataset, further = _from_anything(model, data, bool(intercept), request, also_required)
+    if not (dataset.design.names or request.further):
+        raise DataError("The model has no predictors and no intercept, so there is nothing to fit.")
+    of_data = (Further(c.names, c) for c in loss_columns(dataset.frame, request.loss_columns))
+    dataset = with_further(dataset, (*further, *of_data))
+    dataset = replace(dataset, within=":".join(pasted)) if pasted else dataset
     return _with_cluster_ways(dataset, ways, table) if ways else dataset
 
 
@@ -90,7 +97,7 @@ def _with_cluster_ways(dataset: Dataset, ways: Sequence[Any], table: Any) -> Dat
 
 def _from_anything(
     model: Any, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
-) -> Dataset:
+) -> tuple[Dataset, tuple[Further, ...]]:
     if isinstance(model, str):
         return _from_formula(model, data, intercept, request, also_required)
     if formulas := [name for name, formula in request.further if formula is not None]:
@@ -103,12 +110,12 @@ def _from_anything(
     elif frames.is_frame(model):
         dataset = _from_frame(model, data, intercept, request, also_required)
     else:
+        if request.loss_columns:
+            raise DataError("columns= names columns, so pass a formula and a table, or X as one.")
         frames.require_columns(also_required, (), "this fit")
         refuse_rounded_columns(model)
         dataset = _from_array(arrays.as_matrix(model), data, intercept, request)
-    if not intercept and not dataset.design.names:
-        raise _nothing_to_fit()
-    return with_further(dataset, tuple(Further((name,)) for name, _ in request.further))
+    return dataset, tuple(Further((name,)) for name, _ in request.further)
 
 
 def _from_array(X: Any, y: Any, intercept: bool, request: Request) -> Dataset:
@@ -182,7 +189,7 @@ def _refuse_outcome_among(predictors: pd.DataFrame, y: pd.Series) -> None:
 
 def _from_formula(
     formula: str, data: Any, intercept: bool, request: Request, also_required: Sequence[str]
-) -> Dataset:
+) -> tuple[Dataset, tuple[Further, ...]]:
     arguments = {role: v for role, v in request.per_row.items() if not isinstance(v, str)}
     if isinstance(data, (str, os.PathLike)):
         data = ParquetFiles.from_path(data)
@@ -206,8 +213,6 @@ def _from_formula(
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
     read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
     read += [name for each in blocks.further if each.design for name in each.design.columns]  # pyright: ignore
-    if not blocks.design.names:
-        raise _nothing_to_fit()
     dataset = _dataset(
         blocks.design,
         blocks.response,
@@ -224,7 +229,7 @@ def _from_formula(
             f"for missing values in {rows.gaps}."
         )
         warn(message)
-    return with_further(dataset, blocks.further)
+    return dataset, blocks.further
 
 
 def _dataset(
@@ -251,7 +256,3 @@ def _dataset(
 
 def _name_of(y: pd.Series) -> str:
     return y.name if isinstance(y.name, str) and y.name else "y"
-
-
-def _nothing_to_fit() -> DataError:
-    return DataError("The model has no predictors and no intercept, so there is nothing to fit.")

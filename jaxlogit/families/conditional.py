@@ -50,7 +50,7 @@ class Conditional(Binary):
         return block._replace(X=X * varies, weights=weights)
 
     @property
-    def shifts_each_group(self) -> bool:
+    def has_group_effects(self) -> bool:
         return True
 
     def units(self, columns: np.ndarray, block: Block, nodes: int | None) -> UnitDesigns:
@@ -77,6 +77,16 @@ class Conditional(Binary):
                 y = np.vstack([y, counts[rows] * real]) if loss is _of_counts else y
                 runs += self._similar_units(Partial(loss), [0], differences, y, shifts, units)
         return UnitDesigns(tuple(runs), np.ones(len(useful)))
+
+    @property
+    def predicts_by_group(self) -> bool:
+        return True
+
+    def group_link(self, size: int) -> Partial:
+        return Partial(_log_shares)
+
+    def group_lengths(self, sizes: np.ndarray) -> np.ndarray:
+        return _padded_lengths(sizes, sizes > 0)
 
     def facts(self, units: UnitDesigns, theta: np.ndarray, basis: Any, data: Dataset) -> dict:
         rows = self.informative(next(iter(single_trials(data.blocks))))
@@ -117,8 +127,17 @@ def _one_event(z: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.log(jnp.sum(jnp.exp(z))) - jnp.sum(y * z)
 
 
+def _log_shares(z: jax.Array) -> jax.Array:
+    """The other rows' share of the odds in a set, and under that each row's own."""
+    own, is_largest = jax.nn.log_softmax(z), jnp.arange(len(z)) == jnp.argmax(z)
+    # Only the largest share can be so near 1 that subtracting it would lose the rest.
+    beside_largest = jax.nn.logsumexp(jnp.where(is_largest, -jnp.inf, own))
+    beside_others = jnp.log1p(-jnp.exp(jnp.where(is_largest, -1.0, own)))
+    return jnp.stack([jnp.where(is_largest, beside_largest, beside_others), own])
+
+
 def no_link(z: Any) -> Any:
     raise DataError(
-        "A conditional model has no predictions or risks, since it does not estimate each set's "
-        "intercept. Use odds_ratios() or contrast(), or fit (1 | set) as a random effect."
+        "A conditional model has no risks, since it does not estimate each set's intercept. Use "
+        "odds_ratios(), or predict_proba() for each row's share of its set, or fit (1 | set)."
     )

@@ -13,6 +13,7 @@ from jaxlogit.core.arguments import on_flat
 from jaxlogit.core.penalties import Firth, Shrinkage
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import require_dense
+from jaxlogit.data.further import further_of
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.families.traits import traced
@@ -27,7 +28,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     unpenalised, note, penalty = np.ones(len(design.names), bool), None, named_penalty(penalty)
     if isinstance(penalty, Shrinkage):
         alpha = per_column(penalty.alpha, dataset, "alpha")
-        alpha[_without_slope(family)] = 0
+        _exempt_parameters(alpha, isinstance(penalty.alpha, Mapping | pd.Series), family)
         if not 0 <= as_number(penalty.l1_ratio) <= 1:
             raise DataError(f"l1_ratio must be between 0 and 1, not {penalty.l1_ratio!r}.")
         unpenalised, note = alpha == 0, _describe(penalty)
@@ -63,6 +64,10 @@ def _require_firth_applies(dataset: Dataset, family: Family) -> None:
             "Firth's penalty needs the expected information, which is known for events, classes "
             'and loss="poisson". Use jl.L2(alpha).'
         )
+    if family.structure.information == "observed":
+        raise DataError(
+            "Firth's penalty rests on the expected information. Leave out information=."
+        )
     require_dense(dataset, "Firth's penalty")
 
 
@@ -87,11 +92,23 @@ def named_penalty(penalty: Any) -> Any:
     return Firth() if isinstance(penalty, str) and penalty.lower() == "firth" else penalty
 
 
-def _without_slope(family: Family) -> list[int]:
-    """The columns of further intercepts, single parameters and random effects."""
+def _exempt_parameters(alpha: np.ndarray, is_by_name: bool, family: Family) -> None:
+    """Alpha is for slopes. Of the other columns, only an unbounded array takes it, by name."""
     layout, names = family.layout, family.design.names
-    further = [j for j in range(family.n_main, len(names)) if names[j].endswith(":Intercept")]
-    return [*further, *layout.columns[layout.bounded]]
+    further = range(family.n_main, len(names))
+    never = [*layout.columns[layout.bounded], *further[len(further) - layout.n_data :]]
+    never += [j for j in further if names[j].endswith(":Intercept")]
+    if refused := [names[j] for j in never if alpha[j] and (is_by_name or j < further.start)]:
+        raise DataError(
+            f"L1, L2 and ElasticNet cannot penalise {refused[0]!r}: they are for slopes and arrays "
+            "with no bounds. Use alpha by term without it, or a function as the penalty."
+        )
+    alpha[never] = 0
+    if not is_by_name:
+        ones = {
+            name for part in further_of(family.design) if not part.design for name in part.names
+        }
+        alpha[[j for j in further if names[j] in ones]] = 0
 
 
 def _describe(penalty: Shrinkage) -> str:
@@ -157,6 +174,6 @@ def custom_penalty(penalty: Any, family: Family) -> tuple[CustomPenalty, np.ndar
 def require_shared(family: Family, what: str, remedy: str = "Use jl.core for this one.") -> None:
     if not family.shares_columns:
         raise DataError(
-            f"{what} is not for ordinal, conditional or mixed models, nor for a loss with "
-            f"parameters or within=. {remedy}"
+            f"{what} is not for ordinal, conditional or mixed models, nor with bounds=, nor for a "
+            f"loss with parameters, columns, levels or within=. {remedy}"
         )

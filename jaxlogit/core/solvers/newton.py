@@ -15,6 +15,7 @@ from jaxlogit.core.matrix import product
 from jaxlogit.core.objective import Objective, expand, l1_value
 from jaxlogit.core.solvers import proximal
 from jaxlogit.core.solvers.hessians import Formed, as_operator, secant_update, solve_damped
+from jaxlogit.core.solvers.saddles import off_a_saddle
 from jaxlogit.core.status import RUNNING, Status, first_that_holds
 
 MAX_STEPS = 200
@@ -85,7 +86,7 @@ def advance(
         change = there.gradient - state.here.gradient
         there = there._replace(hessian=secant_update(state.here.hessian, moved, change))
 
-    accepted = (state.n_steps < 0) | _is_better(state, moved, there, objective.l1)
+    accepted = (state.n_steps < 0) | is_better(state, moved, there, objective.l1)
     point, here = choose(accepted, (trial, there), (state.point, state.here))
     step, trusted = direction(point, here, objective)
     n_steps = choose(accepted, state.n_steps + 1, state.n_steps)
@@ -111,29 +112,10 @@ def direction(coef: Array, here: Quadratic, objective: Objective) -> tuple[Array
     free, scale = objective.free, objective.scale
     if objective.l1 is not None:
         lasso = proximal.Lasso(coef, gradient, objective.l1, free, scale)
-        return proximal.direction(lasso, as_operator(hessian))
-    step, trusted = solve_damped(as_operator(hessian), -gradient, free, scale)
-    if isinstance(hessian, np.ndarray) and not trusted.all():
-        step = _off_a_saddle(step, hessian, free, scale)
-    return step, trusted
-
-
-def _off_a_saddle(step: np.ndarray, hessian: np.ndarray, free: Array, scale: Array) -> np.ndarray:
-    """The step, with a move along any negative curvature that it would leave alone.
-
-    On a ridge, such as a standard deviation of zero, there is no slope to lead off either side.
-    """
-    both_free = free[..., None] & free[..., None, :]
-    scaled = hessian / (scale[..., None] * scale[..., None, :])
-    curvatures, axes = np.linalg.eigh(np.where(both_free & np.isfinite(scaled), scaled, 0))
-    axis = axes[..., 0] * free
-    is_negative = curvatures[..., 0] < -1e-6 * np.maximum(abs(curvatures).max(axis=-1), 0.01)
-    along = dot(axis, step * scale)
-    # Where neither side is downhill, take the one that makes the parameter positive.
-    largest = np.take_along_axis(axis, abs(axis).argmax(axis=-1)[..., None], -1)[..., 0]
-    side = np.sign(np.where(abs(along) > 1e-10, along, largest))
-    is_stuck = is_negative & (abs(along) < 1e-6)
-    return np.where(is_stuck[..., None] & free, step + side[..., None] * axis / scale, step)
+        step, trusted = proximal.direction(lasso, as_operator(hessian))
+    else:
+        step, trusted = solve_damped(as_operator(hessian), -gradient, free, scale)
+    return off_a_saddle(coef, step, trusted, hessian, objective), trusted
 
 
 def measure(step: Array, coef: Array, scale: Array) -> tuple[Array, Array]:
@@ -161,7 +143,7 @@ def constrained(here: Quadratic, projection: Array) -> Quadratic:
     return Quadratic(value, Formed(loose).times(gradient), hessian)
 
 
-def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
+def is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
     """Armijo's rule: the objective must fall by some share of what its slope promised."""
     l1_change = 0 if l1 is None else dot(abs(state.point + moved) - abs(state.point), l1)
     promised = dot(state.here.gradient, moved) + l1_change
@@ -170,6 +152,6 @@ def _is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array
     size = abs(state.here.value) + l1_value(l1, state.point)
     hidden = abs(change) <= np.finfo(moved.dtype).eps ** 0.5 * size
     by_slopes = (promised + dot(there.gradient, moved) + l1_change) / 2
-    trace = as_operator(there.hessian).diagonal().sum(axis=-1)
+    trace = 0 if there.hessian is None else as_operator(there.hessian).diagonal().sum(axis=-1)
     finite = abs(there.value + by_slopes + trace) < np.inf
     return finite & (choose(hidden, by_slopes, change) <= 1e-4 * promised)

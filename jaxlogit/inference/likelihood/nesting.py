@@ -45,9 +45,12 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             )
     if not is_same_loss(small.model.family, large.model.family):
         raise DataError("The fits use different losses, so neither is nested in the other.")
+    if not np.array_equal(_data(small, a), _data(large, b)):
+        raise DataError("The fits' losses read different columns, so neither is nested.")
     df = large.estimate.n_free - small.estimate.n_free
     (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
-    if df == 0 or not (_spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
+    is_inside, is_on_bound = _against_bounds(small, large)
+    if not (df and is_inside and _spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."
@@ -56,15 +59,20 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
     if needs_adjusting(large):
         test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
-    if isinstance(source, BetweenGroups | Dispersion) and _n_estimated(many) == _n_estimated(few):
+    n_terms = df - (_n_estimated(many) - _n_estimated(few))
+    if isinstance(source, BetweenGroups | Dispersion) and n_terms == df:
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
         test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
         return test
-    p = chdtrc(df, chi2)
+    corrected = chi2
+    # Without random effects in the smaller model, every row is independent and χ² holds.
+    if isinstance(source, BetweenGroups) and n_terms and small.model.family.structure.effects:
+        contrasts = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
+        corrected = source.as_chi2(contrasts, chi2, _wald(large, small, contrasts))
+    p = chdtrc(df, corrected)
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
-    bounds = dict(zip(large.model.labels, large.model.bounds.tolist(), strict=True))
-    if any(np.isnan(v) and few.get(k, (0,))[0] in bounds[k] for k, (v, _) in many.items()):
-        p = (p + (chdtrc(df - 1, chi2) if df > 1 else chi2 < 1e-8)) / 2
+    if is_on_bound:
+        p = (p + (chdtrc(df - 1, corrected) if df > 1 else chi2 < 1e-8)) / 2
     test["p"] = p
     return test
 
@@ -81,9 +89,32 @@ def _embedded(small: Fitted, large: Fitted) -> np.ndarray:
     table[:, columns] = np.linalg.lstsq(X / sizes, wanted.T, rcond=1e-13)[0].T / sizes
     # The other columns take over the part of the redundant ones.
     table -= (null @ np.linalg.solve(null[aliased], table[:, aliased].T)).T
-    coef = np.zeros(model.size)
-    coef[layout.places] = table * layout.signs[layout.places]
+    coef, used = np.zeros(model.size), layout.places >= 0
+    coef[layout.places[used]] = (table * layout.signs[layout.places])[used]
     return large.optimum.problem.start_at(coef)
+
+
+def _data(fitted: Fitted, block: Block) -> np.ndarray:
+    """The columns that the loss takes as they stand."""
+    n_data = fitted.model.layout.n_data
+    return block.X[:, -n_data:] if n_data else np.zeros(0)
+
+
+def _against_bounds(small: Fitted, large: Fitted) -> tuple[bool, bool]:
+    """Whether the small model keeps within the large one's bounds, and is held on one of them."""
+    layout, is_inside, is_on_bound = large.model.layout, True, False
+    for place, (lower, upper) in zip(layout.bounded, layout.bounds, strict=True):
+        name, least, most = layout.names[place], 0.0, 0.0
+        if name in small.model.layout.names:
+            own = small.model.layout.names.index(name)
+            least, most = small.model.bounds[own]
+            if small.is_fixed[own]:
+                least = most = small.model.fixed[own]
+        if not large.model.is_fixed[place]:
+            # A parameter that a loss lacks may stand at any default.
+            is_inside &= large.model.is_special[place] or lower <= least <= most <= upper
+            is_on_bound |= least == most and least in (lower, upper)
+    return bool(is_inside), bool(is_on_bound)
 
 
 def _n_estimated(others: dict[str, tuple]) -> int:
@@ -92,15 +123,34 @@ def _n_estimated(others: dict[str, tuple]) -> int:
 
 def _dropped(large: Fitted, kept: np.ndarray, count: int) -> np.ndarray:
     """That many contrasts of the formula's terms, which leaving only `kept` holds still."""
-    model, n_main = large.model, large.model.family.n_main
-    free = np.flatnonzero(~(model.is_fixed[:n_main] | large.estimate.aliased[:n_main]))
-    X = with_intercept(large.rows("Comparing fits").X, model.intercept)[:, free]
-    sizes = np.linalg.norm(X, axis=0)
+    free, X, sizes = _free_columns(large)
     kept = kept / np.maximum(np.linalg.norm(kept, axis=0), 1e-300)
-    axes = np.linalg.svd(np.linalg.lstsq(X / sizes, kept, rcond=1e-15)[0])[0]
-    contrasts = np.zeros((count, model.size))
+    axes = np.linalg.svd(np.linalg.lstsq(X, kept, rcond=1e-15)[0])[0]
+    contrasts = np.zeros((count, large.model.size))
     contrasts[:, free] = axes[:, -count:].T * sizes
     return contrasts
+
+
+def _wald(large: Fitted, small: Fitted, contrasts: np.ndarray) -> float:
+    """Wald's statistic that the contrasts have the values at which the small model holds them."""
+
+    def fixed_part(fitted: Fitted) -> np.ndarray:
+        block = fitted.rows("Comparing fits")
+        return fitted.model.predictors(block.X, fitted.estimate.coef, block.offset)[0]
+
+    free, X, sizes = _free_columns(large)
+    moves = np.linalg.lstsq(X, fixed_part(large) - fixed_part(small), rcond=1e-15)[0] / sizes
+    whitened = np.linalg.lstsq(contrasts @ large.root.T, contrasts[:, free] @ moves)[0]
+    return float(whitened @ whitened)
+
+
+def _free_columns(fitted: Fitted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places of the formula's estimated terms, their columns at length 1, and the lengths."""
+    model, n_main = fitted.model, fitted.model.family.n_main
+    free = np.flatnonzero(~(model.is_fixed[:n_main] | fitted.estimate.aliased[:n_main]))
+    X = with_intercept(fitted.rows("Comparing fits").X, model.intercept)[:, free]
+    sizes = np.linalg.norm(X, axis=0)
+    return free, X / sizes, sizes
 
 
 def _holds(large: dict[str, tuple], small: dict[str, tuple]) -> bool:
