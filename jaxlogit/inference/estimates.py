@@ -13,7 +13,12 @@ from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
-from jaxlogit.inference.covariance.kinds import bread_of, covariance
+from jaxlogit.inference.covariance.kinds import (
+    OVERDISPERSED,
+    UNLESS_OVERDISPERSED,
+    bread_of,
+    covariance,
+)
 
 LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
 
@@ -64,6 +69,9 @@ class Estimate:
 
     @property
     def kind_for_refits(self) -> str | None:
+        """What to ask for, to get a covariance like this one."""
+        if self.cov_kind == OVERDISPERSED:
+            return UNLESS_OVERDISPERSED
         return FEW_GROUPS if isinstance(self.satterthwaite, BetweenGroups) else self.cov_kind
 
     @property
@@ -97,16 +105,20 @@ def weight_inflation(data: Dataset) -> float:
 
 
 def _may_be_biased(model: Model, data: Dataset, bread: np.ndarray) -> bool:
-    """Whether the bias is worth a pass over the rows, from a bound that needs none.
-
-    In standard errors it is at most ½·√(k·v), for k coefficients and a variance v of each row's z.
-    The solver's columns have a size near 1, so v is about the trace of the covariance.
-    """
     family = model.family
     is_plain = (
         model.penalty is None and not family.structure.effects and not family.structure.parameters
     )
     if not (is_plain and family.is_likelihood and family.is_convex) or family.outcome.is_number:
         return False
-    variance = weight_inflation(data) * np.einsum("ij,ij->", bread, bread)
-    return bool(np.sqrt(len(bread) * variance) / 2 > LARGE_BIAS / 2)
+    return bool(bias_may_be_large(bread, weight_inflation(data)))
+
+
+def bias_may_be_large(bread: np.ndarray, inflation: float = 1) -> np.ndarray:
+    """Whether the bias is worth a pass over the rows, from a bound that needs none.
+
+    In standard errors it is at most ½·√(k·v), for k coefficients and a variance v of each row's z.
+    The solver's columns have a size near 1, so v is about the trace of the covariance.
+    """
+    variance = inflation * np.einsum("...ij,...ij->...", bread, bread)
+    return np.sqrt(bread.shape[-2] * variance) / 2 > LARGE_BIAS / 2

@@ -16,6 +16,7 @@ from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.runtime.memory import require_memory
 
 
@@ -55,12 +56,14 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             "has, and more. Compare other fits to the same rows by their AIC."
         )
     chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
-    source = large.estimate.satterthwaite
+    test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
+    if needs_adjusting(large):
+        test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
     n_terms = df - (_n_estimated(many) - _n_estimated(few))
     if isinstance(source, BetweenGroups | Dispersion) and n_terms == df:
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
-        p, denominator_df = source.ratio_test(contrasts, chi2)
-        return pd.Series({"chi2": chi2, "df": df, "p": p, "denominator_df": denominator_df})
+        test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
+        return test
     corrected = chi2
     # Without random effects in the smaller model, every row is independent and χ² holds.
     if isinstance(source, BetweenGroups) and n_terms and small.model.family.structure.effects:
@@ -70,7 +73,25 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
     if is_on_bound:
         p = (p + (chdtrc(df - 1, corrected) if df > 1 else chi2 < 1e-8)) / 2
-    return pd.Series({"chi2": chi2, "df": df, "p": p})
+    test["p"] = p
+    return test
+
+
+def _embedded(small: Fitted, large: Fitted) -> np.ndarray:
+    """θ at which the large model has the small one's linear predictors."""
+    model, (a, b) = large.model, (each.rows("Comparing fits") for each in (small, large))
+    layout, aliased, null = model.layout, large.estimate.aliased, large.estimate.null
+    wanted = small.model.predictors(a.X, small.estimate.coef, a.offset)
+    wanted = wanted - model.predictors(b.X, np.nan_to_num(model.fixed), b.offset)
+    columns = np.unique(layout.columns[~model.is_fixed])
+    X = with_intercept(b.X, model.intercept)[:, columns]
+    sizes, table = np.maximum(np.linalg.norm(X, axis=0), 1e-300), np.zeros(layout.places.shape)
+    table[:, columns] = np.linalg.lstsq(X / sizes, wanted.T, rcond=1e-13)[0].T / sizes
+    # The other columns take over the part of the redundant ones.
+    table -= (null @ np.linalg.solve(null[aliased], table[:, aliased].T)).T
+    coef, used = np.zeros(model.size), layout.places >= 0
+    coef[layout.places[used]] = (table * layout.signs[layout.places])[used]
+    return large.optimum.problem.start_at(coef)
 
 
 def _data(fitted: Fitted, block: Block) -> np.ndarray:
