@@ -142,7 +142,7 @@ def test_a_new_process_needs_only_pickle():
     assert subprocess.check_output(command, text=True) == "200\n"
 
 
-def test_format_2_keeps_its_numbers():
+def test_format_2_keeps_its_numbers(resamples_of_version_0_2):
     stored = pickle.loads((HERE / "format_2.pickle").read_bytes())
     for name, result in stored["results"].items():
         assert still_prints(result, stored["printed"][name]), name

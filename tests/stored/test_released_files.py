@@ -111,7 +111,7 @@ def check_model(name):
     "name",
     [pytest.param(name, marks=pytest.mark.slow if SLOW.search(name) else ()) for name in ENTRIES],
 )
-def test_it_opens_whole_and_can_be_stored_again(name):
+def test_it_opens_whole_and_can_be_stored_again(name, resamples_of_version_0_2):
     if name in ("summary", "table", "risks", "influence", "derivatives"):
         support.skip_before_pandas_3()
     check_pickle(name)
