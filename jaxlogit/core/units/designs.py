@@ -3,6 +3,7 @@
 As in `Rows`, autodiff is applied to one unit's loss, and the chain rule is a matrix product.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _CACHED_ENTRIES = 2**18  # of a Jacobian
 _ENTRIES_WORTH_A_THREAD = 2**13  # of a wide unit's Jacobian
 _UNITS_WORTH_A_THREAD = 2000  # narrow ones
 _MOST_PAIRED_ENTRIES = 2**22  # coefficients × coefficients × units
+_MOST_DISTINCT = 2 / 3  # of the units. Up to this share, it pays to evaluate equal ones only once
 
 
 class SimilarUnits(NamedTuple):
@@ -31,6 +33,7 @@ class SimilarUnits(NamedTuple):
     y: np.ndarray
     offset: np.ndarray
     units: np.ndarray  # their positions among all the units
+    edges: np.ndarray | None = None  # if equal units are held once: their stretches of `units`
 
     @property
     def is_wide(self) -> bool:
@@ -38,15 +41,42 @@ class SimilarUnits(NamedTuple):
 
     def cut(self) -> list["SimilarUnits"]:
         """In pieces that stay in the cache. Wide units are slow, so four pieces share the cores."""
-        K, P, n = self.jacobian.shape
+        distinct = self._distinct()
+        K, P, n = distinct.jacobian.shape
         size = max(_CACHED_ENTRIES // (K * P), 64)
         if self.is_wide:
             size = min(size, max(_ENTRIES_WORTH_A_THREAD // (K * P), math.ceil(n / 4)))
-        return [self._only(slice(start, start + size)) for start in range(0, n, size)]
+        return [distinct._only(start, start + size) for start in range(0, n, size)]
 
-    def _only(self, some: slice) -> "SimilarUnits":
-        by_unit = (self.jacobian, self.y, self.offset, self.units)
-        return SimilarUnits(self.loss, self.places, *(a[..., some].copy() for a in by_unit))
+    def _distinct(self) -> "SimilarUnits":
+        """With equal units held once. Any number of people answer six items in only 64 ways."""
+        n = len(self.units)
+        parts = [a.reshape(-1, n) for a in (self.jacobian, self.y, self.offset)]
+        rng = np.random.default_rng(0)
+        keys = sum(np.einsum("k,kn->n", rng.random(len(part)), part) for part in parts)
+        if len(np.unique(keys)) > _MOST_DISTINCT * n:
+            return self
+        # A random sum brings equal units together, and only then are they compared in full.
+        order, is_new = np.argsort(keys, kind="stable"), np.zeros(n - 1, bool)
+        for entries in itertools.chain(*parts):
+            in_order = entries[order]
+            is_new |= in_order[1:] != in_order[:-1]
+        edges = np.flatnonzero(np.concatenate([[True], is_new, [True]]))
+        return self._holding(order[edges[:-1]], self.units[order], edges)
+
+    def _only(self, start: int, stop: int) -> "SimilarUnits":
+        if self.edges is None:
+            return self._holding(slice(start, stop), self.units[start:stop], None)
+        edges = self.edges[start : stop + 1]
+        return self._holding(slice(start, stop), self.units[edges[0] : edges[-1]], edges - edges[0])
+
+    def _holding(self, some: Any, units: np.ndarray, edges: np.ndarray | None) -> "SimilarUnits":
+        jacobian, y, offset = (a[..., some].copy() for a in (self.jacobian, self.y, self.offset))
+        return self._replace(jacobian=jacobian, y=y, offset=offset, units=units, edges=edges)
+
+    def for_each_unit(self, values: np.ndarray) -> np.ndarray:
+        """From the units that are held to all of `units`."""
+        return values if self.edges is None else np.repeat(values, np.diff(self.edges), axis=-1)
 
     def derivatives(self, coef: np.ndarray, order: int) -> Quadratic:
         """Of each unit in z. A wide unit's Hessian comes multiplied by `jacobian`."""
@@ -67,6 +97,8 @@ class SimilarUnits(NamedTuple):
     def expand(self, coef: np.ndarray, shares: np.ndarray, order: int) -> Quadratic:
         """These units' part of the mean loss, with derivatives in the coefficients at `places`."""
         shares = shares.take(self.units, axis=-1)
+        if self.edges is not None:
+            shares = np.add.reduceat(shares, self.edges[:-1], axis=-1)
         losses, residuals, curvatures = self.derivatives(coef, order)
         return Quadratic(
             _weighted(losses, shares).sum(axis=-1),
@@ -117,9 +149,15 @@ class UnitDesigns(NamedTuple):
     least_rank: int = 1  # of an information's root, so that every chunk's has the same shape
 
     @property
+    def is_wide(self) -> bool:
+        """Whether a Hessian costs a gradient for each coefficient."""
+        return any(run.is_wide for run in self.runs)
+
+    @property
     def numbers_held(self) -> int:
         sizes = (run.jacobian.shape for run in self.runs)
-        return 8 * max((n * K * (K if K <= _NARROW_UP_TO else P) for K, P, n in sizes), default=1)
+        most = max((n * K * (K if K <= _NARROW_UP_TO else P) for K, P, n in sizes), default=1)
+        return max(8 * most, 2 * self.weights.shape[-1])
 
     def select(self, members: Array) -> "UnitDesigns":
         return self._replace(weights=select_if_batched(self.weights, members, 1))
@@ -130,7 +168,7 @@ class UnitDesigns(NamedTuple):
         if coef.ndim == shares.ndim == 2 and np.all(coef == coef[0]):
             coef = coef[0]  # Refits start at one point, so they share each unit's derivatives.
         is_long = self.weights.shape[-1] > _UNITS_WORTH_A_THREAD * len(self.runs)
-        over_runs = in_threads if is_long or any(run.is_wide for run in self.runs) else map
+        over_runs = in_threads if is_long or self.is_wide else map
         found = over_runs(lambda run: run.expand(coef, shares, order), self.runs)
         for run, terms in zip(self.runs, found, strict=True):
             places = Quadratic(
@@ -151,10 +189,11 @@ class UnitDesigns(NamedTuple):
         for run in self.runs:
             _, residuals, curvatures = run.derivatives(coef, order)
             own_axes = axes[:, run.places]
-            scores[:, run.units] = own_axes @ np.einsum("kn,kpn->pn", residuals, run.jacobian)
+            own_scores = own_axes @ np.einsum("kn,kpn->pn", residuals, run.jacobian)
+            scores[:, run.units] = run.for_each_unit(own_scores)
             if order == 2:
                 own_roots = run.information_roots(curvatures)
-                roots[: len(own_roots), :, run.units] = own_axes @ own_roots
+                roots[: len(own_roots), :, run.units] = run.for_each_unit(own_axes @ own_roots)
         return scores, roots
 
 
