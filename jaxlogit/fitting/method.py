@@ -160,7 +160,7 @@ def _pilot_rows(n_rows: int, size: int) -> int:
 
 
 def _secants_pay(model: Model, n_rows: int) -> bool:
-    """The one rule for BFGS: in paths, a lasso's resamples, a softmax ridge and Firth's profiles.
+    """The one rule for BFGS: in paths, a lasso's resamples, a softmax ridge and profiles.
 
     It gains 1.3 to 3.7 times where a Hessian costs ten passes or more, and the rows are so many
     that the Hessian of a similar fit is near this one's. Firth's costs a gradient for each
@@ -271,6 +271,17 @@ def rough_tolerance(standard_error: float) -> float:
 def deviance_tolerance(model: Model, total_weight: float) -> float | None:
     """Newton's quadratic misses the gain of its last step by the step's cube, for each row."""
     return (1e-9 / max(total_weight, 1)) ** (1 / 3) if model.is_convex else None
+
+
+def secant_tolerance(total_weight: float, is_rough: bool) -> float:
+    """The last step of BFGS in a profile. The deviance is missed by its square, for each row."""
+    return ((1e-4 if is_rough else 1e-6) / max(total_weight, 1)) ** 0.5
+
+
+def is_cheap_to_search(n_rows: int, size: int) -> bool:
+    """Whether to try every limit of a profile from every other start, with no sign of a second
+    optimum. That takes 30 times as long as the profile, and up to here about a second."""
+    return n_rows * size**2 < 1e5
 
 
 def path_tolerance(method: Method, is_fold: bool, by_secants: bool) -> float | None:
