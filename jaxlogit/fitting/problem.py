@@ -18,6 +18,7 @@ from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
+from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
@@ -89,6 +90,14 @@ class Problem:
         """The memory for one member of a batch of Newton's solves."""
         held = next(iter(self.objective.blocks)).numbers_held
         return method.newton_bytes(self.model, self.method, self.n_rows, held)
+
+    @property
+    def has_dear_hessian(self) -> bool:
+        """Whether it costs so many gradients that BFGS is quicker, from a Hessian at hand."""
+        if self.method.uses_secants:
+            return True
+        units = next(iter(self.objective.blocks))
+        return isinstance(units, UnitDesigns) and units.is_wide
 
     # The objective
 
@@ -275,11 +284,12 @@ class Problem:
         hessian: np.ndarray | None = None,
     ) -> newton.State:
         """A batch of variants of the objective, as many at a time as memory allows."""
+        if hessian is not None:
+            hessian = np.broadcast_to(hessian, (*thetas.shape, thetas.shape[-1]))
 
         def run(some: Any) -> newton.State:
-            starts = thetas[some]
-            own = None if hessian is None else np.tile(hessian, (*starts.shape[:-1], 1, 1))
-            return self.minimize(starts, max_steps, tolerance, objective.select(some), own)
+            own = None if hessian is None else np.array(hessian[some])
+            return self.minimize(thetas[some], max_steps, tolerance, objective.select(some), own)
 
         if len(thetas) == 1:  # a single solve is quicker without the batch axis
             return jax.tree.map(lambda part: np.asarray(part)[None], run(0))

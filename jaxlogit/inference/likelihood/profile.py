@@ -4,24 +4,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogit.core.autodiff import Quadratic
-from jaxlogit.core.control import each
+from jaxlogit.core.control import each, replaced
 from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
-from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
+from jaxlogit.fitting.method import FIRST_STEPS, PATIENCE
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.runtime.progress import progress
+from jaxlogit.runtime.threads import batches
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
 _WIDEST_EFFECT = 30  # past this deviation a chance is a step, and a profile is all but level
+_MOST_SETBACKS = 30  # failed solves and changes of optimum, before a limit is given up
+_DECISIVE = 50  # a χ² whose p-value is below 1e-11
+_CREEPING = 3e-5  # of the deviance: a step that gains less is on the floor of a level valley
 
 
 class _Found(NamedTuple):
@@ -32,22 +37,26 @@ class _Found(NamedTuple):
     distance: np.ndarray
     slope: np.ndarray  # of the value in the distance
     is_minimum: np.ndarray
+    shortfall: np.ndarray  # about how much further the deviance could fall
 
 
 def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
     """How far below and above its estimate each linear function (row) can go, as rows × 2.
 
-    `cutoffs` has that shape too: the root of the rise in deviance at each limit.
+    `cutoffs` has that shape too: the root of the rise in deviance at each limit. A limit that
+    cannot be found is NaN.
     """
     limits = np.zeros((len(functionals), 2))
     is_bounded = functionals[:, solved.problem.basis.bounded].any(axis=1)
-    for kind, chosen in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
-        if chosen.any():
-            profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-            with progress(len(profiles.room), "Following profiles", at_once=False) as advance:
+    bytes_each = 64.0 * len(solved.theta) ** 2  # of two limits' constraints and Hessians
+    with progress(limits.size, "Following profiles", at_once=False) as advance:
+        for kind, is_own in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
+            own = np.flatnonzero(is_own)
+            for chosen in (own[some] for some in batches(len(own), bytes_each)):
+                profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
                 distances = _follow(solved, profiles, cutoffs[chosen].T.ravel(), advance)
-            below, above = np.split(distances * profiles.errors, 2)
-            limits[chosen] = np.column_stack([-below, above])
+                below, above = np.split(distances * profiles.errors, 2)
+                limits[chosen] = np.column_stack([-below, above])
     return limits
 
 
@@ -61,50 +70,59 @@ def _follow(
     """
     total, least = solved.problem.total, solved.end.here.value
     room, count = profiles.room, len(profiles.room)
-    inside, outside = np.zeros(count), np.full(count, np.inf)
+    inside, outside = np.zeros(count), np.full(count, np.inf)  # the distances around each limit
     limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
     points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
-    distance, noise = np.minimum(targets, room), 1e-14 * total * abs(least)
-
-    def height_of(found: _Found) -> np.ndarray:
-        return np.sqrt(np.maximum(2 * total * (found.value - least), 1e-300))
+    distance = np.minimum(targets, room)
+    # A last step squares what a convex profile has left. Rounding blurs the deviance of many rows.
+    near = (1e-4 if solved.problem.model.is_convex else 1e-6) + 1e-14 * total * abs(least)
+    at_inside, has_levelled, setbacks = points.copy(), np.zeros(count, bool), np.zeros(count)
 
     is_doubtful = None
     for _ in range(200):
-        if not len(i := np.flatnonzero(np.isnan(limits))):
-            return limits
+        if not len(i := np.flatnonzero(np.isnan(limits) & (setbacks < _MOST_SETBACKS))):
+            break
         found = profiles.minima(i, points[i], reached[i], distance[i])
-        height, target = height_of(found), targets[i]
-        # Rounding in the objective limits how finely the deviance can be told apart.
-        close = found.is_minimum & (np.abs(height - target) < 1e-6 + noise)
+        height, target = _height(solved, found), targets[i]
+        close = found.is_minimum & (np.abs(height - target) < near + found.shortfall)
         is_cornered = outside[i] - inside[i] < 1e-8 * inside[i]
         # A profile has no jumps, so what seemed to be outside was only a poorer optimum.
         was_misled = is_cornered & (height < target - 0.05)
         outside[i[was_misled]] = np.inf
-        close |= is_cornered & ~was_misled
+        is_stuck = is_cornered & ~was_misled & ~close & has_levelled[i]
+        close |= is_cornered & ~was_misled & ~is_stuck
         # A likelihood that is far from a parabola may have several optima. The best one counts.
         if is_doubtful is None:
             is_parabola = np.all(np.abs(height / target - 1) < 0.15)
             is_doubtful = not (solved.problem.model.is_convex or is_parabola)
+            is_doubtful = is_doubtful and profiles.may_have_rivals(i, found, target)
         if is_doubtful:
             doubts = np.flatnonzero(close)
             bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
-            height, close[bettered], outside[i[bettered]] = height_of(found), False, np.inf
+            height, close[bettered], outside[i[bettered]] = _height(solved, found), False, np.inf
+            setbacks[i[bettered]] += 1
 
         is_noise = _is_noise(solved, found.points, found.value)
         within = (height < target) & ~is_noise  # whether or not it is the minimum
         good, close = (found.is_minimum | within) & ~is_noise, close & ~is_noise
-        inside[i] = np.where(within, np.maximum(distance[i], inside[i]), inside[i])
-        outside[i] = np.where(good & ~within, distance[i], outside[i])
+        setbacks[i] += ~good
         with np.errstate(divide="ignore", invalid="ignore"):
             step = (target - height) * height / (total * found.slope)
+        is_further = within & (distance[i] >= inside[i])
+        j = i[is_further]
+        inside[j], at_inside[j] = distance[j], found.points[is_further]
+        is_slope_known = is_further & found.is_minimum
+        has_levelled[i[is_slope_known]] = (np.abs(step) > 100 * distance[i])[is_slope_known]
+        outside[i] = np.where(good & ~within, distance[i], outside[i])
+
+        # Far along a level valley the arithmetic gives out, and nothing shows that it ever rises.
+        gives_out = is_noise | ~good & has_levelled[i]
+        is_stuck |= gives_out & np.isinf(outside[i]) & (distance[i] < 1.5 * reached[i])
         is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
         is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
         is_far |= _is_unresolved(solved, found.points) & ~(np.abs(step) < distance[i])
         is_far |= _is_beyond_any_rule(solved, found.points)
-        is_open = np.isinf(outside[i]) & np.where(
-            is_noise, distance[i] < 1.5 * reached[i], within & is_far
-        )
+        is_open = is_stuck | np.isinf(outside[i]) & within & is_far
         ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
         limits[i] = np.where(close, ends, np.nan)
         limits[i] = np.where(within & (distance[i] >= room[i]) | is_open, room[i], limits[i])
@@ -118,7 +136,16 @@ def _follow(
         shorter, j = (reached[i] + distance[i]) / 2, i[is_start]
         points[j], reached[j], last[j] = found.points[is_start], distance[j], height[is_start]
         distance[i] = np.minimum(np.where(good, proposal, shorter), room[i])
-    raise ConvergenceError("The profile likelihood cannot be followed. Use the bootstrap.")
+        # A point further out may lie in a poorer optimum, so the nearer of the two is the start.
+        j = i[np.abs(distance[i] - inside[i]) < np.abs(distance[i] - reached[i])]
+        points[j], reached[j] = at_inside[j], inside[j]
+    return limits
+
+
+def _height(solved: Solved, found: _Found) -> np.ndarray:
+    """The root of the rise in deviance."""
+    rise = 2 * solved.problem.total * (found.value - solved.end.here.value)
+    return np.sqrt(np.maximum(rise, 1e-300))
 
 
 class _Straight:
@@ -142,6 +169,21 @@ class _Straight:
         paths = np.where(reached[:, None] > 4, chords, self.paths[i])
         return self._from(i, points + (distance - reached)[:, None] * paths, distance)
 
+    def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
+        """Whether other optima come near these. One that does is seen from many constraints, so
+        a large model shares out its other starts among them, before it tries each with all."""
+        solved = self.solved
+        if method.is_cheap_to_search(solved.problem.n_rows, len(solved.theta)):
+            return True
+        starts = np.stack(_other_starts(solved, found.points, self.held[i]))
+        turns = np.arange(2 * max(len(starts), len(i)))
+        kind, own = turns % len(starts), turns // 2 % len(i)
+        others = self._from(i[own], starts[kind, own], found.distance[own], is_rough=True)
+        heights = _height(solved, others)
+        excess = heights - _height(solved, found)[own]
+        is_near = others.is_minimum & (excess > 0.01) & (heights < targets[own] + 0.5)
+        return bool(np.any(is_near | (excess < -0.01)))
+
     def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
         """Replace the doubtful minima by any lower ones, and say which."""
         if not len(doubts):
@@ -149,7 +191,7 @@ class _Straight:
         points, held = found.points[doubts], self.held[i[doubts]]
         starts = _other_starts(self.solved, points, held)
         tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
-        others = self._from(next(tiled), np.concatenate(starts), next(tiled))
+        others = self._from(next(tiled), np.concatenate(starts), next(tiled), is_rough=True)
         is_lost = np.isnan(others.value) | _is_noise(self.solved, others.points, others.value)
         values = np.where(is_lost, np.inf, others.value).reshape(len(starts), -1)
         best = values.argmin(axis=0) * len(doubts) + np.arange(len(doubts))
@@ -158,10 +200,14 @@ class _Straight:
             own[doubts[lower]] = other[best[lower]]
         return lower
 
-    def _from(self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray) -> _Found:
-        end = _constrained(self.solved, starts, constraint_projection=self.held[i])
+    def _from(
+        self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray, is_rough: bool = False
+    ) -> _Found:
+        solved = self.solved
+        tolerance = method.deviance_tolerance(solved.problem.model, solved.problem.total)
+        end = _constrained(solved, starts, tolerance, is_rough, constraint_projection=self.held[i])
         slope = np.sum(end.here.gradient * self.paths[i], axis=1)
-        return _Found(end.coef, end.here.value, distance, slope, _is_minimum(self.solved, end))
+        return _Found(end.coef, _last_value(end), distance, slope, *_arrival(solved, end))
 
 
 class _Bounded:
@@ -225,11 +271,11 @@ class _Bounded:
         slack = wanted - np.vecdot(self.signs[i], self.basis.curve(end.point)[0])
         value, slope = end.here.value - stiffness * slack**2 / 2, stiffness * slack * errors
         return _Found(
-            end.coef, value, distance - slack / errors, slope, _is_minimum(self.solved, end)
+            end.coef, value, distance - slack / errors, slope, *_arrival(self.solved, end)
         )
 
-    def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
-        return np.zeros(len(doubts), bool)
+    def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
+        return False
 
 
 class _Spring(NamedTuple):
@@ -255,7 +301,10 @@ class _Spring(NamedTuple):
 
 
 def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
-    """The rise in deviance when each set of linear functions (rows) is held at zero."""
+    """The rise in deviance when each set of linear functions (rows) is held at zero.
+
+    It is NaN where that fit fails.
+    """
     problem, theta, root = solved.problem, solved.theta, _root(solved)
     starts, held, wald = [], [], []
     for functionals in hypotheses:
@@ -270,9 +319,8 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
 
     def rises(starts: np.ndarray, held: np.ndarray) -> np.ndarray:
         end = _constrained(solved, starts, tolerance, constraint_projection=held)
-        last_gain = np.vecdot(end.here.gradient, end.coef - end.point) / 2
-        rise = 2 * problem.total * (end.here.value + last_gain - solved.end.here.value)
-        is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
+        rise = 2 * problem.total * (_last_value(end) - solved.end.here.value)
+        is_sound = _arrival(solved, end)[0] & ~_is_noise(solved, end.coef, end.here.value)
         return np.where(is_sound, np.maximum(rise, 0), np.inf)
 
     starts, held = np.stack(starts), np.stack(held)
@@ -280,11 +328,12 @@ def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarra
     odd = (not solved.problem.model.is_convex) & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
     if (doubts := np.isinf(found) | odd).any():
         others = _other_starts(solved, starts[doubts], held[doubts])
+        is_decided = np.all(np.minimum(found, wald)[doubts] > _DECISIVE) and found.max() < np.inf
+        if is_decided and not method.is_cheap_to_search(problem.n_rows, len(theta)):
+            others = others[:1]  # A strong term is never a parabola, so that is no sign of a rival.
         again = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
         found[doubts] = np.minimum(found[doubts], again.reshape(len(others), -1).min(axis=0))
-    if np.isinf(found).any():
-        raise ConvergenceError("A fit without one of the terms failed. Use wald_tests().")
-    return found
+    return np.where(np.isinf(found), np.nan, found)
 
 
 def _other_starts(solved: Solved, points: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
@@ -310,21 +359,37 @@ def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
 
 
 def _constrained(
-    solved: Solved, starts: np.ndarray, tolerance: float | None = None, **constraint: Any
+    solved: Solved,
+    starts: np.ndarray,
+    tolerance: float | None = None,
+    is_rough: bool = False,
+    **constraint: Any,
 ) -> newton.State:
-    """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
+    """The gradient at the end is the rate at which the minimum rises as the constraint moves.
+
+    A solve `is_rough` if it is only to show whether there is a lower point.
+    """
     problem, objective = solved.problem, solved.problem.objective
     width, own = (float(wide_effects.width(problem, at).max()) for at in (starts, solved.theta))
     if width > max(wide_effects.WIDE, min(1.5 * own, _WIDEST_EFFECT)):
         objective = _for_wide_effects(problem, width)
-    by_secants = problem.model.is_firth and problem.method.uses_secants
-    hessian = solved.end.here.hessian if by_secants else None
     starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
-    steps = newton.MAX_STEPS // 2
+    steps = PATIENCE
     if wide_effects.reaches(problem) and width > _WIDEST_EFFECT:
         # Each step takes thousands of nodes, whose own error hides the last digits.
         steps, tolerance = 8, tolerance or wide_effects.WIDE_STEP / 10
-    return problem.minimize_batch(objective, starts, steps, tolerance, hessian)
+    if not problem.has_dear_hessian:
+        return problem.minimize_batch(objective, starts, steps, tolerance)
+    # BFGS from the estimate's Hessian. Only Newton's method can tell why it has not arrived.
+    hessian = np.asarray(solved.end.here.hessian)
+    if isinstance(objective.penalty, _Spring):
+        hessian = hessian + objective.penalty.expand(objective, starts, 2).hessian
+    enough = method.secant_tolerance(problem.total, is_rough)
+    end = problem.minimize_batch(objective, starts, FIRST_STEPS, enough, hessian)
+    if not is_rough and (left := end.status != Status.CONVERGED).any():
+        rest = problem.minimize_batch(objective.select(left), end.point[left], steps, tolerance)
+        end = jax.tree.map(lambda whole, part: replaced(whole, left, part), end, rest)
+    return end
 
 
 def _for_wide_effects(problem: Problem, width: float) -> Objective:
@@ -336,12 +401,26 @@ def _for_wide_effects(problem: Problem, width: float) -> Objective:
     return problem.objective._replace(blocks=(units,))
 
 
-def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
-    """Where a loss can level off, other coefficients may run to infinity and change nothing."""
-    is_flat = (end.status == Status.SINGULAR) | (end.status == Status.STALLED)
+def _last_value(end: newton.State) -> np.ndarray:
+    """The objective after the last step, by Newton's quadratic."""
+    with np.errstate(all="ignore"):
+        return end.here.value + np.vecdot(end.here.gradient, end.coef - end.point) / 2
+
+
+def _arrival(solved: Solved, end: newton.State) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each solve is at its minimum, and about how much further its deviance could fall.
+
+    Where a loss can level off, other coefficients may run to infinity and change nothing. If
+    their valley is curved, Newton's method creeps along it for ever.
+    """
+    with np.errstate(all="ignore"):
+        gain = solved.problem.total * np.abs(np.vecdot(end.here.gradient, end.step))
+    is_creeping = (end.status == Status.MAX_STEPS) & (end.n_steps >= PATIENCE) & (gain < _CREEPING)
+    is_flat = (end.status == Status.SINGULAR) | (end.status == Status.STALLED) | is_creeping
     model = solved.problem.model
     can_level_off = not (model.is_convex and model.family.is_monotone)
-    return (end.status == Status.CONVERGED) | (is_flat & can_level_off)
+    is_minimum = (end.status == Status.CONVERGED) | (is_flat & can_level_off)
+    return is_minimum, np.where(is_creeping, PATIENCE * gain, 0)
 
 
 def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndarray:

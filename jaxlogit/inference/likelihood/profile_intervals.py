@@ -5,13 +5,14 @@ import json
 import numpy as np
 from scipy.special import ndtri
 
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.ratio_tests import single_tests
+from jaxlogit.names import listing
 
 
 def profiled(fitted: Fitted) -> np.ndarray:
@@ -29,17 +30,20 @@ def profiled_limits(
     require_plain_likelihood(fitted, "profile interval")
     model, name = fitted.model, f"profile {float(level)!r}"
     name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
-    limits = np.full((len(chosen), 2), np.nan)
+    limits, is_known = np.full((len(chosen), 2), np.nan), np.zeros(len(chosen), bool)
     for key, kept in fitted.cache.items():  # for all the coefficients, or for a list of them
         if (parts := key.partition(" of "))[0] == name:
-            limits[json.loads(parts[2]) if parts[2] else slice(None)] = kept
+            some = json.loads(parts[2]) if parts[2] else slice(None)
+            limits[some], is_known[some] = kept, True
     present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
-    if new := np.flatnonzero(chosen & present & np.isnan(limits[:, 0])).tolist():
+    if new := np.flatnonzero(chosen & present & ~is_known).tolist():
         solved = fitted.solution("A profile interval, unlike method='wald',")
         rows = model.functionals[new]
         moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
         limits[new] = np.clip(moves + fitted.coef[new, None], *model.bounds[new].T[..., None])
         fitted.cache[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
+    if (failed := chosen & present & np.isnan(limits).any(axis=1)).any():
+        _warn_of_failure(listing(list(map(str, model.index[failed]))))
     return limits[chosen]
 
 
@@ -62,9 +66,18 @@ def profile_contrasts(
     limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
         solved, rows, _cutoffs(fitted, rows, level, is_default)
     )
+    if np.isnan(limits).any():
+        _warn_of_failure("a contrast")
     if (tested := ~is_bounded & rows.any(axis=1)).any():
         p[tested] = single_tests(fitted, rows[tested])
     return {"lower": limits[:, 0], "upper": limits[:, 1], "p": p}
+
+
+def _warn_of_failure(what: str) -> None:
+    warn(
+        f"The profile likelihood of {what} cannot be followed to its limit, which is NaN. "
+        "Use the bootstrap for it."
+    )
 
 
 def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -> np.ndarray:
