@@ -18,7 +18,6 @@ from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import split_trials, take, weights_of
-from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting.method import FIRST_STEPS, Method, newton_bytes
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
@@ -77,14 +76,11 @@ def _alone(model: Model, member: Block, chosen: np.ndarray, cutoff: float | None
     estimates, failed = functionals @ solved.coef, np.array(np.nan)
     if solved.status:
         return failed
-    try:
-        if cutoff is None:
-            found = chdtrc(1, profile.likelihood_ratios(solved, list(functionals[:, None])))
-        else:
-            cutoffs = np.full((len(functionals), 2), cutoff)
-            found = estimates[:, None] + profile.profile_limits(solved, functionals, cutoffs)
-    except ConvergenceError:
-        return failed
+    if cutoff is None:
+        found = chdtrc(1, profile.likelihood_ratios(solved, list(functionals[:, None])))
+    else:
+        cutoffs = np.full((len(functionals), 2), cutoff)
+        found = estimates[:, None] + profile.profile_limits(solved, functionals, cutoffs)
     return np.column_stack([estimates, found])
 
 

@@ -104,4 +104,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
 def _ratios(fitted: Fitted, hypotheses: list[np.ndarray]) -> np.ndarray:
     if not hypotheses:
         return np.zeros(0)
-    return profile.likelihood_ratios(fitted.solution("A likelihood-ratio test"), hypotheses)
+    rises = profile.likelihood_ratios(fitted.solution("A likelihood-ratio test"), hypotheses)
+    if np.isnan(rises).any():
+        warn("A fit without one of the terms failed, so its test is NaN. Use wald_tests() for it.")
+    return rises
