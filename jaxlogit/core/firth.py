@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.core import linear
-from jaxlogit.core.autodiff import Quadratic
+from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.control import Array, each, namespace
 from jaxlogit.core.likelihood import expected_information, information, row_information
-from jaxlogit.core.losses import Loss
+from jaxlogit.core.losses import Loss, is_canonical
 from jaxlogit.core.matrix import block_gram, product
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.runtime.tiles import by_row
+
+_SHIFT = 1e-5  # of z. A central difference over it is right to about ten digits
 
 
 class Jeffreys(NamedTuple):
@@ -34,7 +36,7 @@ class Jeffreys(NamedTuple):
         if order == 0:
             return Quadratic(value)
         (rows,) = objective.blocks
-        trace = _Trace.at(objective, coef, matrix)
+        trace = _Trace.at(objective, coef, matrix, order)
         weights = rows.weights[..., None, :]
         gradient = each(factor) * rows.summed(trace.slope * weights)
         if order == 1:
@@ -51,7 +53,7 @@ class Jeffreys(NamedTuple):
 def weight_slopes(objective: Objective, coef: Array) -> Array:
     """How the gradient of −½·log det(I) moves with each row's weight, as coefficients × rows."""
     (rows,) = objective.blocks
-    trace = _Trace.at(objective, coef, _information(objective, coef))
+    trace = _Trace.at(objective, coef, _information(objective, coef), 1)
     columns, W = rows.X.columns, row_information(objective.loss, rows.predictors(coef))
     direct = (trace.slope[:, None] * columns).reshape(len(coef), -1)
     indirect = [_variances(columns, a @ trace.covariance) * W for a in trace.changes(objective)]
@@ -71,13 +73,18 @@ class _Trace(NamedTuple):
     curvature: Array
 
     @classmethod
-    def at(cls, objective: Objective, coef: Array, matrix: Array) -> "_Trace":
+    def at(cls, objective: Objective, coef: Array, matrix: Array, order: int) -> "_Trace":
         (rows,) = objective.blocks
         both_free = objective.free[..., None] & objective.free[..., None, :]
         covariance = namespace(coef).where(both_free, linear.inverse(matrix), 0)
         variances = _variances(rows.X.columns, covariance)
         flat = variances.reshape(*coef.shape[:-1], -1, variances.shape[-1])
-        return cls(covariance, *by_row(_of_row, objective.loss, rows.predictors(coef), flat))
+        loss, z = objective.loss, rows.predictors(coef)
+        if z.shape[-2] > 1 or is_canonical(loss):
+            return cls(covariance, *by_row(_of_row, loss, z, flat))
+        slope, bend = _of_events(loss, z, order)
+        curvature = (bend * flat)[..., None, :] if order == 2 else None
+        return cls(covariance, slope[..., None, None, :], slope * flat, curvature)
 
     def changes(self, objective: Objective) -> Array:
         """I⁻¹·∂I/∂b for each coefficient."""
@@ -100,6 +107,34 @@ def _of_row(loss: Loss, z: Array, variance: Array) -> tuple[Array, Array, Array]
 
     slopes = jnp.moveaxis(jax.jacfwd(information, 1)(loss, z), -1, 0)
     return slopes, jax.jacfwd(trace)(z), jax.jacfwd(jax.jacfwd(trace))(z)
+
+
+def _of_events(loss: Loss, z: Array, order: int) -> tuple[Array, Array]:
+    """W′ and, at the second order, W″, where the outcome is 0 or 1.
+
+    There W = p′²/(p·(1 − p)), which is minus the product of the two outcomes' residuals. So W′
+    needs only what every fit compiles, where `_of_row` would take seconds over a fourth derivative.
+    """
+    xp = namespace(z)
+
+    def derivatives(z: Array) -> list[Quadratic]:
+        return [row_derivatives(loss, z, xp.full(z.shape[-2:], y, z.dtype)) for y in (0, 1)]
+
+    def weights(z: Array) -> Array:
+        return xp.stack([found.hessian[..., 0, :] for found in derivatives(z)])
+
+    zero, one = derivatives(z)
+    r0, w0, r1, w1 = zero.gradient, zero.hessian[..., 0, :], one.gradient, one.hessian[..., 0, :]
+    # Where an outcome has no chance, W is zero, though a plainly written loss gives 0 × ∞.
+    is_possible = (xp.exp(-zero.value) * xp.exp(-one.value) > 0)[..., None, :]
+    slope = xp.where(is_possible, -(w0 * r1 + r0 * w1), 0)
+    if order < 2:
+        return slope, None
+    if xp is np:  # W″ does not move the estimate, so it is not worth compiling
+        t0, t1 = (weights(z + _SHIFT) - weights(z - _SHIFT)) / (2 * _SHIFT)
+    else:
+        t0, t1 = jax.jvp(weights, (z,), (jnp.ones_like(z),))[1]
+    return slope, xp.where(is_possible, -(t0 * r1 + 2 * w0 * w1 + r0 * t1), 0)
 
 
 def _variances(columns: Array, covariance: Array) -> Array:
