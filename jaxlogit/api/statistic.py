@@ -113,24 +113,33 @@ def bootstrap(
     data = frames.as_pandas(data) if frames.is_frame(data) else data
     data = data if isinstance(data, pd.DataFrame | pd.Series) else np.asarray(data)
     plan = plan_of_rows(data, n_resamples, seed, indices, kind, strata, cluster)
-    function = functools.partial(_numbers_of, statistic)
+    function = functools.partial(_numbers_of, statistic, functools.cache(_index_of))
     estimate, values, status, shape = resample_statistic(function, data, plan, kind, cluster)
     return Resampled(estimate, values, status, plan.scheme, shape)
 
 
-def _numbers_of(statistic: Callable, *arguments: Any) -> tuple[np.ndarray, pd.Index]:
+def _index_of(keys: tuple | range) -> pd.Index:
+    """It takes longer to make than many a statistic takes, so a bootstrap makes it once."""
+    return pd.RangeIndex(keys) if isinstance(keys, range) else pd.Series(dict.fromkeys(keys)).index
+
+
+def _numbers_of(
+    statistic: Callable, index_of: Callable, *arguments: Any
+) -> tuple[np.ndarray, pd.Index]:
     """What a statistic gives, and its names."""
     value = statistic(*arguments)
     if isinstance(value, Fit):
         return value._fitted.coef, value._fitted.model.index
     try:
         value = value.stack() if isinstance(value, pd.DataFrame) else value
-        value = pd.Series(value) if isinstance(value, Mapping) else value
-        found = np.array([float(number) for number in np.ravel(value)])
+        numbers = value.values() if isinstance(value, Mapping) else np.ravel(value)
+        found = np.array([np.nan if number is None else float(number) for number in numbers])
     except (TypeError, ValueError) as error:
         raise DataError(
             f"The statistic must give numbers, alone or in a dict, Series or array: {error}"
         ) from error
     if not len(found):
         raise DataError("The statistic gave no number.")
-    return found, value.index if isinstance(value, pd.Series) else pd.RangeIndex(len(found))
+    if isinstance(value, pd.Series):
+        return found, value.index
+    return found, index_of(tuple(value) if isinstance(value, Mapping) else range(len(found)))

@@ -33,22 +33,22 @@ def resample_statistic(
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
-            return statistic(data.copy(), weights)
-        return statistic(_repeated(data, weights.astype(int), columns))
+            return statistic(data.copy(), weights * 1.0)
+        return statistic(_repeated(data, weights.astype(np.intp), columns))
 
     whole, names = under(np.ones(len(data)))
-    unit = np.arange(len(data)) if group.unit is None else group.unit
-    part = np.random.default_rng(0).permutation(len(group.counts)) % JACKKNIFE_GROUPS
-    count, n_parts = plan.n_resamples, part.max() + 1
+    count, n_parts = plan.n_resamples, _n_parts(plan, cluster is not None)
+    part = np.random.default_rng(0).permutation(len(group.counts)) % n_parts
+    of_row = part if group.unit is None else part[group.unit]
     runs = (range(count)[some] for some in batches(count, 8.0 * len(data), 2**22))
     drawn = itertools.chain.from_iterable(map(in_float64(plan.weighting), runs))
-    left_out = (part[unit] != i for i in range(n_parts))
+    left_out = (of_row != i for i in range(n_parts))
 
     values, status = np.empty((count + n_parts, len(names))), np.empty(count + n_parts, np.int8)
     first_cause = None
     with without_data_warnings(), progress(len(values), "Resampling") as advance:
         for i, weights in enumerate(itertools.chain(drawn, left_out)):
-            values[i], status[i], cause = _attempt(under, weights * 1.0, whole, names)
+            values[i], status[i], cause = _attempt(under, weights, whole, names)
             first_cause = first_cause or cause
             advance(1)
     if lost := np.count_nonzero(_is_lost(values[:count], whole)):
@@ -61,6 +61,18 @@ def resample_statistic(
     )
     draws = pd.DataFrame(values[:count], columns=names)
     return pd.Series(whole, names, name="estimate"), draws, status[:count], shape
+
+
+def _n_parts(plan: plans.Plan, is_clustered: bool) -> int:
+    """How many calls the jackknife makes.
+
+    Where it gives only the acceleration of many rows, a call for every ten resamples adds under a
+    tenth to the limits' Monte Carlo error.
+    """
+    n_units = len(plan.group.counts)
+    if n_units <= JACKKNIFE_GROUPS or is_clustered:
+        return min(n_units, JACKKNIFE_GROUPS)
+    return min(max(plan.n_resamples // 10, 20), JACKKNIFE_GROUPS)
 
 
 def _attempt(
@@ -88,7 +100,7 @@ def _attempt(
         return np.nan, status or Status.RANK_DEFICIENT, str(error)
     except Exception as error:  # it ran on the whole data, so the fault is the resample's
         return np.nan, status or Status.NOT_FINITE, repr(error)
-    if _is_lost(found, whole):
+    if np.isnan(found).any() and _is_lost(found, whole):
         return found, status or Status.NOT_FINITE, cause
     return found, status, None
 
@@ -141,13 +153,15 @@ def _naming_clusters(cluster: Any, data: Any) -> list[str]:
 
 
 def _repeated(data: Any, counts: np.ndarray, columns: list[str]) -> Any:
-    rows = np.repeat(np.arange(len(data)), counts)
+    # Each row as often as its count. `np.repeat` takes twice as long over such short runs.
+    ends = counts.cumsum()
+    rows = np.bincount(ends)[: ends[-1]].cumsum()
     if isinstance(data, np.ndarray):
-        return data[rows]
+        return data.take(rows, axis=0)
     drawn = data.take(rows)
     drawn.index = pd.RangeIndex(len(rows))
-    for name in columns if counts.max() > 1 else ():
-        copy = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    for name in columns if columns and counts.max() > 1 else ():
+        copy = np.arange(len(rows)) - (ends - counts)[rows]
         labels = drawn[name]
         if labels.dtype.kind in "iuf":
             drawn[name] = labels + copy * (np.ptp(labels.to_numpy(float)).astype(int) + 1)
