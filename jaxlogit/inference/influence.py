@@ -22,13 +22,13 @@ from jaxlogit.runtime.memory import require_memory
 
 def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
     """Tables by row: the first-order effects, any exact refits, and any of R's diagnostics."""
-    block, model, sample = (
-        fitted.rows("influence()", dense=True),
-        fitted.model,
-        fitted.estimate.sample,
-    )
+    model, sample = fitted.model, fitted.estimate.sample
+    block = fitted.rows("influence()", dense=True)
     if block.group is not None:
         raise DataError("This likelihood is of groups, so no row has an influence of its own.")
+    solved = fitted.solved or fitted.optimum
+    if solved.problem.method.levels:  # a large factor is solved from its sparse columns
+        block = fitted.rows("influence()")
     weights, index, n = weights_of(block), row_index(cast(Dataset, fitted.data)), sample.n_rows
     each = np.minimum(weights, 1) if sample.weight_kind == "frequency" else weights
     rows, source, _ = split_trials(block)
@@ -37,7 +37,6 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
 
     need = 24.0 * len(rows.y) * len(model.functionals)
     require_memory(need, "the influence of every row", "Use fewer rows or terms.")
-    solved = fitted.solved or fitted.optimum
     rates = weight_derivative(plans.on_population(solved, group))(model.functionals)
     effects = sum_by(source, rates * group.copy_weights[:, None], n) + fitted.nan_if_aliased
 
