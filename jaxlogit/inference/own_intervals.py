@@ -10,7 +10,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import text_index
 from jaxlogit.inference import wald
 from jaxlogit.inference.bias import REDUCED, for_inference
-from jaxlogit.inference.effects import estimands
+from jaxlogit.inference.effects import estimands, many_classes
 from jaxlogit.inference.effects.estimands import (
     Estimand,
     Linear,
@@ -71,17 +71,11 @@ class OwnIntervals(Source):
                 "'profile' too, and the others need fit.bootstrap()."
             )
         require_level(level)
-        value, slopes, by_row = linearised(estimand, estimate.coef, rows_vary)
-        se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), estimate.df(slopes)
-        if by_row is not None:
-            shares, data = estimands.row_shares(estimand), fitted.dataset("This mean")
-            se, df = with_sampled_rows(se, df, by_row, shares, data)
-        # What rests only on parameters at their bounds is not known exactly: it has no Wald error.
-        has_none = np.isnan(df) | (se == 0) & slopes[:, fitted.on_bound].any(axis=1)
-        table = wald.figures(value, np.where(has_none, np.nan, se), df, level)
+        value, se, df = _by_delta_method(fitted, estimand, rows_vary)
+        table = wald.figures(value, se, df, level)
         table["p"] = np.where(se == 0, np.nan, table["p"])  # what was fixed is not tested
         if fitted is not self.fitted and isinstance(estimand, PredictedLogOdds | Predictors):
-            table["estimate"] = own = linearised(estimand, self.fitted.estimate.coef, False)[0]
+            table["estimate"] = own = _by_delta_method(self.fitted, estimand, False)[0]
             table["lower"] = np.minimum(table["lower"], own)
             table["upper"] = np.maximum(table["upper"], own)
         if rows is not None and is_profiled(fitted, rows, method):
@@ -96,6 +90,21 @@ class OwnIntervals(Source):
     ) -> pd.DataFrame:
         """A mean over the fitted rows has almost no bias, whatever the coefficients have."""
         return super().infer_mean(build, method or "wald", level, rows_vary)
+
+
+def _by_delta_method(fitted: Fitted, estimand: Estimand, rows_vary: bool) -> tuple[np.ndarray, ...]:
+    """The values, their standard errors and their degrees of freedom."""
+    if isinstance(estimand, PredictedLogOdds) and many_classes.applies(fitted):
+        value, se = many_classes.log_odds_and_errors(fitted, estimand.X)
+        return value, se, np.full(len(se), np.inf)
+    value, slopes, by_row = linearised(estimand, fitted.estimate.coef, rows_vary)
+    se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), fitted.estimate.df(slopes)
+    if by_row is not None:
+        shares, data = estimands.row_shares(estimand), fitted.dataset("This mean")
+        se, df = with_sampled_rows(se, df, by_row, shares, data)
+    # What rests only on parameters at their bounds is not known exactly: it has no Wald error.
+    has_none = np.isnan(df) | (se == 0) & slopes[:, fitted.on_bound].any(axis=1)
+    return value, np.where(has_none, np.nan, se), df
 
 
 def coefficient_p_values(fitted: Fitted, method: str | None = None) -> np.ndarray:

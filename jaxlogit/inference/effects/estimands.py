@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.curvature import MOST_HELD_WHOLE
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
@@ -80,7 +81,8 @@ class PredictedLogOdds(NamedTuple):
         family, z = self.model.family, _predictors(self.model, self.X, coef, self.offset)
         logs, slopes = by_row(_with_jacobian, family.link, z)
         values, shares = _log_odds(logs, family.events)
-        slopes = np.einsum("ecn,ckn->nek", shares, np.where(np.isfinite(logs)[:, None], slopes, 0))
+        slopes = np.where(np.isfinite(logs)[:, None], slopes, 0)
+        slopes = np.einsum("ecn,ckn->nek", shares, slopes, optimize=len(z) > MOST_HELD_WHOLE)
         jacobian = self.model.layout.from_predictors(slopes[..., None] * self.X[:, None, None])
         return values.T.ravel(), jacobian.reshape(values.size, -1)
 
@@ -183,13 +185,11 @@ class MeanSlopes(NamedTuple):
             moves[j] = _predictors(model, rates, coef)
         effects = np.empty((len(moves), len(events), n))
         jacobians = np.zeros((len(moves), len(events) * K, model.width))
-        # A row's curvatures number the cube of the classes.
         step = SHORT * max(2**22 // (SHORT * len(events) * K * (K + len(moves))), 1)
         for some in (slice(start, start + step) for start in range(0, n, step)):
-            parts = by_row(_slopes_and_curvatures, model.family.link, z[:, some])
-            slopes, curvatures = (part[events] for part in parts)
+            slopes, changes = self._slopes_and_changes(z[:, some], moves[..., some])
+            by_z = changes * self.shares[some]
             effects[..., some] = np.einsum("ekn,rkn->ren", slopes, moves[..., some])
-            by_z = np.einsum("ekmn,rkn->remn", curvatures, moves[..., some] * self.shares[some])
             jacobians += (by_z.reshape(-1, by_z.shape[-1]) @ self.X[some]).reshape(jacobians.shape)
             slopes = slopes.reshape(len(events) * K, -1) * self.shares[some]
             total = slopes.sum(axis=1, keepdims=True)
@@ -198,6 +198,17 @@ class MeanSlopes(NamedTuple):
         values = (effects := effects.reshape(-1, n)) @ self.shares
         jacobian = model.layout.from_predictors(jacobians.reshape(-1, K, model.width))
         return values, jacobian, (effects - values[:, None]) * self.shares
+
+    def _slopes_and_changes(self, z: np.ndarray, moves: np.ndarray) -> tuple[Any, Any]:
+        """Each event's slopes in z, and how those change along each of the moves of z."""
+        family, events = self.model.family, self.model.family.events
+        if len(z) <= max(MOST_HELD_WHOLE, len(moves)):
+            parts = by_row(_slopes_and_curvatures, family.link, z)
+            slopes, curvatures = (part[events] for part in parts)
+            return slopes, np.einsum("ekmn,rkn->remn", curvatures, moves)
+        # A row's curvatures would number the cube of the classes.
+        along = [by_row(_slopes_along, family.link, z, move) for move in moves]
+        return along[0][0][events], np.stack([changes[events] for _, changes in along])
 
 
 RowMean = StandardisedRisks | MeanSlopes
@@ -322,3 +333,7 @@ def _slopes(link: Partial, z: Any) -> tuple:
 
 def _slopes_and_curvatures(link: Partial, z: Any) -> tuple:
     return (*_slopes(link, z), *jax.jacfwd(_slopes, 1)(link, z))
+
+
+def _slopes_along(link: Partial, z: Any, move: Any) -> tuple:
+    return jax.jvp(lambda z: _slopes(link, z)[0], (z,), (move,))
