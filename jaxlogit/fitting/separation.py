@@ -91,6 +91,23 @@ def find_cone(
     return cone
 
 
+def cone_of_single_classes(
+    block: Block, intercept: bool, columns: np.ndarray, n_outcomes: int
+) -> Cone:
+    """The part of the cone in which one class at a time is separated from all the others.
+
+    It takes a binary test for each class. Classes that are separated only together are missed.
+    """
+    cone = find_cone((block,), intercept, columns, n_outcomes, search=False)
+    for k, moves in enumerate(np.eye(n_outcomes)):
+        own = find_cone((block._replace(y=1.0 * (block.y == k)),), intercept, columns, 2)
+        if own.directions:
+            against_reference = moves[1:] - moves[0]
+            cone.directions.append(np.kron(against_reference, own.directions[0]))
+            cone.null = np.hstack([cone.null, np.kron(against_reference[:, None], own.null)])
+    return cone
+
+
 def is_unbounded(functionals: np.ndarray, null: np.ndarray, tolerance: float) -> np.ndarray:
     """Whether each linear function of a cone's coordinates is unbounded on it."""
     along = np.linalg.norm(functionals @ null, axis=-1)

@@ -36,7 +36,7 @@ from jaxlogit.fitting.method import (
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.proof import is_proven, unless_singular
-from jaxlogit.fitting.separation import Cone, find_cone
+from jaxlogit.fitting.separation import Cone, cone_of_single_classes, find_cone
 from jaxlogit.fitting.starts import (
     discriminant,
     first_guess,
@@ -160,7 +160,13 @@ def _exact_test(solved: Solved) -> Cone | Recession | None:
         if direction.any() and not direction[model.is_fixed].any():
             return Recession.along(solved.coef, direction)
     columns = model.loose_columns & ~problem.aliased
-    cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
+    tested = (model.intercept, columns, model.family.n_outcomes)
+    # So does one class that is separated from very many others.
+    if method.has_many_classes(model) and problem.is_in_memory:
+        cone = cone_of_single_classes(problem.block, *tested)
+        if cone.directions:
+            return cone
+    cone = find_cone(problem.blocks, *tested)
     return cone if cone.directions else None
 
 
