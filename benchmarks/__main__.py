@@ -20,8 +20,9 @@ SPEED = [
     "scaling",
     "sparse",
     "stream",
+    "waits",
 ]
-SUITES = [*SPEED, "features", "scoreboard", "coverage", "family_coverage"]
+SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage"]
 
 
 def run_case(suite, case):
