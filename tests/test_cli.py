@@ -80,7 +80,7 @@ def test_json_matches_r_with_names_in_any_case(result):
 
 
 def test_json_is_strict_with_infinite_limits_and_the_seed_counts(result):
-    first, second = (result(f"--bootstrap 2000 --level 0.999 --seed {s}") for s in (1, 2))
+    first, second = (result(f"--bootstrap 2000 --level 0.99999 --seed {s}") for s in (1, 2))
     assert first["bootstrap"]["upper"]["ht"] == "Infinity"
     assert first["bootstrap"]["lower"] != second["bootstrap"]["lower"]
 

@@ -94,7 +94,7 @@ def test_a_subgroup_with_its_own_coefficients_answers_as_its_own_fit(births):
     found = whole.risks("smoke", by=births.ui.to_numpy()).ratios.loc[0]
     assert found.to_numpy() == approx(part.risks("smoke").ratios.to_numpy())
     found, expected = (
-        fit.bootstrap(1000).risks("smoke", **by).differences.iloc[0][["lower", "upper"]].tolist()
+        fit.bootstrap(5000).risks("smoke", **by).differences.iloc[0][["lower", "upper"]].tolist()
         for fit, by in ((whole, {"by": ["ui"]}), (part, {}))
     )
     assert found == approx(expected, abs=0.025)

@@ -1,8 +1,6 @@
-"""Profile-likelihood intervals and likelihood-ratio tests, from batches of constrained fits."""
+"""Profile-likelihood limits, from batches of constrained fits."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +8,23 @@ import numpy as np
 from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import each
 from jaxlogit.core.objective import Objective, expand_at
-from jaxlogit.core.solvers import newton
-from jaxlogit.core.status import Status
-from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
-from jaxlogit.fitting.limits import FAR
-from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance.sandwich import model_root
+from jaxlogit.inference.likelihood.constrained import (
+    WIDEST_EFFECT,
+    arrival,
+    constrained_minima,
+    covariance_root,
+    last_value,
+    other_starts,
+    over_theta,
+    rests_on_rounding,
+)
 from jaxlogit.runtime.progress import progress
+from jaxlogit.runtime.threads import batches
 
-_STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum
-_WIDEST_EFFECT = 30  # past this deviation a chance is a step, and a profile is all but level
+_MOST_SETBACKS = 30  # failed solves and changes of optimum, before a limit is given up
 
 
 class _Found(NamedTuple):
@@ -33,22 +35,26 @@ class _Found(NamedTuple):
     distance: np.ndarray
     slope: np.ndarray  # of the value in the distance
     is_minimum: np.ndarray
+    shortfall: np.ndarray  # about how much further the deviance could fall
 
 
 def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
     """How far below and above its estimate each linear function (row) can go, as rows × 2.
 
-    `cutoffs` has that shape too: the root of the rise in deviance at each limit.
+    `cutoffs` has that shape too: the root of the rise in deviance at each limit. A limit that
+    cannot be found is NaN.
     """
     limits = np.zeros((len(functionals), 2))
     is_bounded = functionals[:, solved.problem.basis.bounded].any(axis=1)
-    for kind, chosen in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
-        if chosen.any():
-            profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-            with progress(len(profiles.room), "Following profiles", at_once=False) as advance:
+    bytes_each = 64.0 * len(solved.theta) ** 2  # of two limits' constraints and Hessians
+    with progress(limits.size, "Following profiles", at_once=False) as advance:
+        for kind, is_own in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
+            own = np.flatnonzero(is_own)
+            for chosen in (own[some] for some in batches(len(own), bytes_each)):
+                profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
                 distances = _follow(solved, profiles, cutoffs[chosen].T.ravel(), advance)
-            below, above = np.split(distances * profiles.errors, 2)
-            limits[chosen] = np.column_stack([-below, above])
+                below, above = np.split(distances * profiles.errors, 2)
+                limits[chosen] = np.column_stack([-below, above])
     return limits
 
 
@@ -62,50 +68,59 @@ def _follow(
     """
     total, least = solved.problem.total, solved.end.here.value
     room, count = profiles.room, len(profiles.room)
-    inside, outside = np.zeros(count), np.full(count, np.inf)
+    inside, outside = np.zeros(count), np.full(count, np.inf)  # the distances around each limit
     limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
     points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
-    distance, noise = np.minimum(targets, room), 5e-16 * total * abs(least)
-
-    def height_of(found: _Found) -> np.ndarray:
-        return np.sqrt(np.maximum(2 * total * (found.value - least), 1e-300))
+    distance = np.minimum(targets, room)
+    # A last step squares what a convex profile has left. Rounding blurs the deviance of many rows.
+    near = (1e-4 if solved.problem.model.is_convex else 1e-6) + 5e-16 * total * abs(least)
+    at_inside, has_levelled, setbacks = points.copy(), np.zeros(count, bool), np.zeros(count)
 
     is_doubtful = None
     for _ in range(200):
-        if not len(i := np.flatnonzero(np.isnan(limits))):
-            return limits
+        if not len(i := np.flatnonzero(np.isnan(limits) & (setbacks < _MOST_SETBACKS))):
+            break
         found = profiles.minima(i, points[i], reached[i], distance[i])
-        height, target = height_of(found), targets[i]
-        # Rounding in the objective limits how finely the deviance can be told apart.
-        close = found.is_minimum & (np.abs(height - target) < 1e-6 + noise)
+        height, target = _height(solved, found), targets[i]
+        close = found.is_minimum & (np.abs(height - target) < near + found.shortfall)
         is_cornered = outside[i] - inside[i] < 1e-8 * inside[i]
         # A profile has no jumps, so what seemed to be outside was only a poorer optimum.
         was_misled = is_cornered & (height < target - 0.05)
         outside[i[was_misled]] = np.inf
-        close |= is_cornered & ~was_misled
+        is_stuck = is_cornered & ~was_misled & ~close & has_levelled[i]
+        close |= is_cornered & ~was_misled & ~is_stuck
         # A likelihood that is far from a parabola may have several optima. The best one counts.
         if is_doubtful is None:
             is_parabola = np.all(np.abs(height / target - 1) < 0.15)
             is_doubtful = not (solved.problem.model.is_convex or is_parabola)
+            is_doubtful = is_doubtful and profiles.may_have_rivals(i, found, target)
         if is_doubtful:
             doubts = np.flatnonzero(close)
             bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
-            height, close[bettered], outside[i[bettered]] = height_of(found), False, np.inf
+            height, close[bettered], outside[i[bettered]] = _height(solved, found), False, np.inf
+            setbacks[i[bettered]] += 1
 
-        is_noise = _is_noise(solved, found.points, found.value)
+        is_noise = rests_on_rounding(solved, found.points, found.value)
         within = (height < target) & ~is_noise  # whether or not it is the minimum
         good, close = (found.is_minimum | within) & ~is_noise, close & ~is_noise
-        inside[i] = np.where(within, np.maximum(distance[i], inside[i]), inside[i])
-        outside[i] = np.where(good & ~within, distance[i], outside[i])
+        setbacks[i] += ~good
         with np.errstate(divide="ignore", invalid="ignore"):
             step = (target - height) * height / (total * found.slope)
+        is_further = within & (distance[i] >= inside[i])
+        j = i[is_further]
+        inside[j], at_inside[j] = distance[j], found.points[is_further]
+        is_slope_known = is_further & found.is_minimum
+        has_levelled[i[is_slope_known]] = (np.abs(step) > 100 * distance[i])[is_slope_known]
+        outside[i] = np.where(good & ~within, distance[i], outside[i])
+
+        # Far along a level valley the arithmetic gives out, and nothing shows that it ever rises.
+        gives_out = is_noise | ~good & has_levelled[i]
+        is_stuck |= gives_out & np.isinf(outside[i]) & (distance[i] < 1.5 * reached[i])
         is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
         is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
         is_far |= _is_unresolved(solved, found.points) & ~(np.abs(step) < distance[i])
         is_far |= _is_beyond_any_rule(solved, found.points)
-        is_open = np.isinf(outside[i]) & np.where(
-            is_noise, distance[i] < 1.5 * reached[i], within & is_far
-        )
+        is_open = is_stuck | np.isinf(outside[i]) & within & is_far
         ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
         limits[i] = np.where(close, ends, np.nan)
         limits[i] = np.where(within & (distance[i] >= room[i]) | is_open, room[i], limits[i])
@@ -119,14 +134,23 @@ def _follow(
         shorter, j = (reached[i] + distance[i]) / 2, i[is_start]
         points[j], reached[j], last[j] = found.points[is_start], distance[j], height[is_start]
         distance[i] = np.minimum(np.where(good, proposal, shorter), room[i])
-    raise ConvergenceError("The profile likelihood cannot be followed. Use the bootstrap.")
+        # A point further out may lie in a poorer optimum, so the nearer of the two is the start.
+        j = i[np.abs(distance[i] - inside[i]) < np.abs(distance[i] - reached[i])]
+        points[j], reached[j] = at_inside[j], inside[j]
+    return limits
+
+
+def _height(solved: Solved, found: _Found) -> np.ndarray:
+    """The root of the rise in deviance."""
+    rise = 2 * solved.problem.total * (found.value - solved.end.here.value)
+    return np.sqrt(np.maximum(rise, 1e-300))
 
 
 class _Straight:
     """Profiles of linear functions of θ, which Newton's method holds exactly."""
 
     def __init__(self, solved: Solved, functionals: np.ndarray) -> None:
-        root, functionals = _root(solved), _over_theta(solved, functionals)
+        root, functionals = covariance_root(solved), over_theta(solved, functionals)
         self.solved, self.errors = solved, np.linalg.norm(functionals @ root, axis=1)
         self.room = np.where(self.errors > 0, np.inf, 0)
         with np.errstate(invalid="ignore"):
@@ -143,15 +167,32 @@ class _Straight:
         paths = np.where(reached[:, None] > 4, chords, self.paths[i])
         return self._from(i, points + (distance - reached)[:, None] * paths, distance)
 
+    def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
+        """Whether other optima come near these. One that does is seen from many constraints, so
+        a large model shares out its other starts among them, before it tries each with all."""
+        solved = self.solved
+        if method.is_cheap_to_search(solved.problem.n_rows, len(solved.theta)):
+            return True
+        starts = np.stack(other_starts(solved, found.points, self.held[i]))
+        turns = np.arange(2 * max(len(starts), len(i)))
+        kind, own = turns % len(starts), turns // 2 % len(i)
+        others = self._from(i[own], starts[kind, own], found.distance[own], is_rough=True)
+        heights = _height(solved, others)
+        excess = heights - _height(solved, found)[own]
+        is_near = others.is_minimum & (excess > 0.01) & (heights < targets[own] + 0.5)
+        return bool(np.any(is_near | (excess < -0.01)))
+
     def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
         """Replace the doubtful minima by any lower ones, and say which."""
         if not len(doubts):
             return np.zeros(0, bool)
         points, held = found.points[doubts], self.held[i[doubts]]
-        starts = _other_starts(self.solved, points, held)
+        starts = other_starts(self.solved, points, held)
         tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
-        others = self._from(next(tiled), np.concatenate(starts), next(tiled))
-        is_lost = np.isnan(others.value) | _is_noise(self.solved, others.points, others.value)
+        others = self._from(next(tiled), np.concatenate(starts), next(tiled), is_rough=True)
+        is_lost = np.isnan(others.value) | rests_on_rounding(
+            self.solved, others.points, others.value
+        )
         values = np.where(is_lost, np.inf, others.value).reshape(len(starts), -1)
         best = values.argmin(axis=0) * len(doubts) + np.arange(len(doubts))
         lower = values.min(axis=0) < found.value[doubts] - gain
@@ -159,10 +200,16 @@ class _Straight:
             own[doubts[lower]] = other[best[lower]]
         return lower
 
-    def _from(self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray) -> _Found:
-        end = _constrained(self.solved, starts, constraint_projection=self.held[i])
+    def _from(
+        self, i: np.ndarray, starts: np.ndarray, distance: np.ndarray, is_rough: bool = False
+    ) -> _Found:
+        solved = self.solved
+        tolerance = method.deviance_tolerance(solved.problem.model, solved.problem.total)
+        end = constrained_minima(
+            solved, starts, tolerance, is_rough, constraint_projection=self.held[i]
+        )
         slope = np.sum(end.here.gradient * self.paths[i], axis=1)
-        return _Found(end.coef, end.here.value, distance, slope, _is_minimum(self.solved, end))
+        return _Found(end.coef, last_value(end), distance, slope, *arrival(solved, end))
 
 
 class _Bounded:
@@ -173,7 +220,7 @@ class _Bounded:
         problem, basis = solved.problem, solved.problem.basis
         layout, self.solved, self.basis = basis.family.layout, solved, basis
         self.signs, own = functionals[:, layout.bounded], solved.coef[layout.bounded]
-        root = solved.changes(_root(solved).T)
+        root = solved.changes(covariance_root(solved).T)
         errors = np.linalg.norm(functionals @ root.T, axis=1)
         inside = basis.to_user(problem.off_the_boundary(solved.theta))[layout.bounded]
         self.here = self.signs @ own
@@ -188,7 +235,9 @@ class _Bounded:
         self.errors = np.where(self.errors > 0, np.minimum(self.errors, 1 + abs(self.here)), 1)
         self.room = (ends - self.here) / self.errors
         variances = np.maximum(errors, self.errors)[:, None] ** 2
-        self.tangents = functionals @ root.T @ _root(solved).T / variances * self.errors[:, None]
+        self.tangents = (
+            functionals @ root.T @ covariance_root(solved).T / variances * self.errors[:, None]
+        )
         self.paths = functionals @ root.T @ root / variances
         self.paths[:, layout.bounded] = self.signs
         self.paths *= self.errors[:, None]
@@ -222,15 +271,13 @@ class _Bounded:
             )
             values = [expand_at(pulled, each_start, 0).value for each_start in (starts, others)]
             starts = np.where((values[0] <= values[1])[:, None], starts, others)
-        end = _constrained(self.solved, starts, penalty=spring)
+        end = constrained_minima(self.solved, starts, penalty=spring)
         slack = wanted - np.vecdot(self.signs[i], self.basis.curve(end.point)[0])
         value, slope = end.here.value - stiffness * slack**2 / 2, stiffness * slack * errors
-        return _Found(
-            end.coef, value, distance - slack / errors, slope, _is_minimum(self.solved, end)
-        )
+        return _Found(end.coef, value, distance - slack / errors, slope, *arrival(self.solved, end))
 
-    def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
-        return np.zeros(len(doubts), bool)
+    def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
+        return False
 
 
 class _Spring(NamedTuple):
@@ -255,124 +302,10 @@ class _Spring(NamedTuple):
         return Quadratic(*(self.stiffness * excess**2 / 2, gradient, hessian)[: order + 1])
 
 
-def likelihood_ratios(solved: Solved, hypotheses: list[np.ndarray]) -> np.ndarray:
-    """The rise in deviance when each set of linear functions (rows) is held at zero."""
-    return restricted_fits(solved, hypotheses)[0]
-
-
-def restricted_fits(solved: Solved, hypotheses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """`likelihood_ratios`, and θ under each hypothesis."""
-    problem, theta, root = solved.problem, solved.theta, _root(solved)
-    starts, held, wald = [], [], []
-    for functionals in hypotheses:
-        rows = np.linalg.qr(_over_theta(solved, functionals).T)[0].T
-        # The nearest point that obeys the hypothesis, by the quadratic approximation.
-        shift = np.linalg.lstsq(rows @ root, rows @ theta)[0]
-        held.append(rows.T @ rows)
-        starts.append((theta - root @ shift) - held[-1] @ (theta - root @ shift))
-        wald.append(shift @ shift)
-
-    tolerance = method.deviance_tolerance(problem.model, problem.total)
-
-    def rises(starts: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        end = _constrained(solved, starts, tolerance, constraint_projection=held)
-        last_gain = np.vecdot(end.here.gradient, end.coef - end.point) / 2
-        rise = 2 * problem.total * (end.here.value + last_gain - solved.end.here.value)
-        is_sound = _is_minimum(solved, end) & ~_is_noise(solved, end.coef, end.here.value)
-        return np.where(is_sound, np.maximum(rise, 0), np.inf), np.array(end.coef)
-
-    starts, held = np.stack(starts), np.stack(held)
-    found, points = rises(starts, held)
-    odd = (not solved.problem.model.is_convex) & (np.abs(found - wald) > 0.3 * np.add(wald, 1))
-    if (doubts := np.isinf(found) | odd).any():
-        others = _other_starts(solved, starts[doubts], held[doubts])
-        again, ends = rises(np.concatenate(others), np.tile(held[doubts], (len(others), 1, 1)))
-        for i, rise, point in zip(cycle(np.flatnonzero(doubts)), again, ends):
-            if rise < found[i]:
-                found[i], points[i] = rise, point
-    if np.isinf(found).any():
-        raise ConvergenceError("A fit without one of the terms failed. Use wald_tests().")
-    return found, points
-
-
-def _other_starts(solved: Solved, points: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
-    """Under the same constraints: the points and the estimate stretched, and some draws."""
-    theta, free = solved.theta, solved.problem.free
-    kept, own = np.einsum("bij,bj->bi", held, points), held @ theta
-    ratio = np.clip(np.vecdot(kept, own) / (np.vecdot(own, own) + 1e-300), -30, 30)[:, None]
-    rests = [s * (points - kept) for s in _STRETCHES] + [theta - own, ratio * (theta - own)]
-    rng, root = np.random.default_rng(0), _root(solved)
-    for stretch in _STRETCHES[2:] * 4:
-        drawn = stretch * (theta + root @ rng.normal(size=root.shape[1]))
-        rests.append(drawn - held @ drawn)
-    return [np.where(free, kept + rest, theta) for rest in rests]
-
-
-def _root(solved: Solved) -> np.ndarray:
-    return model_root(solved.problem.model.family, solved.problem.objective, solved.end).T
-
-
-def _over_theta(solved: Solved, functionals: np.ndarray) -> np.ndarray:
-    problem = solved.problem
-    return functionals @ problem.basis.jacobian(solved.theta) * problem.free
-
-
-def _constrained(
-    solved: Solved, starts: np.ndarray, tolerance: float | None = None, **constraint: Any
-) -> newton.State:
-    """The gradient at the end is the rate at which the minimum rises as the constraint moves."""
-    problem, objective = solved.problem, solved.problem.objective
-    width, own = (float(wide_effects.width(problem, at).max()) for at in (starts, solved.theta))
-    if width > max(wide_effects.WIDE, min(1.5 * own, _WIDEST_EFFECT)):
-        objective = _for_wide_effects(problem, width)
-    by_secants = problem.model.is_firth and problem.method.uses_secants
-    hessian = solved.end.here.hessian if by_secants else None
-    starts, objective = problem.off_the_boundary(starts), objective._replace(**constraint)
-    steps = newton.MAX_STEPS // 2
-    if wide_effects.reaches(problem) and width > _WIDEST_EFFECT:
-        # Each step takes thousands of nodes, whose own error hides the last digits.
-        steps, tolerance = 8, tolerance or wide_effects.WIDE_STEP / 10
-    return problem.minimize_batch(objective, starts, steps, tolerance, hessian)
-
-
-def _for_wide_effects(problem: Problem, width: float) -> Objective:
-    """Far from the estimate its nodes are too few, and their movement may be in the Hessian."""
-    if problem.nodes in wide_effects.wide_grids(problem):
-        return problem.objective
-    if reaches := wide_effects.reaches(problem):
-        nodes = next((n for n, reach in reaches.items() if reach >= width), max(reaches))
-        problem = replace(problem, nodes=max(nodes, problem.nodes or 0))
-    units = problem.units(problem.block)._replace(is_exact=bool(reaches))
-    return problem.objective._replace(blocks=(units,))
-
-
-def _is_minimum(solved: Solved, end: newton.State) -> np.ndarray:
-    """Where a loss can level off, other coefficients may run to infinity and change nothing."""
-    is_flat = (end.status == Status.SINGULAR) | (end.status == Status.STALLED)
-    model = solved.problem.model
-    can_level_off = not (model.is_convex and model.family.is_monotone)
-    return (end.status == Status.CONVERGED) | (is_flat & can_level_off)
-
-
-def _is_noise(solved: Solved, points: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Far out, a user's loss may subtract huge numbers, whose rounding looks like a good fit."""
-    problem, is_noise = solved.problem, np.zeros(len(points), bool)
-    is_far = np.abs(points - solved.theta).max(axis=1) > FAR
-    if isinstance(problem.model.family.given, str) or not is_far.any():
-        return is_noise
-    ahead, here, behind = (
-        expand_at(problem.objective, points[is_far] * (1 + shift), 0).value
-        for shift in (1e-7, 0, -1e-7)
-    )
-    is_rough = problem.total * np.abs(ahead + behind - 2 * here) > 1e-3
-    is_noise[is_far] = is_rough | (problem.total * (solved.end.here.value - values[is_far]) > 1e-3)
-    return is_noise
-
-
 def _is_unresolved(solved: Solved, points: np.ndarray) -> np.ndarray:
     """Whether a random effect is so much wider than its estimate that a profile should end."""
     widths, estimate = (wide_effects.width(solved.problem, at) for at in (points, solved.theta))
-    return widths > max(_WIDEST_EFFECT, 5 * float(estimate))
+    return widths > max(WIDEST_EFFECT, 5 * float(estimate))
 
 
 def _is_beyond_any_rule(solved: Solved, points: np.ndarray) -> np.ndarray:

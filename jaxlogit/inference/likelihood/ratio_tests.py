@@ -12,8 +12,8 @@ from jaxlogit.fitting.solve import solve, standing_at
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.names import listing
 
@@ -117,4 +117,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
 def _restricted(fitted: Fitted, hypotheses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     if not hypotheses:
         return np.zeros(0), np.zeros(0)
-    return profile.restricted_fits(fitted.solution("A likelihood-ratio test"), hypotheses)
+    rises, points = restricted_fits(fitted.solution("A likelihood-ratio test"), hypotheses)
+    if np.isnan(rises).any():
+        warn("A fit without one of the terms failed, so its test is NaN. Use wald_tests() for it.")
+    return rises, points
