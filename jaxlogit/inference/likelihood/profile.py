@@ -1,6 +1,6 @@
 """Profile-likelihood limits, from batches of constrained fits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,11 @@ from jaxlogit.inference.likelihood.constrained import (
     over_theta,
     rests_on_rounding,
 )
+from jaxlogit.inference.likelihood.limit_search import Search, Trial, Visited
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches
 
-_MOST_SETBACKS = 30  # failed solves and changes of optimum, before a limit is given up
+_MOST_ROUNDS = 200
 
 
 class _Found(NamedTuple):
@@ -61,83 +62,70 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
 def _follow(
     solved: Solved, profiles: Any, targets: np.ndarray, advance: Callable[[int], None]
 ) -> np.ndarray:
-    """The distance at which the deviance has risen to each target, or else the most there is.
+    """The distance at which the height reaches each target, or else the most there is.
 
-    Its square root is close to a straight line in the distance, so Newton's method on that takes a
-    few steps, for all limits at once.
+    Each round makes one constrained fit for every search that is still running, as one batch.
     """
-    total, least = solved.problem.total, solved.end.here.value
-    room, count = profiles.room, len(profiles.room)
-    inside, outside = np.zeros(count), np.full(count, np.inf)  # the distances around each limit
-    limits = np.where((room == 0) | profiles.is_free(targets), room, np.nan)
-    points, reached, last = np.tile(solved.theta, (count, 1)), np.zeros(count), np.zeros(count)
-    distance = np.minimum(targets, room)
+    total, is_convex = solved.problem.total, solved.problem.model.is_convex
     # A last step squares what a convex profile has left. Rounding blurs the deviance of many rows.
-    near = (1e-4 if solved.problem.model.is_convex else 1e-6) + 5e-16 * total * abs(least)
-    at_inside, has_levelled, setbacks = points.copy(), np.zeros(count, bool), np.zeros(count)
-
-    is_doubtful = None
-    for _ in range(200):
-        if not len(i := np.flatnonzero(np.isnan(limits) & (setbacks < _MOST_SETBACKS))):
+    near = (1e-4 if is_convex else 1e-6) + 5e-16 * total * abs(solved.end.here.value)
+    searches, is_doubtful = _new_searches(solved, profiles, targets), None
+    for _ in range(_MOST_ROUNDS):
+        if not len(i := np.flatnonzero([search.is_running for search in searches])):
             break
-        found = profiles.minima(i, points[i], reached[i], distance[i])
-        height, target = _height(solved, found), targets[i]
-        close = found.is_minimum & (np.abs(height - target) < near + found.shortfall)
-        is_cornered = outside[i] - inside[i] < 1e-8 * inside[i]
-        # A profile has no jumps, so what seemed to be outside was only a poorer optimum.
-        was_misled = is_cornered & (height < target - 0.05)
-        outside[i[was_misled]] = np.inf
-        is_stuck = is_cornered & ~was_misled & ~close & has_levelled[i]
-        close |= is_cornered & ~was_misled & ~is_stuck
-        # A likelihood that is far from a parabola may have several optima. The best one counts.
+        running = [searches[j] for j in i]
+        points, reached = map(np.array, zip(*(search.start for search in running), strict=True))
+        found = profiles.minima(i, points, reached, np.array([s.distance for s in running]))
+
+        heights = _height(solved, found)
+        is_on_target = found.is_minimum & (np.abs(heights - targets[i]) < near + found.shortfall)
+        for search, height, is_on in zip(running, heights, is_on_target, strict=True):
+            search.check_arrival(height, is_on)
+
         if is_doubtful is None:
-            is_parabola = np.all(np.abs(height / target - 1) < 0.15)
-            is_doubtful = not (solved.problem.model.is_convex or is_parabola)
-            is_doubtful = is_doubtful and profiles.may_have_rivals(i, found, target)
+            is_doubtful = _is_doubtful(solved, profiles, i, found, targets[i])
         if is_doubtful:
-            doubts = np.flatnonzero(close)
-            bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
-            height, close[bettered], outside[i[bettered]] = _height(solved, found), False, np.inf
-            setbacks[i[bettered]] += 1
+            arrived = np.flatnonzero([search.has_arrived for search in running])
+            for j in arrived[profiles.improve(i, found, arrived, 1e-5 / total)]:
+                running[j].change_optimum()
 
-        is_noise = rests_on_rounding(solved, found.points, found.value)
-        within = (height < target) & ~is_noise  # whether or not it is the minimum
-        good, close = (found.is_minimum | within) & ~is_noise, close & ~is_noise
-        setbacks[i] += ~good
-        with np.errstate(divide="ignore", invalid="ignore"):
-            step = (target - height) * height / (total * found.slope)
-        is_further = within & (distance[i] >= inside[i])
-        j = i[is_further]
-        inside[j], at_inside[j] = distance[j], found.points[is_further]
-        is_slope_known = is_further & found.is_minimum
-        has_levelled[i[is_slope_known]] = (np.abs(step) > 100 * distance[i])[is_slope_known]
-        outside[i] = np.where(good & ~within, distance[i], outside[i])
+        for search, trial in zip(running, _trials(solved, found, targets[i]), strict=True):
+            search.learn_from(trial, is_convex)
+        advance(sum(not np.isnan(search.limit) for search in running))
+    return np.array([search.limit for search in searches])
 
-        # Far along a level valley the arithmetic gives out, and nothing shows that it ever rises.
-        gives_out = is_noise | ~good & has_levelled[i]
-        is_stuck |= gives_out & np.isinf(outside[i]) & (distance[i] < 1.5 * reached[i])
-        is_level = (np.abs(height - last[i]) < 1e-7) & (distance[i] > 1.9 * reached[i])
-        is_far = is_level & (distance[i] > 20) | (distance[i] > 1e7)
-        is_far |= _is_unresolved(solved, found.points) & ~(np.abs(step) < distance[i])
-        is_far |= _is_beyond_any_rule(solved, found.points)
-        is_open = is_stuck | np.isinf(outside[i]) & within & is_far
-        ends = np.where(np.abs(step) < 1e-3, found.distance + step, found.distance)
-        limits[i] = np.where(close, ends, np.nan)
-        limits[i] = np.where(within & (distance[i] >= room[i]) | is_open, room[i], limits[i])
-        advance(int(np.sum(~np.isnan(limits[i]))))
 
-        proposal = np.minimum(distance[i] + step, 3 * distance[i])
-        fallback = np.where(np.isfinite(outside[i]), (inside[i] + outside[i]) / 2, 2 * distance[i])
-        proposal = np.where((inside[i] < proposal) & (proposal < outside[i]), proposal, fallback)
-        # Far beyond the limit the loss may have levelled off, with no slope to lead back.
-        is_start = good & (solved.problem.model.is_convex | (height < 1.5 * target))
-        shorter, j = (reached[i] + distance[i]) / 2, i[is_start]
-        points[j], reached[j], last[j] = found.points[is_start], distance[j], height[is_start]
-        distance[i] = np.minimum(np.where(good, proposal, shorter), room[i])
-        # A point further out may lie in a poorer optimum, so the nearer of the two is the start.
-        j = i[np.abs(distance[i] - inside[i]) < np.abs(distance[i] - reached[i])]
-        points[j], reached[j] = at_inside[j], inside[j]
-    return limits
+def _new_searches(solved: Solved, profiles: Any, targets: np.ndarray) -> list[Search]:
+    """Each tries Wald's limit first, unless it is known to end at its bound."""
+    estimate = Visited(solved.theta, 0.0)
+    limits = np.where((profiles.room == 0) | profiles.is_free(targets), profiles.room, np.nan)
+    return [
+        Search(target, room, min(target, room), start=estimate, inside=estimate, limit=limit)
+        for target, room, limit in zip(targets, profiles.room, limits, strict=True)
+    ]
+
+
+def _is_doubtful(
+    solved: Solved, profiles: Any, i: np.ndarray, found: _Found, targets: np.ndarray
+) -> bool:
+    """A likelihood that is far from a parabola may have several optima. The best one counts."""
+    is_parabola = np.all(np.abs(_height(solved, found) / targets - 1) < 0.15)
+    if solved.problem.model.is_convex or is_parabola:
+        return False
+    return profiles.may_have_rivals(i, found, targets)
+
+
+def _trials(solved: Solved, found: _Found, targets: np.ndarray) -> Iterator[Trial]:
+    points, heights = found.points, _height(solved, found)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        steps = (targets - heights) * heights / (solved.problem.total * found.slope)
+    flags = np.broadcast_arrays(
+        found.is_minimum,
+        rests_on_rounding(solved, points, found.value),
+        _is_unresolved(solved, points),
+        _is_beyond_any_rule(solved, points),
+    )
+    return map(Trial, points, found.distance, heights, steps, *flags)
 
 
 def _height(solved: Solved, found: _Found) -> np.ndarray:
