@@ -26,6 +26,7 @@ from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.threads import batches
 
 _MOST_ROUNDS = 200
+_FAR_OUT = 4  # standard errors, beyond which the estimate's curvature says little
 
 
 class _Found(NamedTuple):
@@ -134,6 +135,12 @@ def _height(solved: Solved, found: _Found) -> np.ndarray:
     return np.sqrt(np.maximum(rise, 1e-300))
 
 
+def _onward(moves: np.ndarray, reached: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+    """The change for one more error of distance. Far out, a profile runs on as it has come."""
+    with np.errstate(all="ignore"):
+        return np.where(reached[:, None] > _FAR_OUT, moves / reached[:, None], tangents)
+
+
 class _Straight:
     """Profiles of linear functions of θ, which Newton's method holds exactly."""
 
@@ -150,9 +157,7 @@ class _Straight:
         return np.zeros(len(targets), bool)
 
     def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
-        with np.errstate(all="ignore"):  # far out, a profile runs on as it has come
-            chords = (points - self.solved.theta) / reached[:, None]
-        paths = np.where(reached[:, None] > 4, chords, self.paths[i])
+        paths = _onward(points - self.solved.theta, reached, self.paths[i])
         return self._from(i, points + (distance - reached)[:, None] * paths, distance)
 
     def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
@@ -247,10 +252,14 @@ class _Bounded:
     def minima(self, i: np.ndarray, points: Any, reached: np.ndarray, distance: Any) -> _Found:
         problem, errors = self.solved.problem, self.errors[i]
         stiffness = np.where(distance < self.room[i], 300, 3e4) / (problem.total * errors**2)
+        # Far out the profile is flat, and a spring as stiff as at first would hide its curvature.
+        stiffness /= np.where(np.isinf(self.room[i]), np.maximum(distance / _FAR_OUT, 1), 1) ** 2
         wanted = self.here[i] + distance * errors
         spring = _Spring(self.basis, self.signs[i], wanted, stiffness)
         further = (distance - reached)[:, None]
-        starts = problem.start_at(self.basis.to_user(points) + further * self.paths[i])
+        coefs = self.basis.to_user(points)
+        paths = _onward(coefs - self.solved.coef, reached, self.paths[i])
+        starts = problem.start_at(coefs + further * paths)
         if self.basis.family.scales_of_bounded().any():
             # Far from a slope's zero, the deviations and correlation can move only together.
             others, pulled = (
