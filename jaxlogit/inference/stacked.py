@@ -12,6 +12,7 @@ from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import split_trials, take, weights_of
 from jaxlogit.fitting.basis import Basis, Scaling
 from jaxlogit.fitting.divergence import settle
+from jaxlogit.fitting.firth_optima import better_optima
 from jaxlogit.fitting.method import CONFIRMED, FIRST_STEPS, Method, has_discriminant
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import anchored, penalties_in
@@ -39,6 +40,10 @@ def solve_stacked(model: Model, batch: Block, kind: str | None) -> tuple[np.ndar
     with np.errstate(all="ignore"):
         objective, basis, start = set_up_stacked(model, batch)
         end = newton.minimize(objective, start, FIRST_STEPS // 2, CONFIRMED)
+        if model.is_firth:
+            is_bettered, best = better_optima(objective, end.coef, end.here.value, newton.minimize)
+            if is_bettered.any():
+                end = newton.minimize(objective, best, FIRST_STEPS // 2, CONFIRMED)
         proven = is_proven(model, objective.free, end)
         # What a batch cannot give is left to the code of a single fit.
         if kind == "CR2" or (kind == "CR3" and not family.is_convex):
