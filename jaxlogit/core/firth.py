@@ -60,6 +60,23 @@ def weight_slopes(objective: Objective, coef: Array) -> Array:
     return (namespace(coef).stack(indirect).sum(axis=(1, 2)) - direct) / 2
 
 
+def potential_leverages(objective: Objective, coef: Array) -> tuple[Array, Array]:
+    """The leverage of one trial at each row, had it the largest W of any, and also I⁻¹.
+
+    It is large for an extreme row, whether or not the fit has pushed its chance to 0 or 1.
+    """
+    (rows,) = objective.blocks
+    covariance = _covariance(objective, _information(objective, coef))
+    W = row_information(objective.loss, rows.predictors(coef))
+    variances = np.einsum("...kkn->...n", _variances(rows.X.columns, covariance))
+    return variances * (rows.weights > 0) * each(W.max(axis=(-3, -2, -1))), covariance
+
+
+def _covariance(objective: Objective, matrix: Array) -> Array:
+    both_free = objective.free[..., None] & objective.free[..., None, :]
+    return namespace(matrix).where(both_free, linear.inverse(matrix), 0)
+
+
 def _information(objective: Objective, coef: Array) -> Array:
     return restrict(expected_information(objective, coef), objective.free)
 
@@ -75,8 +92,7 @@ class _Trace(NamedTuple):
     @classmethod
     def at(cls, objective: Objective, coef: Array, matrix: Array, order: int) -> "_Trace":
         (rows,) = objective.blocks
-        both_free = objective.free[..., None] & objective.free[..., None, :]
-        covariance = namespace(coef).where(both_free, linear.inverse(matrix), 0)
+        covariance = _covariance(objective, matrix)
         variances = _variances(rows.X.columns, covariance)
         flat = variances.reshape(*coef.shape[:-1], -1, variances.shape[-1])
         loss, z = objective.loss, rows.predictors(coef)

@@ -332,6 +332,12 @@ def is_cheap_to_search(n_rows: int, size: int) -> bool:
     return n_rows * size**2 < 1e5
 
 
+def is_extreme_row(potential_leverages: np.ndarray) -> np.ndarray:
+    """Whether each row weighs so much in Firth's penalty that other starts are tried."""
+    usual = np.median(potential_leverages, axis=-1, keepdims=True)
+    return potential_leverages > np.maximum(0.15, 3 * usual)
+
+
 def path_tolerance(method: Method, is_fold: bool, by_secants: bool) -> float | None:
     """An error near 1e-6 serves for a fold's score, and the reported path gets 1e-10."""
     if by_secants:  # BFGS converges less sharply

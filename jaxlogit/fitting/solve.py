@@ -3,6 +3,7 @@
 Every model climbs the same ladder, and leaves it as soon as it has an answer:
 
 1. Take Newton's steps. An ordinary fit ends here, since its last step proves the minimum finite.
+   Under Firth's penalty, extreme rows call for other starts too.
 2. Where it applies, run the exact test for separation.
 3. If the loss may level off in other ways, run on, and see whether it has gone flat.
 4. The estimate is finite, but hard to reach. Go on, in coordinates that suit its curvature.
@@ -29,6 +30,7 @@ from jaxlogit.errors import ConvergenceError
 from jaxlogit.families.lookup import family_of
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.factored import diverging_levels
+from jaxlogit.fitting.firth_optima import better_optima
 from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
 from jaxlogit.fitting.method import (
     CONFIRMED,
@@ -116,6 +118,8 @@ def solve(
         return separated
 
     solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
+    if problem.model.is_firth and solver.is_newton and solver.max_steps is None:
+        solved = _at_the_best_optimum(solved, solver.tol)
     if solver.tol is None and solved.is_proven:
         return solved
     if problem.model.can_separate and not known_finite and (found := _exact_test(solved)):
@@ -159,6 +163,17 @@ def _first_steps(
     ahead = head_start(problem, theta, enough) if takes_shortcuts and chosen.pilot_rows else None
     tolerance = solver.tol or (enough if is_rough or ahead is not None else None)
     return problem.minimize(theta if ahead is None else ahead, steps, tolerance)
+
+
+def _at_the_best_optimum(solved: Solved, tolerance: float | None) -> Solved:
+    problem, values = solved.problem, np.array([solved.end.here.value])
+    (is_bettered,), (theta,) = better_optima(
+        problem.objective, solved.theta[None], values, problem.minimize_batch
+    )
+    if not is_bettered:
+        return solved
+    end = problem.minimize(theta, FIRST_STEPS, tolerance)
+    return Solved(problem, end._replace(n_steps=solved.end.n_steps + end.n_steps))
 
 
 def _exact_test(solved: Solved) -> Cone | Recession | None:

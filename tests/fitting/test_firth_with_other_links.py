@@ -41,7 +41,7 @@ def penalised(coef, curve, X, y):
 def test_the_estimate_and_the_curvature(loss, curve, float64):
     # The last row's event is certain to rounding. It also makes a second optimum, nearer zero.
     rows, y = np.vstack([X, [30 if curve is not gumbel_l else 5, 0]]), np.append(Y, 1)
-    fit = jl.fit(rows, y, loss=loss, penalty="firth", init=[0, 1.5, 0])
+    fit = jl.fit(rows, y, loss=loss, penalty="firth")
     start = fit.coef.to_numpy() + 0.05
     expected = minimize(penalised, start, (curve, rows, y), jac="3-point", tol=1e-8)
     np.testing.assert_allclose(fit.coef, expected.x, atol=1e-6)
@@ -52,3 +52,19 @@ def test_the_estimate_and_the_curvature(loss, curve, float64):
         for shift in (1e-5, -1e-5)
     )
     np.testing.assert_allclose(solved.end.here.hessian, (ahead - behind) / 2e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize(("loss", "curve"), [("logistic", logistic), ("probit", norm)])
+def test_an_extreme_row_leaves_the_best_optimum(loss, curve):
+    """A strong slope is best where it lets that row go, and a weak one where it holds it."""
+    rows, y = np.append(X[:, 0], 30)[:, None], np.append(Y, 1)
+    outcomes = np.stack([y, np.where(np.arange(41) % 4 == 1, 1 - y, y)])
+    many = jl.fit_many(rows, outcomes, loss=loss, penalty="firth")
+    for y, in_batch in zip(outcomes, many.coef.to_numpy(), strict=True):
+        ends = [minimize(penalised, [0, slope], (curve, rows, y)) for slope in (0.02, 0.4, 1)]
+        best = min(ends, key=lambda end: end.fun)
+        assert max(end.fun for end in ends) > best.fun + 0.01
+        np.testing.assert_allclose(in_batch, best.x, atol=1e-4)
+        for init in (None, [0, 0.02], [0, 1]):
+            fit = jl.fit(rows, y, loss=loss, penalty="firth", init=init)
+            np.testing.assert_allclose(fit.coef, best.x, atol=1e-4)
