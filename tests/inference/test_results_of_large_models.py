@@ -54,6 +54,23 @@ def test_marginal_effects_of_many_classes():
     np.testing.assert_allclose(found.se, errors_by_differences(effects, fit), rtol=1e-6)
 
 
+def test_risks_and_curved_effects_of_many_classes():
+    def risks(coef, x):
+        z = np.vander(x, 3, increasing=True) @ np.insert(coef.reshape(-1, 3), 0, 0, axis=0).T
+        return softmax(z, axis=1).mean(axis=0)
+
+    def effects(coef):
+        return (risks(coef, data.x + 1e-3) - risks(coef, data.x - 1e-3)) / 2e-3
+
+    data = classes()
+    fit = jl.fit("y ~ x + I(x**2)", data, loss="softmax")
+    found = fit.marginal_effects(fixed_covariates=True)
+    np.testing.assert_allclose(found.se, errors_by_differences(effects, fit), rtol=1e-4)
+    found = fit.risks("x", [0, 1], fixed_covariates=True).differences
+    expected = errors_by_differences(lambda coef: risks(coef, [1]) - risks(coef, [0]), fit)
+    np.testing.assert_allclose(found.se, expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("lacking", [[5], [0], [5, 9]])
 def test_separation_among_many_classes_names_only_what_diverges(lacking):
     """Some classes have no treated row. If the reference is one, every class diverges from it."""

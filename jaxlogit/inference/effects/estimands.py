@@ -16,6 +16,7 @@ from jaxlogit.families.group_means import GroupMeans
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
+from jaxlogit.inference.effects import many_classes
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import SHORT, by_row, compiled, pad
 
@@ -155,13 +156,20 @@ class StandardisedRisks(NamedTuple):
         means, jacobians = [], []
         for X in self.scenarios:
             z = _predictors(self.model, X, coef, self.offset)
-            logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
-            mean, parts = _log_mean(logs, self.shares)
-            slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
+            mean, by_column = self._log_risks_and_slopes(z, X)
             means.append(mean)
-            by_column = (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
             jacobians.append(self.model.layout.from_predictors(by_column))
         return self._compared(np.stack(means, axis=-1), np.stack(jacobians, axis=1))
+
+    def _log_risks_and_slopes(self, z: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        if many_classes.is_large_softmax(self.model):
+            logs = self.model.family.log_chances(z)
+            mean, parts = _log_mean(logs, self.shares)
+            return mean, many_classes.summed_log_slopes(parts, np.exp(logs), X)
+        logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
+        mean, parts = _log_mean(logs, self.shares)
+        slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
+        return mean, (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
 
     def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
         """From the log-risks, as outcomes × scenarios, and any derivatives of those."""
@@ -204,11 +212,27 @@ class MeanSlopes(NamedTuple):
         return self.with_row_effects(coef)[:2]
 
     def with_row_effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        model, n = self.model, len(self.shares)
-        z, events = _predictors(model, self.X, coef, self.offset), model.family.events
-        moves, K = np.empty((len(self.rates), *z.shape)), len(z)
+        model, z = self.model, _predictors(self.model, self.X, coef, self.offset)
+        moves = np.empty((len(self.rates), *z.shape))
         for j, rates in enumerate(self.rates):
             moves[j] = _predictors(model, rates, coef)
+        find = self._of_softmax if many_classes.is_large_softmax(model) else self._by_autodiff
+        effects, jacobians = find(z, moves)
+        values = (effects := effects.reshape(-1, len(self.shares))) @ self.shares
+        jacobian = model.layout.from_predictors(jacobians.reshape(-1, len(z), model.width))
+        return values, jacobian, (effects - values[:, None]) * self.shares
+
+    def _of_softmax(self, z: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        chances, events = np.exp(self.model.family.log_chances(z)), self.model.family.events
+        found = [
+            many_classes.slopes_and_jacobian(chances, move, self.X, rates, self.shares)
+            for move, rates in zip(moves, self.rates, strict=True)
+        ]
+        return np.array([own[events] for own, _ in found]), np.array([J[events] for _, J in found])
+
+    def _by_autodiff(self, z: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's slopes along each of the moves of z, and the derivatives of their means."""
+        model, events, (K, n) = self.model, self.model.family.events, z.shape
         effects = np.empty((len(moves), len(events), n))
         jacobians = np.zeros((len(moves), len(events) * K, model.width))
         step = SHORT * max(2**22 // (SHORT * len(events) * K * (K + len(moves))), 1)
@@ -221,9 +245,7 @@ class MeanSlopes(NamedTuple):
             total = slopes.sum(axis=1, keepdims=True)
             for jacobian, rates in zip(jacobians, self.rates, strict=True):
                 jacobian += total @ rates if rates.shape[0] == 1 else slopes @ rates[some]
-        values = (effects := effects.reshape(-1, n)) @ self.shares
-        jacobian = model.layout.from_predictors(jacobians.reshape(-1, K, model.width))
-        return values, jacobian, (effects - values[:, None]) * self.shares
+        return effects, jacobians
 
     def _slopes_and_changes(self, z: np.ndarray, moves: np.ndarray) -> tuple[Any, Any]:
         """Each event's slopes in z, and how those change along each of the moves of z."""
