@@ -69,6 +69,32 @@ def test_a_limit_at_which_other_parameters_run_off_along_a_curve():
     assert 2 * (fit.loglik - line.loglik) == pytest.approx(CUTOFF, abs=2e-3)
 
 
+@pytest.mark.slow
+def test_a_bounded_ed50_whose_profile_levels_off(monkeypatch):
+    def emax(z, y, dose, top, ed50):
+        return jl.losses.logistic(z + top * dose / (ed50 + dose), y)
+
+    def counted(*arguments, **options):
+        end = constrained(*arguments, **options)
+        steps.append(end.n_steps.max())
+        return end
+
+    dose = np.repeat([0, 5, 10, 25, 50.0], 40)
+    y = np.random.default_rng(5).random(200) < expit(-1 + 2.5 * dose / (20 + dose))
+    data, steps = pd.DataFrame({"dose": dose, "y": y}), []
+    parameters = {"top": jl.Parameter(1.0), "ed50": jl.Parameter(10.0, bounds=(0, None))}
+    fit = jl.fit("y ~ 1", data, loss=emax, columns=["dose"], parameters=parameters)
+    constrained = profile.constrained_minima
+    monkeypatch.setattr(profile, "constrained_minima", counted)
+    lower, upper = fit.conf_int("profile", terms="ed50").to_numpy().ravel()
+
+    assert 2 * (fit.loglik - jl.fit("y ~ dose", data).loglik) < CUTOFF
+    assert upper == np.inf
+    assert sum(steps) < 200  # no fit creeps along the valley
+    held = jl.fit("y ~ share", data.assign(share=dose / (lower + dose)))
+    assert 2 * (fit.loglik - held.loglik) == pytest.approx(CUTOFF, abs=1e-3)
+
+
 def test_one_terms_failure_leaves_the_rest_of_the_table(monkeypatch):
     def fit():
         return jl.fit("low ~ 0 + age + smoke", jl.datasets.birthwt())
