@@ -116,8 +116,8 @@ class TiledRows(NamedTuple):
         else:
             zeros, kernel = jnp.zeros(shape, self.X.dtype), functools.partial(_sweep, self)
             padded = zeros.at[:, :, :width].set(shifts.astype(self.X.dtype))
-        groups = (values.reshape(tiling.n_groups, -1, shape[2]) for values in (padded, zeros))
-        sums = kernel(*groups, tiles, n_groups * n_each, n_each)
+        padded, zeros = (a.reshape(tiling.n_groups, -1, shape[2]) for a in (padded, zeros))
+        sums = kernel(padded, zeros, tiles, n_groups * n_each, n_each)
         sums = namespace(shifts).asarray(sums).reshape(shape)
         return sums[:n_refits, :, :width].reshape(n_refits, -1)
 

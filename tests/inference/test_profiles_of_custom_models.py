@@ -10,7 +10,7 @@ from scipy.special import expit, log_expit, logsumexp
 
 import jaxlogit as jl
 from jaxlogit.core.status import Status
-from jaxlogit.inference.likelihood import profile
+from jaxlogit.inference.likelihood import constrained, profile, restricted
 
 CUTOFF = 3.841459
 ABILITIES, MASSES = np.polynomial.hermite_e.hermegauss(9)
@@ -74,13 +74,16 @@ def test_one_terms_failure_leaves_the_rest_of_the_table(monkeypatch):
         return jl.fit("low ~ 0 + age + smoke", jl.datasets.birthwt())
 
     def failing_for_smoke(*arguments, constraint_projection):
-        end = constrained(*arguments, constraint_projection=constraint_projection)
+        end = constrained.constrained_minima(
+            *arguments, constraint_projection=constraint_projection
+        )
         fails = constraint_projection[:, 1, 1] > 0.5
         lost = end.here._replace(value=np.where(fails, np.nan, end.here.value))
         return end._replace(here=lost, status=np.where(fails, Status.NOT_FINITE, end.status))
 
-    limits, tests, constrained = fit().conf_int("profile"), fit().lr_tests(), profile._constrained
-    monkeypatch.setattr(profile, "_constrained", failing_for_smoke)
+    limits, tests = fit().conf_int("profile"), fit().lr_tests()
+    for module in (profile, restricted):
+        monkeypatch.setattr(module, "constrained_minima", failing_for_smoke)
     with pytest.warns(jl.DataWarning, match="of '?smoke'? cannot be followed"):
         found = fit().conf_int("profile")
     np.testing.assert_allclose(found, [limits.loc["age"], [np.nan, np.nan]])
