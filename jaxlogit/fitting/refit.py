@@ -143,7 +143,7 @@ class _Refitter:
         It leaves those that wait for Newton's method, and those that it could not prove.
         """
         left = self._by_fast_methods(numbers)
-        nobody = left.only(slice(0))
+        nobody = left.only([])  # a slice would keep the batch's weights in memory
         if self.tiles is not None and method.waits_for_others(left.weights.size):
             return left, nobody
         return nobody, self.by_newton(left)
