@@ -57,14 +57,19 @@ def test_the_estimate_and_the_curvature(loss, curve, float64):
 @pytest.mark.parametrize(("loss", "curve"), [("logistic", logistic), ("probit", norm)])
 def test_an_extreme_row_leaves_the_best_optimum(loss, curve):
     """A strong slope is best where it lets that row go, and a weak one where it holds it."""
-    rows, y = np.append(X[:, 0], 30)[:, None], np.append(Y, 1)
-    outcomes = np.stack([y, np.where(np.arange(41) % 4 == 1, 1 - y, y)])
-    many = jl.fit_many(rows, outcomes, loss=loss, penalty="firth")
-    for y, in_batch in zip(outcomes, many.coef.to_numpy(), strict=True):
-        ends = [minimize(penalised, [0, slope], (curve, rows, y)) for slope in (0.02, 0.4, 1)]
-        best = min(ends, key=lambda end: end.fun)
-        assert max(end.fun for end in ends) > best.fun + 0.01
-        np.testing.assert_allclose(in_batch, best.x, atol=1e-4)
-        for init in (None, [0, 0.02], [0, 1]):
+    rows, y = np.append(X[:, 0], 100)[:, None], np.append(Y, 1)
+    outcomes = np.stack([y, np.where(np.arange(41) % 3 == 2, 1 - y, y)])
+    many = jl.fit_many(rows, outcomes, loss=loss, penalty="firth").coef.to_numpy()
+    for y, in_batch, is_held in zip(outcomes, many, (False, True), strict=True):
+        held, let_go = (
+            minimize(
+                penalised, [0, low], (curve, rows, y), bounds=[(-2, 2), (low, high)], tol=1e-12
+            )
+            for low, high in ((0, 0.04), (0.1, 5))
+        )
+        assert (held.fun < let_go.fun) == is_held
+        best = held.x if is_held else let_go.x
+        np.testing.assert_allclose(in_batch, best, atol=1e-5)
+        for init in (None, held.x, let_go.x):
             fit = jl.fit(rows, y, loss=loss, penalty="firth", init=init)
-            np.testing.assert_allclose(fit.coef, best.x, atol=1e-4)
+            np.testing.assert_allclose(fit.coef, best, atol=1e-5)
