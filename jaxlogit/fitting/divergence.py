@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
+from jaxlogit.data.chunks import weights_of
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
@@ -80,7 +81,8 @@ def settle(
     finite, solved = np.nan_to_num(model.fixed), None
     if free.any():
         rest = (model.family.without(block, separated),)
-        solved = solve(replace(problem, blocks=rest, free=free), known_finite=True)
+        init = None if weights_of(rest[0]).any() else finite  # a first guess needs some rows
+        solved = solve(replace(problem, blocks=rest, free=free), init=init, known_finite=True)
         if solved.status:
             return LimitingEstimate(solved.status, nothing)
         finite = solved.coef
