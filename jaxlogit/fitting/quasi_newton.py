@@ -128,10 +128,10 @@ def _last_step(
     But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
     """
     free, sample, shift = space.free, space.sample, u @ space.axes.T
-    curvatures = weighted_curvatures(space.rows.loss, sample.rows, shift, weights)
-    own = block_gram(sample.rows.X, curvatures) / each(each(total))
+    curvatures = weighted_curvatures(space.rows.loss, sample.rows, shift, weights / each(total))
+    own = block_gram(sample.rows.X, curvatures)
     if space.penalty is not None:
-        own = own + space.penalty.expand(None, space.theta + shift, 2).hessian
+        own = own + (penalty := space.penalty.expand(None, space.theta + shift, 2)).hessian
     factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))
     change = -linear.cho_solve(factor, gradient @ space.inverse_axes / space.precision * free)
     length = _length((change @ space.inverse_axes.T).T)
@@ -143,8 +143,12 @@ def _last_step(
         needed = 4 * space.widest_move * (_length(gradient.T) + space.rounding) + 1e-9
         margin = linear.cholesky(restrict(own - each(each(needed)) * space.hessian, free))
         is_near = (linear.diagonal(margin) > 0).all(axis=-1)
-    is_within = _error_after(space, length, miss) + blur <= TOLERANCE
-    return Ends(space.theta + shift + change, is_near, is_near & is_within)
+    theta, error = space.theta + shift + change, _error_after(space, length, miss) + blur
+    if space.penalty is not None:  # a user's may bend far more sharply than the loss
+        foreseen = penalty.gradient + (penalty.hessian @ change[..., None])[..., 0]
+        surprise = (space.penalty.expand(None, theta, 1).gradient - foreseen) * free
+        error = error + 2 * _length((linear.cho_solve(factor, surprise) @ space.inverse_axes.T).T)
+    return Ends(theta, is_near, is_near & (error <= TOLERANCE))
 
 
 def _error_after(space: Coordinates, length: Array, miss: Array) -> Array:

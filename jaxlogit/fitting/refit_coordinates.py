@@ -22,6 +22,7 @@ from jaxlogit.fitting.reweighting import TiledRows, Tiling, weighted_sums
 from jaxlogit.runtime.threads import batches, in_threads
 
 _MOST_ROUNDING = 1e-5  # in standard errors. If float32 would leave more, the rows are float64
+_LEAST_TOTAL = 1e-15  # of the weights. Far smaller ones would underflow in float32
 _SAMPLED_PER_COEFFICIENT = 12  # rows
 _LEAST_SAMPLED = 256
 
@@ -96,12 +97,15 @@ def coordinates(
 
     # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient
     # does. They are then scaled to make that variance 1, on average over the axes.
-    variance_of_sum = np.sum(variances * by_row.squared_length * by_row.squared_residual)
-    precision = free.sum() * problem.total**2 * model.family.n_predictors / variance_of_sum
+    squared_scores = by_row.squared_length * by_row.squared_residual
+    if model.family.n_predictors > 1:  # the classes share the whitening, but a rare one sets it
+        squared_scores = np.square(scores[:, :-1] @ moves.reshape(len(theta), -1).T).sum(axis=1)
+    precision = free.sum() * problem.total**2 / np.sum(variances * squared_scores)
     unit = precision**-0.5
 
     rounding = _rounding(by_row, weights) / (unit * problem.total)
-    dtype = np.float32 if rounding * np.finfo(np.float32).eps / 2 <= _MOST_ROUNDING else np.float64
+    is_fine = rounding * np.finfo(np.float32).eps / 2 <= _MOST_ROUNDING
+    dtype = np.float32 if is_fine and problem.total > _LEAST_TOTAL else np.float64
     if dtype is np.float64:
         rows, scores, _, _ = _whitened(problem, theta, whitening, tiling, dtype)
     leverages = weights * by_row.squared_length * by_row.curvature

@@ -248,3 +248,56 @@ def test_a_redundant_column_stays_blank():
     assert not found.status.any()
     assert_exact(found.coef.iloc[:, :3], [textbook_newton(X[i], y[i])[0] for i in INDICES], 0.1)
     assert found.conf_int("bca").isna().all(axis=1).tolist() == [False, False, False, True]
+
+
+def errors_of_refits(fit, X, y, weights, count, bend=lambda coef: (0, 0)):
+    """Newton's step from each resample, in standard errors. `bend` differentiates a penalty."""
+    indices = np.random.default_rng(2).integers(0, len(y), (count, len(y)))
+    found, A = fit.bootstrap(indices=indices), np.c_[np.ones(len(y)), X]
+    coefs, steps = found.coef.to_numpy(), []
+    for rows, coef in zip(indices, coefs, strict=True):
+        shares = np.bincount(rows, weights[rows], len(y)) / weights[rows].sum()
+        odds = np.exp(A @ coef.reshape(-1, A.shape[1]).T)
+        chances = odds / (1 + odds.sum(axis=1, keepdims=True))
+        classes = np.eye(chances.shape[1] + 1)[y.astype(int), 1:]
+        W = chances[:, :, None] * (np.eye(chances.shape[1]) - chances[:, None])
+        hessian = np.einsum("nkl,ni,nj->kilj", W, A * shares[:, None], A, optimize=True)
+        slope, curvature = bend(coef)
+        gradient = ((chances - classes).T * shares @ A).ravel() + slope
+        steps.append(np.linalg.solve(hessian.reshape(len(coef), -1) + curvature, gradient))
+    return np.abs(steps) / coefs.std(axis=0)
+
+
+def test_weights_too_small_for_float32():
+    X, y = simulate(600, 3)
+    weights = 1e-36 * np.random.default_rng(0).lognormal(size=600)
+    assert errors_of_refits(jl.fit(X, y, sampling_weights=weights), X, y, weights, 40).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_a_rare_class_does_not_loosen_the_refits():
+    rng = np.random.default_rng(1)
+    X, y = rng.normal(size=(8000, 3)), rng.integers(0, 3, 8000)
+    y[:15] = 3
+    assert errors_of_refits(jl.fit(X, y, loss="softmax"), X, y, np.ones(8000), 256).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_a_penalty_that_bends_sharply():
+    def bend(coef):
+        size = np.sqrt(coef**2 + 1e-4)
+        return 0.05 * coef / size, np.diag(0.05 * 1e-4 / size**3)
+
+    X, y = simulate(300, 4)
+    fit = jl.fit(X, y, penalty=lambda coef: 0.05 * ((coef**2 + 1e-4) ** 0.5).sum())
+    assert errors_of_refits(fit, X, y, np.ones(300), 200, bend).max() < 1e-4
+
+
+def test_a_resample_that_its_unpenalised_column_separates_despite_an_offset():
+    X, _ = simulate(N, 2)
+    y = 1.0 * (X[:, 0] > 0)
+    y[:2] = 1 - y[:2]
+    fit = jl.fit(X, y, penalty=jl.L2([0, 0.1]), offset=X[:, 1])
+    found = resample(fit, without(0, 1))
+    assert (found.status == Status.SEPARATED).all()
+    assert found.coef.iloc[0, 1:].tolist() == [inf, pytest.approx(0, abs=1e-9)]
