@@ -255,7 +255,10 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
                 "out the random term and pass cluster=."
             )
         before = None if solved.status else solved
-        problem, theta = refined, problem.off_the_boundary(end.point) if solved.status else end.coef
+        theta = end.point if solved.status else end.coef
+        if solved.status and solved.status != Status.MAX_STEPS:  # slow steps go on where they were
+            theta = problem.off_the_boundary(theta)
+        problem = refined
 
 
 def _with_a_wide_effect(
