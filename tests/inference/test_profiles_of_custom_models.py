@@ -86,3 +86,26 @@ def test_one_terms_failure_leaves_the_rest_of_the_table(monkeypatch):
     np.testing.assert_allclose(found, [limits.loc["age"], [np.nan, np.nan]])
     with pytest.warns(jl.DataWarning, match="its test is NaN"):
         np.testing.assert_allclose(fit().lr_tests().p, [tests.p["age"], np.nan])
+
+
+@pytest.mark.slow
+def test_a_profile_comes_back_from_where_the_loss_is_level():
+    """The first try for the intercept's upper limit leaves no guessing, but the limit has some."""
+
+    def guessing(z, y, guess):
+        p = jax.nn.sigmoid(guess) + jax.nn.sigmoid(-guess) * jax.nn.sigmoid(z)
+        return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
+
+    def deviance(others, intercept):
+        p = expit(others[-1]) + expit(-others[-1]) * expit(intercept + X @ others[:-1])
+        return -2 * np.log(np.where(y, p, 1 - p)).sum()
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1200, 8))
+    y = rng.random(1200) < 0.12 + 0.88 * expit(X @ np.linspace(0.6, -0.4, 8))
+    data = pd.DataFrame(X).add_prefix("x")
+    formula, options = "y ~ " + " + ".join(data), {"parameters": {"guess": "1"}}
+    fit = jl.fit(formula, data.assign(y=y), loss=guessing, **options)
+    upper, coef = fit.conf_int("profile").loc["Intercept", "upper"], fit.coef.to_numpy()
+    rise = minimize(deviance, coef[1:], (upper,)).fun - deviance(coef[1:], coef[0])
+    assert rise == pytest.approx(CUTOFF, abs=1e-3)

@@ -10,6 +10,7 @@ from jaxlogit.core.control import each
 from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.likelihood.constrained import (
     WIDEST_EFFECT,
@@ -94,8 +95,7 @@ def _follow(
             is_parabola = np.all(np.abs(height / target - 1) < 0.15)
             is_doubtful = not (solved.problem.model.is_convex or is_parabola)
             is_doubtful = is_doubtful and profiles.may_have_rivals(i, found, target)
-        if is_doubtful:
-            doubts = np.flatnonzero(close)
+        if len(doubts := np.flatnonzero(close & (is_doubtful | profiles.has_run_off(found)))):
             bettered = doubts[profiles.improve(i, found, doubts, 1e-5 / total)]
             height, close[bettered], outside[i[bettered]] = _height(solved, found), False, np.inf
             setbacks[i[bettered]] += 1
@@ -182,10 +182,13 @@ class _Straight:
         is_near = others.is_minimum & (excess > 0.01) & (heights < targets[own] + 0.5)
         return bool(np.any(is_near | (excess < -0.01)))
 
+    def has_run_off(self, found: _Found) -> np.ndarray:
+        """Where a loss has levelled off, no slope leads back to an optimum that is now better."""
+        is_far = np.abs(found.points - self.solved.theta).max(axis=1) > FAR
+        return is_far & (not self.solved.problem.model.is_convex)
+
     def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
         """Replace the doubtful minima by any lower ones, and say which."""
-        if not len(doubts):
-            return np.zeros(0, bool)
         points, held = found.points[doubts], self.held[i[doubts]]
         starts = other_starts(self.solved, points, held)
         tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
@@ -278,6 +281,9 @@ class _Bounded:
 
     def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
         return False
+
+    def has_run_off(self, found: _Found) -> np.ndarray:
+        return np.zeros(len(found.points), bool)
 
 
 class _Spring(NamedTuple):
