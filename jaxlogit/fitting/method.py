@@ -254,6 +254,15 @@ def series_reach(total_weight: float) -> tuple[float, float]:
     return 0.3, 0.3 / total_weight**0.25
 
 
+def deviation_reach(least: float, n_groups: int, total_weight: float) -> float:
+    """The same for the random effects, whose `least` deviation may be near zero.
+
+    Each group's likelihood bends over the size of that deviation or of the group's own error, even
+    where the Hessian of them all is small. This leaves about 0.01 of the deviance.
+    """
+    return 0.2 * (least**2 + 4 * n_groups / total_weight) ** 0.5 / n_groups ** (1 / 3)
+
+
 def quadrature_tolerance(tolerance: float | None, total_weight: float) -> float | None:
     """The rounding in Newton's step grows with the trials, but shows only beyond a billion."""
     return max(tolerance or 0, 1e-17 * total_weight) if total_weight > 1e9 else tolerance

@@ -265,3 +265,15 @@ def test_a_group_may_be_written_as_a_factor(group):
         jl.fit(f"incidence ~ 1 + (1 | {g})", herds, trials="size") for g in (group, "herd")
     )
     assert fit.loglik == plain.loglik
+
+
+@pytest.mark.slow
+def test_a_slope_beside_an_intercept_that_hardly_varies():
+    """Newton's method creeps around a ring here, for longer than one rule is tried."""
+    data = with_slopes(30, 60, [0, 0.6], seed=1)
+    fit = jl.fit("y ~ x + (1 + x | g)", data)
+    a, b, first, second, cor = fit.coef
+    u, x = GRID[::20, None], data.x.to_numpy()  # one effect moves both, as the correlation is 1
+    logs = log_expit((2 * data.y.to_numpy() - 1) * (a + first * u + (b + second * u) * x))
+    by_group = logsumexp(logs.reshape(-1, 30, 60).sum(axis=2), 0, MASSES[::20, None] * 20)
+    assert cor == approx(1) and fit.loglik == approx(by_group.sum(), abs=1e-4)

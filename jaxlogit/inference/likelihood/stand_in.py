@@ -73,13 +73,23 @@ class _Series:
         found = [self._around(loss, point, total, order)[: order + 1] for point in coef]
         return Quadratic(*map(np.stack, zip(*found, strict=True)))
 
+    def _reaches(self, point: np.ndarray, total: Array) -> np.ndarray:
+        """Along each coordinate. The last ones are the triangular root of the covariance."""
+        rows, columns = np.tril_indices(self.units.parts[0].Z.shape[1])
+        least = np.abs(point[-len(rows) :][rows == columns]).min()
+        reaches = np.full(len(point), self.reach)
+        near_zero = method.deviation_reach(least, len(self.units.weights), total)
+        reaches[-len(rows) :] = min(self.reach, near_zero)
+        return reaches
+
     def _around(self, loss: Any, point: np.ndarray, total: Array, order: int) -> Quadratic:
+        reaches = self._reaches(point, total)
+
         def distance(centre: np.ndarray, there: Quadratic) -> float:
             move = point - centre
             errors = np.sqrt(total * abs(move @ there.hessian @ move))
-            return np.nan_to_num(
-                max(errors / self.errors, abs(move).max() / self.reach), nan=np.inf
-            )
+            shares = errors / self.errors, np.max(abs(move) / reaches)
+            return np.nan_to_num(max(shares), nan=np.inf)
 
         centre, there = min(self.known, key=lambda known: distance(*known))
         # A profile asks for values alone only to choose between starts, so any series will do.
