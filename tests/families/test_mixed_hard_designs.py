@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from scipy.special import expit, log_expit, logsumexp, ndtr
 
 import jaxlogit as jl
 from jaxlogit.fitting import method
+from jaxlogit.inference.likelihood import stand_in
 from jaxlogit.storage import saving
 
 HERDS = jl.datasets.cbpp()
@@ -277,3 +279,14 @@ def test_a_slope_beside_an_intercept_that_hardly_varies():
     logs = log_expit((2 * data.y.to_numpy() - 1) * (a + first * u + (b + second * u) * x))
     by_group = logsumexp(logs.reshape(-1, 30, 60).sum(axis=2), 0, MASSES[::20, None] * 20)
     assert cor == approx(1) and fit.loglik == approx(by_group.sum(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stand_in_follows_a_deviation_near_zero():
+    """With few large groups the likelihood bends sharply there, though its Hessian is small."""
+    fit = jl.fit("y ~ x + (1 + x | g)", with_slopes(6, 700, [0.7, 0.05], seed=12))
+    with jax.enable_x64(True):
+        quick, own = stand_in.for_profiles(fit._fitted, "This test"), fit._fitted.optimum
+        for theta in own.theta + np.outer(np.linspace(0, 0.2, 21), [0, 0, 0, 0, 1]):
+            error = quick.problem.expand(theta).value - own.problem.expand(theta).value
+            assert 2 * 4200 * abs(error) < 0.02
