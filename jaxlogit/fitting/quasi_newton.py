@@ -130,8 +130,8 @@ def _last_step(
     free, sample, shift = space.free, space.sample, u @ space.axes.T
     curvatures = weighted_curvatures(space.rows.loss, sample.rows, shift, weights / each(total))
     own = block_gram(sample.rows.X, curvatures)
-    penalty = None if space.penalty is None else space.penalty.expand(None, space.theta + shift, 2)
-    own = own if penalty is None else own + penalty.hessian
+    if space.penalty is not None:
+        own = own + space.penalty.expand(None, space.theta + shift, 2).hessian
     factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))
     change = -linear.cho_solve(factor, gradient @ space.inverse_axes / space.precision * free)
     length = _length((change @ space.inverse_axes.T).T)
@@ -144,8 +144,9 @@ def _last_step(
         margin = linear.cholesky(restrict(own - each(each(needed)) * space.hessian, free))
         is_near = (linear.diagonal(margin) > 0).all(axis=-1)
     theta, error = space.theta + shift + change, _error_after(space, length, miss) + blur
-    if penalty is not None:  # a user's may bend far more sharply than the loss
-        foreseen = penalty.gradient + (penalty.hessian @ change[..., None])[..., 0]
+    if space.penalty is not None:  # a user's may bend far more sharply than the loss
+        _, slope, bend = space.penalty.expand(None, space.theta + shift, 2)
+        foreseen = slope + (bend @ change[..., None])[..., 0]
         surprise = (space.penalty.expand(None, theta, 1).gradient - foreseen) * free
         error = error + 2 * _length((linear.cho_solve(factor, surprise) @ space.inverse_axes.T).T)
     return Ends(theta, is_near, is_near & (error <= TOLERANCE))
