@@ -10,6 +10,7 @@ from jaxlogit.core.control import each
 from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
+from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.likelihood.constrained import (
     WIDEST_EFFECT,
@@ -85,9 +86,9 @@ def _follow(
 
         if is_doubtful is None:
             is_doubtful = _is_doubtful(solved, profiles, i, found, targets[i])
-        if is_doubtful:
-            arrived = np.flatnonzero([search.has_arrived for search in running])
-            for j in arrived[profiles.improve(i, found, arrived, 1e-5 / total)]:
+        has_arrived = np.array([search.has_arrived for search in running])
+        if len(doubts := np.flatnonzero(has_arrived & (is_doubtful | profiles.has_run_off(found)))):
+            for j in doubts[profiles.improve(i, found, doubts, 1e-5 / total)]:
                 running[j].change_optimum()
 
         for search, trial in zip(running, _trials(solved, found, targets[i]), strict=True):
@@ -175,10 +176,13 @@ class _Straight:
         is_near = others.is_minimum & (excess > 0.01) & (heights < targets[own] + 0.5)
         return bool(np.any(is_near | (excess < -0.01)))
 
+    def has_run_off(self, found: _Found) -> np.ndarray:
+        """Where a loss has levelled off, no slope leads back to an optimum that is now better."""
+        is_far = np.abs(found.points - self.solved.theta).max(axis=1) > FAR
+        return is_far & (not self.solved.problem.model.is_convex)
+
     def improve(self, i: np.ndarray, found: _Found, doubts: np.ndarray, gain: float) -> np.ndarray:
         """Replace the doubtful minima by any lower ones, and say which."""
-        if not len(doubts):
-            return np.zeros(0, bool)
         points, held = found.points[doubts], self.held[i[doubts]]
         starts = other_starts(self.solved, points, held)
         tiled = (np.tile(a, len(starts)) for a in (i[doubts], found.distance[doubts]))
@@ -275,6 +279,9 @@ class _Bounded:
 
     def may_have_rivals(self, i: np.ndarray, found: _Found, targets: np.ndarray) -> bool:
         return False
+
+    def has_run_off(self, found: _Found) -> np.ndarray:
+        return np.zeros(len(found.points), bool)
 
 
 class _Spring(NamedTuple):
