@@ -40,13 +40,23 @@ def bending_distance(
     growth = bend[1:] / bend[:-1]
     above_rounding = bend[:-1] > 1e3 * EPSILON * np.abs(values[1:-1])
     run = 0
-    for distance, regular in zip(
-        DISTANCES, above_rounding & (growth > 3) & (growth < 40), strict=False
-    ):
+    for end, regular in enumerate([*(above_rounding & (growth > 3) & (growth < 40)), False]):
         if not regular and run >= 5:  # noise can imitate a shorter run
-            return float(distance)
+            if end < len(growth) and np.isfinite(growth[end]):
+                return float(DISTANCES[end])
+            # It overflowed first, or went on for ever.
+            if (ripple := _first_ripple(growth[end - run : end])) is not None:
+                return float(DISTANCES[end - run + ripple])
+            return float(DISTANCES[end]) if end < len(growth) else default
         run = run + 1 if regular else 0
     return default
+
+
+def _first_ripple(growth: np.ndarray) -> int | None:
+    """A probit loss is one parabola near the origin and another far out, with a ripple between."""
+    sizes = np.abs(np.log2(growth / growth[0]))
+    peaks = np.flatnonzero((sizes[:-1] > 0.01) & (sizes[:-1] > sizes[1:]))
+    return int(peaks[0]) if len(peaks) else None
 
 
 def slopes(function: Function, point: np.ndarray, lengths: np.ndarray) -> Slopes:

@@ -12,8 +12,8 @@ from jaxlogit.derivatives.subject import Subject
 
 _IMPOSTORS = {
     "Fisher": (
-        "is Fisher's expected information, and not the observed Hessian. They are equal for the "
-        "logit link, but other links add a term in each row's residual y − p."
+        "is Fisher's expected information, and not the observed Hessian. They are equal for a "
+        "canonical link, such as the logit, but others add a term in each row's residual y − p."
     ),
     "outer product": (
         "is the outer product of the rows' gradients (BHHH, or the empirical Fisher information), "

@@ -14,6 +14,7 @@ import jaxlogit as jl
 
 BIRTHS = jl.datasets.birthwt()
 X, Y = np.c_[np.ones(189), BIRTHS[["lwt", "smoke"]]], BIRTHS["low"].to_numpy(float)
+AGE, VISITS = BIRTHS["age"].to_numpy(), BIRTHS["ftv"].to_numpy()
 START = np.array([0.5, -0.01, 0.6])
 INTERCEPT_LAST = X[:, [1, 2, 0]]
 
@@ -27,6 +28,19 @@ def logistic(b):
 def probit_with_a_prior(b):
     p = jax.scipy.stats.norm.cdf(X @ b)
     return Y @ jnp.log(p) + (1 - Y) @ jnp.log(1 - p) - b @ b / 2
+
+
+def weighted_probit(b):
+    return -jnp.mean(AGE * jnp.log(jax.scipy.special.ndtr((2 * Y - 1) * (X @ b))))
+
+
+def probit_counts(b):
+    p = jax.scipy.special.ndtr(X @ b)
+    return -jnp.mean(VISITS * jnp.log(p) + (AGE - VISITS) * jnp.log(1 - p))
+
+
+def gamma(b):
+    return jnp.mean(AGE * jnp.exp(-X @ b) + X @ b)
 
 
 def squared_error(b):
@@ -45,9 +59,9 @@ def hessian(b, X=X):
     return gram(expit(X @ b) * expit(-X @ b), X)
 
 
-def probit_fisher(b):
+def probit_fisher(b, weights=1):
     z = X @ b
-    return gram(norm.pdf(z) ** 2 / (norm.cdf(z) * norm.cdf(-z)))
+    return gram(weights * norm.pdf(z) ** 2 / (norm.cdf(z) * norm.cdf(-z)))
 
 
 def slow(*values):
@@ -63,6 +77,9 @@ def slow(*values):
         (logistic, lambda b: hessian(b, INTERCEPT_LAST), r"its \[0\] is the function's \[1\]"),
         slow(logistic, lambda b: np.outer(gradient(b), gradient(b)), "gradient with itself"),
         slow(probit_with_a_prior, lambda b: -189 * probit_fisher(b) - np.eye(3), r"Fisher's.*p\.$"),
+        slow(weighted_probit, lambda b: probit_fisher(b, AGE), r"Fisher's.*p\.$"),
+        slow(probit_counts, lambda b: probit_fisher(b, AGE), r"Fisher's.*p\.$"),
+        slow(gamma, lambda b: gram(1), r"Fisher's.*p\.$"),
         slow(squared_error, lambda b: gram((expit(X @ b) * expit(-X @ b)) ** 2), "Gauss-Newton"),
         # A near miss, which must not be given the name.
         (logistic, lambda b: np.diag(np.diag(gram(expit(X @ b)))), "worst entry"),
