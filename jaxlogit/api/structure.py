@@ -161,7 +161,7 @@ class Likelihood:
             takes_trials=lookup.takes_trials(self.loss),
             examples=_examples(dataset, name) if name in (None, "poisson") else (0.0, 1.0),
         )
-        if name is None and not effects and (within or structure.data):
+        if name is None and not effects:
             structure = tried_on_rows(self.loss, self.mean, dataset, structure)
         family = lookup.family_of(self.loss, self.mean, dataset.outcome, structure)
         return family if self.information is None else self._with_information(family)
@@ -199,10 +199,20 @@ class Likelihood:
         return tuple((design.names[j], p) for j, p in sorted(found.items()) if p.is_bounded)
 
     def _fixed(self) -> tuple[tuple[str, float], ...]:
+        """The name of an array stands for each of its entries."""
+        found = {}
         for key, value in (self.fixed or {}).items():
+            kind = (self.parameters or {}).get(key)
+            if not (isinstance(kind, Parameter) and kind.shape):
+                found[key] = value
+            elif np.shape(value) in ((), kind.shape):
+                found.update(zip(kind.names(key), np.full(kind.shape, value).flat, strict=True))
+            else:
+                raise DataError(f"fixed[{key!r}] must be a number, or have shape {kind.shape}.")
+        for key, value in found.items():
             if not np.isfinite(as_number(value)):
                 raise DataError(f"fixed[{key!r}] must be a number, not {value!r}.")
-        return tuple((key, float(value)) for key, value in (self.fixed or {}).items())
+        return tuple((key, float(value)) for key, value in found.items())
 
     def _nonparallel(self, dataset: Dataset) -> tuple[int, ...]:
         if self.nonparallel is None:

@@ -44,6 +44,13 @@ class LossColumn:
         return cls(name, codes, 0.0, is_predictor)
 
     @property
+    def examples(self) -> np.ndarray:
+        """Other such values, by which a saved model knows its loss again."""
+        if self.codes is not None:
+            return np.arange(len(self.codes.labels))
+        return np.array([1, 0, 0.5, 2, 8]) * (self.typical or 1)
+
+    @property
     def columns(self) -> tuple[str, ...]:
         return (self.name,)
 

@@ -14,6 +14,7 @@ from jaxlogit.core.likelihood import log_probabilities
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import trials_of, weighted_total
 from jaxlogit.families.family import Family, Residuals, log_chances
+from jaxlogit.families.traits import likelihood_link
 
 
 class Binary(Family):
@@ -21,17 +22,23 @@ class Binary(Family):
 
     @property
     def has_residuals(self) -> bool:
-        return self.has_expected_information
+        is_of_one_trial = not (self.structure.within or self.structure.takes_trials)
+        return self.is_likelihood and is_of_one_trial and not self.outcome.is_number
 
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         counts = np.stack([trials_of(block) - block.y, block.y])
-        logs = log_chances(Partial(log_probabilities, self.loss), z)  # whatever mean= says
+        logs = log_chances(self._link_of_loss, z)  # whatever mean= says
         loss, chance = -np.sum(counts * logs, axis=0, where=counts > 0), np.exp(logs)
         return Residuals(
             excess=counts[1] * chance[0] - counts[0] * chance[1],  # y − np, without cancellation
             variance=counts.sum(axis=0) * chance[0] * chance[1],
             deviance=2 * (loss - saturated_loss(block)),
         )
+
+    @property
+    def _link_of_loss(self) -> Partial:
+        is_plain = self.n_predictors == 1
+        return Partial(log_probabilities, self.loss) if is_plain else likelihood_link(self.loss)
 
     def totals(self, block: Block) -> np.ndarray:
         """A number counts as that many events, so the two still add up to the total weight."""
@@ -71,7 +78,7 @@ class Binary(Family):
 class Poisson(Binary):
     @property
     def has_residuals(self) -> bool:
-        return self.shares_columns
+        return True
 
     def residuals(self, z: np.ndarray, block: Block) -> Residuals:
         mean = trials_of(block) * np.exp(z[0])

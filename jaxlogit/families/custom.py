@@ -106,7 +106,7 @@ class Custom(Family):
         if structure.is_simple and self.has_event and not self.outcome.is_number:
             return super().probe(z)
         y = np.array(structure.examples if structure.within else structure.examples[-1:])[:, None]
-        at = signatures.trial_points(structure, z, len(y))
+        at = self._probed_points(z)
         if not (self.has_event or structure.within):
             levels = np.arange(self.n_outcomes, dtype=float)
             return np.array([traits.values_of(self.loss, at, k + 0 * at[:1]) for k in levels])
@@ -114,11 +114,17 @@ class Custom(Family):
         return traits.values_of(self.loss, at, y + 0 * z)
 
     def probe_mean(self, z: np.ndarray) -> np.ndarray:
-        if not self.predicts_by_group:
-            return super().probe_mean(z)
-        size = len(self.structure.examples)
-        at = signatures.trial_points(self.structure, z, size)
-        return self.means(traits.values_of(self.group_link(size), at)).reshape(-1, len(z))
+        if self.predicts_by_group:
+            link = self.group_link(len(self.structure.examples))
+            return self.means(traits.values_of(link, self._probed_points(z))).reshape(-1, len(z))
+        if self.structure.data:
+            return self.means(self.log_chances(self._probed_points(z, size=1)))
+        return super().probe_mean(z)
+
+    def _probed_points(self, z: np.ndarray, size: int | None = None) -> np.ndarray:
+        size = size or (len(self.structure.examples) if self.structure.within else 1)
+        points = signatures.trial_points(self.structure, z, size)
+        return signatures.with_varied_data(self.structure, points, size)
 
 
 class CustomBinary(Custom, Binary):

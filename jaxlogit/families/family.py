@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -121,6 +121,10 @@ class Family(abc.ABC):
             if values[place] < lower or values[place] > upper:
                 raise DataError(f"fixed holds {layout.names[place]!r} outside its bounds.")
         return values
+
+    def with_fixed(self, values: Mapping[str, float]) -> Self:
+        fixed = (*self.structure.fixed, *values.items())
+        return replace(self, structure=self.structure._replace(fixed=fixed))
 
     @property
     def intercepts(self) -> np.ndarray:
@@ -320,8 +324,13 @@ class Family(abc.ABC):
 
     @property
     def has_residuals(self) -> bool:
-        """Whether each row has a mean, a variance and a leverage, as in R's glm."""
+        """Whether each row has a mean and a variance, as Pearson's test needs."""
         return False
+
+    @property
+    def has_leverages(self) -> bool:
+        """Whether each row has a leverage too, as in R's glm."""
+        return self.has_residuals and self.shares_columns
 
     @property
     def has_group_effects(self) -> bool:

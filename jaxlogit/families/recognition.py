@@ -16,6 +16,7 @@ from jaxlogit.families import signatures, traits
 from jaxlogit.families.custom import Custom, CustomBinary, CustomLevels
 from jaxlogit.families.family import Structure
 from jaxlogit.families.group_means import no_row_link
+from jaxlogit.names import listing
 
 
 def custom_family(function: Callable, mean: Any, outcome: Outcome, structure: Structure) -> Custom:
@@ -87,10 +88,18 @@ def _of_levels(
     loss: Partial, others: np.ndarray, mean: Partial | None, outcome: Outcome, structure: Structure
 ) -> dict[str, Any]:
     levels, is_likelihood = range(len(outcome.labels)), structure.sums_to_one
-    if not (structure.within or structure.data):
+    if not structure.within:
         values = traits.on_grid(loss, others, levels, 0)[0]
-        traits.require_smooth([values], levels, others)
-        is_likelihood = traits.sums_to_one(values[traits.NEAR])
+        if not structure.data:
+            traits.require_smooth([values], levels, others)
+            is_likelihood = traits.sums_to_one(values[traits.NEAR])
+        # JAX answers a position past the end of an array with its last value.
+        if not is_likelihood and np.array_equal(values[:, -2], values[:, -1]):
+            raise DataError(
+                f"The loss is the same for the levels {listing(outcome.labels[-2:])}. If y indexes "
+                f"an array, that needs an entry for each of the {len(levels)} levels. If the two "
+                "are meant to be alike, merge them."
+            )
     found: dict[str, Any] = {"is_likelihood": bool(is_likelihood)}
     if mean is not None:
         return found | {"link": Partial(traits.ON_SCALE["odds"], mean)}

@@ -73,6 +73,15 @@ def trial_points(structure: Structure, z: np.ndarray, size: int) -> np.ndarray:
     return np.vstack([first, others[:, None] + 0 * z])
 
 
+def with_varied_data(structure: Structure, points: np.ndarray, size: int) -> np.ndarray:
+    """Those points, with data that differ between them, between columns and between rows."""
+    points, turns = points.copy(), np.arange(size)[:, None] + np.arange(points.shape[1])
+    for k, column in enumerate(structure.data):
+        start = len(points) - (len(structure.data) - k) * size
+        points[start : start + size] = np.take(column.examples, turns + k, mode="wrap")
+    return points
+
+
 def keywords_of(function: Callable, names: Sequence[str]) -> list[str]:
     """Those of `names` that a function takes after its first argument."""
     try:

@@ -37,7 +37,7 @@ def explaining(role: str, signature: str) -> Iterator[None]:
         if "integer or boolean type" in cause:
             remedy = "To index by a column, make it a pandas Categorical; by y, pass levels=."
         raise DataError(
-            f"JAX cannot trace the {role} as a function {signature}: {cause} {remedy}"
+            f"JAX cannot trace the {role} as a function {signature}: {cause.rstrip('.')}. {remedy}"
         ) from error
 
 

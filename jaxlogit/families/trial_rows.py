@@ -28,7 +28,13 @@ _MOST_OUTCOMES = 4096  # of a group, if every one is to be tried
 def tried_on_rows(
     function: Callable, mean: Any, dataset: Dataset, structure: Structure
 ) -> Structure:
-    """For a loss with columns, or over groups."""
+    """Only a loss with columns, or over groups, needs any."""
+    if not (structure.within or structure.data):
+        if _has_array(structure):
+            loss = signatures.traced_loss(function, dataset.outcome, structure, None)
+            z = np.append(0.3, signatures.usual(structure))
+            _require_indices_in_range(loss, z[:, None, None], structure)
+        return structure
     outcome, (block,) = dataset.outcome, single_trials(dataset.blocks)
     size = len(structure.examples) if structure.within else None
     loss = signatures.traced_loss(function, outcome, structure, size)
@@ -115,10 +121,13 @@ def _needs_group(mean: Callable, z: np.ndarray, outcome: Outcome, structure: Str
     return not np.allclose(found, expected, rtol=1e-9, atol=0, equal_nan=True)
 
 
+def _has_array(structure: Structure) -> bool:
+    return any(isinstance(p, Parameter) and p.shape for _, p in structure.parameters)
+
+
 def _require_indices_in_range(loss: Partial, z: np.ndarray, structure: Structure) -> None:
     """JAX answers a position past the end of an array with its last value."""
-    has_array = any(isinstance(p, Parameter) and p.shape for _, p in structure.parameters)
-    if not (any(column.codes for column in structure.data) or (has_array and structure.data)):
+    if not (any(column.codes for column in structure.data) or _has_array(structure)):
         return
     from jax.experimental import checkify
 
@@ -132,5 +141,5 @@ def _require_indices_in_range(loss: Partial, z: np.ndarray, structure: Structure
     if (cause := error.get()) is not None:
         raise DataError(
             f"The loss reads past the end of an array: {cause.partition(': ')[2].strip(' .')}. "
-            "Give it an entry for each code of the column that indexes it, counting from 0."
+            "Give it an entry for each position that is read, or each code, counting from 0."
         )

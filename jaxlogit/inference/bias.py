@@ -111,7 +111,7 @@ def _n_probes(problem: Problem) -> int:
 
 def _is_sampled(problem: Problem) -> bool:
     """Whether a few random directions stand for all."""
-    return not problem.model.family.has_residuals and _n_probes(problem) < problem.free.sum()
+    return not problem.model.family.has_leverages and _n_probes(problem) < problem.free.sum()
 
 
 def _scoring_step(
@@ -124,7 +124,7 @@ def _scoring_step(
     problem, family = at.problem, at.problem.model.family
     with np.errstate(all="ignore"):
         root = model_root(family, problem.objective, at.end)
-        if family.has_residuals:
+        if family.has_leverages:
             pull = _by_leverages(problem, at.theta, root)
         else:
             pull = _by_differences(problem, at.theta, root, n_probes)

@@ -49,7 +49,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
         plan = plans.Plan(group, without, n, "leave one out")
         refits = plans.run(fitted, plan, variation=1 / group.counts.sum())
         refitted = labelled(refits.linear(model.reported) + fitted.nan_if_aliased)
-    if model.family.has_residuals and not model.is_shrunk:
+    if model.family.has_leverages and not model.is_shrunk:
         unit = float(weights[weights > 0].mean()) if sample.weight_kind == "sampling" else 1.0
         table = pd.DataFrame(_diagnostics(solved, block, each, unit), index)
     return labelled(effects), refitted, table

@@ -11,14 +11,20 @@ from jaxlogit.inference import wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.ratio_tests import term_hypotheses
+from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
 
 def term_tests(fitted: Fitted, method: str | None) -> pd.DataFrame:
     hypotheses, fitted = term_hypotheses(fitted), _tested(fitted, method)
-    tests = [_test(fitted, rows @ fitted.estimate.coef, rows) for rows in hypotheses.values()]
+
+    def test(rows: np.ndarray) -> tuple:
+        if rows[:, fitted.on_bound].any() or not allows_zero(fitted, rows):
+            return (np.nan, len(rows), np.nan, np.nan)[: len(_columns(fitted))]
+        return _test(fitted, rows @ fitted.estimate.coef, rows)
+
+    tests = [test(rows) for rows in hypotheses.values()]
     return pd.DataFrame(tests, pd.Index(list(hypotheses)), _columns(fitted))
 
 

@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from pytest import approx
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp, softmax
-from scipy.stats import chi2, gumbel_l, norm
+from scipy.stats import chi2, f, gumbel_l, norm
 from statsmodels.genmod import families
 
 import jaxlogit as jl
@@ -42,6 +42,27 @@ def test_a_matrix_of_parameters_over_levels_is_the_multinomial_model(tmp_path):
         table = kept.predict_proba({"smoke": [0, 1, None]})
         assert table[RACES].to_numpy()[:2] == approx(counts / counts.sum(axis=1, keepdims=True))
         assert table.iloc[2].isna().all()
+
+
+def test_a_saved_model_notices_a_loss_that_reads_its_column_otherwise(tmp_path):
+    def ignoring(z, y, smoke, coef):
+        return by_class(z, y, 1, coef)
+
+    multinomial().save(tmp_path / "model.json")
+    with pytest.raises(jl.DataError, match="loss"):
+        jl.load(tmp_path / "model.json", loss=ignoring)
+
+
+def test_an_array_is_fixed_whole_by_its_name():
+    values = [[1, 2], [3, 4]]
+    assert multinomial(fixed={"coef": values}).coef.tolist() == [1, 2, 3, 4]
+    with pytest.raises(jl.DataError, match=r"shape \(2, 2\)"):
+        multinomial(fixed={"coef": [1, 2]})
+
+
+def test_a_loss_with_too_few_entries_for_its_levels():
+    with pytest.raises(jl.DataError, match="each of the 3 levels"):
+        jl.fit("race ~ 1", BIRTHS, loss=lambda z, y: jnp.array([z**2, z])[y], levels=RACES)
 
 
 def test_an_array_is_penalised_only_by_name():
@@ -110,6 +131,7 @@ SHIFTS = {"loss": by_label, "parameters": {"shift": jl.Parameter([0, 0])}}
         ({"loss": of_two, "columns": ["a", "a"]}, "two keywords"),
         ({"loss": of_two, "columns": ["a", "b"]}, "different codes"),
         (SHIFTS | {"columns": ["race"]}, "past the end.*index 2"),
+        (SHIFTS | {"loss": lambda z, y, shift: by_label(z, y, 2, shift)}, "past the end.*index 2"),
         ({"loss": likelihoods.cauchit, "levels": [0, 2]}, "leaves out 1"),
         ({"loss": likelihoods.cauchit, "levels": [0, 1], "event": 1}, "levels has no event"),
         ({"bounds": {"lwd": (0, 1)}}, "'lwt'"),
@@ -144,7 +166,12 @@ def test_bounded_terms():
         free.conf_int("profile").loc["lwt"].tolist(), rel=1e-3
     )
     assert inside.compare(without)["p"] == approx(free.compare(without)["p"] / 2)
-    assert list(inside.lr_tests().index) == ["smoke"]
+    expected = free.lr_tests().to_numpy() * [[1, 1, 0.5], [1, 1, 1]]
+    assert inside.lr_tests().to_numpy() == approx(expected)
+    assert inside.wald_tests().to_numpy() == approx(free.wald_tests().to_numpy())
+    never_zero = jl.fit("low ~ lwt + smoke", BIRTHS, bounds={"lwt": (-1, -1e-3)})
+    for table in (never_zero.lr_tests(), never_zero.wald_tests()):
+        assert table["p"].isna().tolist() == [True, False]
 
 
 def test_a_term_on_its_bound():
@@ -152,11 +179,56 @@ def test_a_term_on_its_bound():
     held = jl.fit("low ~ smoke + lwt", BIRTHS, bounds={"lwt": (0, None)})
     assert held.coef.tolist() == approx([*without.coef, 0])
     assert held.se.tolist() == approx([*without.se, np.nan], nan_ok=True)
+    assert held.lr_tests().loc["lwt", "p"] == 1 and np.isnan(held.wald_tests().loc["lwt", "p"])
     upper = held.conf_int().loc["lwt", "upper"]
     there = smf.logit("low ~ smoke", BIRTHS, offset=upper * BIRTHS.lwt).fit(disp=0)
     assert 2 * (held.loglik - there.llf) == approx(chi2.ppf(0.95, 1), abs=1e-3)
     with pytest.raises(jl.DataError, match="not nested"):
         held.compare(jl.fit("low ~ lwt", BIRTHS))
+
+
+def litters():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=40), "n": 30})
+    return data.assign(k=rng.binomial(30, expit(0.4 * data.x + rng.normal(size=40))))
+
+
+def with_a_slope(z, y, x, slope):
+    return jl.losses.logistic(z + slope * x, y)
+
+
+SLOPE = {"loss": with_a_slope, "columns": ["x"], "parameters": {"slope": jl.Parameter(1, (0, 9))}}
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "smaller"),
+    [
+        ("k ~ x", {"bounds": {"x": (0, None)}}, {"x": 0}),
+        pytest.param("k ~ 1", SLOPE, {"slope": 0}, marks=pytest.mark.slow),
+    ],
+)
+def test_counts_are_tested_for_overdispersion_beside_bounds(formula, options, smaller):
+    data = litters()
+    peer = smf.glm("k + I(n - k) ~ x", data, family=families.Binomial()).fit()
+    factor = peer.pearson_chi2 / 38
+    fit = jl.fit(formula, data, trials="n", **options)
+    assert "overdispersed" in str(fit) and np.all(fit.se.values >= 0.999 * factor**0.5 * peer.bse)
+
+    quasi = jl.fit(formula, data, trials="n", cov="quasi", **options)
+    assert quasi.se.tolist() == approx(factor**0.5 * peer.bse.to_numpy())
+    test = quasi.compare(jl.fit(formula, data, trials="n", fixed=smaller, **options))
+    assert test["p"] == approx(f.sf((peer.null_deviance - peer.deviance) / factor, 1, 38) / 2)
+
+
+def test_an_overdispersed_profile_from_a_bound():
+    data = litters()
+    held = jl.fit("k ~ x", data, trials="n", bounds={"x": (None, 0)})
+    null, there = (
+        smf.glm("k + I(n - k) ~ 1", data, family=families.Binomial(), offset=b * data.x).fit()
+        for b in (0, held.conf_int().loc["x", "lower"])
+    )
+    rise = (there.deviance - null.deviance) / (null.pearson_chi2 / 38)
+    assert rise == approx(f.ppf(0.95, 1, 38), rel=1e-3)
 
 
 @pytest.mark.slow

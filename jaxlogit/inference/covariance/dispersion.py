@@ -57,9 +57,14 @@ class Dispersion(NamedTuple):
         return root, 1.0, self.test.df
 
     def inflation(self, contrasts: np.ndarray) -> float:
-        """The mean factor by which their variances, and so rises in deviance, are too large."""
-        whitened = np.linalg.lstsq(contrasts @ self.model_root.T, contrasts @ self.root.T)[0]
-        return float(np.sum(whitened**2) / len(contrasts))
+        """The mean factor by which their variances, and so rises in deviance, are too large.
+
+        A coefficient on a bound has no variance, so it takes Pearson's factor.
+        """
+        by_model, widened = contrasts @ self.model_root.T, contrasts @ self.root.T
+        whitened, _, rank, _ = np.linalg.lstsq(by_model, widened)
+        n_held = len(contrasts) - rank
+        return float((np.sum(whitened**2) + n_held * self.test.factor) / len(contrasts))
 
     def ratio_test(self, contrasts: np.ndarray, chi2: float) -> tuple[float, float]:
         """The p-value of a rise in deviance, and the denominator's df of the F that gives it."""
@@ -174,7 +179,7 @@ def _sums(
     trials = np.ones(block.y.shape) if block.trials is None else block.trials
     in_one_line = Block(None, block.y.ravel(), trials.ravel())
     excess, variance, _ = np.reshape(
-        family.residuals(z.reshape(1, -1), in_one_line), (3, *trials.shape)
+        family.residuals(z.reshape(-1, trials.size), in_one_line), (3, *trials.shape)
     )
     counts = weights_of(block) * (trials >= least_trials) * (variance >= least_variance)
     with np.errstate(all="ignore"):

@@ -58,7 +58,7 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
             "Robust errors are not valid with Firth's penalty. Fit without the penalty, merging "
             "rare categories if the data are separated."
         )
-    if kind in ("HC2", "HC3") and (dataset.n_clusters or not model.family.has_residuals):
+    if kind in ("HC2", "HC3") and (dataset.n_clusters or not model.family.has_leverages):
         raise DataError(
             f"{kind} needs each row's leverage, so a binary or Poisson model and no cluster. "
             f"Use 'CR{kind[2]}'."

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_intercept
@@ -60,21 +60,38 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if needs_adjusting(large):
         test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
     n_terms = df - (_n_estimated(many) - _n_estimated(few))
-    if isinstance(source, BetweenGroups | Dispersion) and n_terms == df:
-        contrasts = _dropped(large, with_intercept(a.X, a_intercept), df)
-        test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
-        return test
-    corrected = chi2
-    # Without random effects in the smaller model, every row is independent and χ² holds.
-    if isinstance(source, BetweenGroups) and n_terms and small.model.family.structure.effects:
+    corrected, denominator = chi2, np.inf
+    if isinstance(source, Dispersion):
+        terms = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
+        contrasts = np.vstack([terms, _freed(large, few)])
+        corrected, denominator = chi2 / source.inflation(contrasts), source.test.df
+    elif isinstance(source, BetweenGroups) and n_terms:
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
-        corrected = source.as_chi2(contrasts, chi2, _wald(large, small, contrasts))
-    p = chdtrc(df, corrected)
+        if n_terms == df:
+            test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
+            return test
+        # Without random effects in the smaller model, every row is independent and χ² holds.
+        if small.model.family.structure.effects:
+            corrected = source.as_chi2(contrasts, chi2, _wald(large, small, contrasts))
+
+    def tail(q: int) -> float:
+        if q == 0:
+            return float(chi2 < 1e-8)
+        is_scaled = np.isfinite(denominator)
+        return fdtrc(q, denominator, corrected / q) if is_scaled else chdtrc(q, corrected)
+
     # A true value on a bound is estimated there half of the time (Self and Liang, 1987).
-    if is_on_bound:
-        p = (p + (chdtrc(df - 1, corrected) if df > 1 else chi2 < 1e-8)) / 2
-    test["p"] = p
+    test["p"] = (tail(df) + tail(df - 1)) / 2 if is_on_bound else tail(df)
+    if np.isfinite(denominator):
+        test["denominator_df"] = denominator
     return test
+
+
+def _freed(large: Fitted, few: dict[str, tuple]) -> np.ndarray:
+    """A contrast for each parameter that only the large model estimates."""
+    model, estimated = large.model, [name for name, (value, _) in few.items() if np.isnan(value)]
+    is_new = model.is_special & ~model.is_fixed & ~np.isin(model.layout.names, estimated)
+    return np.eye(model.size)[is_new]
 
 
 def _embedded(small: Fitted, large: Fitted) -> np.ndarray:
@@ -127,7 +144,7 @@ def _dropped(large: Fitted, kept: np.ndarray, count: int) -> np.ndarray:
     kept = kept / np.maximum(np.linalg.norm(kept, axis=0), 1e-300)
     axes = np.linalg.svd(np.linalg.lstsq(X, kept, rcond=1e-15)[0])[0]
     contrasts = np.zeros((count, large.model.size))
-    contrasts[:, free] = axes[:, -count:].T * sizes
+    contrasts[:, free] = axes[:, len(axes) - count :].T * sizes
     return contrasts
 
 

@@ -22,9 +22,8 @@ def profiled(fitted: Fitted) -> np.ndarray:
     """The coefficients whose default interval is the profile."""
     model, estimate = fitted.model, fitted.estimate
     is_bounded = np.asarray(np.isfinite(model.bounds).any(axis=1))
-    return model.is_firth | is_bounded & (
-        estimate.cov_kind == "model" and not estimate.n_imputations
-    )
+    has_profile = estimate.cov_kind == "model" or estimate.dispersion is not None
+    return model.is_firth | is_bounded & (has_profile and not estimate.n_imputations)
 
 
 def profiled_limits(

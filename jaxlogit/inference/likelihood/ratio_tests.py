@@ -1,5 +1,6 @@
 """Likelihood-ratio tests of a fit's coefficients and terms."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.restricted import restricted_fits
+from jaxlogit.inference.likelihood.nesting import compare
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.names import listing
 
@@ -46,9 +48,6 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
     model, design, null_space = fitted.model, fitted.model.design, fitted.estimate.null
     parts = design.parts
     terms = [term for term in parts if not any(parts[term] < other for other in parts.values())]
-    # Zero may be on a term's bound or beyond it, which compare() allows for.
-    bounded = set(model.layout.columns[model.layout.bounded].tolist())
-    terms = [term for term in terms if bounded.isdisjoint(design.terms[term])]
     hypotheses = {}
     for term in terms:
         # Only what the other terms cannot stand in for is tested.
@@ -68,6 +67,35 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
 def term_tests(fitted: Fitted) -> pd.DataFrame:
     require_plain_likelihood(fitted, "likelihood-ratio test")
     by_term = term_hypotheses(fitted)
+    bounded = [term for term, rows in by_term.items() if rows[:, fitted.model.layout.bounded].any()]
+    table = _linear_tests(fitted, {k: rows for k, rows in by_term.items() if k not in bounded})
+    for term in bounded:
+        table.loc[term] = _bounded_test(fitted, by_term[term])
+    return table.loc[list(by_term)].astype({"df": int})
+
+
+def allows_zero(fitted: Fitted, contrasts: np.ndarray) -> bool:
+    """Whether the bounds of their coefficients do. If not, there is nothing to test."""
+    layout = fitted.model.layout
+    lower, upper = layout.bounds[contrasts[:, layout.bounded].any(axis=0)].T
+    return bool(np.all((lower <= 0) & (upper >= 0)))
+
+
+def _bounded_test(fitted: Fitted, contrasts: np.ndarray) -> pd.Series:
+    """As `compare` with the fit that holds the term at zero, which allows for the bound."""
+    if not allows_zero(fitted, contrasts):
+        return pd.Series({"df": len(contrasts)})
+    model, is_held = fitted.model, contrasts.any(axis=0)
+    zeros = dict.fromkeys(itertools.compress(model.layout.names, is_held), 0.0)
+    problem = set_up(replace(model, family=model.family.with_fixed(zeros)), fitted.problem.blocks)
+    solved = solve(problem, init=np.where(is_held, 0, fitted.estimate.coef))
+    if solved.status:
+        warn(f"The fit without {listing(list(zeros))} did not converge, so its test is NaN.")
+        return pd.Series({"df": len(contrasts)})
+    return compare(fitted, Fitted.of(solved, fitted.dataset("A likelihood-ratio test"), "model"))
+
+
+def _linear_tests(fitted: Fitted, by_term: dict[str, np.ndarray]) -> pd.DataFrame:
     terms, hypotheses = list(by_term), list(by_term.values())
     df = np.array([len(rows) for rows in hypotheses], int)
     chi2, points = _restricted(fitted, hypotheses)
