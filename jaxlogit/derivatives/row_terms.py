@@ -13,7 +13,6 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-
 _MOST_VECTORS = 6  # of data, since each pair is tried as the counts of successes and failures
 
 

@@ -14,8 +14,8 @@ from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
-from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.nesting import compare
+from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.names import listing
 
