@@ -28,3 +28,16 @@ def float64():
 
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def quick_compiles():
+    """For a test that compiles losses of its own, which takes far longer than running them.
+
+    Programs outlive a test, so this is not for one that compiles the built-in models.
+    """
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

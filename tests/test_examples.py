@@ -85,10 +85,12 @@ def test_every_example_is_tested():
 
 
 @pytest.mark.parametrize("name", TRUTHS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_truth_is_found(name, example):
     assert np.all(np.abs(example.fit.coef - TRUTHS[name]) < 4 * example.fit.se)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_emax(example):
     data, fit = example.data, example.fit
     age, dose, sign = data.age.to_numpy(), data.dose.to_numpy(), 2 * data.response.to_numpy() - 1
@@ -110,6 +112,7 @@ def test_emax(example):
     assert fit.risks("dose", [0, 20]).risks["risk"].tolist() == approx(risks)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_bradley_terry(example):
     outcome = example.utilities.argmax(axis=1)
 
@@ -130,6 +133,7 @@ def test_bradley_terry(example):
     )
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_item_response(example):
     patterns, counts = np.unique(
         example.data.correct.to_numpy().reshape(-1, 5), axis=0, return_counts=True
@@ -149,6 +153,7 @@ def test_item_response(example):
     )
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_bivariate_probit(example):
     data = example.data
     x, w, s, t = (data[name].to_numpy(float) for name in ("x", "w", "works", "insured"))
@@ -172,6 +177,7 @@ def test_bivariate_probit(example):
     check(example.fit, example.resamples, loss, start, "rho", both, new)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_nested_logit(example):
     cost, chosen = (example.data[name].to_numpy().reshape(-1, 2, 2) for name in ("cost", "chosen"))
 

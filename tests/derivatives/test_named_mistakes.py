@@ -12,6 +12,7 @@ from scipy.stats import norm
 
 import jaxlogit as jl
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 BIRTHS = jl.datasets.birthwt()
 X, Y = np.c_[np.ones(189), BIRTHS[["lwt", "smoke"]]], BIRTHS["low"].to_numpy(float)
 AGE, VISITS = BIRTHS["age"].to_numpy(), BIRTHS["ftv"].to_numpy()

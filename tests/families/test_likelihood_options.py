@@ -71,6 +71,7 @@ def test_an_array_is_penalised_only_by_name():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_level_that_no_row_has_keeps_its_place():
     def binomial(z, y):
         return 2 * jax.nn.softplus(z) - y * z - jnp.log(jnp.array([1, 2, 1]))[y]
@@ -83,6 +84,7 @@ def test_a_level_that_no_row_has_keeps_its_place():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_loss_that_is_a_likelihood_only_in_most_rows_is_not_one():
     def weighted(z, y, w):
         return w * jl.losses.logistic(z, y)
@@ -263,6 +265,7 @@ def test_a_conditional_model_gives_shares():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_mean_of_a_group():
     def independent(z, y):
         return jnp.sum(jl.losses.logistic(z, y))
@@ -329,6 +332,7 @@ def plain_cloglog(z, y):
     ("loss", "chance"),
     [(likelihoods.cauchit, lambda z: 0.5 + np.arctan(z) / np.pi), (plain_cloglog, gumbel_l.cdf)],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_random_intercept_under_a_loss_of_your_own(loss, chance, tmp_path):
     """One is not convex, and the other overflows at the outer nodes."""
     rng, u = np.random.default_rng(1), np.linspace(-7, 7, 141)
@@ -356,6 +360,7 @@ def test_random_effects_need_a_likelihood():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_core_takes_an_array_of_parameters(float64):
     def loss(z, y, parts):
         return (

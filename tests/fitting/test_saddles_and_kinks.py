@@ -22,6 +22,7 @@ def squared_slope(z, y, root):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_core_leaves_a_saddle_under_jit_vmap_and_grad():
     """In float32. The estimate has root² + shift = ln 9, and root starts at zero."""
 
@@ -42,6 +43,7 @@ def test_a_lasso_leaves_a_saddle():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_optax_leaves_a_maximum():
     def even(z, y):
         return jl.losses.logistic(z**2 - 1, y)
@@ -108,6 +110,7 @@ def test_the_advice_on_a_kink_reaches_the_minimum_with_the_kink():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_core_names_a_kink_only_where_it_stops_the_solver():
     columns = BIRTHS[["age", "lwt", "smoke", "ftv"]]
     columns = np.c_[np.ones(189), (columns - columns.mean()) / columns.std()]
