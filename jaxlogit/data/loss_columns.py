@@ -48,7 +48,7 @@ class LossColumn:
         """Other such values, by which a saved model knows its loss again."""
         if self.codes is not None:
             return np.arange(len(self.codes.labels))
-        return np.array([1, 0, 0.5, 2, 8]) * (self.typical or 1)
+        return np.array([1, 0, 0.5, 0.25]) * (self.typical or 1)  # larger ones might overflow
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -94,7 +94,8 @@ def _of_levels(
             traits.require_smooth([values], levels, others)
             is_likelihood = traits.sums_to_one(values[traits.NEAR])
         # JAX answers a position past the end of an array with its last value.
-        if not is_likelihood and np.array_equal(values[:, -2], values[:, -1]):
+        is_as_last = np.all(values == values[:, -1:], axis=0)
+        if not is_likelihood and is_as_last[-2] and not is_as_last.all():
             raise DataError(
                 f"The loss is the same for the levels {listing(outcome.labels[-2:])}. If y indexes "
                 f"an array, that needs an entry for each of the {len(levels)} levels. If the two "

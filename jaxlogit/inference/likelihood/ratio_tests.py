@@ -1,6 +1,5 @@
 """Likelihood-ratio tests of a fit's coefficients and terms."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -86,7 +85,7 @@ def _bounded_test(fitted: Fitted, contrasts: np.ndarray) -> pd.Series:
     if not allows_zero(fitted, contrasts):
         return pd.Series({"df": len(contrasts)})
     model, is_held = fitted.model, contrasts.any(axis=0)
-    zeros = dict.fromkeys(itertools.compress(model.layout.names, is_held), 0.0)
+    zeros = dict.fromkeys(np.array(model.layout.names)[is_held].tolist(), 0.0)
     problem = set_up(replace(model, family=model.family.with_fixed(zeros)), fitted.problem.blocks)
     solved = solve(problem, init=np.where(is_held, 0, fitted.estimate.coef))
     if solved.status:
