@@ -15,10 +15,9 @@ import numpy as np
 
 from jaxlogit.core import linear
 from jaxlogit.core.control import Array, each, namespace, repeat
-from jaxlogit.core.matrix import block_gram
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.fitting.refit_coordinates import Coordinates
-from jaxlogit.fitting.reweighting import weighted_curvatures
+from jaxlogit.fitting.reweighting import hessians
 
 TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
 MOST_STEPS = 10  # a separated refit never arrives
@@ -128,8 +127,7 @@ def _last_step(
     But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
     """
     free, sample, shift = space.free, space.sample, u @ space.axes.T
-    curvatures = weighted_curvatures(space.rows.loss, sample.rows, shift, weights / each(total))
-    own = block_gram(sample.rows.X, curvatures)
+    own = hessians(space.rows.loss, sample.rows, shift, weights, total)
     if space.penalty is not None:
         own = own + space.penalty.expand(None, space.theta + shift, 2).hessian
     factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))

@@ -47,8 +47,9 @@ class Refits:
         functionals, tendencies = apply(np.eye(self.finite.shape[1])).T, {}
         cones = {id(limit.edges): limit for limit in self.limits.values()}  # a pattern has one
         with serial_blas(), progress(len(cones), "Finding limits") as advance:
-            for key, limit in cones.items():
-                tendencies[key] = limit.limits_of(functionals)
+            found = in_threads(lambda limit: limit.limits_of(functionals), cones.values())
+            for key, tendency in zip(cones, found, strict=True):
+                tendencies[key] = tendency
                 advance(1)
         for i, limit in self.limits.items():
             values[i] += tendencies[id(limit.edges)]

@@ -5,7 +5,6 @@ on the host the same program serves data of many sizes.
 """
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,13 +16,13 @@ import numpy as np
 from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights, residuals
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import product
+from jaxlogit.core.matrix import block_gram, product
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled
 
 _DEVICE_ROWS = 4096  # of a tile, which must be large to keep an accelerator busy
 _CACHED_WEIGHTS = 2**17
-_CURVED_ROWS = 128  # of a tile of IRLS weights
+_CURVED_REFITS, _CURVED_ROWS = 256, 128  # of a tile of IRLS weights
 
 
 @jax.tree_util.register_static
@@ -151,27 +150,32 @@ def _sweep(
     return jax.lax.fori_loop(0, n_tiles, add_tile, zeros)
 
 
-def weighted_curvatures(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
-    """Each refit's IRLS weights times its own, as refits × predictors × predictors × rows.
-
-    On the host they are computed in float32, since a Hessian needs few digits.
-    """
-    moves = rows._replace(offset=None).predictors(shifts)
+def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array, totals: Array) -> Array:
+    """XᵀWX over the total weight, for each refit. If they are traced, it is for one refit."""
     if not isinstance(shifts, np.ndarray):
-        return resample_irls_weights(loss, moves[None], weights[None], rows.offset, rows.y)[0]
+        moves = rows._replace(offset=None).predictors(shifts)
+        W = resample_irls_weights(loss, moves[None], weights[None], rows.offset, rows.y)[0]
+        return block_gram(rows.X, W) / totals
+    length = max(_CURVED_REFITS // len(rows.offset) ** 2, 8)
+    parts = (slice(start, start + length) for start in range(0, len(shifts), length))
+    curvatures = (_curvatures(loss, rows, shifts[s], weights[s], totals[s], length) for s in parts)
+    return np.concatenate([block_gram(rows.X, W) for W in curvatures])
+
+
+def _curvatures(
+    loss: Loss, rows: Rows, shifts: np.ndarray, weights: np.ndarray, totals: np.ndarray, length: int
+) -> np.ndarray:
+    """Each row's IRLS weight times its share, from float32, since a Hessian needs few digits."""
+    moves, shares = rows._replace(offset=None).predictors(shifts), weights / totals[:, None]
     n_refits, K, n_rows = moves.shape
-    n_members = max(2**9 // K**2, 8)
     kernel = compiled(resample_irls_weights, loss, (K, len(rows.y)), is_serial=True)
-    whole = np.empty((n_refits, K, K, n_rows))
-    for first, start in itertools.product(
-        range(0, n_refits, n_members), range(0, n_rows, _CURVED_ROWS)
-    ):
-        members, some = slice(first, first + n_members), slice(start, start + _CURVED_ROWS)
-        own = (_as_tile(values[members, ..., some], n_members) for values in (moves, weights))
+    parts, tiles = [slice(i, i + _CURVED_ROWS) for i in range(0, n_rows, _CURVED_ROWS)], []
+    for some in parts:
+        own = (_as_tile(values[..., some], length) for values in (moves, shares))
         shared = (_as_tile(values[:, some], len(values)) for values in (rows.offset, rows.y))
-        part = whole[members, ..., some]
-        part[:] = np.asarray(kernel(*own, *shared))[: len(part), ..., : part.shape[-1]]
-    return whole
+        tiles.append(kernel(*own, *shared))
+    whole = np.concatenate([np.asarray(tile)[:n_refits] for tile in tiles], axis=-1, dtype=float)
+    return whole[..., :n_rows]
 
 
 def _as_tile(values: np.ndarray, length: int) -> np.ndarray:

@@ -18,9 +18,9 @@ from jaxlogit.core.control import Array, namespace
 from jaxlogit.runtime.threads import batches
 from jaxlogit.runtime.tiles import compiled
 
-_SHORTFALL = 2.5  # standard deviations of a total, which leaves one in 160 with too many
-_LARGEST_COUNT = 11  # a larger Poisson count has a chance below 1e-9
-_CELLS = 2**18  # Poisson counts in one call on the host
+_SHORTFALL = 3  # standard deviations of a total, which leaves one in 700 with too many
+_LARGEST_COUNT = 10  # a larger Poisson count has a chance below 1e-8
+_BLOCK = 2**18  # Poisson counts that share a key. The host computes them in one call
 
 
 class Sampler(NamedTuple):
@@ -81,25 +81,22 @@ class Sampler(NamedTuple):
     def _traced(self, number: Array) -> Array:
         """Every pick is made, and those that are not needed add nothing."""
         n, strata = len(self.strata), self.strata
-        counts = _poisson_counts((self.keys, self.tails), jnp.uint64(number * n), n)
+        positions = number * n + jnp.arange(n)
+        keys = split_mix(self.keys[1], jnp.uint64(positions // _BLOCK))
+        counts = _poisson_counts(self.tails, keys, jnp.uint32(positions % _BLOCK))
         totals = jax.ops.segment_sum(jnp.int32(counts), strata, len(self.sizes), True)
         is_kept, first = totals <= self.sizes, (jnp.cumsum(self.sizes) - self.sizes)[strata]
         is_needed = jnp.arange(n) - first < (self.sizes - totals * is_kept)[strata]
-        picked = first + self._picks(number * n + jnp.arange(n), self.sizes[strata])
+        picked = first + self._picks(positions, self.sizes[strata])
         return (counts * is_kept[strata]).at[picked].add(jnp.uint8(is_needed))
 
     def _on_host(self, numbers: np.ndarray) -> np.ndarray:
         """One observation is never drawn 256 times, and bytes keep a batch in the cache."""
         n, first = len(self.strata), np.cumsum(self.sizes) - self.sizes
-        counts, kernel = (
-            np.empty((len(numbers), n), np.uint8),
-            compiled(_poisson_counts, (self.keys, self.tails), is_serial=True),
-        )
+        counts = np.empty((len(numbers), n), np.uint8)
         starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)  # of consecutive numbers
         for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
-            for start in range(0, run.size, _CELLS):
-                cells = run.reshape(-1)[start : start + _CELLS]
-                cells[:] = np.asarray(kernel(np.uint64(number * n + start)))[: len(cells)]
+            self._fill(run.reshape(-1), int(number) * n)
 
         totals = np.add.reduceat(counts, first, axis=1, dtype=np.int32)
         is_kept = totals <= self.sizes
@@ -109,6 +106,15 @@ class Sampler(NamedTuple):
         for some in batches(len(numbers), 8 * missing.mean() * len(first), 2**18):
             self._top_up(counts[some], numbers[some, None], missing[some], first)
         return counts
+
+    def _fill(self, cells: np.ndarray, start: int) -> None:
+        """With the Poisson counts from one position on. All are begun before any is waited for."""
+        kernel = compiled(_whole_block, self.tails, is_serial=True)
+        blocks = np.arange(start // _BLOCK, -(-(start + len(cells)) // _BLOCK))
+        results = list(map(kernel, split_mix(self.keys[1], blocks.view(np.uint64))))
+        for first, counts in zip(blocks * _BLOCK - start, results, strict=True):
+            part = cells[max(first, 0) : first + _BLOCK]
+            part[:] = np.asarray(counts)[max(-first, 0) :][: len(part)]
 
     def _top_up(
         self, counts: np.ndarray, numbers: np.ndarray, missing: np.ndarray, first: np.ndarray
@@ -128,21 +134,22 @@ class Sampler(NamedTuple):
         return (((bits >> 32) * sizes + ((bits & 0xFFFFFFFF) * sizes >> 32)) >> 32).view(np.int64)
 
 
-def _poisson_counts(stream: tuple[Array, Array], start: Array, length: int = _CELLS) -> Array:
-    """By inversion of a hash of each position, made of 32-bit products, which are the quickest."""
-    keys, tails = stream
-    low = jnp.uint32(start) + jnp.arange(length, dtype=jnp.uint32)
-    high = jnp.uint32(start >> 32) + (low < jnp.uint32(start))  # with the carry
-    bits = _scramble((_scramble(low ^ jnp.uint32(keys[1])) + high) ^ jnp.uint32(keys[1] >> 32))
+def _poisson_counts(tails: Array, block_key: Array, cells: Array) -> Array:
+    """By inversion of 31 random bits for each cell of a block.
+
+    They are SplitMix in 32 bits, whose products are quicker: a sequence with a random start and a
+    random odd step, scrambled by the finaliser of Appleby's MurmurHash3.
+    """
+    bits = jnp.uint32(block_key) + (jnp.uint32(block_key >> 32) | 1) * cells
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    bits = (bits ^ (bits >> 16)) >> 1
     # The top bit of a difference says which is smaller, more quickly than a comparison does.
-    return jnp.uint8(sum(((bits >> 1) - tails[k]) >> 31 for k in range(_LARGEST_COUNT)))
+    return jnp.uint8(sum((bits - tails[k]) >> 31 for k in range(_LARGEST_COUNT)))
 
 
-def _scramble(word: Array) -> Array:
-    """The finaliser of Appleby's MurmurHash3."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
+def _whole_block(tails: Array, block_key: Array) -> Array:
+    return _poisson_counts(tails, block_key, jnp.arange(_BLOCK, dtype=jnp.uint32))
 
 
 def split_mix(key: Array, position: Array) -> Array:
