@@ -61,7 +61,8 @@ def validate(fitted: Fitted, n_resamples: int, seed: int, strata: Any) -> pd.Dat
     # A separated resample predicts 0 or 1, whose log-odds are infinite and have no slope.
     scores[refits.status == Status.SEPARATED, SLOPE] = np.nan
     known = pd.DataFrame(scores)
-    unseen = np.array(known.mean().where(known.columns != SLOPE, known.median()))
+    with np.errstate(invalid="ignore"):  # slopes of both infinities have no mean
+        unseen = np.array(known.mean().where(known.columns != SLOPE, known.median()))
     unseen[np.isinf(unseen)] = np.nan  # the unseen rows are mostly too few to overlap
 
     z, weights = log_odds(fitted.estimate.coef[None]), weights_of(rows)

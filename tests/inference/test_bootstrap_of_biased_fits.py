@@ -70,7 +70,7 @@ def test_many_terms_in_clusters_get_the_bias_reduced_limits():
     rng = np.random.default_rng(0)
     X, cluster = rng.normal(size=(300, 35)), np.arange(300) // 3
     y = rng.random(300) < expit(X[:, :2] @ [2, 1])
-    boot = jl.fit(X, y).bootstrap(200, cluster=cluster)
+    boot = jl.fit(X, y).bootstrap(1000, cluster=cluster)
     limits, firth = boot.conf_int().to_numpy(), jl.fit(X, y, penalty=jl.Firth())
     assert limits.mean(axis=1) == approx(firth.coef.to_numpy(), abs=1e-6)
     assert limits == approx(jl.fit(X, y, cluster=cluster).conf_int().to_numpy())

@@ -73,12 +73,12 @@ def test_a_redundant_column_changes_no_diagnostic():
 
 
 def test_validation_of_birthwt_is_near_that_of_rms(birth_fit):
-    table = birth_fit.validate()
+    table = birth_fit.validate(2000)
     assert table.loc["auc", "apparent"] == pytest.approx(0.746, abs=5e-4)
     assert table.loc["auc", "corrected"] == pytest.approx(0.70, abs=0.01)
     # rms scores rows that each refit has seen, and its slope is the kinder for it.
     assert 0.76 - 0.1 < table.loc["calibration_slope", "corrected"] < 0.76
-    assert table["n_resamples"]["calibration_slope"] < table["n_resamples"]["auc"] == 500
+    assert table["n_resamples"]["calibration_slope"] < table["n_resamples"]["auc"] == 2000
 
 
 def test_validation_is_the_632_plus_rule_on_unseen_rows(float64):
