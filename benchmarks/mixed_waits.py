@@ -36,7 +36,7 @@ def summary(size, slope_sd):
     data = table(12_000, size, slope_sd)
     fitting, fit = once(lambda: jl.fit(SLOPE, data))
     seconds, _ = once(fit.summary)
-    glmer = in_r([f"summary(glmer({SLOPE}, d, binomial))"], "library(lme4)", d=data)
+    glmer = in_r([f"summary(glmer({SLOPE}, d, binomial))"], 'library("lme4")', d=data)
     peers = {"glmer and its summary": None if glmer is None else glmer[0]}
     return {"fit": duration(fitting)} | beside(seconds, fitting) | against(fitting + seconds, peers)
 

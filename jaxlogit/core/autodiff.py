@@ -61,7 +61,7 @@ def _with_irls_weight(loss: Loss, z: Array, y: Array) -> tuple:
 
 def residuals(loss: Loss, z: Array, y: Array) -> Array:
     """Of every row. Rows are the last axis."""
-    return jax.vmap(functools.partial(residual, loss), in_axes=-1, out_axes=-1)(z, y)
+    return jax.vmap(jax.jit(residual), in_axes=(None, -1, -1), out_axes=-1)(loss, z, y)
 
 
 def resample_gradients(

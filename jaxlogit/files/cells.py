@@ -6,6 +6,7 @@ Arrow converts a column of plain numbers. Any other is examined by its distinct 
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from jaxlogit.files.gaps import DOUBTFUL_MARKS, STANDARD_MARKS, Gaps, note_marks
 from jaxlogit.files.layout import TEXT, Grid, as_seen, buffers, find_table, pc
 from jaxlogit.files.numerals import Numeral, are_well_filled, is_number, readings
 from jaxlogit.files.totals import refuse_totals
+from jaxlogit.runtime.resources import n_workers
 
 _BATCH = 2**16  # cells
 _FLOAT_DIGITS = 15
@@ -61,11 +63,16 @@ def table_from_grid(
     columns: dict[int, _TextColumn] = {}
     values: dict[int, Any] = {}
     positions, step = list(names), max(1, _BATCH // len(rows))  # Short columns share Arrow's calls.
-    for start in range(0, len(positions), step):
+
+    def convert(start: int) -> tuple[list[_TextColumn], dict[int, Any]]:
         batch = list(_columns(grid, positions[start : start + step], rows, gaps, decimal, usual))
-        columns |= {column.position: column for column in batch}
-        for kind in (_TO_INT, _TO_FLOAT):
-            values |= _converted([column for column in batch if column.kind is kind])
+        wholes, decimals = ([c for c in batch if c.kind is kind] for kind in (_TO_INT, _TO_FLOAT))
+        return batch, _converted(wholes) | _converted(decimals)
+
+    with ThreadPoolExecutor(n_workers()) as pool:  # Arrow and NumPy let other threads run.
+        for batch, converted in pool.map(convert, range(0, len(positions), step)):
+            columns |= {column.position: column for column in batch}
+            values |= converted
     marks = {columns[j].mark for j in values if columns[j].stored is not True} - {""}
     values = {j: values[j] if j in values else _examine(c, gaps) for j, c in columns.items()}
     pending = {j: column for j, column in values.items() if isinstance(column, _Numbers)}

@@ -1,6 +1,7 @@
 """Split delimited or aligned text into a grid of cells."""
 
 import codecs
+import contextlib
 import itertools
 import re
 import statistics
@@ -177,23 +178,30 @@ def _parse(data: bytes, delimiter: str) -> tuple[Any, np.ndarray, np.ndarray]:
         odd[row.number - 1] = [quoted[1:-1].replace('""', '"') or bare for quoted, bare in cells]
         return "skip"
 
-    def read(block: int) -> Any:
+    def read(block: int, in_threads: bool = False) -> Any:
         return csv.read_csv(
             pa.BufferReader(data),
-            csv.ReadOptions(use_threads=False, block_size=min(block, 2**30), column_names=names),
+            csv.ReadOptions(
+                use_threads=in_threads, block_size=min(block, 2**30), column_names=names
+            ),
             csv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=b'"' in data,
                 ignore_empty_lines=False,
-                invalid_row_handler=keep,
+                invalid_row_handler=None if in_threads else keep,
             ),
             csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, text)),
         )
 
-    try:
-        table = read(_BLOCK_BYTES + _BLOCK_BYTES_A_COLUMN * width)
-    except pa.ArrowInvalid:  # Small blocks are faster, but a row must fit in one.
-        table = read(len(data))
+    def read_quickly() -> Any:
+        """Threads cannot number odd rows. Small blocks are faster, but a row must fit in one."""
+        block = _BLOCK_BYTES + _BLOCK_BYTES_A_COLUMN * width
+        for in_threads in (True, False) if len(data) > 4 * block else (False,):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return read(block, in_threads)
+        return read(len(data))
+
+    table = read_quickly()
     n_rows = len(table) + len(odd)
     lengths, lines = np.full(n_rows, width, np.int32), np.arange(1, n_rows + 1)
     if odd:
