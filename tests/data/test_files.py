@@ -364,6 +364,6 @@ def test_a_long_file_is_read_in_order_with_or_without_odd_rows():
     clean = rows.to_csv(index=False).encode()
     assert len(clean) > 5e6  # long enough for threads, which cannot number odd rows
     for content, first_line in ((clean, 2), (b"Trial 7\n" + clean + b"\nSource: none\n", 3)):
-        table = jl.read_table(io.BytesIO(content))
+        table = read_table(io.BytesIO(content))
         np.testing.assert_array_equal(table, rows)
         assert table.index[[0, -1]].tolist() == [first_line, first_line + 399_999]
