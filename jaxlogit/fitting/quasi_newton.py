@@ -128,8 +128,10 @@ def _last_step(
     """
     free, sample, shift = space.free, space.sample, u @ space.axes.T
     own = hessians(space.rows.loss, sample.rows, shift, weights, total)
+    slope = bend = np.zeros(())  # of the penalty
     if space.penalty is not None:
-        own = own + space.penalty.expand(None, space.theta + shift, 2).hessian
+        _, slope, bend = space.penalty.expand(None, space.theta + shift, 2)
+        own = own + bend
     factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))
     change = -linear.cho_solve(factor, gradient @ space.inverse_axes / space.precision * free)
     length = _length((change @ space.inverse_axes.T).T)
@@ -143,7 +145,6 @@ def _last_step(
         is_near = (linear.diagonal(margin) > 0).all(axis=-1)
     theta, error = space.theta + shift + change, _error_after(space, length, miss) + blur
     if space.penalty is not None:  # a user's may bend far more sharply than the loss
-        _, slope, bend = space.penalty.expand(None, space.theta + shift, 2)
         foreseen = slope + (bend @ change[..., None])[..., 0]
         surprise = (space.penalty.expand(None, theta, 1).gradient - foreseen) * free
         error = error + 2 * _length((linear.cho_solve(factor, surprise) @ space.inverse_axes.T).T)

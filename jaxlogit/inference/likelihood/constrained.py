@@ -46,9 +46,8 @@ def constrained_minima(
         return problem.minimize_batch(objective, starts, steps, tolerance)
     # BFGS from the estimate's Hessian. Only Newton's method can tell why it has not arrived.
     hessian = np.asarray(solved.end.here.hessian)
-    if objective.penalty is not None and objective.penalty is not problem.objective.penalty:
-        # It is a constraint's own spring.
-        hessian = hessian + objective.penalty.expand(objective, starts, 2).hessian
+    if (spring := constraint.get("penalty")) is not None:
+        hessian = hessian + spring.expand(objective, starts, 2).hessian
     enough = method.secant_tolerance(problem.total, is_rough)
     end = problem.minimize_batch(objective, starts, FIRST_STEPS, enough, hessian)
     if not is_rough and (left := end.status != Status.CONVERGED).any():
