@@ -30,6 +30,7 @@ _HOMES = {
     "fit_many": "api.fit_many",
     "fit_path": "api.fit_path",
     "load": "api.result",
+    "model_table": "api.table",
     "odds_ratio_table": "api.table",
     "pool": "api.pool",
     "read_table": "files.reading",
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
     from jaxlogit.api.pool import pool
     from jaxlogit.api.result import Fit, load
     from jaxlogit.api.statistic import bootstrap
-    from jaxlogit.api.table import odds_ratio_table
+    from jaxlogit.api.table import model_table, odds_ratio_table
     from jaxlogit.api.tools import check_derivatives, evaluate
     from jaxlogit.core import losses
     from jaxlogit.core.parameters import Parameter
@@ -104,6 +105,7 @@ __all__ = [
     "fit_path",
     "load",
     "losses",
+    "model_table",
     "odds_ratio_table",
     "pool",
     "read_table",

@@ -102,11 +102,14 @@ def fit(asked: Invocation) -> None:
     declared.Variants.options("interval"),
     declared.IntervalOptions.options("level"),
     declared.TermOptions.options(),
+    declared.SourceOptions.options("imputation"),
     declared.Variants.options("loss"),
-    declared.LikelihoodOptions.options("levels", "within", "event", "trials", "offset"),
+    declared.LikelihoodOptions.options(
+        "levels", "within", "event", "reference", "trials", "offset"
+    ),
     declared.SamplingOptions.options(),
     declared.Variants.options("penalty"),
-    declared.OutputOptions.options("format"),
+    declared.OutputOptions.options("format", "plot"),
     declared.ReadingOptions.options(),
 )
 def table(asked: Invocation) -> None:
@@ -120,6 +123,31 @@ def table(asked: Invocation) -> None:
     from jaxlogit.cli.running import run_table
 
     run_table(asked)
+
+
+@_command(
+    declared.SourceOptions.options("file", "formulas", "name"),
+    declared.IntervalOptions.options(),
+    declared.TermOptions.options(),
+    declared.SourceOptions.options("imputation"),
+    declared.LikelihoodOptions.options(
+        "loss", "levels", "within", "nodes", "likelihood", "event", "reference", "trials", "offset"
+    ),
+    declared.SamplingOptions.options(),
+    declared.PenaltyOptions.options(),
+    declared.OutputOptions.options("format", "plot"),
+    declared.ReadingOptions.options(),
+)
+def models(asked: Invocation) -> None:
+    """Print several models side by side, with N, events and AIC.
+
+    \b
+    Example:
+      jaxlogit models births.csv "low ~ smoke" "low ~ smoke + age" --name Crude --name Adjusted
+    """
+    from jaxlogit.cli.running import run_models
+
+    run_models(asked)
 
 
 @_command(

@@ -19,6 +19,8 @@ class SourceOptions(Record):
     formula: str | None = option(
         'In quotes, as in "low ~ age + race".', "FORMULA", is_argument=True
     )
+    formulas: list[str] = option("One for each model, in quotes.", "FORMULA...", is_argument=True)
+    name: list[str] = option("The heading of a model's column. Give one for each.", "TEXT")
     model: str | None = option("A file that jaxlogit fit --save wrote.", "MODEL", is_argument=True)
     groups: str | None = option("Each of its groups gets a fit.", COLUMN, is_argument=True)
     imputation: str | None = option("Numbers the stacked copies of imputed data, to pool.", COLUMN)
@@ -63,8 +65,16 @@ class EffectOptions(Record):
     risks: list[str] = option(
         "Add risks at its values, with their ratios. May be repeated.", COLUMN
     )
-    by: list[str] = option("Subgroups for --of and --risks. May be repeated.", COLUMN)
+    marginal_effects: bool = option("Add the mean change in probability with each column.")
+    by: list[str] = option(
+        "Subgroups for --of, --risks and --marginal-effects. May be repeated.", COLUMN
+    )
     at: list[str] = option("Values for --of, --by or --risks, as in age=20,30.", "COLUMN=VALUES")
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether a table was asked for that --plot then draws, in place of the model's own."""
+        return bool(self.of or self.risks or self.marginal_effects)
 
 
 class LikelihoodOptions(Record):
@@ -184,8 +194,9 @@ class Variants(Record):
         alias="--method",
     )
     loss: str = option(
-        "ordinal for ordered classes, conditional for matched sets.",
-        choices="logistic ordinal conditional",
+        "softmax for several classes, ordinal for ordered ones, conditional for matched sets, "
+        "poisson for risk ratios.",
+        choices="logistic softmax poisson ordinal conditional",
         default="logistic",
     )
     penalty: str | None = option("Finite estimates for separated data.", choices="firth")

@@ -43,7 +43,8 @@ class Declaration:
             # Typer is not told this default, so that an option left out differs from one typed.
             help += f" Default: {self.default}."
         if self.is_argument:
-            kind, info = str, typer.Argument(metavar=self.metavar, help=help)
+            kind = kind if self.is_repeatable else str
+            info = typer.Argument(metavar=self.metavar, help=help)
         else:
             shown: dict[str, Any] = {"metavar": self.metavar, "help": help}
             info = typer.Option(default, *self.flags, min=self.min, case_sensitive=False, **shown)

@@ -2,13 +2,16 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.errors import DataError
+
+if TYPE_CHECKING:  # The options are checked before pandas is loaded.
+    from jaxlogit.reports.report import Report
 
 _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff")
 
@@ -21,7 +24,8 @@ def check_plot(asked: Invocation) -> None:
     require_writable(asked, "--plot", plot)
     if path.suffix[1:].lower() not in _FORMATS:
         raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
-    if loss in ("probit", "cloglog", "ordinal_probit"):
+    draws_ratios = not (asked.effects.has_intervals or asked.source.formulas)
+    if draws_ratios and loss in ("probit", "cloglog", "ordinal_probit"):
         raise UsageError(f"--plot draws odds ratios, which --loss {loss} does not have.")
     try:
         import matplotlib  # noqa: F401
@@ -30,7 +34,7 @@ def check_plot(asked: Invocation) -> None:
 
 
 def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
-    from jaxlogit.plots.uncertainty import forest
+    from jaxlogit.plots.forest_plot import forest
 
     _pyplot()
     intervals = asked.intervals
@@ -39,6 +43,20 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
         methods = {"method": intervals.bootstrap_method, "fit_method": intervals.fit_method}
     ax = forest(result, level=intervals.level, per=per or None, **methods, **wording)
     _save(ax.figure, asked)
+
+
+def draw_reports(asked: Invocation, reports: Iterable["Report"]) -> None:
+    """A forest plot of each one that has intervals."""
+    from jaxlogit.plots.forest_plot import forest, height_of
+
+    heights = {report: height_of(report.chart) for report in reports if report.chart}
+    size, sizes = (7.5, min(sum(heights.values()), 100)), list(heights.values())
+    figure, axes = _pyplot().subplots(
+        len(heights), figsize=size, height_ratios=sizes, layout="constrained", squeeze=False
+    )
+    for report, ax in zip(heights, axes[:, 0], strict=True):
+        forest(report, ax=ax)
+    _save(figure, asked)
 
 
 def draw_evaluation(asked: Invocation, result: Any) -> None:

@@ -33,31 +33,32 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     if names := [match_case(decoded(name), data.columns) for name in effects.joint_test]:
         table = fit.joint_test(names, tested).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
-    if not (effects.of or effects.risks):
+    if not effects.has_intervals:
         return found
 
-    rows = FittedRows(fit._source.with_rows, "--of and --risks")
+    rows = FittedRows(fit._source.with_rows, "This table")
     of = inputs.column(effects.of, "of", data)
     by = [inputs.named(typed, "by", data) for typed in effects.by]
     exposures = [inputs.named(typed, "risks", data) for typed in effects.risks]
     at = _values(asked, rows, data, [*exposures, *([of, *by] if of else [])])
     method = intervals.bootstrap_method if intervals.bootstrap else intervals.fit_method
     interval: dict[str, Any] = {"method": method, "level": intervals.level}
-    kind = "bootstrap intervals" if intervals.bootstrap else "intervals"
-    title = f", with {100 * intervals.level:g}% {kind}"
+    results = {}
     if of is not None:
         reference = None if effects.against is None else _value(rows, of, decoded(effects.against))
         groups = {name: at.get(name) for name in by}
-        table = source.odds_ratios(of=of, by=groups, at=at.get(of), reference=reference, **interval)
-        found["odds_ratios_of"] = _report(table, f"Odds ratios of {of}{title}")
+        is_log_linear = fit._fitted.model.family.is_log_linear
+        ratios = source.risk_ratios if is_log_linear else source.odds_ratios
+        results["odds_ratios_of"] = ratios(
+            of=of, by=groups, at=at.get(of), reference=reference, **interval
+        )
     if exposures:
         values = {name: at[name] for name in exposures if name in at}
-        risks = source.risks(exposures, values, by=by or None, **interval)
-        for key, table in zip(
-            ("risks", "risk_ratios", "risk_differences"), vars(risks).values(), strict=True
-        ):
-            found[key] = _report(table, key.replace("_", " ").capitalize() + title)
-    return found
+        results |= source.risks(exposures, values, by=by or None, **interval)._tables
+    if effects.marginal_effects:
+        results["marginal_effects"] = source.marginal_effects(by=by or None, **interval)
+    labels = inputs.wording(asked, data)["labels"]
+    return found | {key: table.report(labels) for key, table in results.items()}
 
 
 def of_many(fits: Fits, level: float) -> Report:
@@ -101,8 +102,6 @@ def _value(rows: FittedRows, name: str, written: str) -> Any:
 
 def _report(table: pd.DataFrame, heading: str) -> Report:
     def cell(name: str, value: Any) -> str:
-        if name == "reference":
-            return label(value)
         if name == "p" or pd.isna(value):
             return p_value(value)
         return f"{round(value, 1):g}" if name.endswith("df") else number(value)
@@ -110,11 +109,7 @@ def _report(table: pd.DataFrame, heading: str) -> Report:
     def label(value: Any) -> str:
         return f"{value:g}" if isinstance(value, float) else str(value)
 
-    shown = [
-        name
-        for name in table
-        if not name.endswith(("_se", "_error")) and name not in ("se", "n_resamples")
-    ]
+    shown = [name for name in table if name != "se"]
     cells = [(*map(str, table.index.names), *(name.replace("_", " ") for name in shown))]
     keys = table.index.to_frame().itertuples(index=False)
     for key, line in zip(keys, table.to_dict("records"), strict=True):

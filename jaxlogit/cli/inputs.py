@@ -58,6 +58,7 @@ def _is_used(asked: Invocation) -> Callable[[str], bool]:
     source = asked.source
     texts = [
         source.formula,
+        *source.formulas,
         source.imputation,
         source.groups,
         asked.sampling.subset,

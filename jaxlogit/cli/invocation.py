@@ -62,6 +62,14 @@ def _check_model(asked: Invocation) -> None:
         source.model is None and "~" in source.file[1:] and "~" not in (source.formula or ""),
         "The file comes first, and then the formula in quotes.",
     )
+    _refuse(
+        source.name and not len(set(source.name)) == len(source.name) == len(source.formulas),
+        "Give each formula its own --name, in the same order, or give none.",
+    )
+    _refuse(
+        source.formulas and asked.intervals.bootstrap and asked.intervals.fit_method,
+        "With --bootstrap the table has only the bootstrap's intervals. Leave out --interval.",
+    )
     shrinks = penalty.penalty in ("l1", "l2", "elasticnet")
     if not shrinks:
         _refuse(penalty.alpha is not None, "--alpha needs --penalty l1, l2 or elasticnet.")
@@ -142,9 +150,9 @@ def _check_effects(asked: Invocation) -> None:
     effects, intervals = asked.effects, asked.intervals
     _refuse(effects.against is not None and not effects.of, "--against needs --of COLUMN.")
     _refuse(
-        (effects.by or effects.at) and not (effects.of or effects.risks),
-        "--by and --at need --of or --risks.",
+        effects.by and not effects.has_intervals, "--by needs --of, --risks or --marginal-effects."
     )
+    _refuse(effects.at and not (effects.of or effects.risks), "--at needs --of or --risks.")
     _refuse(any("=" not in text for text in effects.at), "--at takes values, as in --at age=20,30.")
     _refuse(
         asked.source.imputation
@@ -152,11 +160,11 @@ def _check_effects(asked: Invocation) -> None:
         "--imputation pools Wald errors. Leave out --bootstrap, --interval profile and --alpha.",
     )
     tests = (effects.tests, asked.likelihood.parallel_tests, effects.joint_test)
-    count = sum(map(bool, (*tests, effects.of, effects.risks)))
+    count = sum(map(bool, (*tests, effects.of, effects.risks, effects.marginal_effects)))
     _refuse(
         count and asked.output.format == "csv" and (count > 1 or asked.output.predict),
-        "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks and "
-        "--predict. Or use --format json.",
+        "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks, "
+        "--marginal-effects and --predict. Or use --format json.",
     )
 
 

@@ -15,7 +15,7 @@ from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.evaluation import Evaluation
 from jaxlogit.inference.likelihood.deviance import has_null_deviance
-from jaxlogit.reports.report import Report, as_csv, number
+from jaxlogit.reports.report import Report, as_csv, number, stacked
 
 
 def render(report: Report, format: str) -> str:
@@ -28,12 +28,7 @@ def render_all(report: Report, further: Mapping[str, Report], format: str) -> st
         return "\n".join(render(each, format) for each in (report, *further.values()))
     if len(further) == 1:  # A CSV file holds one table.
         return render(next(iter(further.values())), format)
-    # Risks, ratios and differences each have their estimate first.
-    tables = {
-        key: each.table.rename(columns={each.table.columns[0]: "estimate"})
-        for key, each in further.items()
-    }
-    return as_csv(pd.concat(tables, names=["measure"]).reset_index())
+    return as_csv(stacked({key: each.table for key, each in further.items()}).reset_index())
 
 
 def prediction_report(predictions: pd.DataFrame, asked: Invocation) -> Report:
@@ -104,6 +99,8 @@ def fit_document(
         }
     if report.joint_tests is not None and len(report.joint_tests):
         document["joint_tests"] = records(report.joint_tests)
+    if report.subgroups is not None:
+        document["subgroups"] = records(report.subgroups)
     return document | {"heading": report.heading, "notes": report.notes}
 
 

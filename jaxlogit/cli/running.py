@@ -10,20 +10,20 @@ from jaxlogit.api.fit import fit
 from jaxlogit.api.fit_many import fit_many
 from jaxlogit.api.pool import pool
 from jaxlogit.api.result import Fit
-from jaxlogit.api.table import odds_ratio_table
+from jaxlogit.api.table import model_table, odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output
 from jaxlogit.cli.declarations import PenaltyOptions
-from jaxlogit.cli.drawing import draw, draw_evaluation
+from jaxlogit.cli.drawing import draw, draw_evaluation, draw_reports
 from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
-from jaxlogit.cli.streams import write
+from jaxlogit.cli.streams import decoded, write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
 from jaxlogit.data.crossed import crossed
 from jaxlogit.data.frames import column_of
 from jaxlogit.errors import DataError, warn
 from jaxlogit.evaluation.evaluate import evaluate
 from jaxlogit.inference.prediction import offset_columns, predictors
-from jaxlogit.names import listing, match_name, nearest
+from jaxlogit.names import listing, match_case, match_name, nearest
 from jaxlogit.reports.labels import Labels
 
 
@@ -31,11 +31,7 @@ def run_fit(asked: Invocation) -> None:
     data = inputs.read_data(asked)
     formula = inputs.formula_for(asked, data)
     strata = inputs.column(asked.sampling.strata, "strata", data)
-    fit_to = functools.partial(
-        fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
-    )
-    numbering = inputs.column(asked.source.imputation, "imputation", data)
-    model = fit_to(data) if numbering is None else pool(map(fit_to, copies(data, numbering)))
+    model = _fitted(asked, formula, data, _imputed(asked, data))
     slopes = [name for name in model.coef.index if name != "Intercept"]
     if not slopes and (asked.terms.per or asked.output.plot):
         raise DataError("The model has no predictor, so no odds ratio for --per or --plot.")
@@ -66,6 +62,11 @@ def run_fit(asked: Invocation) -> None:
     if asked.output.format == "json":
         document = output.fit_document(asked, formula, model, resamples, report, per)
         document |= {key: output.records(each.table) for key, each in further.items()}
+        if (
+            "odds_ratios_of" in further
+            and (tests := further["odds_ratios_of"].joint_tests) is not None
+        ):
+            document["interaction_tests"] = output.records(tests)
         if predictions is not None:
             document["predictions"] = output.records(predictions)
         text = output.as_json(document)
@@ -78,8 +79,24 @@ def run_fit(asked: Invocation) -> None:
             model._fitted.cache["missing marks"] = tuple(asked.reading.missing)
         model.save(asked.output.save, groups=asked.output.save_groups)
     write(text, as_file=asked.output.format != "text")
-    if asked.output.plot is not None:
+    if asked.output.plot is not None and asked.effects.has_intervals:
+        draw_reports(asked, further.values())
+    elif asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
+
+
+def _imputed(asked: Invocation, data: pd.DataFrame) -> list[pd.DataFrame] | None:
+    numbering = inputs.column(asked.source.imputation, "imputation", data)
+    return None if numbering is None else copies(data, numbering)
+
+
+def _fitted(
+    asked: Invocation, formula: str, data: pd.DataFrame, imputed: list[pd.DataFrame] | None
+) -> Fit:
+    fit_to = functools.partial(
+        fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
+    )
+    return fit_to(data) if imputed is None else pool(map(fit_to, imputed))
 
 
 def run_many(asked: Invocation) -> None:
@@ -165,7 +182,7 @@ def run_table(asked: Invocation) -> None:
     data = inputs.read_data(asked)
     report = odds_ratio_table(
         inputs.formula_for(asked, data),
-        data,
+        _imputed(asked, data) or data,
         per=inputs.units(asked, data, data.columns),
         method=asked.intervals.fit_method,
         level=asked.intervals.level,
@@ -173,11 +190,38 @@ def run_table(asked: Invocation) -> None:
         **inputs.wording(asked, data),
         **inputs.fit_keywords(asked, data),
     )
+    _publish(asked, report)
+
+
+def run_models(asked: Invocation) -> None:
+    data, intervals = inputs.read_data(asked), asked.intervals
+    imputed, wording = _imputed(asked, data), inputs.wording(asked, data)
+    formulas = [match_case(decoded(formula), data.columns) for formula in asked.source.formulas]
+    fits: list[Any] = [_fitted(asked, formula, data, imputed) for formula in formulas]
+    per = inputs.units(asked, data, [name for each in fits for name in each.coef.index])
+    if intervals.bootstrap:
+        strata = inputs.column(asked.sampling.strata, "strata", data)
+        strata = None if asked.sampling.is_survey else strata
+        fits = [f.bootstrap(intervals.bootstrap, seed=intervals.seed, strata=strata) for f in fits]
+    names = [decoded(name) for name in asked.source.name]
+    report = model_table(
+        dict(zip(names, fits, strict=True)) if names else fits,
+        per=per,
+        method=intervals.bootstrap_method or intervals.fit_method,
+        level=intervals.level,
+        **wording,
+    )
+    _publish(asked, report)
+
+
+def _publish(asked: Invocation, report: Report) -> None:
     if asked.output.format == "json":
         text = output.as_json(output.table_document(asked, report))
     else:
         text = output.render(report, asked.output.format)
     write(text, as_file=asked.output.format != "text")
+    if asked.output.plot is not None:
+        draw_reports(asked, [report])
 
 
 def _penalty(options: PenaltyOptions) -> Any:

@@ -17,6 +17,8 @@ _PHRASES = {
     r"fit\.bootstrap\(\d*\)(?:\.conf_int\(\))?": "--bootstrap 2000",
     r"fit\.conf_int\(\)": "--interval wald",
     r"as in values=\[20, 30\], or use marginal_effects\(\)": "as in --at COLUMN=20,30",
+    r"\bper(?= has )": "--per",
+    r"(?<=Use )risks\(\)": "--risks",
     r"\bwald_tests\(\)": "--tests",
     r"population=True": "--population",
     r"method='percentile'": "--interval percentile",
@@ -53,7 +55,7 @@ def as_typed(message: str, command: str = "fit") -> str:
         keyword, value = match["keyword"], match["value"]
         if keyword is None:
             return match[0]
-        only_in_fit = keyword == "loss" and not re.search("ordinal.$|conditional", value or "")
+        only_in_fit = keyword == "loss" and re.search("probit|cloglog", value or "")
         option = (
             f"jaxlogit fit --{keyword}" if only_in_fit and command == "table" else f"--{keyword}"
         )

@@ -1,5 +1,6 @@
 """Joint tests of terms and of contrasts, under the fit's own covariance."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -29,16 +30,25 @@ def term_tests(fitted: Fitted, method: str | None) -> pd.DataFrame:
 
 
 @in_float64
-def joint_tests_of(fitted: Fitted, terms: list[str], method: str | None = None) -> pd.DataFrame:
-    """As `term_tests`, for these terms. A penalised fit has none."""
+def joint_tests_of(
+    fitted: Fitted,
+    terms: list[str],
+    method: str | None = None,
+    joined: Mapping[str, list[str]] | None = None,
+) -> pd.DataFrame:
+    """As `term_tests`, for these terms. A penalised fit has none.
+
+    `joined` lists the terms behind any name that stands for several.
+    """
     terms = terms if fitted.estimate.root is not None else []
     is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
     method, prefix = ("wald", "plain ") if is_plain else (None, "")
 
     def find(term: str) -> np.ndarray:
-        if not _combinations(fitted, term):
+        members = (joined or {}).get(term, [term])
+        if not any(_combinations(fitted, member) for member in members):
             return np.full(len(_columns(fitted)), np.nan)
-        return joint_test(fitted, term, method).to_numpy()
+        return joint_test(fitted, members, method).to_numpy()
 
     # They are kept, since a saved model may have too little to find their df again.
     tests = [fitted.cached(f"{prefix}joint test of {term}", partial(find, term)) for term in terms]

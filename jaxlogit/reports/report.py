@@ -6,6 +6,7 @@ import io
 import math
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,22 @@ _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"},
-    **{"*": "{*}", "`": r"\textasciigrave{}", '"': "{''}"},
+    **{"*": "{*}", "`": r"\textasciigrave{}", '"': "{''}", "−": "$-$"},
 }
 # Also after a semicolon, where spreadsheets in much of Europe start a new cell.
 _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@＝＋－＠])')
+
+
+@dataclass(frozen=True, eq=False)
+class Chart(Stored, tag="chart"):
+    """What a forest plot draws: named rows, and one or more series of intervals."""
+
+    texts: tuple[str, ...]
+    # By row: the estimate, its two limits, and any words to print in place of those.
+    series: dict[str, dict[int, tuple[float, float, float, str]]]
+    measure: str  # as a column is named, such as "odds_ratio"
+    level: float | None
+    subject: str = ""  # what is compared, if the rows do not say
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +46,8 @@ class Report(Stored, tag="report"):
     notes: tuple[str, ...] = ()
     n_labels: int = 1  # leading columns of text, which are aligned left
     joint_tests: pd.DataFrame | None = None  # of the terms that have no single odds ratio
+    subgroups: pd.DataFrame | None = None  # a summary's ratios at each level of an interacting term
+    chart: Chart | None = None
 
     def __repr__(self) -> str:
         rows = [[printable(cell) for cell in row] for row in self.cells]
@@ -51,23 +66,19 @@ class Report(Stored, tag="report"):
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def to_html(self) -> str:
-        def text(value: str) -> str:  # a notebook would set anything between dollars as mathematics
-            return html.escape(printable(value)).replace("$", "<span>$</span>")
-
         def row(cells: tuple[str, ...], tag: str) -> str:
             sides = ("left" if j < self.n_labels else "right" for j in range(len(cells)))
             parts = (
-                f'<{tag} style="text-align:{s}">{text(c)}</{tag}>'
+                f'<{tag} style="text-align:{s}">{_as_html(c)}</{tag}>'
                 for c, s in zip(cells, sides, strict=True)
             )
             return f"<tr>{''.join(parts)}</tr>"
 
         body = "\n".join(row(cells, "td") for cells in self.cells[1:])
-        heading, notes = ("<br>".join(map(text, lines)) for lines in (self.heading, self.notes))
         table = (
             f"<table>\n<thead>{row(self.cells[0], 'th')}</thead>\n<tbody>\n{body}\n</tbody></table>"
         )
-        return f"<div><p>{heading}</p>\n{table}\n<p>{notes}</p></div>"
+        return f"<div>{paragraph(self.heading)}\n{table}\n{paragraph(self.notes)}</div>"
 
     _repr_html_ = to_html
 
@@ -91,14 +102,34 @@ class Report(Stored, tag="report"):
         width = len(self.cells[0])
         header, *body = (" & ".join(map(text, row)) + r" \\" for row in self.cells)
         layout = "l" * self.n_labels + "r" * (width - self.n_labels)
-        lines = [r"\begin{table}", rf"\caption{{{' '.join(map(text, self.heading))}}}"]
+        # A caption is one paragraph, so the heading's other lines go under the table.
+        title, notes = self.heading[:1], (*self.heading[1:], *self.notes)
+        lines = [r"\begin{table}", *(rf"\caption{{{text(line)}}}" for line in title)]
         lines += [rf"\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *body, r"\hline"]
-        lines += [r"\end{tabular}", *(rf"\par {text(note)}" for note in self.notes), r"\end{table}"]
+        lines += [r"\end{tabular}", *(rf"\par {text(note)}" for note in notes), r"\end{table}"]
         return "\n".join(lines) + "\n"
 
     def to_csv(self) -> str:
         """The unrounded numbers."""
         return as_csv(self.table.reset_index())
+
+
+def paragraph(lines: Sequence[str]) -> str:
+    """In HTML."""
+    return f"<p>{'<br>'.join(map(_as_html, lines))}</p>"
+
+
+def _as_html(text: str) -> str:
+    # A notebook would set anything between dollars as mathematics.
+    return html.escape(printable(text)).replace("$", "<span>$</span>")
+
+
+def stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Tables that each have their estimate first, as one. A CSV file holds no more."""
+    alike = {
+        key: each.rename(columns={each.columns[0]: "estimate"}) for key, each in tables.items()
+    }
+    return pd.concat(alike, names=["measure"])
 
 
 def as_csv(table: pd.DataFrame) -> str:
@@ -139,6 +170,49 @@ def interval(lower: float, upper: float, digits: int = 3) -> str:
         if math.isnan(lower) and math.isnan(upper)
         else f"[{number(lower, digits)}, {number(upper, digits)}]"
     )
+
+
+def decimals(estimate: float, lower: float, upper: float, least: int = 2) -> int:
+    """Enough to tell the limits apart. A ratio for one gram would otherwise be 1.00 [1.00, 1.00].
+
+    >>> [decimals(*each) for each in [(2, 1, 4), (1.0104, 1.0102, 1.0106), (1e-9, 1e-12, 1e-6)]]
+    [2, 4, 2]
+    """
+    width = abs(estimate - 1) if math.isnan(lower) and math.isnan(upper) else upper - lower
+    if not 0 < width < abs(estimate):  # `number` keeps two significant digits in any case
+        return least
+    return next((digits for digits in range(least, 12) if width >= 3 * 10.0**-digits), 12)
+
+
+def figures(estimate: float, lower: float, upper: float, is_ratio: bool) -> list[str]:
+    """An estimate and its limits, with the digits that the interval's width calls for.
+
+    >>> figures(-0.003102, -0.005467, -0.000737, is_ratio=False)
+    ['-0.0031', '-0.0055', '-0.0007']
+    """
+    values, width = (estimate, lower, upper), upper - lower
+    if is_ratio:
+        return [number(value, decimals(*values)) for value in values]
+    if not 1e-8 < width < 1e5:
+        return [number(value, decimals(*values, 3) if width > 0 else 3) for value in values]
+    digits = max(3, 1 - math.floor(math.log10(width)))
+    return [f"{value:z.{digits}f}" for value in values]
+
+
+def with_interval(estimate: float, lower: float, upper: float, is_ratio: bool = True) -> str:
+    centre, *limits = figures(estimate, lower, upper, is_ratio)
+    if math.isnan(lower) and math.isnan(upper):
+        return "not estimable" if math.isnan(estimate) else centre
+    return ("" if math.isnan(estimate) else f"{centre} ") + f"[{', '.join(limits)}]"
+
+
+def count(value: float) -> str:
+    """A sum of weights, or a mean over imputations, need not be whole."""
+    return f"{value:,.1f}".removesuffix(".0")
+
+
+def p_equals(p: float) -> str:
+    return "no test" if math.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
 def p_value(p: float) -> str:

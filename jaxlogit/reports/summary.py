@@ -23,7 +23,8 @@ from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing
 from jaxlogit.reports.labels import Labels, chosen_coefficients
-from jaxlogit.reports.report import Report, interval, number, p_value
+from jaxlogit.reports.lines import interaction_terms, subgroup_lines
+from jaxlogit.reports.report import Report, decimals, interval, number, p_value
 
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
@@ -50,7 +51,7 @@ def summarise(
     named = Labels(fitted.model, labels)
     table = _figures(fitted, method, named, per, resamples)
     table = table.iloc[named.chosen(list(table.index), terms)].copy()
-    columns = [[name.replace("_", " "), *_cells(table, name)] for name in table]
+    figures, present = list(table), list(dict.fromkeys(map(named.term_of, table.index)))
 
     sources: dict[str, tuple[Source, str | None]] = {}  # by the prefix of their columns
     if fitted.estimate.root is not None or method is not None:
@@ -58,23 +59,72 @@ def summarise(
     remarks = [] if resamples is None else _bootstrap_notes(resamples, resampled_method, level)
     if resamples is not None and (resampled_method is not None or not resamples.refusal):
         sources["bootstrap_"] = resamples, resampled_method
+    titles = {}
     for prefix, (source, asked) in sources.items():
         limits = _shown_limits(source, asked, level, per, named).reindex(table.index).to_numpy()
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits
-        title = f"{100 * level:g}% {_method_name(asked or source.default)}"
-        columns.append([title, *(interval(*pair) for pair in limits[:_MOST_ROWS])])
+        titles[prefix] = f"{100 * level:g}% {method_name(asked or source.default)}"
         remarks = _parameter_notes(source, asked, level) + remarks
 
-    texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
-    cells = tuple(zip(["term", *texts], *columns, strict=True))
-    present = {named.term_of(key) for key in table.index}
-    tests = joint_tests_of(fitted, [term for term in named.bases if term in present], method)
+    header = ("term", *(name.replace("_", " ") for name in figures), *titles.values())
+    texts = [named.of_ratio(key, per) for key in table.index[:_MOST_ROWS]]
+    cells = (header, *_rows(texts, table, figures, list(titles)))
+    subgroups, texts = _subgroups(fitted, sources, named, present, level, per)
+    if subgroups is not None:
+        cells += (("",) * len(header), *_rows(texts, subgroups, figures, list(titles)))
+    products = interaction_terms(named, present)
+    tested = list(dict.fromkeys([*(term for term in named.bases if term in present), *products]))
+    tests = joint_tests_of(fitted, tested, method, named.joined)
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
-    return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
+    heading = tuple(_heading(fitted))
+    return Report(table, heading, cells, tuple(notes), joint_tests=tests, subgroups=subgroups)
+
+
+def _subgroups(
+    fitted: Fitted,
+    sources: Mapping[str, tuple[Source, str | None]],
+    named: Labels,
+    terms: list[str],
+    level: float,
+    per: Any,
+) -> tuple[pd.DataFrame | None, list[str]]:
+    """The ratios of the terms that interact, at each level of the others, and their texts."""
+    ratio, parts, texts = fitted.model.family.ratio, [], []
+    for prefix, (source, method) in (sources or {"": (OwnIntervals(fitted), None)}).items():
+        lines = [
+            line
+            for term in (terms if ratio else ())
+            for line in subgroup_lines(source, named, term, method, level, per)
+        ]
+        if not lines:
+            return None, []
+        columns = {ratio: "estimate", "p": "p"} if not parts else {}
+        columns |= {f"{prefix}{side}": side for side in ("lower", "upper")}
+        values = {k: [getattr(line, field) for line in lines] for k, field in columns.items()}
+        parts.append(pd.DataFrame(values, pd.Index([line.name for line in lines], name="term")))
+        texts = [line.text for line in lines]
+    return pd.concat(parts, axis=1), texts
+
+
+def _rows(
+    texts: list[str], table: pd.DataFrame, figures: list[str], prefixes: list[str]
+) -> list[tuple[str, ...]]:
+    """As they are printed. `prefixes` are those of the intervals."""
+    rows = []
+    for text, row in zip(texts, table.iloc[: len(texts)].to_dict("records"), strict=True):
+        limits = [(row[f"{prefix}lower"], row[f"{prefix}upper"]) for prefix in prefixes]
+        centre = next((row[name] for name in figures if name.endswith("_ratio")), None)
+        if centre is None:
+            digits = max([3, *(decimals(row["coef"], *pair, 3) for pair in limits)])
+        else:
+            digits = max(decimals(centre, *pair, 3) for pair in limits or [(np.nan, np.nan)])
+        cells = [_cell(name, row[name], digits) if name in row else "" for name in figures]
+        rows.append((text, *cells, *(interval(*pair, digits) for pair in limits)))
+    return rows
 
 
 def _figures(
@@ -115,7 +165,7 @@ def _shown_limits(
     return ratios.loc[[not named.is_basis(key) for key in ratios.index], ["lower", "upper"]]
 
 
-def _method_name(method: str) -> str:
+def method_name(method: str) -> str:
     return _METHODS.get(method, method)
 
 
@@ -126,14 +176,14 @@ def describe_test(name: str, test: Any) -> str:
     return f"Joint test of {name}: Wald {figures}"
 
 
-def _cells(table: pd.DataFrame, name: str) -> list[str]:
-    values = table[name].to_numpy()[:_MOST_ROWS]
+def _cell(name: str, value: float, ratio_digits: int) -> str:
+    if np.isnan(value) and name != "coef":
+        return ""
     if name == "p":
-        return [p_value(p) for p in values]
+        return p_value(value)
     if name in ("df", "selected", "missing_information"):
-        return ["" if np.isnan(v) else format(v, ".1f" if name == "df" else ".0%") for v in values]
-    digits = 3 if name.endswith("_ratio") else 4
-    return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
+        return format(value, ".1f" if name == "df" else ".0%")
+    return number(value, ratio_digits if name.endswith("_ratio") else 4)
 
 
 def describe_outcome(fitted: Fitted) -> str:
@@ -191,7 +241,7 @@ def _parameter_notes(source: Source, method: str | None, level: float) -> list[s
     shown = (is_parameter & bool(model.family.ratio) | is_profile) & ~fitted.is_fixed
     if not shown.any():
         return []
-    kinds = np.where(is_profile[shown], "profile", _method_name(name))
+    kinds = np.where(is_profile[shown], "profile", method_name(name))
     rows = zip(
         np.array(model.labels)[shown], kinds, source.limits(method, level, shown), strict=True
     )
@@ -315,5 +365,6 @@ def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
     terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
     ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
     ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
+    p = joint_tests_of(fitted, labels.bases, joined=labels.joined)["p"]
+    p = p.reindex(ratios.index.get_level_values(-1))
     return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]

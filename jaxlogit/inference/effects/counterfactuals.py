@@ -19,6 +19,10 @@ from jaxlogit.names import listing
 MOST_SUBGROUPS = 1000
 
 
+class Undetermined(DataError):
+    """The model does not say what would happen if a column alone were changed."""
+
+
 def grid(values: Mapping[Any, Sequence[Any]]) -> pd.Index:
     """Every combination of the columns' values."""
     if not all(map(len, values.values())):
@@ -142,7 +146,7 @@ class FittedRows:
     def changed(self, changes: Mapping[Any, Any]) -> Any:
         """Every row, with a column for each coefficient, had some columns taken these values."""
         for name in changes.keys() & offset_columns(self.model):
-            raise DataError(
+            raise Undetermined(
                 f"{name!r} is also the offset, which is held fixed. Fit without the offset."
             )
         if self.frame is not None:
@@ -162,7 +166,7 @@ class FittedRows:
         """As `changed`, if the data say what happens in every such row."""
         X = self.changed(changes)
         if self.estimate.aliased.any() and not self.estimate.is_estimable(X).all():
-            raise DataError(
+            raise Undetermined(
                 f"The model cannot say what happens when {listing(list(changes))} changes alone: "
                 "that needs a redundant column, as with an empty cell of an interaction."
             )

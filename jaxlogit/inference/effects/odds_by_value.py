@@ -46,7 +46,7 @@ def comparisons(
     # The odds ratio depends on whatever shares a term with the column, so no table may hide that.
     terms = [names for names in rows.model.design.variables.values() if of in names]
     given |= {name: None for names in terms for name in names if name not in (of, *given)}
-    values = {name: _values(rows, name, each) for name, each in given.items()}
+    values = {k: usual_values(rows, k) if v is None else _listed(v) for k, v in given.items()}
     index = grid(values | {of: _listed(at)})
     changes = {name: index.get_level_values(name) for name in index.names}
     alike = rows.take(np.full(len(index), rows.weights.argmax()))
@@ -54,10 +54,11 @@ def comparisons(
     return Comparisons(with_intercept(differences, False), index, reference)
 
 
-def _values(rows: FittedRows, name: str, given: Any) -> list[Any]:
-    if not rows.is_continuous(name) and given is None:
-        return rows.levels_of(name)
-    return rows.quantiles(name, [0.25, 0.5, 0.75]) if given is None else _listed(given)
+def usual_values(rows: FittedRows, name: str) -> list[Any]:
+    """Where to give another column's effect: at each level, or at the quartiles."""
+    if rows.is_continuous(name):
+        return rows.quantiles(name, [0.25, 0.5, 0.75])
+    return rows.levels_of(name)
 
 
 def _listed(values: Any) -> list[Any]:

@@ -11,11 +11,12 @@ from jaxlogit.data.chunks import as_stored, is_sparse, with_intercept
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.family import Family, text_index
 from jaxlogit.fitting.model import Model
-from jaxlogit.inference import prediction
+from jaxlogit.inference import prediction, wald
 from jaxlogit.inference.effects import estimands, scales
-from jaxlogit.inference.effects.counterfactuals import FittedRows
+from jaxlogit.inference.effects.counterfactuals import FittedRows, Undetermined, grid
 from jaxlogit.inference.effects.odds_by_value import Comparisons
 from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.effects.subgroups import MOST_LINES, Setting
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.threads import batches
 
@@ -37,7 +38,7 @@ def ratios_by_value(
     source: Source, found: Comparisons, method: str | None, level: float
 ) -> pd.DataFrame:
     model, (differences, index, reference) = source.fitted.model, found
-    rows, outcomes = _on_outcomes(model, differences)
+    rows, outcomes = on_outcomes(model, differences)
     count = len(rows) // len(differences)
     is_same = np.tile(~differences.any(axis=1), count)
     is_known = np.tile(source.fitted.estimate.is_estimable(differences), count)
@@ -56,6 +57,26 @@ def ratios_by_value(
     )
 
 
+def interaction_tests(fitted: Fitted, found: Comparisons) -> pd.DataFrame | None:
+    """For each column of `by`, Wald's test that the ratios are the same at all of its values."""
+    differences, index, _ = found
+    if index.nlevels == 1 or fitted.estimate.root is None:
+        return None
+    known = fitted.estimate.is_estimable(differences)
+    differences, keys, tests = differences[known], index[known].to_frame(index=False), {}
+    for name in (name for name in index.names[:-1] if 1 < keys[name].nunique() <= MOST_LINES):
+        alike = [keys[other] for other in index.names if other != name]
+        firsts = pd.Series(range(len(keys))).groupby(alike, dropna=False).transform("first")
+        base = differences[firsts.to_numpy()]
+        changes = np.where(np.isclose(differences, base, 1e-9, 0), 0, differences - base)
+        rows = on_outcomes(fitted.model, changes)[0] * ~fitted.model.is_fixed
+        tests[name] = wald.JointTest(np.nan, 0, np.nan, np.nan)
+        if len(rows := rows[rows.any(axis=1)]):
+            values = rows @ fitted.estimate.coef
+            tests[name] = wald.joint_test(fitted.estimate, fitted.root, values, rows)
+    return pd.DataFrame(list(tests.values()), pd.Index(list(tests), name="by")) if tests else None
+
+
 def risks(
     source: Source,
     exposure: Any,
@@ -64,67 +85,117 @@ def risks(
     method: str | None,
     level: float,
     rows_vary: bool,
-) -> tuple[pd.DataFrame, ...]:
-    """The risk under each setting of the exposure, then ratios and differences from the first."""
+) -> tuple[list[pd.DataFrame], Setting]:
+    """The risk under each setting of the exposure, ratios and differences; and their reference."""
     rows, family = FittedRows(source.with_rows, "risks()"), source.fitted.model.family
     _require_positive_mean(family)
-    settings, n_events = rows.exposures(exposure, values), len(family.events)
-    first, *others = settings.to_frame().to_dict("records")
-    bytes_each = 8.0 * (rows.block.X.size + 12 * family.n_outcomes * len(rows.weights))
+    settings = rows.exposures(exposure, values)
 
     def of_subgroup(label: Any) -> list[pd.DataFrame]:
-        # Each batch is compared with the first setting, so memory does not grow with them.
-        found, n_found = [], 0
-        of_risks, of_ratios, of_differences = [], [], []  # places in `found`, as events × settings
-        for some in batches(len(others), bytes_each, 2**26):
-            build = functools.partial(_risks, by, label, [first, *others[some]])
-            found.append(source.infer_mean(build, method, level, rows_vary))
-            places = n_found + np.arange(len(found[-1]))
-            own, compared = np.split(places, [n_events * (1 + len(others[some]))])
-            of_risks.append(own.reshape(n_events, -1)[:, 1 if n_found else 0 :])
-            ratios, differences = compared.reshape(2, n_events, -1)
-            of_ratios.append(ratios)
-            of_differences.append(differences)
-            n_found += len(places)
+        def infer(some: list[dict]) -> pd.DataFrame:
+            build = functools.partial(_risks, by, label, some)
+            return source.infer_mean(build, method, level, rows_vary)
 
-        def gathered(places: list[np.ndarray], names: pd.Index) -> pd.DataFrame:
-            index = _expanded(family.by_event(pd.RangeIndex(len(names)), first=True), names)
-            return everything.iloc[np.hstack(places).ravel()].set_axis(index)
-
-        everything = pd.concat(found)
-        compared = [gathered(places, settings[1:]) for places in (of_ratios, of_differences)]
-        return [gathered(of_risks, settings), *compared]
+        return _at_settings(rows, settings, infer)
 
     means, ratios, differences = _by_subgroup(rows, by, of_subgroup)
-    return (
+    found = [
         _as_means(means, "risk", family),
         scales.from_log_scale(ratios, "risk_ratio"),
         differences.rename(columns={"estimate": "risk_difference"}),
-    )
+    ]
+    return found, tuple(settings[:1].to_frame().to_dict("records")[0].items())
+
+
+def _at_settings(
+    rows: FittedRows, settings: pd.Index, infer: Callable[[list[dict]], pd.DataFrame]
+) -> list[pd.DataFrame]:
+    """The three parts of `StandardisedRisks`, each with its labels."""
+    family, n_events = rows.model.family, len(rows.model.family.events)
+    first, *others = settings.to_frame().to_dict("records")
+    bytes_each = 8.0 * (rows.block.X.size + 12 * family.n_outcomes * len(rows.weights))
+    # Each batch is compared with the first setting, so memory does not grow with them.
+    found, n_found = [], 0
+    of_risks, of_ratios, of_differences = [], [], []  # places in `found`, as events × settings
+    for some in batches(len(others), bytes_each, 2**26):
+        found.append(infer([first, *others[some]]))
+        places = n_found + np.arange(len(found[-1]))
+        own, compared = np.split(places, [n_events * (1 + len(others[some]))])
+        of_risks.append(own.reshape(n_events, -1)[:, 1 if n_found else 0 :])
+        ratios, differences = compared.reshape(2, n_events, -1)
+        of_ratios.append(ratios)
+        of_differences.append(differences)
+        n_found += len(places)
+
+    def gathered(places: list[np.ndarray], names: pd.Index) -> pd.DataFrame:
+        index = _expanded(family.by_event(pd.RangeIndex(len(names)), first=True), names)
+        return everything.iloc[np.hstack(places).ravel()].set_axis(index)
+
+    everything = pd.concat(found)
+    compared = [gathered(places, settings[1:]) for places in (of_ratios, of_differences)]
+    return [gathered(of_risks, settings), *compared]
 
 
 def marginal_effects(
     source: Source, columns: Any, by: Any, method: str | None, level: float, rows_vary: bool
-) -> pd.DataFrame:
-    rows = FittedRows(source.with_rows, "marginal_effects()")
-    _require_positive_mean(rows.model.family)
+) -> tuple[pd.DataFrame, dict[str, tuple[str, Any, Any]]]:
+    """The table and, for each of its lines that is no slope, the column and the two levels."""
+    rows, family = FittedRows(source.with_rows, "marginal_effects()"), source.fitted.model.family
+    _require_positive_mean(family)
     asked = [columns] if isinstance(columns, str) else rows.names if columns is None else columns
-    as_data = [c.name for c in rows.model.family.structure.data if c.is_predictor]
+    as_data = [c.name for c in family.structure.data if c.is_predictor]
     if columns is not None and (given := [name for name in asked if name in as_data]):
         raise DataError(f"The loss takes {given[0]!r} as data, with no slope. Use risks().")
-    chosen = [name for name in asked if name not in as_data and rows.is_continuous(name)]
-    if not chosen or (columns is not None and len(chosen) < len(asked)):
-        raise DataError("Marginal effects need continuous columns. For categories, use risks().")
-    index = rows.model.family.by_event(text_index(tuple(chosen)), first=False)
+    asked = [name for name in dict.fromkeys(asked) if name not in as_data]
+    slopes = [name for name in asked if rows.is_continuous(name)]
+    levels = {name: rows.levels_of(name) for name in asked if name not in slopes}
+    lines = {name: _effect_names(name, levels.get(name), rows.model) for name in asked}
+    names = [line for own in lines.values() for line in own]
+    if not names:
+        raise DataError("Marginal effects need a predictor that varies.")
+    index = family.by_event(text_index(tuple(names)), first=False)
     index = index.swaplevel() if isinstance(index, pd.MultiIndex) else index
+    n_events = len(family.events)
+
+    def places(own: list[str]) -> np.ndarray:
+        """In the table, as lines × events."""
+        return n_events * pd.Index(names).get_indexer(own)[:, None] + np.arange(n_events)
 
     def of_subgroup(label: Any) -> list[pd.DataFrame]:
-        build = functools.partial(_slopes, by, label, chosen)
-        table = source.infer_mean(build, method, level, rows_vary)
+        def infer(estimand: Callable, chosen: Any) -> pd.DataFrame:
+            build = functools.partial(estimand, by, label, chosen)
+            return source.infer_mean(build, method, level, rows_vary)
+
+        parts = [infer(_slopes, slopes).set_axis(places(slopes).ravel())] if slopes else []
+        for name in (name for name in levels if lines[name]):
+            settings = grid({name: levels[name]})
+            try:
+                differences = _at_settings(rows, settings, functools.partial(infer, _risks))[2]
+            except Undetermined as error:  # One such column need not cost the others theirs.
+                if columns is not None or len(asked) == 1:
+                    raise
+                warn(f"{error} Its marginal effects are NaN.")
+            else:
+                parts.append(differences.set_axis(places(lines[name]).T.ravel()))
+        if not parts:
+            raise DataError("No column can change alone, so there are no marginal effects.")
+        table = pd.concat(parts).reindex(range(len(index)))
         table.index, table.columns = index, text_index(("effect", *table.columns[1:]))
         return [table]
 
-    return _by_subgroup(rows, by, of_subgroup)[0]
+    compared = {
+        line: (name, value, own[0])
+        for name, own in levels.items()
+        for line, value in zip(lines[name], own[1:], strict=True)
+    }
+    return _by_subgroup(rows, by, of_subgroup)[0], compared
+
+
+def _effect_names(column: str, levels: list[Any] | None, model: Model) -> list[str]:
+    """As coefficients are named: by the column alone, unless it is a category."""
+    if levels is None or (list(levels) == [0, 1] and column not in model.design.levels):
+        return [column]
+    return [f"{column}[T.{level}]" for level in levels[1:]]
 
 
 def predictions(
@@ -187,7 +258,7 @@ def _require_positive_mean(family: Family) -> None:
         raise DataError("This mean can be negative, so it is no risk. Use contrast() on the terms.")
 
 
-def _on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
+def on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.Index | None]:
     """The change in each log-odds from some changes of the columns, and whose log-odds they are."""
     predictors, outcomes = model.family.log_odds_of(np.asarray(differences.any(axis=0)))
     rows = model.layout.from_predictors(predictors[:, None, :, None] * differences[:, None, :])
