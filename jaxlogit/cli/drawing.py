@@ -47,14 +47,15 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
 
 def draw_reports(asked: Invocation, reports: Iterable["Report"]) -> None:
     """A forest plot of each one that has intervals."""
-    from jaxlogit.plots.forest_plot import forest, height_of
+    from jaxlogit.plots.forest_plot import forest, size_of
 
-    heights = {report: height_of(report.chart) for report in reports if report.chart}
-    size, sizes = (7.5, min(sum(heights.values()), 100)), list(heights.values())
+    drawn = {report: size_of(report.chart) for report in reports if report.chart}
+    widths, heights = zip(*drawn.values(), strict=True)
+    size = max(widths), min(sum(heights), 100)
     figure, axes = _pyplot().subplots(
-        len(heights), figsize=size, height_ratios=sizes, layout="constrained", squeeze=False
+        len(drawn), figsize=size, height_ratios=heights, layout="constrained", squeeze=False
     )
-    for report, ax in zip(heights, axes[:, 0], strict=True):
+    for report, ax in zip(drawn, axes[:, 0], strict=True):
         forest(report, ax=ax)
     _save(figure, asked)
 

@@ -25,6 +25,7 @@ from jaxlogit.evaluation.evaluate import evaluate
 from jaxlogit.inference.prediction import offset_columns, predictors
 from jaxlogit.names import listing, match_case, match_name, nearest
 from jaxlogit.reports.labels import Labels
+from jaxlogit.reports.report import Report
 
 
 def run_fit(asked: Invocation) -> None:

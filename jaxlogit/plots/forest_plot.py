@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _FARTHEST = 1e12  # a limit beyond this gets an arrow, so that it cannot squash the other terms
 _MEANS = ("risk", "probability", "mean")  # which compare nothing, so zero is no landmark
 _LETTERS = 45  # of a row's name, before it is wrapped
+_APART = 0.6  # the intervals within a row
+_MEASURES = {"effect": "Average marginal effect", "coef": "Coefficient"}
 _MARKS = "osD^vP"
 
 
@@ -141,62 +143,83 @@ def _stacked(results: Any, labels: Any) -> Chart:
         (own,) = chart.series.values()
         points |= {len(texts) + j: point for j, point in own.items()}
         texts += chart.texts
-    return Chart(tuple(texts), {"": points}, first.measure, first.level, first.subject * is_alike)
+    methods = {name for chart in charts for name in chart.series}
+    series = {methods.pop() if len(methods) == 1 else "": points}
+    return Chart(tuple(texts), series, first.measure, first.level, first.subject * is_alike)
 
 
-def height_of(chart: Chart) -> float:
-    """In inches."""
-    is_wrapped = any(len(text) > _LETTERS for text in chart.texts)
-    each = max(0.13 + 0.17 * len(chart.series), 0.42 * is_wrapped)
-    return min(1.0 + each * len(chart.texts), 100)
+def size_of(chart: Chart) -> tuple[float, float]:
+    """In inches, so that long names and many rows take no room from the intervals."""
+    letters = min(max(map(len, chart.texts), default=0), _LETTERS)
+    return 5.8 + 0.075 * letters, min(1.1 + 0.3 * _heights(chart).sum(), 100)
+
+
+def _points_in(chart: Chart, row: int) -> dict[int, tuple]:
+    """By the number of their series. What they all say alike, as "reference", is said once."""
+    points = {k: own[row] for k, own in enumerate(chart.series.values()) if row in own}
+    remarks = {point[3] for point in points.values()}
+    return dict([points.popitem()]) if len(remarks) == 1 and all(remarks) else points
+
+
+def _heights(chart: Chart) -> np.ndarray:
+    """Of each row, where one interval on one line of text takes 1."""
+    counts = np.array([len(_points_in(chart, row)) for row in range(len(chart.texts))])
+    is_wrapped = np.array([len(text) > _LETTERS for text in chart.texts])
+    return np.maximum(1 + _APART * (counts - 1), np.where(is_wrapped, 1.4, 1))
 
 
 def _draw(chart: Chart, ax: Axes | None) -> Axes:
-    texts, n_series = [canvas.literal(text, _LETTERS, 2) for text in chart.texts], len(chart.series)
-    if not texts:
+    if not chart.texts:
         raise DataError("The table has no lines to draw.")
-    ax = canvas.axes(ax, (7.5, height_of(chart)))
+    ax, heights = canvas.axes(ax, size_of(chart)), _heights(chart)
+    middles = np.cumsum(heights) - heights / 2 - 0.5
     everything = [point[:3] for points in chart.series.values() for point in points.values()]
     edges = _set_axis(ax, np.ravel(everything), chart.measure)
 
-    entries, beside = [], {}
-    for k, (name, points) in enumerate(chart.series.items()):
-        shift = 0.72 / n_series * (k - (n_series - 1) / 2)
-        drawn = {}
-        for j, (*three, remark) in points.items():
-            # What every series says alike, such as "reference", is said once.
-            said = {each[j][3] for each in chart.series.values() if j in each}
-            y = j if remark and len(said) == 1 else j + shift
-            beside[y] = remark or _in_figures(three, chart.measure)
+    drawn: list[dict[float, Any]] = [{} for _ in chart.series]
+    beside = {}
+    for row, middle in enumerate(middles):
+        points = _points_in(chart, row)
+        for place, (k, (*values, remark)) in enumerate(points.items()):
+            y = middle + _APART * (place - (len(points) - 1) / 2)
+            beside[y] = remark or _in_figures(values, chart.measure)
             if not remark:
-                drawn[y] = three
+                drawn[k][y] = values
             elif remark == "reference":
-                ax.plot(three[0], y, "o", color="0.4", markerfacecolor="white", markersize=5)
-        mark = _draw_intervals(ax, drawn, edges, f"C{k}", _MARKS[k % len(_MARKS)])
-        entries.append((mark, canvas.literal(name)))
-    ax.set_yticks(range(len(texts)), texts)
+                ax.plot(values[0], y, "o", color="0.4", markerfacecolor="white", markersize=5)
+    entries = [
+        (
+            _draw_intervals(ax, drawn[k], edges, f"C{k}", _MARKS[k % len(_MARKS)]),
+            canvas.literal(name),
+        )
+        for k, name in enumerate(chart.series)
+    ]
+    if len(entries) > 1:
+        where = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
+        canvas.legend(ax, entries, ncols=min(len(entries), 4), frameon=False, **where)
+
+    ax.set_yticks(middles, [canvas.literal(text, _LETTERS, 2) for text in chart.texts])
     ax.tick_params(axis="y", length=0)
-    for j, label in enumerate(ax.get_yticklabels()):
-        if not any(j in points for points in chart.series.values()):  # a heading
+    for row, label in enumerate(ax.get_yticklabels()):
+        if not _points_in(chart, row):  # a heading
             label.set_fontweight("bold")
-    ax.set_ylim(len(texts) - 0.4, -0.6)
+    ax.set_ylim(heights.sum() - 0.4, -0.6)
     right = ax.secondary_yaxis("right")
-    right.set_yticks(sorted(beside), [beside[y] for y in sorted(beside)], fontsize="small")
+    right.set_yticks(list(beside), list(beside.values()), fontsize="small")
     right.tick_params(length=0, pad=7)
-    ax.set_xlabel(canvas.literal(_axis_title(chart), 55))
-    if n_series > 1:
-        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
-        canvas.legend(ax, entries, ncols=min(n_series, 3), frameon=False, **place)
+    ax.set_xlabel(_axis_title(chart))
     return ax
 
 
 def _axis_title(chart: Chart) -> str:
-    what = f"{chart.measure.replace('_', ' ').capitalize()} {chart.subject}".rstrip()
+    what = _MEASURES.get(chart.measure, chart.measure.replace("_", " ").capitalize())
+    what = canvas.literal(f"{what} {chart.subject}".rstrip(), 60)
     level = "" if chart.level is None else f"{canvas.percent(chart.level)} "
     (name, *others) = chart.series
     # With no legend, the axis names any method but the usual one.
-    method = f" ({name})" if name not in ("", "Wald") and not others else ""
-    return f"{what}, with its {level}interval{method}"
+    method = f" ({canvas.literal(name)})" if name not in ("", "Wald") and not others else ""
+    space = "\n" if chart.subject or method else " "
+    return f"{what},{space}with its {level}interval{method}"
 
 
 def _set_axis(ax: Axes, values: np.ndarray, measure: str) -> tuple[float, float]:

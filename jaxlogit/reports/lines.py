@@ -109,6 +109,8 @@ def model_lines(
             lines += _by_level(named, list(map(coefficient, own)), places, per, model.family.ratio)
         if fitted.estimate.root is not None:
             lines += test_lines(source, named, interaction_terms(named, [term]), tested)
+    if model.index.nlevels > 1:  # Each test is of all the classes, so it follows them all.
+        lines.sort(key=lambda line: line.is_test)
     # A test that several terms call for is shown once, after the last of them.
     return list({(line.name, line.kind): line for line in reversed(lines)}.values())[::-1]
 
@@ -163,7 +165,9 @@ def _by_level(
 
     def at_level(line: Line, level: Any) -> Line:
         text = f"{named.terms[term]}: {named.level(term, level)}"
-        if line.name != term:  # the coefficient may have a label of its own
+        if (
+            line.kind == "effect" and term not in named.flags
+        ):  # the coefficient may have a label of its own
             text = named.given.get(line.name.removeprefix(f"{line.outcome}:"), text)
         return line._replace(text=_under(line.outcome, text, ": "), level=str(level))
 

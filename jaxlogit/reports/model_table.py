@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
+from jaxlogit.fitting.model import Model
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import deviance
@@ -30,12 +31,24 @@ def side_by_side(
     named = {name: Labels(fitted.model, labels, shared=True) for name, fitted in fits.items()}
     require_known(labels or (), {k: None for each in named.values() for k in each.known}, "labels")
     require_known(per, {k: None for f in fits.values() for k in f.model.design.names}, "per")
-    chosen = _chosen(fits, named, terms)
+    places = {name: named[name].places(list(fitted.model.index)) for name, fitted in fits.items()}
+    if terms is not None:
+        require_known(
+            listed_terms(terms), {k: None for own in places.values() for k in own}, "terms"
+        )
     series = {}
     for name, source in sources.items():
         units = {k: size for k, size in per.items() if k in fits[name].model.design.names}
-        series[name] = model_lines(source, named[name], chosen[name], method, level, units)
+        chosen = _chosen(source.fitted.model, places[name], terms)
+        series[name] = model_lines(source, named[name], chosen, method, level, units)
     rows = sorted(merged(series), key=lambda row: _first(row).kind == "parameter")
+    if terms is not None:  # The first model may lack some, so their order is set again.
+        ranks: dict[str, int] = {}
+        for rank, term in enumerate(listed_terms(terms)):
+            for name, fitted in fits.items():
+                for j in places[name].get(term, ()):
+                    ranks.setdefault(named[name].term_of(fitted.model.index[j]), rank)
+        rows.sort(key=lambda row: ranks.get(_first(row).term, len(ranks)))
     facts = {name: _facts(fitted) for name, fitted in fits.items()}
     totals = pd.DataFrame(facts, pd.Index(["N", "events", "AIC"]), dtype=float)
 
@@ -57,25 +70,11 @@ def side_by_side(
     )
 
 
-def _chosen(
-    fits: Mapping[str, Fitted], named: Mapping[str, Labels], terms: Any
-) -> dict[str, list[int]]:
-    """Each model's coefficients to show: by default, all but intercepts and thresholds."""
+def _chosen(model: Model, places: Mapping[str, list[int]], terms: Any) -> list[int]:
+    """The coefficients to show: by default, all but intercepts and thresholds."""
     if terms is None:
-        models = {name: fitted.model for name, fitted in fits.items()}
-        return {
-            name: np.flatnonzero(
-                model.by_reported(np.arange(model.width) >= model.intercept)
-            ).tolist()
-            for name, model in models.items()
-        }
-    places = {name: named[name].places(list(fitted.model.index)) for name, fitted in fits.items()}
-    terms = listed_terms(terms)
-    require_known(terms, {k: None for own in places.values() for k in own}, "terms")
-    return {
-        name: list(dict.fromkeys(j for term in terms for j in own.get(term, ())))
-        for name, own in places.items()
-    }
+        return np.flatnonzero(model.by_reported(np.arange(model.width) >= model.intercept)).tolist()
+    return list(dict.fromkeys(j for term in listed_terms(terms) for j in places.get(term, ())))
 
 
 def _facts(fitted: Fitted) -> dict[str, float]:

@@ -278,7 +278,8 @@ def _cells(
         is_new_class = above is None or above.outcome != line.outcome
         is_new_term = is_new_class or above is None or above.term != line.term
         outcome = named.level(fitted.model.family.outcome.name, line.outcome)
-        cells = [outcome if is_new_class and line.outcome is not None else ""] * has_classes
+        outcome = "all" if line.outcome is None else outcome
+        cells = [outcome if is_new_class else ""] * has_classes
         cells += [
             named.terms[line.term] if is_new_term else "",
             _level_in_words(line, record, named, per),
