@@ -15,6 +15,7 @@ from jaxlogit.inference.resamples.intervals import limits_table
 from jaxlogit.inference.resamples.plans import Recipe, count_endings
 from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.resamples.schemes import Population
+from jaxlogit.reports.estimates import Estimates
 from jaxlogit.reports.report import Report
 from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
@@ -73,7 +74,7 @@ class Bootstrap(Effects, Generic[F], tag="bootstrap"):
 
     def conf_int(
         self, method: str | None = None, level: float = 0.95, *, terms: Any = None
-    ) -> pd.DataFrame:
+    ) -> Estimates:
         """Intervals for the coefficients: "bca" (the default), "percentile" or "basic".
 
         The default for a penalised fit is "debiased", as it is where many terms bias the resamples

@@ -27,6 +27,7 @@ from jaxlogit.inference.covariance.kinds import covariance_kind
 from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.stacked import solve_stacked
 from jaxlogit.inference.stacked_profiles import firth_figures
+from jaxlogit.reports.estimates import Caption, Estimates
 from jaxlogit.reports.labels import Labels
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.runtime.progress import progress
@@ -70,15 +71,16 @@ class Fits(Stored, tag="fits"):
             is_profiled[numbers] = chosen
         return self._table(np.where(is_profiled, "firth", "wald"))
 
-    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+    def conf_int(self, method: str | None = None, level: float = 0.95) -> Estimates:
         """The result's `["lower"]` and `["upper"]` are each shaped as `coef`.
 
         By default they are as `methods` says. With "wald", they are all Wald's.
         """
-        _, lower, upper = self._intervals(method, level)
-        return pd.concat({"lower": lower, "upper": upper}, axis=1)
+        centres, lower, upper = self._intervals(method, level)
+        caption = Caption("Coefficients", level, centres=centres)
+        return caption(pd.concat({"lower": lower, "upper": upper}, axis=1))
 
-    def odds_ratios(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+    def odds_ratios(self, method: str | None = None, level: float = 0.95) -> Estimates:
         """As `conf_int`, with an `["odds_ratio"]` too, and without the intercept or splines.
 
         Where the limits are Firth's, so is the odds ratio.
@@ -89,7 +91,8 @@ class Fits(Stored, tag="fits"):
             zip(("odds_ratio", "lower", "upper"), self._intervals(method, level), strict=True)
         )
         with np.errstate(over="ignore"):
-            return pd.concat({k: np.exp(v.loc[:, self._has_odds]) for k, v in logs.items()}, axis=1)
+            ratios = {k: np.exp(v.loc[:, self._has_odds]) for k, v in logs.items()}
+        return Caption("Odds ratios", level)(pd.concat(ratios, axis=1))
 
     def _intervals(self, method: str | None, level: float) -> list[pd.DataFrame]:
         """The estimates, and their lower and upper limits."""

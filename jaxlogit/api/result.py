@@ -20,6 +20,7 @@ from jaxlogit.inference.influence import row_influence
 from jaxlogit.inference.likelihood import deviance, nesting, ratio_tests
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.resamples import plans
+from jaxlogit.reports.estimates import Estimates
 from jaxlogit.reports.report import Report
 from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
@@ -102,7 +103,7 @@ class Fit(Effects, tag="fit"):
 
     def conf_int(
         self, method: str | None = None, level: float = 0.95, *, terms: Any = None
-    ) -> pd.DataFrame:
+    ) -> Estimates:
         """Intervals for the coefficients, or for some `terms`: "wald" or "profile".
 
         The default is the profile for a Firth fit and for a bounded parameter, and otherwise Wald.

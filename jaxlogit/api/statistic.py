@@ -15,6 +15,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.inference.resamples import intervals, plans
 from jaxlogit.inference.resamples.any_statistic import plan_of_rows, resample_statistic
 from jaxlogit.inference.resamples.intervals import limits_table
+from jaxlogit.reports.estimates import Caption, Estimates
 from jaxlogit.reports.report import Report, interval, number
 from jaxlogit.storage import Stored
 
@@ -41,10 +42,12 @@ class Resampled(Stored, tag="resampled"):
     def counts(self) -> dict[str, int]:
         return plans.count_endings(self.status)
 
-    def conf_int(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
+    def conf_int(self, method: str | None = None, level: float = 0.95) -> Estimates:
         """By "bca" (the default), "percentile" or "basic"."""
         table = limits_table(self._interval(method, level).limits, self.estimate.index)
-        return intervals.named(table, method or "bca")
+        name, centres = f"{intervals.NAMES[method or 'bca']} bootstrap", self.estimate
+        caption = Caption("Estimates", level, name, centres=centres.rename("estimate"))
+        return caption(intervals.named(table, method or "bca"))
 
     def monte_carlo_error(self, method: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """How much each limit of `conf_int` would vary between seeds, as a standard error."""
