@@ -109,7 +109,7 @@ def test_a_fit_for_each_group(run):
     "options, status, message",
     [
         ("--strata race", 2, "needs --bootstrap N or"),
-        ("--by race", 2, "need --of or --risks"),
+        ("--by race", 2, "needs --of, --risks or"),
         ("--of lwt --at age=3", 2, "--at names 'age'"),
         ("--tests --risks smoke --format csv", 2, "one table"),
         ("--imputation ht --bootstrap 9", 2, "pools Wald"),

@@ -31,7 +31,7 @@ def first_column(report):
     [
         ("relevel(factor(race), 'other')", "race: white against other"),
         ("0 + race", "race: white"),
-        ("race * age", "race (white against black) × age"),
+        ("race * age", "race (white against black) × age, ratio of odds ratios"),
         ("cut(age, c(0, 20, 99))", "age: (20,99] against (0,20]"),
         ("C(ftv > 0)", "ftv > 0: True against False"),
         ("I(age ** 2)", "age ** 2"),
@@ -40,16 +40,18 @@ def first_column(report):
     ],
 )
 def test_coefficients_in_words(right, last):
-    assert first_column(jl.fit(f"low ~ {right}", BIRTHS).summary())[-1] == last
+    fit = jl.fit(f"low ~ {right}", BIRTHS)
+    assert first_column(fit.summary())[len(fit.coef) - 1] == last
 
 
 def test_labels_and_terms_in_a_summary_a_table_and_a_forest(fit):
     options = {"labels": LABELS, "terms": ["smoke", "race"]}
-    expected = ["smoke", "Race: black against White", "Race: other against White"]
+    expected = ["smoke: yes against 0", "Race: black against White", "Race: other against White"]
+    rows = ["smoke: 0", "smoke: yes", "Race: White", "Race: black", "Race: other"]
     for result in (fit, fit.bootstrap(50)):
         assert first_column(result.summary(**options)) == expected
         ax = jl.plots.forest(result, ax=Figure().subplots(), **options)
-        assert [label.get_text() for label in ax.get_yticklabels()] == expected
+        assert [label.get_text() for label in ax.get_yticklabels()] == rows
     report = jl.odds_ratio_table(FORMULA, BIRTHS, **options)
     lines = [row[:2] for row in report.cells[1:4]]
     assert lines == [("smoke", "0"), ("", "yes"), ("Race", "White")]

@@ -272,7 +272,7 @@ def test_convergence_is_measured_from_the_lowest_loss(ax):
 @pytest.mark.parametrize(
     ("draw", "message"),
     [
-        (lambda fit: plots.forest(fit.odds_ratios()), "jl.fit or fit.bootstrap, not DataFrame"),
+        (lambda fit: plots.forest(fit.wald_tests()), "no intervals"),
         (lambda fit: plots.forest(fit, method="bca"), "fit.bootstrap"),
         (lambda fit: plots.bootstrap_distribution(fit, "age"), "fit.bootstrap, not Fit"),
         (lambda fit: plots.roc(fit), "jl.evaluate"),

@@ -276,7 +276,7 @@ def test_a_basis_with_redundant_columns_prints_and_saves(terms, tmp_path):
         fit = jl.fit(f"low ~ {terms}", births)
     fit.save(tmp_path / "model.json")
     assert str(jl.load(tmp_path / "model.json")) == str(fit)
-    assert len(fit.odds_ratios()) == 2
+    assert list(fit.odds_ratios().index) == [terms]
 
 
 def test_profiles_of_single_terms_are_kept_for_any_choice_of_them(tmp_path):

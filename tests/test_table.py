@@ -94,9 +94,7 @@ def test_separation_names_firth_which_matches_logistf():
     assert figures(report, ("NV", "1"), "crude")[0] == pytest.approx(13.5 * 49.5 / (0.5 * 17.5))
 
 
-@pytest.mark.parametrize(
-    "terms", ["age * ht", "bs(age, df=3)", "age + I(age**2)", "C(race, contr.sum)"]
-)
+@pytest.mark.parametrize("terms", ["bs(age, df=3)", "age + I(age**2)", "C(race, contr.sum)"])
 def test_terms_without_one_odds_ratio_are_adjusted_for_and_named(terms):
     report = jl.odds_ratio_table(f"low ~ smoke + {terms}", BIRTHS)
     assert {term for term, _ in report.table.index} == {"smoke"}
@@ -119,7 +117,7 @@ def test_an_odds_ratio_near_one_gets_more_digits():
 @pytest.mark.parametrize(
     ("formula", "keywords", "message"),
     [
-        ("low ~ age * smoke", {}, "single odds ratio"),
+        ("low ~ age + I(age**2)", {"per": {"age": 2}}, "'age' is not one"),
         ("low ~ 0 + race", {}, "needs an intercept"),
         ("low ~ race", {"per": {"race": 2}}, "'race' is not one"),
         ("low ~ lwt", {"per": {"lwtt": 2}}, "Did you mean 'lwt'"),

@@ -190,7 +190,7 @@ def _draw(chart: Chart, ax: Axes | None) -> Axes:
     entries = [
         (
             _draw_intervals(ax, drawn[k], edges, f"C{k}", _MARKS[k % len(_MARKS)]),
-            canvas.literal(name),
+            canvas.literal(name, 60),
         )
         for k, name in enumerate(chart.series)
     ]

@@ -141,7 +141,7 @@ class Rows:
 
     def words(self) -> list[list[str]]:
         """For each line, under the `headers`."""
-        if self.are_coefficients:
+        if self.are_coefficients and isinstance(self.named, Labels):
             return [[self.named.of_ratio(key, self.caption.per)] for key in self.table.index]
         return [list(map(self._word, self.names, key)) for key in self.keys]
 
@@ -257,5 +257,7 @@ def _with_estimates(table: pd.DataFrame, centres: Any) -> pd.DataFrame:
         return pd.DataFrame({k: v.stack(levels, future_stack=True) for k, v in parts.items()})
     if table.columns[0] == "lower":
         name = "estimate" if centres is None else centres.name
-        table = table.assign(**{name: np.nan if centres is None else centres})[[name, *table]]
+        table = table.assign(**{name: np.nan if centres is None else centres}).loc[
+            :, [name, *table]
+        ]
     return table

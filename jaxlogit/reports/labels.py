@@ -13,10 +13,11 @@ from jaxlogit.data.formulas.factors import BooleanFactor, CategoryFactor, Factor
 from jaxlogit.data.further import further_of, main_design
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
-from jaxlogit.inference.effects.subgroups import Setting, curves, levels_of
+from jaxlogit.inference.effects.subgroups import Setting, curves, entangled, levels_of
 from jaxlogit.names import listing, nearest
 
 _BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+_SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 _WRAPPED = re.compile(r"(?:I|C|factor)\((.*?)(?:, (?:contr\.|Treatment|levels=).*)?\)")
 
 
@@ -46,7 +47,9 @@ class Names:
         column, text = self._variables.get(name, name), str(level)
         if isinstance(level, float):
             text = text.removesuffix(".0") if level.is_integer() else f"{level:.6g}"
-        return self._named(f"{column}[{level}]", self._named(f"{column}[{text}]", text))
+        for spelling in (_SAME_LEVEL.get(text, text), text, level):  # The last one given wins.
+            text = self._named(f"{column}[{spelling}]", text)
+        return text
 
     def setting(self, values: Setting) -> str:
         """As in "race = white, age = 30"."""
@@ -121,13 +124,28 @@ class Labels(Names):
         own, words = {factor.expression.name for factor in column.factors}, []
         if len(own) > 1 and self._ratio:
             words.append("ratio of " * (len(own) - 1) + f"{self._ratio.replace('_', ' ')}s")
-        crossed = set().union(*(self._parts[term] for term in self.crossings(column.term)))
-        if others := sorted(crossed - self._parts.get(column.term, crossed)):
-            words.append("at " + ", ".join(map(self._at_zero, others)))
+        words.append(self.where(column.term))
         read = {name for factor in column.factors for name in factor.expression.columns}
         if sharing := [name for name, columns in self._mixtures if read < columns]:
             words.append(f"with {' and '.join(self._titles[name] for name in sharing)} fixed")
-        return " ".join(words)
+        return " ".join(filter(None, words))
+
+    def where(self, term: str) -> str:
+        """Where a term's coefficients hold, if an interaction contains it."""
+        members = self.members(term)
+        crossed = {
+            part for m in members for each in self.crossings(m) for part in self._parts[each]
+        }
+        others = sorted(crossed.difference(*(self._parts.get(m, ()) for m in members)))
+        return "at " + ", ".join(map(self._at_zero, others)) if others else ""
+
+    def of_test(self, term: str) -> str:
+        return ", ".join(filter(None, [self.terms[term], self.where(term)]))
+
+    @functools.cached_property
+    def entangled(self) -> set[str]:
+        """The factors that cannot change alone."""
+        return entangled(self.factors.values())
 
     @functools.cached_property
     def factors(self) -> dict[str, Factor]:

@@ -22,7 +22,6 @@ from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.subgroups import (
     MOST_LINES,
     Setting,
-    entangled,
     levels_of,
     subgroups,
 )
@@ -48,6 +47,16 @@ class Line(NamedTuple):
     upper: float = math.nan
     p: float = math.nan
     df: float = math.nan  # of a test
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """A product's coefficient and its test may have one name."""
+        return self.name, self.kind
+
+    @property
+    def column(self) -> str:
+        """Its name, without the outcome's."""
+        return self.name if self.outcome is None else self.name.removeprefix(f"{self.outcome}:")
 
     @property
     def is_test(self) -> bool:
@@ -99,7 +108,7 @@ def model_lines(
         if term not in by_subgroup:
             by_subgroup[term] = subgroup_lines(source, named, term, method, level, per)
         if term in named.bases:
-            lines += test_lines(source, named, [term], tested)
+            lines += joint_lines(source, named, [term], tested)
         elif apart := by_subgroup[term]:
             lines += [
                 each for each in apart if None in (outcome, each.outcome) or outcome == each.outcome
@@ -108,11 +117,11 @@ def model_lines(
             places = [columns[j] for j in own]
             lines += _by_level(named, list(map(coefficient, own)), places, per, model.family.ratio)
         if fitted.estimate.root is not None:
-            lines += test_lines(source, named, interaction_terms(named, [term]), tested)
+            lines += joint_lines(source, named, interaction_terms(named, [term]), tested)
     if model.index.nlevels > 1:  # Each test is of all the classes, so it follows them all.
         lines.sort(key=lambda line: line.is_test)
     # A test that several terms call for is shown once, after the last of them.
-    return list({(line.name, line.kind): line for line in reversed(lines)}.values())[::-1]
+    return list({line.key: line for line in reversed(lines)}.values())[::-1]
 
 
 def _figures(
@@ -168,7 +177,7 @@ def _by_level(
         if (
             line.kind == "effect" and term not in named.flags
         ):  # the coefficient may have a label of its own
-            text = named.given.get(line.name.removeprefix(f"{line.outcome}:"), text)
+            text = named.given.get(line.column, text)
         return line._replace(text=_under(line.outcome, text, ": "), level=str(level))
 
     name = _under(first.outcome, f"{term}[{levels[0]}]", ":")
@@ -185,12 +194,13 @@ def subgroup_lines(
     source: Source, named: Labels, term: str, method: str | None, level: float, per: Any
 ) -> list[Line]:
     """A term's effects at each level of those that it interacts with, if they can be given."""
-    model, design = source.fitted.model, main_design(source.fitted.model.design)
+    model = source.fitted.model
+    design: Any = main_design(model.design)
     factor = named.factors.get(term)
     if factor is None or not named.crossings(term) or term in named.bases:
         return []
     is_category = isinstance(factor, CategoryFactor)
-    if term in entangled(design) or not (is_category or len(design.terms[term]) == 1):
+    if term in named.entangled or not (is_category or len(design.terms[term]) == 1):
         return []
     try:
         if (found := subgroups(design, term, lambda name: _values_of(source, name))) is None:
@@ -261,7 +271,7 @@ def interaction_terms(named: Labels, terms: Sequence[str]) -> list[str]:
     return list(found)
 
 
-def test_lines(
+def joint_lines(
     source: Source, named: Labels, terms: list[str], method: str | None
 ) -> Iterator[Line]:
     if not terms:
@@ -273,7 +283,7 @@ def test_lines(
         compared = (named.columns[named.design.names[j]].factors for j in columns)
         is_product = all(len({f.expression.columns for f in each}) > 1 for each in compared)
         kind = "interaction" if is_product else "joint test"
-        yield Line(kind, term, term, named.of(term), p=float(p), df=float(df))
+        yield Line(kind, term, term, named.of_test(term), p=float(p), df=float(df))
 
 
 def merged(series: Mapping[str, list[Line]]) -> list[dict[str, Line]]:

@@ -75,7 +75,7 @@ def summarise(
     products = interaction_terms(named, present)
     tested = list(dict.fromkeys([*(term for term in named.bases if term in present), *products]))
     tests = joint_tests_of(fitted, tested, method, named.joined)
-    notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
+    notes = [describe_test(named.of_test(str(term)), test) for term, test in tests.iterrows()]
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
@@ -117,11 +117,8 @@ def _rows(
     rows = []
     for text, row in zip(texts, table.iloc[: len(texts)].to_dict("records"), strict=True):
         limits = [(row[f"{prefix}lower"], row[f"{prefix}upper"]) for prefix in prefixes]
-        centre = next((row[name] for name in figures if name.endswith("_ratio")), None)
-        if centre is None:
-            digits = max([3, *(decimals(row["coef"], *pair, 3) for pair in limits)])
-        else:
-            digits = max(decimals(centre, *pair, 3) for pair in limits or [(np.nan, np.nan)])
+        centre = row[next((name for name in figures if name.endswith("_ratio")), "coef")]
+        digits = max([3, *(decimals(centre, a, b, 3) for a, b in limits if b > a)])
         cells = [_cell(name, row[name], digits) if name in row else "" for name in figures]
         rows.append((text, *cells, *(interval(*pair, digits) for pair in limits)))
     return rows

@@ -156,7 +156,7 @@ def test_a_nonlinear_contrast_gets_the_delta_method(birth_fit):
         (lambda fit: fit.risks("race", "white"), "values"),
         (lambda fit: fit.risks("race", ["white", "green"]), "green"),
         (lambda fit: fit.risks("ftv"), "ftv"),
-        (lambda fit: fit.marginal_effects("race"), "risks"),
+        (lambda fit: fit.marginal_effects("rase"), "race"),
         (lambda fit: fit.odds_ratios(per={"lwt": None}), "number"),
         (lambda fit: fit.conf_int(level=95), "level"),
         (lambda fit: fit.predict(threshold="high"), "threshold"),

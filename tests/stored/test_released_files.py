@@ -25,6 +25,11 @@ def unpacked(name):
 STORED = pickle.loads(unpacked("format_2_every_kind.pickle.xz"))
 ENTRIES = STORED["entries"]
 MODELS = json.loads(unpacked("model_1_every_kind.json.xz"))
+# Ratios of 1.000 [1.000, 1.000] have gained digits, and the powers of a column have lost theirs.
+for entry in (
+    each[name] for each in (ENTRIES, MODELS) for name in ("timestamps", "powers of a year")
+):
+    entry["printed"] = re.sub(r"(?m)^((?:stamp|year) .*?)\S+ +\[.*\]$", r"\1", entry["printed"])
 FUNCTIONS = vars(likelihoods) | {"cauchit": support.cauchit, "focal": jl.losses.focal(2)}
 # Opening these is mostly compiling their losses.
 SLOW = re.compile(

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +34,9 @@ def curves(design: FormulaDesign) -> dict[str, str]:
     return {name: column for column, names in by_column.items() if names[1:] for name in names}
 
 
-def entangled(design: FormulaDesign) -> set[str]:
+def entangled(factors: Iterable[Factor]) -> set[str]:
     """The factors that cannot change alone, since another reads one of their columns."""
-    read = {factor.expression.name: set(factor.expression.columns) for factor in design.factors}
+    read = {factor.expression.name: set(factor.expression.columns) for factor in factors}
     readers = collections.Counter(itertools.chain(*read.values()))
     return {name for name, columns in read.items() if any(readers[c] > 1 for c in columns)}
 
@@ -50,7 +50,7 @@ def subgroups(
     """
     factors = {factor.expression.name: factor for factor in design.factors}
     crossed = {name for parts in design.parts.values() if term in parts for name in parts}
-    exposure, tied = factors[term], entangled(design)
+    exposure, tied = factors[term], entangled(design.factors)
     others = [name for name in factors if name in crossed and name != term]
     by_level = [n for n in others if type(factors[n]) is not NumericFactor and n not in tied]
     choices = {}
