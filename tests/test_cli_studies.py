@@ -164,3 +164,26 @@ def test_a_group_that_is_a_code_keeps_its_spelling_in_new_rows(run, tmp_path):
     fit = jl.fit("smoke ~ lwt + (1 | icd)", data)
     expected = fit.predict_proba({"icd": ["3.10"], "lwt": [120]})
     assert column(found["predictions"], "probability") == list(expected)
+
+
+def test_models_side_by_side(run):
+    found = run("'LOW ~ smoke' --name Full --name Crude --format json", command="models")
+    crude = {(row["term"], row["figure"]): row["Crude"] for row in found["rows"]}
+    assert crude["smoke", "estimate"] == approx(30 * 86 / (44 * 29)) and crude["N", ""] == 189
+    assert "its own --name" in run("'low ~ smoke' --name Full", command="models", status=2)
+
+
+def test_a_table_of_imputed_copies(run):
+    copies = [BIRTHS.assign(lwt=BIRTHS.lwt + k * np.cos(BIRTHS.index * k), m=k) for k in (5, 10)]
+    found = run("--imputation m --format json", pd.concat(copies), "low ~ lwt", "table")
+    pooled = jl.pool(jl.fit("low ~ lwt", each) for each in copies)
+    assert pooled.odds_ratios()["upper"].tolist() == column(found["rows"], "crude_upper")
+
+
+def test_the_subgroup_plot_and_marginal_effects(run, tmp_path):
+    found = run(f"--of smoke --marginal-effects --plot {tmp_path / 'plot.svg'} --format json")
+    fit = jl.fit(FORMULA, BIRTHS)
+    assert [fit.wald_tests().loc["smoke:race", "p"]] == column(found["interaction_tests"], "p")
+    assert fit.marginal_effects()["effect"].tolist() == column(found["marginal_effects"], "effect")
+    assert found["subgroups"][2]["term"] == "smoke at race = white"
+    assert "Interaction with race" in (tmp_path / "plot.svg").read_text("utf-8")

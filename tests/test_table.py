@@ -154,3 +154,50 @@ def test_a_table_of_data_too_large_to_copy():
     table = jl.odds_ratio_table("y ~ .", data, terms="a").table
     (none, only_y), (only_a, both) = pd.crosstab(data["a"], data["y"]).to_numpy()
     assert table["crude_odds_ratio"].iloc[1] == pytest.approx(none * both / (only_a * only_y))
+
+
+def test_an_interaction_gives_each_subgroups_own_table():
+    report = jl.odds_ratio_table("low ~ smoke * race + lwt + ht", BIRTHS)
+    white = ("smoke", "1 at race = white")
+    np.testing.assert_allclose(figures(report, white, "crude"), woolf(19, 33, 4, 40), 1e-6)
+    assert report.table.loc[white, ["events", "total"]].tolist() == [19, 52]
+    adjusted = jl.odds_ratio_table("low ~ smoke * race + lwt + ht", BIRTHS, method="wald")
+    expected = wald(1.526674525, 0.612321913)  # from marginaleffects
+    np.testing.assert_allclose(figures(adjusted, white, "adjusted"), expected, 1e-6)
+    product = figures(report, ("smoke:race", "smoke:race[T.white]"), "crude")[0]
+    assert product == pytest.approx((19 * 40 / (33 * 4)) / (6 * 11 / (4 * 5)))
+    assert "white against black, ratio of odds ratios" in str(report)
+    assert report.cells[-1][1] == "interaction, 2 df"
+
+
+def test_the_powers_of_a_column_are_tested_together():
+    powers, basis = (
+        jl.odds_ratio_table(f"low ~ smoke + {terms}", BIRTHS).joint_tests
+        for terms in ("age + I(age**2)", "poly(age, 2)")
+    )
+    np.testing.assert_allclose(powers, basis, 1e-6)
+
+
+def test_imputed_copies_match_mice():
+    copies = [BIRTHS.assign(lwt=BIRTHS.lwt + k * np.cos(BIRTHS.index * k)) for k in (5, 10, 20)]
+    report = jl.odds_ratio_table("low ~ lwt + smoke", copies)
+    for model, expected in {
+        "crude": [-0.0126076956, -0.0255880175, 0.000372626202],
+        "adjusted": [-0.0119967937, -0.0249960727, 0.00100248526],
+    }.items():
+        np.testing.assert_allclose(np.log(figures(report, ("lwt", ""), model)), expected, 1e-5)
+    with pytest.raises(jl.DataError, match="Leave out method"):
+        jl.odds_ratio_table("low ~ lwt", copies, method="profile")
+
+
+def test_each_class_is_compared_with_the_reference():
+    report = jl.odds_ratio_table("race ~ smoke + lwt", BIRTHS, loss="softmax", reference="white")
+    black = ("black", *SMOKE)
+    np.testing.assert_allclose(figures(report, black, "crude"), woolf(10, 52, 16, 44), 1e-6)
+    assert report.table.loc[black, ["events", "total"]].tolist() == [10, 74]
+
+
+def test_poisson_gives_the_two_by_two_tables_risk_ratio():
+    line = jl.odds_ratio_table("low ~ smoke + lwt", BIRTHS, loss="poisson").table.loc[SMOKE]
+    katz = wald(np.log(30 / 74 / (29 / 115)), np.sqrt(1 / 30 - 1 / 74 + 1 / 29 - 1 / 115))
+    assert line[["crude_risk_ratio", "crude_lower", "crude_upper"]].tolist() == pytest.approx(katz)

@@ -85,20 +85,19 @@ class Estimates(pd.DataFrame):
         return self._exported("to_html", args, options)
 
     def to_csv(self, *args: Any, **options: Any) -> Any:  # pyright: ignore
-        return self._exported("to_csv", args, options)
+        table: Any = pd.DataFrame(self)
+        if not (args or options):
+            safe = {"index": for_spreadsheet, "columns": for_spreadsheet}
+            table = table.rename(**safe).rename_axis(**safe).map(for_spreadsheet)
+        return table.to_csv(*args, **options)
 
     def _exported(self, name: str, args: tuple, options: dict) -> Any:
-        is_report = not (args or options) and self._is_intact
+        is_report = not (args or options) and _is_as_made(self)
         return getattr(self.report() if is_report else pd.DataFrame(self), name)(*args, **options)
-
-    @property
-    def _is_intact(self) -> bool:
-        """A user may have renamed or removed its limits in place."""
-        return "lower" in self and "upper" in self
 
     def _remarks(self) -> list[str]:
         """What would mislead if the data frame were printed without it."""
-        if not self._is_intact or (self._caption.tests is None and self._caption.per is None):
+        if not _is_as_made(self) or (self._caption.tests is None and self._caption.per is None):
             return []
         rows = Rows(self, None)
         return [*rows.qualifiers(), *rows.interactions()]

@@ -132,13 +132,14 @@ def stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(alike, names=["measure"])
 
 
-def as_csv(table: pd.DataFrame) -> str:
+def for_spreadsheet(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    return _FORMULA_START.sub("'", printable(value)) if isinstance(value, str) else value
 
+
+def as_csv(table: pd.DataFrame) -> str:
     def cell(value: Any) -> Any:
-        if isinstance(value, str):
-            return _FORMULA_START.sub("'", printable(value))
-        return "" if pd.isna(value) else value
+        return "" if pd.isna(value) else for_spreadsheet(value)
 
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
