@@ -194,7 +194,7 @@ class Fit(Effects, tag="fit"):
         *,
         seed: int = 0,
         indices: Any = None,
-        kind: str = "cases",
+        kind: str | None = None,
         strata: Any = None,
         cluster: Any = None,
         batch_size: int | None = None,
@@ -204,6 +204,7 @@ class Fit(Effects, tag="fit"):
 
         indices: your own resamples, as positions among the fitted rows (resamples × rows).
         kind: "cases" draws rows, "parametric" draws outcomes, "bayesian" draws Dirichlet weights.
+            The default is "cases" or, with several grouping factors, "parametric".
         strata: a column or array. Each stratum keeps its size.
         cluster: columns or an array. Whole clusters are drawn: by default, those of the fit.
         batch_size, devices: how many resamples to solve at once, and where. Neither changes them.

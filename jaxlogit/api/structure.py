@@ -137,7 +137,7 @@ class Likelihood:
         )
         effects = len(further[0].names) if further and not (self.parameters or self.columns) else 0
         if self.nodes is not None:
-            _check_nodes(self.nodes, effects)
+            _check_nodes(self.nodes, effects, dataset)
         if within or self.bounds or self.levels is not None or name in lookup.ORDINAL:
             require_dense(dataset, "This model")
         if within:
@@ -155,6 +155,7 @@ class Likelihood:
             fixed=self._fixed(),
             within=within,
             effects=effects,
+            factors=dataset.factors,
             whitens_groups=effects > 0,
             nodes=self.nodes and int(self.nodes),
             nonparallel=self._nonparallel(dataset),
@@ -228,9 +229,11 @@ class Likelihood:
         return tuple(sorted({j for term in chosen for j in terms[term]}))
 
 
-def _check_nodes(nodes: Any, effects: int) -> None:
+def _check_nodes(nodes: Any, effects: int, dataset: Dataset) -> None:
     if not effects:
         raise DataError("nodes= is for random effects, as in 'y ~ x + (1 | group)'.")
+    if len(dataset.factors) > 1:
+        raise DataError("With several grouping factors the nodes are chosen. Leave out nodes=.")
     require_count(nodes, "nodes")
     if nodes > (most := min(int(_MOST_NODES ** (1 / effects)), 300)):
         raise DataError(f"nodes can be at most {most} here. Leave it out to have it chosen.")
@@ -247,6 +250,11 @@ def _check_groups(dataset: Dataset, effects: int) -> None:
         raise DataError(
             f"The likelihood is of whole groups of {dataset.within}, so it cannot weight rows as a "
             "survey does. Leave out the survey's design, or fit the rows with cluster=."
+        )
+    if len(dataset.factors) > 1 and block.cluster is not None:
+        raise DataError(
+            "Clustered errors are not for a model with several grouping factors. Leave out "
+            "cluster=, and add that column as a random term, as in (1 | cluster)."
         )
     for cluster in () if block.cluster is None else (block.cluster, *dataset.other_clusters):
         require_nested(block, cluster, "cluster")

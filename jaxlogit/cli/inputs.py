@@ -13,8 +13,10 @@ from jaxlogit.cli.streams import decoded
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.further import further_of, main_design
+from jaxlogit.data.grouping import labels_by_column
 from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError
+from jaxlogit.families.mixed import group_effects
 from jaxlogit.files.reading import File
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import match_case, match_name, unknown_column
@@ -84,14 +86,17 @@ def _reading(asked: Invocation, marks: Iterable[str], fitted: Fitted | None) -> 
 
 def _text_columns(fitted: Fitted) -> list[str]:
     """What a model read as text is text in its new rows, even if those all look like numbers."""
-    design, group = fitted.model.design, fitted.model.family.structure.within
+    design, factors = fitted.model.design, fitted.model.family.structure.grouping
     designs = [main_design(design), *(each.design for each in further_of(design))]
     formulas = [each for each in designs if isinstance(each, FormulaDesign)]
     names = [name for each in formulas for name in each.text_columns]
-    labels = fitted.cache["random effects"][0] if "random effects" in fitted.cache else ()
-    is_text = any(isinstance(label, str) for label in labels)
-    is_predictor = any(group in each.columns for each in formulas)
-    return [*names, group] if group and is_text and not is_predictor else names
+    by_factor = group_effects(fitted.cache) if "random effects" in fitted.cache else ()
+    for factor, (labels, *_) in zip(factors, by_factor, strict=False):
+        for column, own in labels_by_column(factor, labels).items():
+            is_predictor = any(column in each.columns for each in formulas)
+            if not is_predictor and any(isinstance(label, str) for label in own):
+                names.append(column)
+    return names
 
 
 def formula_for(asked: Invocation, data: pd.DataFrame) -> str:

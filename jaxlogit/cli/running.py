@@ -102,7 +102,8 @@ def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
     model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
     new = inputs.read_data(asked, marks, fit._fitted)
     read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
-    read += filter(None, [model.family.structure.within])
+    structure = model.family.structure
+    read += structure.grouping_columns or filter(None, [structure.within])
     # The file may spell a name in another case, as the formula may.
     found = {name: match_name(name, new.columns) for name in read}
     return fit, new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})

@@ -77,6 +77,7 @@ class Objective(NamedTuple):
     penalty: SmoothPenalty | None = None
     l1: Array = None  # the factor of each |b|
     constraint_projection: Array = None  # on the linear functions of b that may not change
+    value_error: Array = None  # how far the values may disagree with their own gradients
 
     def select(self, members: Array) -> "Objective":
         """For some members of a batch."""
@@ -92,6 +93,7 @@ class Objective(NamedTuple):
             None if self.penalty is None else self.penalty.select(members),
             select_if_batched(self.l1, members, 1),
             select_if_batched(self.constraint_projection, members, 2),
+            self.value_error,
         )
 
     def moving(self, coef: Array) -> Array:

@@ -20,6 +20,14 @@ class Block(NamedTuple):
     stratum: np.ndarray | None = None  # positions in a survey's `Strata`
     group: np.ndarray | None = None  # codes of the rows that the loss takes together
     size: np.ndarray | None = None  # trials that the loss takes itself, and so are never split
+    other_groups: np.ndarray | None = None  # rows × further grouping factors, as codes
+
+
+class GroupingFactor(NamedTuple):
+    """Of a random term. Each combination of the columns' values is a group."""
+
+    name: str
+    columns: tuple[str, ...]
 
 
 class Strata(NamedTuple):
@@ -122,6 +130,8 @@ class Dataset:
     groups: tuple[Any, ...] = ()  # their labels, if they have random effects
     other_clusters: tuple[np.ndarray, ...] = ()  # codes that cross those of `Block.cluster`
     by_row: bool = False  # whether a row's trials are one unit of a sandwich or a resample
+    factors: tuple[GroupingFactor, ...] = ()  # of `Block.group`, and then of `Block.other_groups`
+    other_labels: tuple[tuple[Any, ...], ...] = ()  # of the groups of each further factor
 
     @property
     def n_other_clusters(self) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.learning import learn_formula
 from jaxlogit.data.formulas.long_integers import refuse_rounded_columns
 from jaxlogit.data.further import Further, with_further
+from jaxlogit.data.grouping import with_random_terms
 from jaxlogit.data.loss_columns import loss_columns
 from jaxlogit.data.per_row import as_series
 from jaxlogit.data.responses import Request, Response, learn_response
@@ -205,7 +206,7 @@ def _from_formula(
             role: as_series(v, frame, len(frame), role, index) for role, v in arguments.items()
         }
     try:
-        blocks = learn_formula(formula, table, intercept, request, given, also_required)
+        blocks, random = learn_formula(formula, table, intercept, request, given, also_required)
     except DataError as error:
         if isinstance(table, MemoryTable):
             raise with_likely_cause(error, table.frame) from error.__cause__
@@ -213,6 +214,7 @@ def _from_formula(
     rows, in_memory = blocks.rows, isinstance(table, MemoryTable)
     read = [*blocks.design.columns, *blocks.per_row.columns, *also_required]
     read += [name for each in blocks.further if each.design for name in each.design.columns]  # pyright: ignore
+    read += [name for term in random for name in (*term.factor.columns, *term.design.columns)]
     dataset = _dataset(
         blocks.design,
         blocks.response,
@@ -229,7 +231,7 @@ def _from_formula(
             f"for missing values in {rows.gaps}."
         )
         warn(message)
-    return dataset, blocks.further
+    return with_random_terms(dataset, random) if random else dataset, blocks.further
 
 
 def _dataset(
@@ -237,7 +239,6 @@ def _dataset(
 ) -> Dataset:
     request = response.request
     offset, within = request.per_row.get("offset"), request.per_row.get("within")
-    is_random = response.groups is not None and request.may_be_random
     return Dataset(
         design,
         response.outcome,
@@ -247,7 +248,6 @@ def _dataset(
         n_clusters=None if response.clusters is None else len(response.clusters),
         has_trials="trials" in request.per_row and not request.takes_trials,
         within=within if isinstance(within, str | None) else "within",
-        groups=tuple(response.groups.tolist()) if is_random else (),  # pyright: ignore
         has_offset=offset is not None,
         offset_column=offset if isinstance(offset, str) else None,
         **source,

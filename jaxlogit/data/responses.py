@@ -270,6 +270,14 @@ class _Clusters:
         return pd.Index(labels)
 
 
+def coded_groups(values: pd.Series, what: str) -> tuple[np.ndarray, pd.Index]:
+    """Each row's position among the checked labels, and those labels."""
+    groups = _Clusters(what, least=1)
+    groups.add(values, np.ones(len(values), bool))
+    labels = groups.index()
+    return _codes(values, labels), labels
+
+
 def _cluster_labels(values: pd.Series) -> pd.Series:
     """Whole floats as integers: joined with floats, another chunk's long integers would merge."""
     is_whole = values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() < 2**63)).all()

@@ -21,6 +21,12 @@ def group_numbers(block: Block) -> np.ndarray:
     return np.where(counted, (np.cumsum(present) - 1)[block.group], -1)
 
 
+def by_factor(block: Block) -> list[Block]:
+    """The rows as each grouping factor alone would group them."""
+    further = () if block.other_groups is None else block.other_groups.T
+    return [block._replace(group=codes, other_groups=None) for codes in (block.group, *further)]
+
+
 def one_row_each(block: Block) -> np.ndarray:
     """For each unit of `group_numbers`, a row of it that has weight."""
     group = group_numbers(block)

@@ -64,6 +64,16 @@ def cbpp() -> pd.DataFrame:
     return _load("cbpp")
 
 
+def immunisation() -> pd.DataFrame:
+    """Children in mothers (`mom`) in communities. Rodríguez and Goldman (2001); R's mlmRev."""
+    return _load("immunisation")
+
+
+def aggression() -> pd.DataFrame:
+    """People (`id`) crossed with questions (`item`). De Boeck and Wilson (2004); R's lme4."""
+    return _load("aggression")
+
+
 def litters() -> pd.DataFrame:
     """Rat fetuses: `dead` out of `size`. Shepard, Mackler and Finch (1980); R's VGAM."""
     return _load("litters")

@@ -16,7 +16,7 @@ from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.parameters import Parameter
 from jaxlogit.core.units.designs import SimilarUnits, UnitDesigns
 from jaxlogit.core.units.rows import Rows
-from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
+from jaxlogit.data.blocks import Block, Dataset, Design, GroupingFactor, Outcome
 from jaxlogit.data.chunks import offset_of, weights_of
 from jaxlogit.data.further import main_design
 from jaxlogit.data.loss_columns import LossColumn
@@ -47,6 +47,24 @@ class Structure(NamedTuple):
     information: str | None = None  # "expected" or "observed", if it was chosen
     sums_to_one: bool | None = None  # exp(−loss), if only the rows could tell
     mean_takes_groups: bool = False  # a row's prediction depends on the others in its group
+    factors: tuple[GroupingFactor, ...] = ()  # of random effects. The first is that of `within`
+    outer_nodes: int = 1  # for the further factors. One is Laplace's approximation
+
+    @property
+    def grouping(self) -> tuple[GroupingFactor, ...]:
+        """`factors`, for an older release's fit too, whose one factor is a column."""
+        if self.factors or not (self.effects and self.within):
+            return self.factors
+        return (GroupingFactor(self.within, (self.within,)),)
+
+    @property
+    def grouping_columns(self) -> list[str]:
+        """The data columns that the grouping factors read."""
+        return list(dict.fromkeys(name for factor in self.grouping for name in factor.columns))
+
+    @property
+    def has_several_factors(self) -> bool:
+        return len(self.factors) > 1
 
     @property
     def is_simple(self) -> bool:
@@ -262,8 +280,8 @@ class Family(abc.ABC):
         """For a likelihood of whole groups: newly drawn chances, as rows × outcomes."""
         raise DataError("New outcomes cannot be drawn for this model's groups. Use kind='cases'.")
 
-    def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: Any) -> Any:
-        """Log-chances as outcomes × rows, were each row's random effects known."""
+    def given_effects(self, coef: np.ndarray, X: np.ndarray, offset: Any, effects: list) -> Any:
+        """Log-chances as outcomes × rows, from each row's effects for each factor, or NaN."""
         raise NotImplementedError
 
     # How coefficients and outcomes are shown

@@ -93,7 +93,7 @@ def _without_bounds(loss: Any, mean: Any, outcome: Outcome, structure: Structure
         return Ordinal(name=name.replace("_", " "), link=link, **own)
     if name == "conditional":
         return Conditional(name="conditional logistic", link=Partial(no_link), **own)
-    return Mixed(name=name, link=population_link(binary.link), **own)
+    return Mixed(name=name, link=population_link(binary.link, structure.effects), **own)
 
 
 def is_same_loss(a: Family, b: Family) -> bool:

@@ -27,17 +27,19 @@ def with_random_effects(binary: Family, structure: Structure) -> OwnMixed:
             "Random effects average a likelihood of 0 and 1 over each group, and this loss is not "
             "one: exp(−loss) does not sum to 1 over those. Use cluster= in place of the term."
         )
-    if structure.effects > 1 and not binary.is_convex:
+    if (structure.effects > 1 or structure.has_several_factors) and not binary.is_convex:
         raise DataError(
-            "Random slopes need a loss that is convex in z, and this one is not. Leave out the "
-            "slopes, and keep (1 | group)."
+            "Random slopes and further grouping factors need a loss that is convex in z, and this "
+            "one is not. Leave them out, and keep one term such as (1 | group)."
         )
     loss = _without_overflow(binary.loss)
     return OwnMixed(
         binary.given,
         binary.name,
         loss,
-        population_link(binary.link if binary.mean else traits.likelihood_link(loss)),
+        population_link(
+            binary.link if binary.mean else traits.likelihood_link(loss), structure.effects
+        ),
         is_likelihood=binary.is_likelihood,
         has_odds=binary.has_odds,
         is_monotone=False,

@@ -6,6 +6,7 @@ digits, and is some 50 times as fast.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -26,8 +27,27 @@ _MARGIN = 0.01  # around the rows, so that a series has slopes even if they are 
 _DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))  # their orders in each coordinate
 
 
-def population_link(link: Partial) -> Partial:
-    return Partial(_averaged, link)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Moments:
+    """z holds the fixed part, and then each effect's column times its standard deviation.
+
+    The correlations of the first factor's effects come between those effects and any others.
+    """
+
+    n_correlated: int
+
+    def __call__(self, z: Array) -> tuple[Array, Array]:
+        """The mean and the variance of a row's linear predictor."""
+        q, (a, b) = self.n_correlated, np.tril_indices(self.n_correlated, -1)
+        deviations, correlations, others = z[1 : 1 + q], z[1 + q :][: len(a)], z[1 + q + len(a) :]
+        covariances = correlations * deviations[a] * deviations[b]
+        variances = (deviations**2).sum(axis=0) + (others**2).sum(axis=0)
+        return z[0], variances + 2 * covariances.sum(axis=0)
+
+
+def population_link(link: Partial, n_correlated: int) -> Partial:
+    return Partial(_averaged, link, _Moments(n_correlated))
 
 
 def of_many_rows(function: Callable[..., tuple], link: Partial, z: np.ndarray, order: int) -> tuple:
@@ -36,7 +56,8 @@ def of_many_rows(function: Callable[..., tuple], link: Partial, z: np.ndarray, o
         return by_row(function, link, z)
     rows = np.moveaxis(z, -2, 0).reshape(z.shape[-2], -1)
     taylor, unshared = _log_odds(link, rows, _DERIVATIVES[: (1, 3, 6)[order]])
-    parts = [np.array(part) for part in by_row(_near_a_row, Partial(function), rows, taylor)]
+    near = by_row(_apply, Partial(_near_a_row, Partial(function), link.args[1]), rows, taylor)
+    parts = [np.array(part) for part in near]
     if len(unshared):
         for part, own in zip(parts, by_row(function, link, rows[:, unshared]), strict=True):
             part[..., unshared] = own
@@ -45,19 +66,11 @@ def of_many_rows(function: Callable[..., tuple], link: Partial, z: np.ndarray, o
     return tuple(np.moveaxis(part.reshape(*part.shape[:-1], len(z), -1), -2, 0) for part in parts)
 
 
-def _moments(z: Array) -> tuple[Array, Array]:
-    """z holds the fixed part, each effect's column times its deviation, and the correlations."""
-    q = {2: 1, 4: 2, 7: 3}[len(z)]
-    deviations, (a, b) = z[1 : 1 + q], np.tril_indices(q, -1)
-    covariances = z[1 + q :] * deviations[a] * deviations[b]
-    return z[0], (deviations**2).sum(axis=0) + 2 * covariances.sum(axis=0)
-
-
 # The integral
 
 
-def _averaged(link: Partial, z: jax.Array) -> jax.Array:
-    mean, variance = _moments(z)
+def _averaged(link: Partial, moments: _Moments, z: jax.Array) -> jax.Array:
+    mean, variance = moments(z)
     deviation = jnp.sqrt(jnp.maximum(variance, 1e-12))
     u, log_weights = jax.lax.stop_gradient(_nodes_around(-mean / deviation, 2 / deviation))
     logs = jax.vmap(link)((mean + deviation * u)[:, None])
@@ -75,9 +88,9 @@ def _nodes_around(rise: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Arr
 # The series
 
 
-def _coordinates(z: Array) -> Array:
+def _coordinates(moments: _Moments, z: Array) -> Array:
     """The mean and the variance, on scales over which the log-odds are smooth however far out."""
-    xp, (mean, variance) = namespace(z), _moments(z)
+    xp, (mean, variance) = namespace(z), moments(z)
     spread = xp.sqrt(4 + variance)
     return xp.stack([xp.arcsinh(mean / spread), xp.log(spread / 2)])
 
@@ -88,7 +101,7 @@ def _log_odds(link: Partial, z: np.ndarray, derivatives: tuple) -> tuple[np.ndar
     The rows are halved until a series converges over their range, or they are too few to halve.
     """
     with np.errstate(all="ignore"):
-        places = _coordinates(z)
+        places = _coordinates(link.args[1], z)
     is_finite = np.isfinite(places).all(axis=0)
     found = np.zeros((len(derivatives), z.shape[1]))
     waiting, unshared = [np.flatnonzero(is_finite)], [np.flatnonzero(~is_finite)]
@@ -99,7 +112,7 @@ def _log_odds(link: Partial, z: np.ndarray, derivatives: tuple) -> tuple[np.ndar
         least, most = own.min(axis=1), own.max(axis=1)
         lower, upper = np.maximum(least - _MARGIN, [-np.inf, 0]), most + _MARGIN
         middle, radius = (upper + lower) / 2, (upper - lower) / 2
-        series = _series(link, middle, radius)
+        series = _series(population_link(link.args[0], 1), middle, radius)
         errors = np.array([np.abs(series[-2:]).max(), np.abs(series[:, -2:]).max()])
         can_split = most - least > 2 * _MARGIN
         if errors.max() < _NEGLIGIBLE:
@@ -137,14 +150,20 @@ def _evaluate(series: np.ndarray, scaled: np.ndarray, radius: Any, derivatives: 
     return found
 
 
-def _near_a_row(function: Callable[..., tuple], z: jax.Array, taylor: jax.Array) -> tuple:
+def _near_a_row(
+    function: Callable[..., tuple], moments: _Moments, z: jax.Array, taylor: jax.Array
+) -> tuple:
     """Autodiff goes through the row's own Taylor polynomial, and from there to its z."""
-    centre = _coordinates(z)
+    centre = _coordinates(moments, z)
 
     def link(near: jax.Array) -> jax.Array:
-        x, y = _coordinates(near) - centre
+        x, y = _coordinates(moments, near) - centre
         powers = [1, x, y, x * x / 2, x * y, y * y / 2]
         log_odds = taylor[0] + sum(taylor[k] * powers[k] for k in range(1, len(taylor)))
         return jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds]))
 
     return function(link, z)
+
+
+def _apply(function: Partial, *arrays: jax.Array) -> tuple:
+    return function(*arrays)

@@ -235,6 +235,11 @@ def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
 LEAST_STAND_IN = 5  # nodes. With 3, the Hessian at nodes held still can be a third out
 MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of z
 
+# With several factors: how far a more exact integral may move any estimate, in standard errors.
+LAPLACE_MAY_MOVE = 0.09
+NODES_MAY_MOVE = 0.01
+OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral
+
 
 def is_better_sparse(X: np.ndarray) -> bool:
     """Whether a dense X may hold a large factor, whose pure levels then show 8 times as fast."""
@@ -243,7 +248,10 @@ def is_better_sparse(X: np.ndarray) -> bool:
 
 def profiles_a_stand_in(model: Model, n_rows: int, nodes: int | None) -> bool:
     """It is 4 to 15 times as fast. Under 100,000 rows × nodes there is no wait to save."""
-    return nodes is not None and n_rows * nodes**model.family.structure.effects >= 100_000
+    structure = model.family.structure
+    if nodes is None or structure.has_several_factors:  # each series would take a dear Hessian
+        return False
+    return n_rows * nodes**structure.effects >= 100_000
 
 
 def series_reach(total_weight: float) -> tuple[float, float]:
@@ -263,8 +271,15 @@ def deviation_reach(least: float, n_groups: int, total_weight: float) -> float:
     return 0.2 * (least**2 + 4 * n_groups / total_weight) ** 0.5 / n_groups ** (1 / 3)
 
 
-def quadrature_tolerance(tolerance: float | None, total_weight: float) -> float | None:
-    """The rounding in Newton's step grows with the trials, but shows only beyond a billion."""
+def quadrature_tolerance(
+    model: Model, tolerance: float | None, total_weight: float
+) -> float | None:
+    """The rounding in Newton's step grows with the trials, but shows only beyond a billion.
+
+    With several factors, the gradient is only as exact as their modes.
+    """
+    if model.family.structure.has_several_factors:
+        return max(tolerance or 0, 1e-6)
     return max(tolerance or 0, 1e-17 * total_weight) if total_weight > 1e9 else tolerance
 
 

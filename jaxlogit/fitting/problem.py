@@ -20,6 +20,7 @@ from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
 from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.core.units.rows import Rows
+from jaxlogit.core.units.several_factors import VALUE_ERROR
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
 from jaxlogit.data.sets import one_row_each
@@ -94,7 +95,7 @@ class Problem:
     @property
     def has_dear_hessian(self) -> bool:
         """Whether it costs so many gradients that BFGS is quicker, from a Hessian at hand."""
-        if self.method.uses_secants:
+        if self.method.uses_secants or self.model.family.structure.has_several_factors:
             return True
         units = next(iter(self.objective.blocks))
         return isinstance(units, UnitDesigns) and units.is_wide
@@ -154,7 +155,7 @@ class Problem:
     def _reweighted(self, weights: np.ndarray) -> Iterator[Any]:
         kernels, block, start = self.objective.blocks, self.block, 0
         if self.simulates:
-            yield from (units._replace(repeats=weights) for units in kernels)
+            yield from (units.with_repeats(weights) for units in kernels)
             return
         if block.group is not None:  # a group's rows are drawn together, so any one of them tells
             one = one_row_each(block)
@@ -166,7 +167,10 @@ class Problem:
     def _summing(self, kernels: Any) -> Objective:
         model, scale = self.model, self.model.by_coefficient(self.sizes)
         penalty = penalties_in(model, self.basis, self.method, self.column_sds, self.mean_trials)
-        return Objective(kernels, self.total, model.family.loss, self.free, scale, *penalty)
+        objective = Objective(kernels, self.total, model.family.loss, self.free, scale, *penalty)
+        if model.family.structure.has_several_factors:
+            return objective._replace(value_error=VALUE_ERROR / self.total)
+        return objective
 
     def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
         scaling, family = self.scaling, self.model.family
@@ -266,7 +270,7 @@ class Problem:
         objective = self.objective if objective is None else objective
         route, evaluate = self.method.route if hessian is None else Route.FORMED, expand
         if self.nodes:
-            tolerance = method.quadrature_tolerance(tolerance, self.total)
+            tolerance = method.quadrature_tolerance(self.model, tolerance, self.total)
         is_threaded = method.starts_blas_threads(self.n_rows, theta)
         with serial_blas() if is_threaded else contextlib.nullcontext():
             if route is Route.WORKING_SET:

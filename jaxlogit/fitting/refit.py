@@ -199,6 +199,8 @@ def _hessian_to_share(start: Solved) -> np.ndarray | None:
     The penalty must hold every slope, since BFGS could not show that a refit is separated.
     """
     model, chosen = start.problem.model, start.problem.method
+    if model.family.structure.has_several_factors:
+        return start.end.here.hessian
     is_held = (model.has_l1 or model.is_standardised) and model.penalises_every_slope
     is_shared = is_held and model.is_convex and chosen.uses_secants and not chosen.levels
     return start.end.here.hessian if is_shared else None

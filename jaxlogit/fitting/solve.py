@@ -28,7 +28,7 @@ from jaxlogit.data.chunks import Blocks, is_sparse
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import method, wide_effects
+from jaxlogit.fitting import method, several_factors, wide_effects
 from jaxlogit.fitting.factored import diverging_levels
 from jaxlogit.fitting.firth_optima import better_optima
 from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
@@ -110,6 +110,8 @@ def solve(
     start = first_guess(problem) if init is None else problem.start_at(init)
     if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
         return separated
+    if problem.model.family.structure.has_several_factors:
+        return _with_several_factors(problem, start, budget, solver.tol)
     if problem.nodes and init is None:
         start = with_fewer_trials(problem, start)
     if problem.refined() is not None:
@@ -274,6 +276,23 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
         if solved.status and solved.status != Status.MAX_STEPS:  # slow steps go on where they were
             theta = problem.off_the_boundary(theta)
         problem = refined
+
+
+def _with_several_factors(
+    problem: Problem, start: np.ndarray, budget: int, tolerance: float | None
+) -> Solved:
+    """Newton's method takes the last step, and so leaves the true Hessian for the errors."""
+    problem, near = several_factors.approach(problem, start, budget)
+    if near.status and _width(problem, near.point) > WIDE:
+        raise ConvergenceError(
+            f"A standard deviation has reached {_width(problem, near.point):.0f} and still moves, "
+            "since hardly any group has both outcomes. Fit without the random terms, and allow "
+            "for the groups by listing their columns in cluster=."
+        )
+    tolerance = tolerance or 0.1 / problem.total**0.5
+    end = problem.minimize(near.coef, min(budget - int(near.n_steps), FIRST_STEPS), tolerance)
+    solved = Solved(problem, end._replace(n_steps=near.n_steps + end.n_steps))
+    return _pursued(solved, start, budget, tolerance)
 
 
 def _with_a_wide_effect(

@@ -10,7 +10,7 @@ from jaxlogit.data.chunks import trials_of, weighted_total, weights_of
 from jaxlogit.fitting.conditioning import null_space
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
 from jaxlogit.inference.covariance.kinds import (
@@ -72,7 +72,7 @@ class Estimate:
         """What to ask for, to get a covariance like this one."""
         if self.cov_kind == OVERDISPERSED:
             return UNLESS_OVERDISPERSED
-        return FEW_GROUPS if isinstance(self.satterthwaite, BetweenGroups) else self.cov_kind
+        return FEW_GROUPS if isinstance(self.satterthwaite, FewGroups) else self.cov_kind
 
     @property
     def n_imputations(self) -> int:

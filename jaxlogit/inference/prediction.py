@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
-from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.blocks import Block, Dataset, GroupingFactor
 from jaxlogit.data.chunks import chunks, trials_of, weights_of, with_intercept
 from jaxlogit.data.crossed import crossed, several_columns
-from jaxlogit.data.known_groups import group_positions
+from jaxlogit.data.grouping import fitted_groups
 from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.group_means import GroupMeans
+from jaxlogit.families.mixed import group_effects
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import match_name
@@ -85,9 +86,9 @@ def logs_by_group(fitted: Fitted, new: Any, X: np.ndarray, offset: Any) -> np.nd
 
 
 def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
-    """Each row's position among the groups with random effects, or −1. None if no row has one."""
-    family = fitted.model.family
-    if not family.structure.effects:
+    """As factors × rows, each row's position among the fitted groups, or −1. None if all are."""
+    structure = fitted.model.family.structure
+    if not structure.effects:
         if population:
             raise DataError("population= is for a model with random effects.")
         return None
@@ -95,26 +96,37 @@ def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | Non
         return None
     if fitted.estimate.n_imputations:
         raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
-    name = str(family.structure.within)
     rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
-    rows = frames.as_pandas(frames.as_rows(rows, [*predictors(fitted.model), name]))
-    if name not in rows.columns:
+    columns = [*predictors(fitted.model), *structure.grouping_columns]
+    rows = frames.as_pandas(frames.as_rows(rows, columns))
+    found = np.full((len(structure.grouping), len(rows)), -1)
+    for k, factor in enumerate(structure.grouping):
+        if not _has_groups(rows, factor):
+            continue
+        if "random effects" not in fitted.cache:
+            raise DataError(
+                "The model was saved without its groups, so it cannot tell which values of "
+                f"{factor.name!r} were fitted. Pass population=True for the mean over the "
+                "population, or fit it again and save it with groups=True (--save-groups)."
+            )
+        found[k] = fitted_groups(rows, factor, group_effects(fitted.cache)[k][0])
+    return found if found.max(initial=-1) >= 0 else None
+
+
+def _has_groups(rows: pd.DataFrame, factor: GroupingFactor) -> bool:
+    absent = [name for name in factor.columns if name not in rows.columns]
+    for name in absent:
         if (other := match_name(name, map(str, rows.columns))) != name:
             raise DataError(
                 f"The model's groups are in {name!r}, but the new rows have {other!r}. Rename "
                 "that column, or pass population=True for the mean over the population."
             )
-        return None
-    if "random effects" not in fitted.cache:
+    if absent and factor.name in rows.columns:
         raise DataError(
-            f"The model was saved without its groups, so it cannot tell which values of {name!r} "
-            "were fitted. Pass population=True for the mean over the population, or fit it again "
-            "and save it with groups=True (--save-groups)."
+            f"The groups of {factor.name} lie within those of {absent[0]}, so new rows need both "
+            "columns. Add that one, or pass population=True for the mean over the population."
         )
-    codes, seen = pd.factorize(frames.column_of(rows, name))
-    positions = group_positions(name, fitted.cache["random effects"][0], seen.tolist())
-    found = np.array([*positions, -1])[codes]
-    return found if found.max(initial=-1) >= 0 else None
+    return not absent
 
 
 def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | None) -> np.ndarray:
@@ -122,20 +134,37 @@ def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | Non
     model, coef, family = fitted.model, fitted.estimate.coef, fitted.model.family
     if groups is None:
         return family.log_chances(model.predictors(X, coef, offset))
-    logs = family.given_effects(coef, X, offset, fitted.cache["random effects"][1][groups])
-    if (new := groups < 0).any():
-        logs = logs.copy()
-        logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
-    return logs
+    effects = [
+        np.where(own[:, None] < 0, np.nan, modes[own])
+        for own, (_, modes, _) in zip(groups, group_effects(fitted.cache), strict=True)
+    ]
+    return family.given_effects(coef, X, offset, effects)
 
 
 def random_effects(fitted: Fitted) -> pd.DataFrame:
-    (labels, modes, errors), family = _of_mixed(fitted, "random effects"), fitted.model.family
-    within, first = family.structure.within, family.n_main
-    names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
-    names = names[: modes.shape[1]]
-    columns = pd.Index([*names, *(f"se({name})" for name in names)])
-    table = pd.DataFrame(np.hstack([modes, errors]), pd.Index(labels, name=within), columns)
+    """With several factors, each one's table stands under its name."""
+    _of_mixed(fitted, "random effects")
+    family, tables = fitted.model.family, {}
+    deviations = iter(name for name in family.layout.names[family.n_main :] if name[:3] == "sd(")
+    for factor, (labels, modes, errors) in zip(
+        family.structure.grouping, group_effects(fitted.cache), strict=True
+    ):
+        names = [next(deviations)[3:].removesuffix(f"|{factor.name})") for _ in modes.T]
+        columns = pd.Index([*names, *(f"se({name})" for name in names)])
+        index = _group_index(labels, factor)
+        tables[factor.name] = _sorted(pd.DataFrame(np.hstack([modes, errors]), index, columns))
+    if len(tables) > 1:
+        return pd.concat(tables, names=["factor", "group"])
+    return tables[family.structure.within]
+
+
+def _group_index(labels: tuple, factor: GroupingFactor) -> pd.Index:
+    is_pasted = len(factor.columns) > 1
+    shown = [":".join(map(str, parts)) for parts in labels] if is_pasted else labels
+    return pd.Index(shown, name=factor.name)
+
+
+def _sorted(table: pd.DataFrame) -> pd.DataFrame:
     try:
         return table.sort_index()
     except TypeError:  # numbers among text

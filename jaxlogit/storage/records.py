@@ -30,7 +30,7 @@ from jaxlogit.files import parquet
 from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import BetweenGroups, FewestGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.covariance.leverage import Spectra
@@ -90,6 +90,8 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "further": record(Further),
     "loss column": record(LossColumn),
     "between groups": record(BetweenGroups),
+    "fewest groups": record(FewestGroups),
+    "grouping factor": record(blocks.GroupingFactor),
     "outcome": record(blocks.Outcome),
     "l1": record(penalties.L1),
     "l2": record(penalties.L2),

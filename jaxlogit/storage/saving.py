@@ -18,7 +18,7 @@ import numpy as np
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.errors import DataError
-from jaxlogit.families.mixed import count_groups
+from jaxlogit.families.mixed import count_groups, group_effects
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
@@ -63,6 +63,7 @@ def _figures(fitted: Fitted, groups: bool) -> dict[str, Any]:
     if not groups and "random effects" in figures:
         figures["n groups"] = count_groups(figures)
         del figures["random effects"]
+        figures.pop("further effects", None)
     return figures
 
 
@@ -106,9 +107,11 @@ def _require_agreement(model: Model, estimate: Estimate, figures: dict[str, Any]
         if not all(columns) or len(columns) != len(design.names) - design.intercept:
             raise ValueError("its columns do not match its terms")
     if "random effects" in figures:
-        labels, modes, errors = figures["random effects"]
-        if not modes.shape == errors.shape == (len(set(labels)), model.family.structure.effects):
-            raise ValueError("its groups do not match their effects")
+        structure = model.family.structure
+        widths = [structure.effects] + [1] * (len(structure.grouping) - 1)
+        for (labels, modes, errors), width in zip(group_effects(figures), widths, strict=True):
+            if not modes.shape == errors.shape == (len(set(labels)), width):
+                raise ValueError("its groups do not match their effects")
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def only_what_is_read(fitted: Fitted) -> Fitted:
     read = _columns_read(model) | {
         data.outcome.name,
         model.offset_column,
-        data.groups and data.within,
+        *model.family.structure.grouping_columns,
     }
     frame = data.frame.loc[:, data.frame.columns.isin(read)]
     # An index often identifies people, so rows go by their positions in the caller's table.

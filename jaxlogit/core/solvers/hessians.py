@@ -123,6 +123,24 @@ class Formed(Factorable):
         return solution, pivots
 
 
+class BlockDiagonal(NamedTuple):
+    """One Hessian, whose blocks are of one length and whose coordinates are all free."""
+
+    blocks: np.ndarray
+
+    def diagonal(self) -> np.ndarray:
+        return linear.diagonal(self.blocks).ravel()
+
+    def plus_diagonal(self, extra: np.ndarray) -> "BlockDiagonal":
+        by_block = extra.reshape(len(self.blocks), -1)
+        return BlockDiagonal(Formed(self.blocks).plus_diagonal(by_block).matrix)
+
+    def solve(self, rhs: np.ndarray, free: Array, scale: Array) -> tuple[Array, Array]:
+        factors = linear.cholesky(self.blocks)
+        solution = linear.cho_solve(factors, rhs.reshape(len(factors), -1))
+        return solution.ravel(), (linear.diagonal(factors) > 0).all()
+
+
 def as_operator(hessian: Any) -> Any:
     """The Hessian of a `Quadratic` as a `Hessian`. A formed one travels as a bare array."""
     return Formed(hessian) if hasattr(hessian, "shape") else hessian

@@ -86,7 +86,7 @@ def advance(
         change = there.gradient - state.here.gradient
         there = there._replace(hessian=secant_update(state.here.hessian, moved, change))
 
-    accepted = (state.n_steps < 0) | is_better(state, moved, there, objective.l1)
+    accepted = (state.n_steps < 0) | is_better(state, moved, there, objective)
     point, here = choose(accepted, (trial, there), (state.point, state.here))
     step, trusted = direction(point, here, objective)
     n_steps = choose(accepted, state.n_steps + 1, state.n_steps)
@@ -143,14 +143,17 @@ def constrained(here: Quadratic, projection: Array) -> Quadratic:
     return Quadratic(value, Formed(loose).times(gradient), hessian)
 
 
-def is_better(state: State, moved: Array, there: Quadratic, l1: Array) -> Array:
+def is_better(state: State, moved: Array, there: Quadratic, objective: Objective) -> Array:
     """Armijo's rule: the objective must fall by some share of what its slope promised."""
+    l1 = objective.l1
     l1_change = 0 if l1 is None else dot(abs(state.point + moved) - abs(state.point), l1)
     promised = dot(state.here.gradient, moved) + l1_change
     change = there.value - state.here.value + l1_change
     # Rounding hides a small change in the value, but the mean of the two slopes still measures it.
     size = abs(state.here.value) + l1_value(l1, state.point)
     hidden = abs(change) <= np.finfo(moved.dtype).eps ** 0.5 * size
+    if objective.value_error is not None:
+        hidden |= abs(change) <= objective.value_error
     by_slopes = (promised + dot(there.gradient, moved) + l1_change) / 2
     trace = 0 if there.hessian is None else as_operator(there.hessian).diagonal().sum(axis=-1)
     finite = abs(there.value + by_slopes + trace) < np.inf

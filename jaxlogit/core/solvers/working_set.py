@@ -230,7 +230,7 @@ def _line_search(state: newton.State, objective: Objective) -> _Trial:
         value, gradient, curvatures, ridge = expand_by_rows(objective, point)
         here = Quadratic(value, gradient)
         if not is_better.all():
-            is_better |= newton.is_better(state, moved, here, objective.l1)
+            is_better |= newton.is_better(state, moved, here, objective)
         return _Trial(point, length, is_better, here, curvatures, ridge)
 
     def again(last: _Trial, state: newton.State, _: Objective) -> np.ndarray:

@@ -72,6 +72,15 @@ class Groups(NamedTuple):
         return (self.sums @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
 
+class Factor(NamedTuple):
+    """What the corrections for few groups ask about a grouping factor."""
+
+    n_groups: int
+    n_effects: int
+    within_information: np.ndarray  # about b, from comparisons within groups alone
+    spread: float  # the variance of the groups' scores for their effects, over what chance gives
+
+
 class AdaptiveQuadrature(NamedTuple):
     parts: tuple[Groups, ...]
     weights: np.ndarray  # of each group's loss
@@ -109,6 +118,9 @@ class AdaptiveQuadrature(NamedTuple):
         """For differences of the gradient, whose rounding grows with the trials."""
         return max(_DIFFERENCE_STEP, 3e-16 * self.most_trials)
 
+    def with_repeats(self, repeats: np.ndarray) -> "AdaptiveQuadrature":
+        return self._replace(repeats=repeats)
+
     def select(self, members: Array) -> "AdaptiveQuadrature":
         weights = select_if_batched(self.weights, members, 1)
         return self._replace(weights=weights, repeats=select_if_batched(self.repeats, members, 1))
@@ -125,7 +137,7 @@ class AdaptiveQuadrature(NamedTuple):
 
         def expand_part(job: tuple[Groups, slice]) -> list[np.ndarray]:
             part, members = job
-            posterior = _Posterior(self.select(members), part, coef[members])
+            posterior = Posterior(self.select(members), part, coef[members])
             return posterior.weighted_sums(shares[members, part.units].T, order)
 
         n_rows = max(len(part.y) for part in self.parts)
@@ -141,7 +153,7 @@ class AdaptiveQuadrature(NamedTuple):
 
     def _expand_at_one_point(self, coef: np.ndarray, shares: np.ndarray) -> Quadratic:
         """Refits start at one point and differ only in their shares, so one integral serves all."""
-        posteriors = [_Posterior(self, part, coef[None]) for part in self.parts]
+        posteriors = [Posterior(self, part, coef[None]) for part in self.parts]
         by_part = [(at.losses, at.gradients(), at.hessians()) for at in posteriors]
         by_group = (np.concatenate(terms)[:, 0] for terms in zip(*by_part, strict=True))
         return Quadratic(*(np.tensordot(shares, terms, 1) for terms in by_group))
@@ -160,14 +172,14 @@ class AdaptiveQuadrature(NamedTuple):
         refined = self._replace(nodes=max(self.nodes, _NODES_FOR_INFORMATION))
         scores, hessians = [], []
         for part in self.parts:
-            posterior = _Posterior(self, part, coef[None])
+            posterior = Posterior(self, part, coef[None])
             scores.append(posterior.gradients()[:, 0].T)
             if information is not None and self.has_huge_groups:
-                around = _Posterior(self, part, _around(coef, self._step))
+                around = Posterior(self, part, _around(coef, self._step))
                 hessians.append(_central_differences(around.gradients(), self._step))
             elif information is not None:
                 if refined.nodes > self.nodes:
-                    posterior = _Posterior(refined, part, coef[None])
+                    posterior = Posterior(refined, part, coef[None])
                 hessians.append(posterior.hessians()[:, 0])
         roots = None
         if hessians and self.whitens:
@@ -176,38 +188,32 @@ class AdaptiveQuadrature(NamedTuple):
             roots = axes @ curvature_roots(np.concatenate(hessians).T)
         return axes @ np.hstack(scores), roots
 
-    def within_information(self, coef: np.ndarray) -> np.ndarray:
-        """About b, from comparisons within groups alone: as if each had free effects."""
-        information = 0
+    def factors(self, coef: np.ndarray) -> list[Factor]:
+        """There is only one."""
+        information = seen = expected = 0
         for part in self.parts:
             X, Z = part.X, part.Z
-            W = _Posterior(self._replace(nodes=1), part, coef[None]).at_modes.hessian
+            _, residuals, W = Posterior(self._replace(nodes=1), part, coef[None]).at_modes
             ZWX, ZWZ = (part.total((W * Z)[:, :, None] * a[:, None]) for a in (X, Z))
-            # A group may have too few rows to determine all its effects.
+            scores = part.total(residuals * Z)
+            seen, expected = seen + scores.T @ scores, expected + ZWZ.sum(axis=0)
+            # As if each group had free effects, though it may have too few rows to determine them.
             ZWZ += 1e-12 * np.eye(Z.shape[1]) * (1e-99 + ZWZ.max(axis=(1, 2), keepdims=True))
             rest = X - np.einsum("na,nai->ni", Z, np.linalg.solve(ZWZ, ZWX)[part.group])
             information += rest.T @ (W * rest)
-        return np.asarray(information)
+        spreads = np.linalg.eigvals(np.linalg.lstsq(expected, seen)[0]).real
+        return [Factor(len(self.weights), len(spreads), np.asarray(information), spreads.max())]
 
-    def spread_of_groups(self, coef: np.ndarray) -> float:
-        """With no effects, the variance of the groups' scores for them, over what chance gives."""
-        seen = expected = 0
-        for part in self.parts:
-            rows = _Posterior(self._replace(nodes=1), part, coef[None]).at_modes
-            scores = part.total(rows.gradient * part.Z)
-            seen += scores.T @ scores
-            expected += part.Z.T @ (rows.hessian * part.Z)
-        return float(np.linalg.eigvals(np.linalg.solve(expected, seen)).real.max())
-
-    def effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mode of each group's L·u, and a root of its covariance there."""
-        posteriors = [_Posterior(self._replace(nodes=1), part, coef[None]) for part in self.parts]
+    def effects(self, coef: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For the one factor: the mode of each group's L·u, and its covariance there."""
+        posteriors = [Posterior(self._replace(nodes=1), part, coef[None]) for part in self.parts]
         L = posteriors[0].L[0]
         modes = np.concatenate([posterior.m[:, 0] for posterior in posteriors])
-        return modes @ L.T, L @ np.concatenate([posterior.C[:, 0] for posterior in posteriors])
+        roots = L @ np.concatenate([posterior.C[:, 0] for posterior in posteriors])
+        return [(modes @ L.T, roots @ roots.mT)]
 
 
-class _Posterior:
+class Posterior:
     """Each group's distribution of u given its rows, on the nodes u = m + C·t.
 
     Its negative log density is h(u) = Σ loss + |u|²/2. That has the mode m and there the curvature
@@ -229,13 +235,14 @@ class _Posterior:
         self.m, self.C, self.at_modes = self._modes(tolerance)
 
         # Both u and z are linear in (1, t), so each is one product for all the nodes.
-        self.t, log_weights = _rule(whole.nodes, q)
+        self.t, log_weights = rule(whole.nodes, q)
         self.u_on_t = np.concatenate([self.m[..., None], self.C], axis=-1)
         self.u = product(self.u_on_t, self.t)
         z_on_t = np.einsum("nbc,nbcd->nbd", self.loadings, self.u_on_t[part.group])
         z_on_t[..., 0] += self.fixed
         self.z_at_modes = z_on_t[..., 0]
-        losses, residuals, self.curvatures = self._derivatives(product(z_on_t, self.t))
+        self.z = product(z_on_t, self.t)
+        losses, self.residuals, self.curvatures = self._derivatives(self.z)
 
         # A group's loss is −log(det C · Σ weight·exp(−h)). The largest term is taken out first.
         logs = log_weights - part.total(losses) - np.einsum("gbck,gbck->gbk", self.u, self.u) / 2
@@ -250,7 +257,7 @@ class _Posterior:
         self.losses = -(largest + np.log(mass))[..., 0] - np.log(linear.diagonal(self.C)).sum(-1)
 
         # The score at a node is Xᵀr for b, and the lower triangle of Zᵀr·uᵀ for L.
-        sums = part.column_sums @ residuals.reshape(len(residuals), -1)
+        sums = part.column_sums @ self.residuals.reshape(len(self.residuals), -1)
         sums = np.moveaxis(sums.reshape(p + q, *logs.shape), 0, 2)
         self.Z_residuals = sums[:, :, p:]
         scores_of_L = self.Z_residuals[:, :, self.L_rows] * self.u[:, :, self.L_columns]
@@ -265,6 +272,19 @@ class _Posterior:
             return Quadratic(*found)
         repeats = self.repeats if z.ndim == 2 else self.repeats[..., None]
         return Quadratic(*(a * repeats for a in found))
+
+    def third_derivatives(self, z: np.ndarray) -> np.ndarray:
+        """Of each row's loss, times its repeats."""
+        y = np.repeat(self.part.y, z.size // len(z))
+        (third,) = by_row(_third_derivative, self.loss, z.reshape(1, -1), y[None])
+        return third.reshape(z.shape) * (self.repeats if z.ndim == 2 else self.repeats[..., None])
+
+    def through_jacobian(self, by_z: np.ndarray) -> np.ndarray:
+        """For one member: from rows × nodes to rows × coefficients, by ∂z/∂coefficient."""
+        part = self.part
+        by_u = np.vecdot(self.u[part.group, 0], by_z[:, None])
+        by_L = part.Z[:, self.L_rows] * by_u[:, self.L_columns]
+        return np.hstack([part.X * by_z.sum(axis=1, keepdims=True), by_L])
 
     def _modes(self, tolerance: float) -> tuple[np.ndarray, np.ndarray, Quadratic]:
         """m, C and the rows' derivatives there, by Newton's method for every group at once."""
@@ -297,7 +317,7 @@ class _Posterior:
         if order >= 1:
             sums.append(np.einsum("gb,gbi->bi", weights, self.gradients()))
         if order == 2:
-            sums.append(self._summed_hessian(weights))
+            sums.append(self.summed_hessian(weights))
         return sums
 
     def gradients(self) -> np.ndarray:
@@ -311,9 +331,7 @@ class _Posterior:
 
         # M = I + Σ weight·loadings·loadingsᵀ, where a row's weight depends on its z at the mode.
         by_M_loadings = _apply(by_M[part.group], loadings)
-        y = np.repeat(part.y, len(self.L))[None]
-        (third,) = by_row(_third_derivative, self.loss, self.z_at_modes.reshape(1, -1), y)
-        by_z = self.repeats * third.reshape(weights.shape) * np.sum(by_M_loadings * loadings, -1)
+        by_z = self.third_derivatives(self.z_at_modes) * np.sum(by_M_loadings * loadings, -1)
         by_loadings = 2 * weights[..., None] * by_M_loadings
 
         # The slope of h, Σ residual·loadings + m, stays zero. So m moves by −M⁻¹ times its change.
@@ -349,7 +367,7 @@ class _Posterior:
         means = self.part.total(np.einsum("bidn,bjdn->nbij", weighted, jacobian))
         return means - self._score_variances()
 
-    def _summed_hessian(self, weights: np.ndarray) -> np.ndarray:
+    def summed_hessian(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of `hessians`, as one product that forms no matrix for each row."""
         jacobian = self._jacobian_on_t()
         moments = self._curvature_moments() * weights.T[:, None, None, self.part.group].copy()
@@ -380,7 +398,7 @@ class _Posterior:
 
 
 @functools.lru_cache(32)
-def _rule(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
+def rule(nodes: int, q: int) -> tuple[np.ndarray, np.ndarray]:
     """The nodes under a row of ones, and their log weights over the normal density."""
     if q > 1 and nodes > MOST_HERMITE_IN_GRID:
         points, logs = _trapezoid(nodes, scale=1, end=4.1)  # to ±30, and few enough to multiply
@@ -410,7 +428,7 @@ def _trapezoid(nodes: int, scale: float, end: float) -> tuple[np.ndarray, np.nda
 
 def _n_nodes(nodes: int, q: int) -> int:
     """For q effects together. Nodes whose weight underflows are left out."""
-    _, log_weights = _rule(nodes, q)
+    _, log_weights = rule(nodes, q)
     return len(log_weights)
 
 

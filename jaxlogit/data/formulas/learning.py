@@ -16,6 +16,7 @@ from jaxlogit.data.formulas.factors import evaluate, learn_expression
 from jaxlogit.data.formulas.parsing import Parsed, parse
 from jaxlogit.data.frames import column_of, kind_of, require_columns
 from jaxlogit.data.further import Further
+from jaxlogit.data.grouping import RandomTerm
 from jaxlogit.data.levels import refuse_text_among
 from jaxlogit.data.responses import Request, Response, Values, learn_response
 from jaxlogit.errors import DataError
@@ -95,7 +96,7 @@ def learn_formula(
     request: Request,
     given: Values,
     also_required: Sequence[str],
-) -> FormulaBlocks:
+) -> tuple[FormulaBlocks, tuple[RandomTerm, ...]]:
     """`given` holds the per-row arguments that are not columns, for all of the table's rows."""
     named = {role: value for role, value in request.per_row.items() if isinstance(value, str)}
     for role, name in named.items():
@@ -103,22 +104,21 @@ def learn_formula(
     require_columns(also_required, table.columns, "this fit")
     reserved = [*named.values(), *also_required]
     parsed = parse(formula, table.columns, {*reserved, *table.row_names})
-    others = {
+    others: dict[str | int, Parsed] = {  # by a predictor's name, or a random term's number
         name: _right_side(text, name, formula, table, reserved)
         for name, text in request.further
         if text is not None
     }
-    if (random := parsed.random) is not None:
+    if parsed.random:
         if not request.may_be_random:
             raise DataError(
                 "Random effects work only in jl.fit, with the logistic, probit or cloglog loss, "
                 "or your own binary likelihood of z and y alone, and with no bounds. "
                 "Pass cluster=, or add the group as a term."
             )
-        others[""] = _right_side(random.slopes, "the random term", formula, table, reserved)
-        require_columns([random.group], table.columns, "the random term")
-        request = replace(request, per_row={**request.per_row, "within": random.group})
-        named["within"], reserved = random.group, [*reserved, random.group]
+        for k, term in enumerate(parsed.random):
+            others[k] = _right_side(term.slopes, "the random term", formula, table, reserved)
+        reserved += [name for term in parsed.random for name in term.factor.columns]
     if twice := parsed.per_row.keys() & request.per_row.keys():
         role = min(twice)
         raise DataError(f"The formula gives the {role} already, so leave out {role}=.")
@@ -164,8 +164,8 @@ def learn_formula(
         Further.predictor(name, designs[name]) if name in designs else Further((name,))
         for name, _ in request.further
     )
-    further += Further.random(designs[""], random.group) if random else ()
-    return FormulaBlocks(rows, design, response, per_row, further)
+    random = tuple(RandomTerm(term.factor, designs[k]) for k, term in enumerate(parsed.random))
+    return FormulaBlocks(rows, design, response, per_row, further), random
 
 
 def _right_side(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.data.blocks import GroupingFactor
 from jaxlogit.data.formulas.conditions import syntax_tree
 from jaxlogit.data.formulas.expressions import Expression, needs_of
 from jaxlogit.data.formulas.terms import Expansion, tokens_of
@@ -38,7 +39,7 @@ class Random(NamedTuple):
     """lme4's (1 + x | g)."""
 
     slopes: str  # the right side of a formula, which has an intercept unless it says 0 or - 1
-    group: str  # a column
+    factor: GroupingFactor
 
 
 class Parsed(NamedTuple):
@@ -46,7 +47,7 @@ class Parsed(NamedTuple):
     terms: list[Term]
     intercept: bool
     per_row: dict[str, Expression]  # the "trials" of cbind(), and the "offset"
-    random: Random | None = None
+    random: tuple[Random, ...] = ()
 
 
 def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) -> Parsed:
@@ -61,8 +62,8 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
 
     text = _FROM_R.sub(lambda name: name[0].replace(".", "_"), replace_names(formula, alias_of))
     try:
-        tokens, random = _without_bar(list(tokens_of(text)), names)
-        reserved = {*reserved, *([random.group] if random else [])}
+        tokens, random = _without_bars(list(tokens_of(text)), names)
+        reserved = {*reserved, *(name for term in random for name in term.factor.columns)}
         left, right = _sides(tokens, formula, names, reserved)
     except (SyntaxError, RecursionError) as error:
         reason = _restored(str(error.args[0]), names).rstrip(".")
@@ -98,10 +99,23 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     return parsed
 
 
-def _without_bar(tokens: list[str], names: Names) -> tuple[list[str], Random | None]:
-    """The fixed part of a formula, and its term such as (1 + x | g)."""
-    if "|" not in tokens:
-        return tokens, None
+def _without_bars(tokens: list[str], names: Names) -> tuple[list[str], tuple[Random, ...]]:
+    """The fixed part of a formula, and its terms such as (1 + x | g)."""
+    terms: list[tuple[str, tuple[str, ...]]] = []
+    while "|" in tokens:
+        tokens, slopes, group = _first_bar(tokens, names)
+        terms += [(slopes, columns) for columns in _groupings(group, names)]
+    # Beside (1 | a), the groups of a:b are those of b within a, and go by that name.
+    groupings, factors = [columns for _, columns in terms], []
+    for columns in groupings:
+        is_only_one = sum(other[-1] == columns[-1] for other in groupings) == 1
+        name = columns[-1] if is_only_one and columns[:-1] in groupings else ":".join(columns)
+        factors.append(GroupingFactor(name, columns))
+    return tokens, tuple(map(Random, (slopes for slopes, _ in terms), factors))
+
+
+def _first_bar(tokens: list[str], names: Names) -> tuple[list[str], str, list[str]]:
+    """The formula without its first random term, and the two sides of that term."""
     bar = tokens.index("|")
     depths = list(itertools.accumulate((token == "(") - (token == ")") for token in tokens))
     start = max((i for i in range(bar) if depths[i] < 1), default=-1) + 1
@@ -118,19 +132,25 @@ def _without_bar(tokens: list[str], names: Names) -> tuple[list[str], Random | N
             "Uncorrelated random effects, with ||, are not supported. Write a single |, "
             "and the correlation is estimated."
         )
-    if tokens.count("|") > 1 or {"/", ":", "*", "+"} & {*group}:
-        raise DataError(
-            "Nested and crossed random effects are not supported: a formula takes one term such "
-            "as (1 + x | group), with one column as its group. Make any other group a fixed term. "
-            "For a:b, join the two labels into one column first."
-        )
-    # A group is a category already, so factor(g) and C(g) are g.
-    group = [_AS_CATEGORY.sub(r"\1", token) for token in group]
-    if not slopes or len(group) != 1 or _checked(group[0], names) not in names:
-        raise DataError("Random effects need terms, a bar and one column, as in (1 + x | group).")
+    if not slopes:
+        raise DataError("Random effects need terms before the bar, as in (1 + x | group).")
     Expansion(slopes, (), partial(_checked, names=names)).terms(intercept=True)
     fixed = before[: -1 if before[-1] == "+" else None] + tokens[stop + 1 :]
-    return fixed, Random(_restored(" ".join(slopes), names), names[group[0]])
+    return fixed, _restored(" ".join(slopes), names), group
+
+
+def _groupings(group: list[str], names: Names) -> list[tuple[str, ...]]:
+    """The columns of each factor after a bar, where a/b stands for a and a:b."""
+    # A group is a category already, so factor(g) and C(g) are g.
+    aliases, signs = [_AS_CATEGORY.sub(r"\1", token) for token in group[::2]], group[1::2]
+    is_sound = len(aliases) > len(signs) and {*signs} <= {"/", ":"}
+    if not (is_sound and all(_checked(alias, names) in names for alias in aliases)):
+        raise DataError(
+            "After the bar comes one column, as in (1 | group), or nested ones, as in "
+            "(1 | school/class). Crossed factors each have a term: (1 | subject) + (1 | item)."
+        )
+    columns = tuple(names[alias] for alias in aliases)
+    return [columns[: i + 1] for i, sign in enumerate([*signs, "/"]) if sign == "/"]
 
 
 def _sides(

@@ -4,14 +4,16 @@ Only the groups estimate the variance between them. So it is uncertain, and maxi
 it too small. docs/methods.md derives the formulas.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtri, fdtrc
 
 from jaxlogit.core.units.designs import curvature_roots
+from jaxlogit.core.units.quadrature import Factor
 from jaxlogit.fitting.solve import Solved
-from jaxlogit.inference.covariance.sandwich import model_root
+from jaxlogit.inference.covariance.sandwich import model_root, root_of_larger
 
 FEW_GROUPS = "model, for few groups"  # a mixed model's default. cov="model" asks for R's errors
 
@@ -25,26 +27,32 @@ class BetweenGroups(NamedTuple):
     spread: float = 1.0  # of the groups, as a share of what the estimated variances account for
 
     @classmethod
-    def of(cls, solved: Solved) -> "BetweenGroups":
-        problem, (units,) = solved.problem, solved.problem.objective.blocks
-        family, n_groups = problem.model.family, len(units.weights)
-        within = curvature_roots(units.within_information(solved.theta)[..., None])[..., 0]
-        bread = model_root(family, problem.objective, solved.end)
-        inner, fixed = within @ bread[:, : len(within)].T, problem.free[: len(within)].sum()
-        n_between = max(float(fixed - np.sum(inner**2)), 0)
-        # The mean of a random slope is paid for by that slope's variance, and not by the others'.
-        n_used = max(n_between - (family.structure.effects - 1), 0)
-        n_left = max(n_groups - n_used, 1)
-        # A variance is held at zero however alike the groups are, and then it is not too small.
-        is_zero = not solved.coef[family.layout.bounded].any()
-        spread = float(np.clip(units.spread_of_groups(solved.theta), 1e-3, 1)) if is_zero else 1.0
-
-        # Along these axes the variance is 1, and only its share from between groups is too small.
+    def of(
+        cls, solved: Solved, bread: np.ndarray, factor: Factor, own: np.ndarray
+    ) -> "BetweenGroups":
+        """`own` holds the places of the factor's standard deviations and correlations."""
+        within = curvature_roots(factor.within_information[..., None])[..., 0]
+        # The variances of other factors do not rest on these groups either.
+        is_counted = solved.problem.free & ~np.isin(range(bread.shape[1]), own)
+        others = bread.T[len(within) :][is_counted[len(within) :]]
+        others = others / np.linalg.norm(others, axis=1, keepdims=True)
+        inner = np.vstack([within @ bread[:, : len(within)].T, others])
+        # Along these axes the variance is 1. Beside other factors, a share could come out over 1.
         shares_within, axes = np.linalg.eigh(inner.T @ inner)
-        variances = 1 + max(spread * n_groups / n_left - 1, 0) * np.clip(1 - shares_within, 0, 1)
+        shares_within = np.clip(shares_within, 0, 1)
+        inner = (axes * np.sqrt(shares_within)).T
+        n_between = max(float(is_counted.sum() - shares_within.sum()), 0)
+        # The mean of a random slope is paid for by that slope's variance, and not by the others'.
+        n_used = max(n_between - (factor.n_effects - 1), 0)
+        n_left = max(factor.n_groups - n_used, 1)
+        # A variance is held at zero however alike the groups are, and then it is not too small.
+        spread = 1.0 if solved.coef[own].any() else float(np.clip(factor.spread, 1e-3, 1))
+
+        # Only the share from between groups is too small.
+        variances = 1 + max(spread * factor.n_groups / n_left - 1, 0) * (1 - shares_within)
         root = (axes * np.sqrt(variances)).T @ bread
         roots = solved.changes(root), solved.changes(inner @ bread)
-        return cls(*roots, n_groups, n_between, n_left, spread)
+        return cls(*roots, factor.n_groups, n_between, n_left, spread)
 
     @property
     def _unbiased(self) -> float:
@@ -123,10 +131,58 @@ class BetweenGroups(NamedTuple):
         return np.linalg.eigh(inner @ inner.T)[1].T @ whitened
 
     def cutoffs(self, level: float, n_effects: int) -> np.ndarray:
-        """The root of the deviance at a deviation's two limits. For normal outcomes it is exact."""
+        """The root of the deviance at each deviation's two limits: exact, for normal outcomes."""
         count = self.n_groups
         sums = chdtri(
             max(count - self.n_between / n_effects, 1), [(1 - level) / 2, (1 + level) / 2]
         )
         roots = np.sign(sums - count) * np.sqrt(sums - count - count * np.log(sums / count))
-        return np.maximum(roots * [1, -1], 0.1)
+        return np.tile(np.maximum(roots * [1, -1], 0.1), (n_effects, 1))
+
+
+class FewestGroups(NamedTuple):
+    """With several factors, each question goes to the one that leaves it the fewest df."""
+
+    root: np.ndarray  # of a covariance that is at least each factor's
+    factors: tuple[BetweenGroups, ...]
+
+    @property
+    def description(self) -> str:
+        return "df from the numbers of groups"
+
+    def df(self, contrasts: np.ndarray) -> np.ndarray:
+        return np.min([factor.df(contrasts) for factor in self.factors], axis=0)
+
+    def joint(self, contrasts: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, float, float]:
+        return self._weakest(contrasts).joint(contrasts, root)
+
+    def ratio_test(self, contrasts: np.ndarray, chi2: float) -> tuple[float, float]:
+        return self._weakest(contrasts).ratio_test(contrasts, chi2)
+
+    def as_chi2(self, contrasts: np.ndarray, chi2: float, wald: float) -> float:
+        return self._weakest(contrasts).as_chi2(contrasts, chi2, wald)
+
+    def cutoffs(self, level: float, n_effects: int) -> np.ndarray:
+        first, *further = self.factors
+        of_first = first.cutoffs(level, n_effects - len(further))
+        return np.vstack([of_first, *(factor.cutoffs(level, 1) for factor in further)])
+
+    def _weakest(self, contrasts: np.ndarray) -> BetweenGroups:
+        return min(self.factors, key=lambda factor: factor.joint(contrasts, factor.root)[2])
+
+
+FewGroups = BetweenGroups | FewestGroups
+
+
+def for_few_groups(solved: Solved) -> FewGroups:
+    problem, (units,) = solved.problem, solved.problem.objective.blocks
+    family, factors = problem.model.family, units.factors(solved.theta)
+    bread, places = model_root(family, problem.objective, solved.end), family.layout.bounded
+    by_factor = np.split(places, range(len(places) - len(factors) + 1, len(places)))
+    each = [BetweenGroups.of(solved, bread, *pair) for pair in zip(factors, by_factor, strict=True)]
+    if len(each) == 1:
+        return each[0]
+    unenlarged = solved.changes(bread)
+    whitening = np.linalg.pinv(unenlarged, rtol=1e-15)
+    largest = functools.reduce(root_of_larger, (factor.root @ whitening for factor in each))
+    return FewestGroups(largest @ unenlarged, tuple(each))

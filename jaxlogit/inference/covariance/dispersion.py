@@ -12,7 +12,8 @@ from scipy.special import chdtrc, fdtrc, stdtrit
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, sum_by, take, trials_of, weights_of, with_intercept
-from jaxlogit.data.sets import group_numbers
+from jaxlogit.data.crossed import pasted
+from jaxlogit.data.sets import by_factor, group_numbers
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting.solve import Solved
@@ -126,7 +127,8 @@ def varies_within_groups(solved: Solved, data: Dataset) -> bool:
     X, group = with_intercept(block.X, model.intercept), group_numbers(block)
     Z = np.linalg.qr(family.group_columns(X))[0]
     z = model.predictors(block.X, solved.coef, block.offset)[:1]
-    z = _with_own_effects(family, z, Z, block)
+    shifts, n_crossed = _of_further_factors(solved, block)
+    z = _with_own_effects(family, z + shifts, Z, block)
 
     variance = family.residuals(z, block).variance
     is_counted = (trials_of(block) >= _LEAST_TRIALS) & (variance >= _LEAST_VARIANCE)
@@ -136,7 +138,20 @@ def varies_within_groups(solved: Solved, data: Dataset) -> bool:
     left = terms - _solved_by_group(Z, np.ones(len(Z)), terms, group)
     n_terms = np.sum(np.abs(left).max(axis=0) > 1e-7 * np.abs(terms).max(axis=0))
     sums = _sums(family, z, block, _LEAST_TRIALS, _LEAST_VARIANCE)
-    return bool(_test(sums, int(n_effects.sum() + n_terms))[2] < _CLEARLY_SIGNIFICANT)
+    return bool(_test(sums, int(n_effects.sum() + n_terms + n_crossed))[2] < _CLEARLY_SIGNIFICANT)
+
+
+def _of_further_factors(solved: Solved, block: Block) -> tuple[Any, int]:
+    """Each row's sum of their modes, and how many of them the groups' effects cannot replace."""
+    if block.other_groups is None:
+        return 0, 0
+    (units,), (first, *further) = solved.problem.objective.blocks, by_factor(block)
+    shifts, n_crossed = 0, 0
+    for rows, (modes, _) in zip(further, units.effects(solved.theta)[1:], strict=True):
+        shifts += modes[group_numbers(rows), 0]
+        if pasted([first.group, rows.group]).max() > group_numbers(first).max():
+            n_crossed += len(modes)
+    return shifts, n_crossed
 
 
 def _with_own_effects(family: Family, z: np.ndarray, Z: np.ndarray, block: Block) -> np.ndarray:

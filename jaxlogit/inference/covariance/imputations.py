@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
 from jaxlogit.inference.covariance.several_ways import FewestDegrees
 
-Degrees = Satterthwaite | BetweenGroups | Dispersion | FewestDegrees  # of freedom, of one fit
+Degrees = Satterthwaite | FewGroups | Dispersion | FewestDegrees  # of freedom, of one fit
 
 
 class BarnardRubin(NamedTuple):

@@ -12,7 +12,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
-from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, for_few_groups
 from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest
 from jaxlogit.inference.covariance.strata import of_whole_rows
 from jaxlogit.names import listing
@@ -62,6 +62,11 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
         raise DataError(
             f"{kind} needs each row's leverage, so a binary or Poisson model and no cluster. "
             f"Use 'CR{kind[2]}'."
+        )
+    if model.family.structure.has_several_factors and kind != "model":
+        raise DataError(
+            "Robust errors need independent groups, which several grouping factors do not leave. "
+            "Leave out cov."
         )
     if kind == "quasi" and not model.family.has_residuals:
         raise DataError("cov='quasi' is for a binary or Poisson model. Use 'CR2'.")
@@ -135,12 +140,17 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
     family = solved.problem.model.family
     if kind == UNLESS_OVERDISPERSED and family.has_group_effects:
         if dispersion.varies_within_groups(solved, data):
+            if family.structure.has_several_factors:
+                raise DataError(
+                    "The counts vary more than the random terms allow, so the errors would be too "
+                    "small. Number the rows in a column, and add it as a term: (1 | row)."
+                )
             return Covariance(OVERDISPERSED, *_robust(solved, data, "CR2", bread))
         kind = FEW_GROUPS if family.structure.effects else "model"
     if kind == UNLESS_OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
     if kind == FEW_GROUPS:
-        groups = BetweenGroups.of(solved)
+        groups = for_few_groups(solved)
         return Covariance("model", groups.root, groups)
     if kind not in ("model", "quasi"):
         one_way = functools.partial(_robust, solved, kind=kind, bread=bread)

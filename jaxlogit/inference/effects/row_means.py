@@ -18,8 +18,10 @@ def with_sampled_rows(
     Scores have mean zero whatever the covariates, so the variances add (Graubard and Korn, 1999).
     """
     block = next(iter(data.blocks))
-    for codes in data.other_clusters:  # each kind of cluster adds its own part
-        own = replace(data, blocks=(block._replace(cluster=codes),), other_clusters=())
+    further = () if block.other_groups is None else block.other_groups.T
+    for codes in (*data.other_clusters, *further):  # each kind of cluster adds its own part
+        rows = block._replace(cluster=codes, other_groups=None)
+        own = replace(data, blocks=(rows,), other_clusters=())
         se, df = with_sampled_rows(se, df, effects, shares, own)
     copies = copies_of(block, data.weight_kind == "sampling")
     copies, stratum = copies * (1 if data.by_row else trials_of(block)), block.stratum

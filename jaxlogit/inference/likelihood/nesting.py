@@ -8,10 +8,12 @@ from scipy.special import chdtrc, fdtrc
 
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import chosen_columns, offset_of, weights_of, with_intercept
+from jaxlogit.data.grouping import is_same_grouping
+from jaxlogit.data.sets import by_factor
 from jaxlogit.errors import DataError
 from jaxlogit.families.lookup import is_same_loss
 from jaxlogit.fitting import rank
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
@@ -37,7 +39,7 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             "If values are missing, fit both to the rows that are complete for the larger model."
         )
     if not (a.group is None or b.group is None):
-        if not np.array_equal(a.group, b.group):
+        if not _has_every_grouping(large, b, small, a):
             raise DataError("The fits group their rows differently, so neither is nested.")
         if len({each.model.family.structure.nodes for each in (small, large)}) > 1:
             raise DataError(
@@ -65,7 +67,7 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         terms = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
         contrasts = np.vstack([terms, _freed(large, few)])
         corrected, denominator = chi2 / source.inflation(contrasts), source.test.df
-    elif isinstance(source, BetweenGroups) and n_terms:
+    elif isinstance(source, FewGroups) and n_terms:
         contrasts = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
         if n_terms == df:
             test["p"], test["denominator_df"] = source.ratio_test(contrasts, chi2)
@@ -85,6 +87,17 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if np.isfinite(denominator):
         test["denominator_df"] = denominator
     return test
+
+
+def _has_every_grouping(large: Fitted, b: Block, small: Fitted, a: Block) -> bool:
+    """Those of random effects must have the same name too."""
+
+    def groups(fitted: Fitted, block: Block) -> dict[str, Any]:
+        names = [factor.name for factor in fitted.model.family.structure.grouping] or [""]
+        return {name: rows.group for name, rows in zip(names, by_factor(block), strict=True)}
+
+    few, many = groups(small, a), groups(large, b)
+    return all(name in many and is_same_grouping(own, many[name]) for name, own in few.items())
 
 
 def _freed(large: Fitted, few: dict[str, tuple]) -> np.ndarray:

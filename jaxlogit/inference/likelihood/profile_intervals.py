@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from jaxlogit.errors import DataError, warn
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood import profile
@@ -31,7 +31,7 @@ def profiled_limits(
 ) -> np.ndarray:
     require_plain_likelihood(fitted, "profile interval")
     model, name = fitted.model, f"profile {float(level)!r}"
-    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
+    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, FewGroups))
     limits, is_known = np.full((len(chosen), 2), np.nan), np.zeros(len(chosen), bool)
     for key, kept in fitted.cache.items():  # for all the coefficients, or for a list of them
         if (parts := key.partition(" of "))[0] == name:
@@ -85,9 +85,10 @@ def _warn_of_failure(what: str) -> None:
 def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -> np.ndarray:
     """Those of χ². By default, a random effect's deviation allows for the number of groups."""
     cutoffs, source = np.full((len(rows), 2), ndtri((1 + level) / 2)), fitted.estimate.satterthwaite
-    if is_default and isinstance(source, BetweenGroups):
+    if is_default and isinstance(source, FewGroups):
         is_deviation = fitted.model.bounds[:, 0] == 0
-        cutoffs[rows[:, is_deviation].any(axis=1)] = source.cutoffs(level, int(is_deviation.sum()))
+        profiles, deviations = np.nonzero(rows[:, is_deviation])
+        cutoffs[profiles] = source.cutoffs(level, int(is_deviation.sum()))[deviations]
     if isinstance(source, Dispersion):
         cutoffs[:] = source.cutoffs(rows, level)
     return cutoffs

@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 from jaxlogit.errors import warn
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve, standing_at
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
@@ -104,7 +104,7 @@ def _linear_tests(fitted: Fitted, by_term: dict[str, np.ndarray]) -> pd.DataFram
         chi2 = [adjusted_rise(fitted.optimum, *pair) for pair in zip(points, df, strict=True)]
         table[ADJUSTED] = chi2
     table["p"] = np.where(df > 0, chdtrc(df, chi2), np.nan)
-    if isinstance(source := fitted.estimate.satterthwaite, BetweenGroups | Dispersion):
+    if isinstance(source := fitted.estimate.satterthwaite, FewGroups | Dispersion):
         tests = [
             source.ratio_test(rows, rise) if len(rows) else (np.nan, np.nan)
             for rows, rise in zip(hypotheses, chi2, strict=True)

@@ -57,14 +57,21 @@ def drawn(
     fitted: Fitted,
     n_resamples: int,
     seed: int,
-    kind: str = "cases",
+    kind: str | None = None,
     strata: Any = None,
     cluster: Any = None,
 ) -> Plan:
     require_count(n_resamples, "n_resamples")
     require_count(seed, "seed", least=0)
-    require_choice(kind, "kind", KINDS)
     block, dataset, model = fitted.rows("The bootstrap"), fitted.data, fitted.model
+    has_several_factors = model.family.structure.has_several_factors
+    kind = ("parametric" if has_several_factors else "cases") if kind is None else kind
+    require_choice(kind, "kind", KINDS)
+    if has_several_factors and (kind != "parametric" or strata is not None or cluster is not None):
+        raise DataError(
+            "With several grouping factors, the bootstrap draws new effects and outcomes, since "
+            "no one kind of group is independent. Leave out kind, strata and cluster."
+        )
     assert dataset is not None
     if model.is_shrunk and cluster is None:
         dataset = _tested_without_penalty(fitted, dataset)
@@ -151,8 +158,9 @@ def scheme_name(kind: str, strata: Any, cluster: Any) -> str:
     return kind + ", by cluster" * (cluster is not None) + ", within strata" * (strata is not None)
 
 
-def require_only_indices(n_resamples: Any, seed: int, kind: str, strata: Any, cluster: Any) -> None:
-    if (n_resamples, seed, kind) != (None, 0, "cases") or strata is not None or cluster is not None:
+def require_only_indices(n_resamples: Any, seed: int, kind: Any, strata: Any, cluster: Any) -> None:
+    is_drawn = (n_resamples, seed) != (None, 0) or kind not in (None, "cases")
+    if is_drawn or strata is not None or cluster is not None:
         raise DataError("indices fixes the resamples: leave out the options that draw them.")
 
 

@@ -1,0 +1,93 @@
+"""How exactly the integrals of a model with several grouping factors must be taken.
+
+Each approximation is judged by how far a better one would move the estimate. Their Hessian takes
+a gradient for each coefficient, so BFGS does the climbing.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxlogit.core.objective import expand_at
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.hessians import Formed, solve_damped
+from jaxlogit.errors import DataError
+from jaxlogit.fitting import method
+from jaxlogit.fitting.problem import Problem
+
+
+def approach(problem: Problem, theta: np.ndarray, budget: int) -> tuple[Problem, newton.State]:
+    """A problem that is exact enough, and a point that is one Newton step from its minimum."""
+    hessian, steps = _first_hessian(problem, theta), 0
+    while True:
+        allowed = min(budget - steps, method.FIRST_STEPS)
+        end = problem.minimize(theta, allowed, 0.02 / problem.total**0.5, hessian=hessian)
+        steps += int(end.n_steps)
+        better = _with_more_nodes(problem, end) or _with_more_outer_nodes(problem, end)
+        if better is None or steps >= budget:
+            return problem, end._replace(n_steps=np.int32(steps))
+        problem, theta, hessian = better, end.coef, end.here.hessian
+        if end.status:  # too few nodes may have led astray
+            theta = problem.off_the_boundary(theta)
+            hessian = _first_hessian(problem, theta)
+
+
+def _first_hessian(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    objective = problem.objective
+    with np.errstate(all="ignore"):
+        hessian = next(iter(objective.blocks)).rough_hessian(theta) / problem.total
+    if objective.penalty is None:
+        return hessian
+    return hessian + objective.penalty.expand(objective, theta, 2).hessian
+
+
+def _with_more_nodes(problem: Problem, end: newton.State) -> Problem | None:
+    finer = problem.refined()
+    return finer if finer and _is_better(finer, problem, end, method.NODES_MAY_MOVE) else None
+
+
+def _with_more_outer_nodes(problem: Problem, end: newton.State) -> Problem | None:
+    """One node is Laplace's approximation. More need a second factor that holds the first."""
+    (units,), family = problem.objective.blocks, problem.model.family
+    if not units.is_nested_pair:
+        _require_accuracy(problem, end)
+        return None
+    own = family.structure.outer_nodes
+    if (nodes := next((n for n in method.OUTER_NODES if n > own), None)) is None:
+        return None
+    family = replace(family, structure=family.structure._replace(outer_nodes=nodes))
+    finer = replace(problem, model=replace(problem.model, family=family))
+    allowed = method.LAPLACE_MAY_MOVE if own == 1 else method.NODES_MAY_MOVE
+    return finer if _is_better(finer, problem, end, allowed) else None
+
+
+def _is_better(finer: Problem, problem: Problem, end: newton.State, allowed: float) -> bool:
+    """Whether it would move the estimate by more than is `allowed`, or there is none yet."""
+    (known,), (units,) = problem.objective.blocks, finer.objective.blocks
+    units.latest.extend(known.latest)
+    if end.status:
+        return True
+    change = expand_at(finer.objective, end.point, 1).gradient - end.here.gradient
+    return not _move(problem, end, change) <= allowed
+
+
+def _require_accuracy(problem: Problem, end: newton.State) -> None:
+    if end.status:
+        return
+    (units,), (first, *others) = problem.objective.blocks, problem.model.family.structure.factors
+    moves = [_move(problem, end, each / problem.total) for each in units.laplace_errors(end.point)]
+    if max(moves) > method.LAPLACE_MAY_MOVE:
+        raise DataError(
+            f"The groups of {others[np.argmax(moves)].name} hold too little information for "
+            f"Laplace's approximation, which would put an estimate out by about {max(moves):.2g} "
+            f"standard errors, and those of {first.name} need the quadrature. Fit without the "
+            "random terms, and allow for the groups by listing their columns in cluster=."
+        )
+
+
+def _move(problem: Problem, end: newton.State, change: np.ndarray) -> float:
+    """The most that a change of gradient moves any function of θ, in its standard errors."""
+    objective = problem.objective
+    moving = objective.moving(end.coef)
+    step, _ = solve_damped(Formed(end.here.hessian), change, moving, objective.scale)
+    return float(np.sqrt(problem.total * abs(step @ change)))
