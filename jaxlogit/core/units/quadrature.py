@@ -220,7 +220,10 @@ class Posterior:
     M, whose inverse is C·Cᵀ. In subscripts, n is a row, g a group, b a member and k a node.
     """
 
-    def __init__(self, whole: AdaptiveQuadrature, part: Groups, coef: np.ndarray) -> None:
+    def __init__(
+        self, whole: AdaptiveQuadrature, part: Groups, coef: np.ndarray, start: Any = 0.0
+    ) -> None:
+        """`start` is a guess at the modes."""
         p, q = part.X.shape[1], part.Z.shape[1]
         self.part, self.loss = part, whole.loss
         self.repeats = np.atleast_2d(whole.repeats[..., part.rows]).T
@@ -232,7 +235,7 @@ class Posterior:
         # Many nodes give the same integral wherever they are centred, so a rough mode will do.
         is_rough = whole.is_exact and 1 < whole.nodes <= MOST_HERMITE and not whole.has_huge_groups
         tolerance = 4e-3 if is_rough else 1e-6
-        self.m, self.C, self.at_modes = self._modes(tolerance)
+        self.m, self.C, self.at_modes = self._modes(start, tolerance)
 
         # Both u and z are linear in (1, t), so each is one product for all the nodes.
         self.t, log_weights = rule(whole.nodes, q)
@@ -286,11 +289,12 @@ class Posterior:
         by_L = part.Z[:, self.L_rows] * by_u[:, self.L_columns]
         return np.hstack([part.X * by_z.sum(axis=1, keepdims=True), by_L])
 
-    def _modes(self, tolerance: float) -> tuple[np.ndarray, np.ndarray, Quadratic]:
+    def _modes(self, start: Any, tolerance: float) -> tuple[np.ndarray, np.ndarray, Quadratic]:
         """m, C and the rows' derivatives there, by Newton's method for every group at once."""
         part, loadings, q = self.part, self.loadings, self.L.shape[-1]
         outer_products = loadings[..., None] * loadings[..., None, :]
-        m = step = np.zeros((part.sums.shape[0], len(self.L), q))
+        step = np.zeros((part.sums.shape[0], len(self.L), q))
+        m = step + start
         least = np.inf
         n_steps = 0
         while True:

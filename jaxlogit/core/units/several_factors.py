@@ -40,6 +40,7 @@ class _Modes(NamedTuple):
     coef: np.ndarray
     modes: np.ndarray
     slopes: np.ndarray  # of the modes, in the coefficients
+    first: np.ndarray  # the modes of the first factor
 
 
 class SeveralFactors(NamedTuple):
@@ -125,36 +126,39 @@ class SeveralFactors(NamedTuple):
         return coef[: -len(self.blocks.slots)], coef[-len(self.blocks.slots) :]
 
     def _at_the_mode(self, coef: np.ndarray, order: int = 1) -> tuple["_Given", Integral]:
-        (inner, scales), seen = self._split(coef), []
-        deviations = self.blocks.owners @ scales
+        inner, scales = self._split(coef)
+        deviations, (start, of_first), given = self.blocks.owners @ scales, self._guess(coef), None
 
         def with_prior(objective: Objective, flat: np.ndarray, order: int) -> Quadratic:
+            nonlocal given
             modes = flat.reshape(deviations.shape)
-            seen[:] = [given := _Given(self, inner, deviations * modes)]
+            given = _Given(self, inner, deviations * modes, given.modes if given else of_first)
             gradient = (deviations * given.slopes + modes).ravel()
             hessian = BlockDiagonal(laplace.precision(given.curvature, deviations))
             return Quadratic(given.value + flat @ flat / 2, gradient, hessian)
 
         ones = np.ones(deviations.size)
         over_modes = Objective((), 1.0, self.first.loss, ones > 0, ones, value_error=VALUE_ERROR)
-        start = self._first_modes(coef).ravel()
         end = newton.minimize(
-            over_modes, start, _MOST_MODE_STEPS, _MODE_TOLERANCE, evaluate=with_prior
+            over_modes, start.ravel(), _MOST_MODE_STEPS, _MODE_TOLERANCE, evaluate=with_prior
         )
-        (given,) = seen
+        assert given is not None
         expansion = given.expansion(order)
         if end.status:  # the nodes are too few for these coefficients, so their step is refused
             expansion = expansion._replace(slopes=np.nan * expansion.slopes)
         integral = laplace.integrate(expansion, self.blocks.owners, scales)
         if np.isfinite(integral.marginal.value):
-            self.latest.append(_Modes(coef.copy(), integral.modes, integral.mode_slopes))
+            self.latest.append(
+                _Modes(coef.copy(), integral.modes, integral.mode_slopes, given.modes)
+            )
         return given, integral
 
-    def _first_modes(self, coef: np.ndarray) -> np.ndarray:
+    def _guess(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """At the modes of the further factors, and of the first."""
         if not self.latest:
-            return np.zeros(self.blocks.shape)
+            return np.zeros(self.blocks.shape), np.zeros((len(self.weights), 1, 1))
         near = min(reversed(self.latest), key=lambda known: np.abs(known.coef - coef).max())
-        return near.modes + np.clip(near.slopes @ (coef - near.coef), -1, 1)
+        return near.modes + np.clip(near.slopes @ (coef - near.coef), -1, 1), near.first
 
     def _by_quadrature(self, coef: np.ndarray, at_mode: "_Given", integral: Integral) -> Quadratic:
         """Every outer group's integral is separate, so one pass gives a node of them all."""
@@ -164,7 +168,7 @@ class SeveralFactors(NamedTuple):
         logs, scores = [], []
         for node, log_weight in zip(nodes, log_weights, strict=True):
             v = integral.modes + widths * node
-            given = _Given(self, inner, scale * v)
+            given = _Given(self, inner, scale * v, at_mode.modes)
             losses, of_inner = given.by_outer_group()
             logs.append(log_weight + np.log(widths) - losses - v**2 / 2)
             scores.append(np.hstack([of_inner, given.slopes * v]))
@@ -212,20 +216,20 @@ class SeveralFactors(NamedTuple):
 class _Given:
     """The loss with the first factor integrated out, given the further effects."""
 
-    def __init__(self, whole: SeveralFactors, coef: np.ndarray, effects: np.ndarray) -> None:
-        shifted = tuple(
-            part._replace(offset=part.offset + effects.ravel()[cells.row_slots].sum(axis=1))
-            for part, cells in zip(whole.first.parts, whole.cells, strict=True)
-        )
-        self.first, self.blocks = whole.first._replace(parts=shifted), whole.blocks
-        self.coef, self.effects = coef, effects
-        self.parts = list(
-            in_threads(
-                lambda job: _Moments(self.first, coef, self.blocks, *job),
-                zip(shifted, whole.cells, strict=True),
-            )
-        )
-        self.value = sum(part.posterior.losses.sum() for part in self.parts)
+    def __init__(self, whole: SeveralFactors, coef: Array, effects: Array, start: Array) -> None:
+        """`start` is a guess at the first factor's modes."""
+
+        def moments(job: tuple[Groups, Cells]) -> _Moments:
+            part, cells = job
+            part = part._replace(offset=part.offset + effects.ravel()[cells.row_slots].sum(axis=1))
+            posterior = Posterior(whole.first, part, coef[None], np.nan_to_num(start[part.units]))
+            return _Moments(posterior, cells, whole.blocks)
+
+        self.coef, self.effects, self.blocks = coef, effects, whole.blocks
+        self.parts = list(in_threads(moments, zip(whole.first.parts, whole.cells, strict=True)))
+        self.first = whole.first._replace(parts=tuple(each.part for each in self.parts))
+        self.modes = np.concatenate([each.posterior.m for each in self.parts])
+        self.value = sum(each.posterior.losses.sum() for each in self.parts)
         self.slopes: Any = sum(self.blocks.total(p.cells.slots, p.residuals) for p in self.parts)
 
     def each_part(self, function: Callable[["_Moments"], T]) -> list[T]:
@@ -287,18 +291,15 @@ class _Given:
 class _Moments:
     """Of one part's rows, over the nodes. In subscripts, n is a row, g a group and k a node."""
 
-    def __init__(
-        self,
-        first: AdaptiveQuadrature,
-        coef: Array,
-        blocks: LevelBlocks,
-        part: Groups,
-        cells: Cells,
-    ) -> None:
-        self.blocks, self.part, self.cells = blocks, part, cells
-        self.posterior = Posterior(first, part, coef[None])
-        self.chances = self.posterior.probabilities[:, 0]
-        at_nodes = cells.sums @ self.posterior.residuals[:, 0]
+    def __init__(self, posterior: Posterior, cells: Cells, blocks: LevelBlocks) -> None:
+        self.posterior, self.part, self.cells, self.blocks = (
+            posterior,
+            posterior.part,
+            cells,
+            blocks,
+        )
+        self.chances = posterior.probabilities[:, 0]
+        at_nodes = cells.sums @ posterior.residuals[:, 0]
         self.residuals = np.vecdot(at_nodes, self.chances[cells.group])  # each cell's mean
         self.centred = at_nodes - self.residuals[:, None]
 
