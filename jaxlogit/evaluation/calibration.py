@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
-from scipy.special import expit, logit, ndtri
+from scipy.special import expit, logit
 
 from jaxlogit.core.status import Status
 from jaxlogit.data.formulas.splines import ns
 from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.recalibration import recalibrate, total_information
+from jaxlogit.evaluation.shares import shares_of
 from jaxlogit.evaluation.tally import Tally
 from jaxlogit.inference.wald import critical_value
 
@@ -166,41 +166,19 @@ def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
         raise DataError(f"strategy must be 'width' or 'count', not {strategy!r}.")
     edges = np.arange(bins + 1) / bins if strategy == "width" else _quantiles(tally, bins)
     filled, group = np.unique(np.searchsorted(edges[1:-1], tally.probability), return_inverse=True)
-    n = np.bincount(group, tally.cases)
-    observed = np.bincount(group, tally.events) / n
-    lower, upper = _wilson(observed, _effective_sizes(tally, group, observed), level)
+    n, shares = np.bincount(group, tally.cases), shares_of(tally, group)
+    lower, upper = shares.wilson(level)
     return pd.DataFrame(
         {
             "bin_start": edges[filled],
             "bin_end": edges[filled + 1],
             "n": tally.as_counts(n),
             "predicted": np.bincount(group, tally.cases * tally.probability) / n,
-            "observed": observed,
+            "observed": shares.observed,
             "lower": lower,
             "upper": upper,
         }
     )
-
-
-def _effective_sizes(tally: Tally, group: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """How many plain rows would give each bin's share its variance: for counts, their sum."""
-    n, binomial = np.bincount(group, tally.cases), observed * (1 - observed)
-    # A bin with one outcome shows no variance, and takes Kish's size.
-    squares = np.bincount(group, np.add(*tally.squares))
-    share, (of_events, of_others) = observed[group], tally.squares
-    residuals = np.bincount(group, of_events * (1 - share) ** 2 + of_others * share**2)
-    sizes = n**2 / np.divide(residuals, binomial, out=squares, where=binomial > 0)
-    if tally.by_cluster is None:
-        return sizes
-    in_bin = csr_array((np.ones(len(group)), (np.arange(len(group)), group)))
-    events, others = (each @ in_bin for each in tally.by_cluster)
-    squares = ((events + others) ** 2).sum(axis=0)
-    n_clusters = n**2 / squares
-    residuals = ((events * (1 - observed) - others * observed) ** 2).sum(axis=0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        clustered = n**2 * binomial / residuals * (1 - 1 / n_clusters)
-    # However few the clusters, a bin is worth no less than one row of each, nor more than its rows.
-    return np.fmin(np.fmax(clustered, n_clusters), sizes)
 
 
 def _quantiles(tally: Tally, bins: int) -> np.ndarray:
@@ -209,11 +187,3 @@ def _quantiles(tally: Tally, bins: int) -> np.ndarray:
     total, k = up_to[-1], np.arange(bins + 1)
     ranks = (total - 1) * k // bins + 1 if tally.whole else total * k / bins
     return tally.probability[np.minimum(np.searchsorted(up_to, ranks), len(up_to) - 1)]
-
-
-def _wilson(share: np.ndarray, n: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    """Unlike share ± z·se, Wilson's interval keeps a width when a bin has no events."""
-    z = ndtri((1 + level) / 2)
-    centre = (n * share + z**2 / 2) / (n + z**2)
-    margin = z * np.sqrt(n * share * (1 - share) + z**2 / 4) / (n + z**2)
-    return np.where(share > 0, centre - margin, 0.0), np.where(share < 1, centre + margin, 1.0)

@@ -14,11 +14,8 @@ def area(tally: Tally) -> float:
     return float(events @ (np.cumsum(others) - others / 2) / (events.sum() * others.sum()))
 
 
-def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[float, float]:
-    """NaN unless each outcome has more than one case.
-
-    "delong" is AUC ± z·se, cut to [0, 1] as in R's pROC. "logit" takes the same error to the logit
-    scale, with t for the rarer outcome.
+def parts_of_area(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """At each probability, the part of one event and of one non-event in the AUC's error.
 
     The AUC is the mean, over events, of the share of non-events that each outranks, and also
     the mean, over non-events, of the share of events that outrank each. The variances of those two
@@ -26,11 +23,29 @@ def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[flo
     """
     events, non_events = tally.events, tally.non_events
     m, n = tally.sizes
+    return (
+        parts_of_mean(_share_below(non_events), events, m),
+        parts_of_mean(1 - _share_below(events), non_events, n),
+    )
+
+
+def parts_of_mean(values: np.ndarray, weights: np.ndarray, size: float) -> np.ndarray:
+    """Each case's part in the error of a mean. For counts, their squares sum to the usual s²/n."""
+    total = weights.sum()
+    return (values - weights @ values / total) / (total * np.sqrt(1 - 1 / size))
+
+
+def auc_interval(tally: Tally, level: float, method: str = "logit") -> tuple[float, float]:
+    """NaN unless each outcome has more than one case.
+
+    "delong" is AUC ± z·se, cut to [0, 1] as in R's pROC. "logit" takes the same error to the logit
+    scale, with t for the rarer outcome.
+    """
+    m, n = tally.sizes
     if min(m, n) <= 1 + 1e-9:
         return np.nan, np.nan
-    of_events = _scores(_share_below(non_events), events, m)
-    of_others = _scores(1 - _share_below(events), non_events, n)
-    auc, se = area(tally), np.sqrt(tally.meat(of_events, of_others).item())
+    of_events, of_others = parts_of_area(tally)
+    auc, se = area(tally), np.sqrt(tally.meat(of_events[None], of_others[None]).item())
     z = ndtri((1 + level) / 2)
     if method == "delong":
         return float(max(auc - z * se, 0)), float(min(auc + z * se, 1))
@@ -58,9 +73,3 @@ def _score_limit(auc: float, m: float, n: float, z: float) -> float:
 def _share_below(weights: np.ndarray) -> np.ndarray:
     """At each probability, the share of the weight that lies lower, plus half of what is tied."""
     return (np.cumsum(weights) - weights / 2) / weights.sum()
-
-
-def _scores(values: np.ndarray, weights: np.ndarray, size: float) -> np.ndarray:
-    """Each case's part in the error of a mean. For counts, their squares sum to the usual s²/n."""
-    total = weights.sum()
-    return (values - weights @ values / total)[None] / (total * np.sqrt(1 - 1 / size))

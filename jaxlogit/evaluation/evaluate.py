@@ -56,7 +56,7 @@ def evaluate(
     if others:
         raise DataError(f"Give {role} or {others[0]}, but not both.")
     rows = read_predictions(y, probability, event, kinds[role], role, cluster)
-    y, probability, weights, labels, n_dropped, clusters = rows
+    y, probability, weights, labels, n_dropped, clusters, _ = rows
     if n_dropped:
         warn(f"Dropped {n_dropped:,} of {n_dropped + len(y):,} rows, which have no prediction.")
     is_sampled = _look_sampled(rows) if role == "weights" else role == "sampling_weights"
@@ -82,6 +82,7 @@ def evaluate(
         _tally=counts,
         auc_method=auc_method,
         n_dropped=n_dropped,
+        _rows=rows,
     )
 
 

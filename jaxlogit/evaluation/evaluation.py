@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation import calibration
+from jaxlogit.evaluation import calibration, comparison
 from jaxlogit.evaluation import thresholds as rules
 from jaxlogit.evaluation.delong import METHODS
+from jaxlogit.evaluation.scored_rows import Predictions
 from jaxlogit.evaluation.tally import Tally
 
-_SHOWN = {
+TITLES = {  # each figure's title, and a remark on it
     "log_loss": ("Log loss", ""),
     "brier": ("Brier score", ""),
     "accuracy": ("Accuracy", "at a threshold of 0.5"),
@@ -45,6 +46,7 @@ class Evaluation:
     _tally: Tally
     auc_method: str = "delong"
     n_dropped: int = 0  # rows without a prediction
+    _rows: Predictions | None = None  # for pairing. Older pickles have none
 
     @property
     def event(self) -> Any:
@@ -98,6 +100,30 @@ class Evaluation:
     def confusion(self, threshold: float = 0.5) -> pd.DataFrame:
         """Counts of actual (rows) by predicted (columns) outcomes, with the event second."""
         return rules.confusion(self._tally, threshold, self.labels)
+
+    def at_threshold(self, threshold: float = 0.5) -> pd.DataFrame:
+        """Sensitivity, specificity and the predictive values of the rule probability ≥ threshold.
+
+        Each has Wilson's interval or, with sampling weights or clusters, Korn and Graubard's.
+        """
+        return rules.at_threshold(self._tally, threshold, self.level)
+
+    def compare(self, other: "Evaluation") -> pd.DataFrame:
+        """This model's AUC, Brier score and log loss minus those of another, on the same rows.
+
+        The intervals and p-values are paired. That of the AUC is DeLong's test, as in R's pROC.
+        """
+        if not isinstance(other, Evaluation):
+            raise DataError(
+                f"compare() needs another result of jl.evaluate, not a {type(other).__name__}."
+            )
+        if self._rows is None or other._rows is None:
+            raise DataError(
+                "An evaluation that an earlier version saved has no rows to pair. "
+                "Call jl.evaluate again."
+            )
+        pair = (self._rows, self._tally), (other._rows, other._tally)
+        return comparison.compare(*pair, self.level)
 
     def best_threshold(
         self,
@@ -174,7 +200,7 @@ class Evaluation:
         """Each row's title, estimate, interval and remark, under a row of headings."""
         rows = [("", "estimate", f"{100 * self.level:g}% interval", "")]
         for name, (value, lower, upper) in self._figures.items():
-            title, remark = _SHOWN[name]
+            title, remark = TITLES[name]
             value = 0.0 if abs(value) < 1e-6 * (upper - lower) else value  # as on the fitted rows
             limits = "" if np.isnan(lower) else f"{lower:#.4g} to {upper:#.4g}"
             rows.append((title, f"{value:#.4g}", limits, remark.format(METHODS[self.auc_method])))

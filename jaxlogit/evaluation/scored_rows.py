@@ -1,6 +1,7 @@
 """Outcomes, predicted probabilities and weights from any classifier, as checked arrays."""
 
-from typing import Any, NamedTuple
+import zlib
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,8 @@ class Predictions(NamedTuple):
     weights: np.ndarray
     labels: tuple[Any, ...]  # (non-event, event)
     n_dropped: int  # for want of a prediction
-    clusters: np.ndarray | None
+    clusters: np.ndarray | None  # numbered in order of appearance
+    checksum: int | None  # of the rows' labels or, if some were dropped, of their positions
 
 
 def read_predictions(
@@ -64,7 +66,16 @@ def read_predictions(
         if not weights[y == code].any():
             raise DataError(f"y has one class only: every row with {label!r} has zero weight.")
     clusters = None if cluster is None else _clusters(cluster, index, kept)
-    return Predictions(y, chosen, weights, levels.labels, n_rows - len(y), clusters)
+    if not kept.all():
+        index = (pd.RangeIndex(n_rows) if index is None else index)[kept]
+    checksum = None if index is None else _checksum(index)
+    return Predictions(y, chosen, weights, levels.labels, n_rows - len(y), clusters, checksum)
+
+
+def _checksum(index: Any) -> int:
+    """The labels themselves often identify people, and would end up in a pickle."""
+    hashes = cast(Any, pd).util.hash_pandas_object(index)
+    return zlib.crc32(hashes.to_numpy().data)
 
 
 def _clusters(cluster: Any, index: pd.Index | None, kept: np.ndarray) -> np.ndarray:
@@ -76,7 +87,7 @@ def _clusters(cluster: Any, index: pd.Index | None, kept: np.ndarray) -> np.ndar
             "An evaluation allows for one kind of cluster, and these cross each other. "
             "Give one at a time, and report the wider intervals, which may still be too narrow."
         )
-    return first
+    return pd.factorize(first)[0]
 
 
 def _length(values: Any, role: str) -> int:
@@ -97,7 +108,9 @@ def _two_levels(outcome: pd.Series, event: Any) -> Levels:
         hint = (
             "The outcomes come first, as in evaluate(y, probability)."
             if swapped
-            else "Evaluate one class against the rest, by passing y == label."
+            else "Evaluate one class against the rest, by passing y == label. For counts out of "
+            "trials, give each row twice, with y = 1 and y = 0, and its events and non-events as "
+            "freq_weights."
         )
         raise DataError(f"y must have two different values, not {listing(labels)}. {hint}")
     return outcome_levels(counter, multiclass=False, event=event, reference=None)

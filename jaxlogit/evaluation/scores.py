@@ -15,14 +15,22 @@ def log_loss(y: ArrayLike, p: ArrayLike, weights: ArrayLike | None = None) -> np
     >>> log_loss([0, 1], [[0.5, 0.5], [0.0, 1.0], [1.0, 1.0]]).round(4)
     array([0.6931, 0.    ,    inf])
     """
+    return _mean(log_losses(y, p), weights)
+
+
+def log_losses(y: ArrayLike, p: ArrayLike) -> np.ndarray:
     p = np.asarray(p, float)
     with np.errstate(divide="ignore"):
-        return _mean(0.0 - np.where(np.asarray(y) == 1, np.log(p), np.log1p(-p)), weights)
+        return 0.0 - np.where(np.asarray(y) == 1, np.log(p), np.log1p(-p))
 
 
 def brier(y: ArrayLike, p: ArrayLike, weights: ArrayLike | None = None) -> np.ndarray:
     """The mean squared error of the probabilities."""
-    return _mean((np.asarray(p, float) - np.asarray(y)) ** 2, weights)
+    return _mean(squared_errors(y, p), weights)
+
+
+def squared_errors(y: ArrayLike, p: ArrayLike) -> np.ndarray:
+    return (np.asarray(p, float) - np.asarray(y)) ** 2
 
 
 def accuracy(y: ArrayLike, p: ArrayLike, weights: ArrayLike | None = None) -> np.ndarray:

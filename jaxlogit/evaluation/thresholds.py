@@ -7,7 +7,10 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
+from jaxlogit.evaluation.shares import shares_of
 from jaxlogit.evaluation.tally import Tally
+
+_SHARES = ("sensitivity", "specificity", "positive_predictive_value", "negative_predictive_value")
 
 
 def _sweep(tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -58,15 +61,46 @@ def decision_curve(tally: Tally, thresholds: Any) -> pd.DataFrame:
 
 
 def confusion(tally: Tally, threshold: float, labels: tuple[Any, ...]) -> pd.DataFrame:
-    if threshold != np.inf:
-        _check_share("threshold", threshold)
-    flagged = tally.probability >= threshold
+    flagged = _flagged(tally, threshold)
     counts = [[row[~flagged].sum(), row[flagged].sum()] for row in (tally.non_events, tally.events)]
     return pd.DataFrame(
         tally.as_counts(np.array(counts)),
         index=pd.Index(labels, name="actual"),
         columns=pd.Index(labels, name="predicted"),
     )
+
+
+def at_threshold(tally: Tally, threshold: float, level: float) -> pd.DataFrame:
+    flagged = _flagged(tally, threshold)
+    sides = 1.0 * np.column_stack([flagged, ~flagged])
+
+    def right_and_wrong(events: Any, non_events: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The calls that each of `_SHARES` counts, along the last axis."""
+        true_positive, false_negative = (events @ sides).T
+        false_positive, true_negative = (non_events @ sides).T
+        right = [true_positive, true_negative, true_positive, true_negative]
+        wrong = [false_negative, false_positive, false_positive, false_negative]
+        return np.transpose(right), np.transpose(wrong)
+
+    # Each figure is the share of events in a tally whose event is a right call.
+    columns = np.arange(len(_SHARES))
+    calls = Tally(
+        columns,
+        *right_and_wrong(tally.events, tally.non_events),
+        tally.sampled_squares and right_and_wrong(*tally.sampled_squares),
+        tally.by_cluster and right_and_wrong(*tally.by_cluster),
+    )
+    shares = shares_of(calls, columns)
+    # With uneven weights or few clusters, Wilson's 95% limits covered as little as 90%.
+    lower, upper = shares.wilson(level) if tally.are_counts else shares.korn_graubard(level)
+    table = {"estimate": shares.observed, "lower": lower, "upper": upper}
+    return pd.DataFrame(table, pd.Index(_SHARES, name="figure"))
+
+
+def _flagged(tally: Tally, threshold: float) -> np.ndarray:
+    if threshold != np.inf:
+        _check_share("threshold", threshold)
+    return tally.probability >= threshold
 
 
 def cheapest(tally: Tally, false_positive_cost: Any, false_negative_cost: Any) -> float:
