@@ -25,6 +25,7 @@ _AS_CATEGORY = re.compile(rf"^(?:C|factor|as_factor)\s*\(\s*({_ALIAS.pattern})\s
 _FROM_R = re.compile(rf"\b(?:{'|'.join(map(re.escape, DOTTED))})(?=\s*[(=])")
 _AS_IN_R = {name.replace(".", "_"): name for name in DOTTED}
 _SHOWN = re.compile(rf"{_ALIAS.pattern}|\b(?:{'|'.join(_AS_IN_R)})(?=[(=])")
+_PACKAGE = re.compile(r"""(`[^`]*`|"[^"]*"|'[^']*')|[\w.]+\s*:::?\s*(?=[\w.]+\s*\()""")
 _ALONE = {
     "offset": "offset(x) must be a term of its own, as in 'y ~ age + offset(log(t))'.",
     "cbind": "cbind(successes, failures) must be the whole left side of the formula.",
@@ -51,6 +52,9 @@ class Parsed(NamedTuple):
 
 def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) -> Parsed:
     """Parse `formula`. A dot stands for the columns that neither it nor `reserved` has claimed."""
+    if (bare := _PACKAGE.sub(r"\1", formula)) != formula:  # as in R's splines::ns(x, 3)
+        parse(bare, columns, reserved)  # A function that is unknown here has its own message.
+        raise DataError(f"Functions in a formula take no package name. Write {bare!r}.")
     aliases = {name: f"_column{j}_" for j, name in enumerate(columns)}
     names = {alias: name for name, alias in aliases.items()}
 
@@ -179,9 +183,14 @@ def _checked(token: str, names: Names) -> str:
                     'Formulas have no strata(). For matched sets, pass loss="conditional", '
                     f'within="{names.get(next(iter(_ALIAS.findall(token)), ""), "set")}".'
                 )
+            case ast.Name(id="rcs"):
+                raise DataError(
+                    "Formulas have no function 'rcs'. Did you mean 'ns'? It is the same spline, "
+                    "but counts degrees of freedom and not knots: for rcs(x, 4), write ns(x, 3)."
+                )
             case ast.Name(id=name) if name not in _ALONE:
                 # A name that is merely close, as log is to lag, would fit another model.
-                same = {each.lower(): each for each in NAMES} | {"rcs": "ns", "ln": "log"}
+                same = {each.lower(): each for each in NAMES} | {"ln": "log"}
                 meant = f"np.{name}" if hasattr(np, name) else same.get(name.lower())
                 hint = f" Did you mean {meant!r}?" if meant else ""
                 raise DataError(
