@@ -27,10 +27,21 @@ _WEIGHTS = (
     "Say which kind they are: freq_weights= for counts of repeated rows, or sampling_weights= for "
     "survey or inverse-probability weights. For R's weights beside a proportion, use trials=."
 )
+_GEE = (
+    'For GEE, give the groups as cluster="id". That is the independence working correlation with '
+    "robust errors, which hold whatever the true correlation; there is no other. For effects "
+    'within a group, add "(1 | id)" to the formula.'
+)
 _HABITS = {
     "weights": _WEIGHTS,
     "sample_weight": _WEIGHTS,
     "family": 'The model is logistic unless loss= says otherwise, as in loss="probit".',
+    **dict.fromkeys(("corstr", "id", "cov_struct"), _GEE),
+    "standardize": (
+        "It belongs to the penalty, as in jl.fit(formula, data, penalty=jl.L1(0.01, "
+        "standardize=True)). For an odds ratio per standard deviation, write scale(x) in the "
+        "formula."
+    ),
 }
 _SAMPLING = {"cluster", "sampling_weights", "strata", "fpc", "cov"}
 
@@ -40,13 +51,13 @@ def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in kwargs.keys() & _HABITS.keys():
+        for name in sorted(kwargs.keys() & (_HABITS.keys() - taken)):
             raise DataError(f"There is no {name}= option. {_HABITS[name]}")
-        for name in kwargs.keys() & not_taken:
+        for name in kwargs.keys() & (_SAMPLING - taken):
             raise DataError(f"{function.__name__} takes no {name}=. Call jl.fit for each model.")
         return function(*args, **kwargs)
 
-    not_taken = _SAMPLING - inspect.signature(function).parameters.keys()
+    taken = inspect.signature(function).parameters.keys()
     return checked
 
 

@@ -30,7 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
     try:
-        _refuse_repeats(arguments)
+        flags = [word.partition("=")[0] for word in arguments if word.startswith("--")]
+        _refuse_repeats(flags)
+        if "--corstr" in flags:
+            raise UsageError(
+                "There is no --corstr. For GEE, name the groups with --cluster COLUMN. That is the "
+                "independence working correlation with robust errors; there is no other."
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
             warnings.showwarning = lambda text, *_, **__: tell(
@@ -51,9 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _refuse_repeats(arguments: list[str]) -> None:
+def _refuse_repeats(names: list[str]) -> None:
     """The parser would keep the last value and drop the others without a word."""
-    names = [word.partition("=")[0] for word in arguments if word.startswith("--")]
     for name in names:
         if names.count(name) > 1 and name not in _REPEATABLE:
             raise UsageError(f"{name} is given more than once. Keep one.")
