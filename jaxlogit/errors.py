@@ -6,12 +6,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 _is_quiet = ContextVar("is_quiet", default=False)
 
 
 class DataError(ValueError):
-    """The data or the options cannot be used as given. The message names the cause."""
+    """The data or the options cannot be used as given. The message names the cause.
+
+    Where the fault lies in the values of some rows, `rows` has the labels of them all.
+    """
+
+    def __init__(self, message: str, rows: Any = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
 
 
 class SeparationError(ValueError):

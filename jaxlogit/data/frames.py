@@ -137,7 +137,7 @@ def first_row(data: pd.Series | pd.DataFrame, where: np.ndarray) -> Any:
 
 def require_present(column: pd.Series, what: str) -> None:
     if (missing := is_missing(column)).any():
-        raise not_finite(what, np.nan, first_row(column, missing))
+        raise not_finite(what, np.nan, column.index[missing])
 
 
 def holds_numerals(column: pd.Series) -> bool:
@@ -187,18 +187,21 @@ def as_numbers(column: pd.Series, what: str) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         values = np.where(column.isna(), np.nan, values).astype(np.float64)
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        first = int(finite.argmin())
-        raise not_finite(what, values[first], column.index[first])
+        raise not_finite(what, values[finite.argmin()], column.index[~finite])
     return values
 
 
-def not_finite(what: str, value: float, row: Any) -> DataError:
+def not_finite(what: str, value: float, rows: Any) -> DataError:
+    """`value` is that of the first of the `rows`, which are labels."""
+    row = rows[0]
     if np.isnan(value):
         return DataError(
             f"{what} has a missing value (NaN) in row {row}. Drop or fill such rows, "
-            "or use a formula and column names, which drop them."
+            "or use a formula and column names, which drop them.",
+            rows,
         )
-    return DataError(f"{what} is infinite ({value}) in row {row}. Correct or drop such rows.")
+    message = f"{what} is infinite ({value}) in row {row}. Correct or drop such rows."
+    return DataError(message, rows)
 
 
 def _not_numbers(column: pd.Series, kind: Kind, what: str) -> DataError:
@@ -211,7 +214,7 @@ def _not_numbers(column: pd.Series, kind: Kind, what: str) -> DataError:
         )
     present = column.dropna()
     if present.empty:
-        return not_finite(what, np.nan, column.index[0])
+        return not_finite(what, np.nan, column.index)
     unreadable = pd.isna(pd.to_numeric(present.map(str), errors="coerce"))
     first = int(np.argmax(unreadable))
     return DataError(

@@ -63,10 +63,10 @@ def _distinct(values: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
         raise DataError(f"{name!r} must hold one number or label in each row: {error}") from error
     labels = [plain(label) for label in uniques.tolist()]
     if len(codes) and codes.min() < 0:
-        raise not_finite(repr(name), np.nan, first_row(values, codes < 0))
+        raise not_finite(repr(name), np.nan, values.index[codes < 0])
     for code, label in enumerate(labels):
         if isinstance(label, float) and not math.isfinite(label):
-            raise not_finite(repr(name), label, first_row(values, codes == code))
+            raise not_finite(repr(name), label, values.index[codes == code])
         if isinstance(label, complex):
             raise DataError(f"{name!r} holds complex numbers, which cannot be labels.")
     return codes, labels
@@ -111,7 +111,8 @@ class Levels:
             raise DataError(
                 f"{self.name!r} is {seen[unseen]!r} in row "
                 f"{first_row(values, codes == unseen)}, a level that the model has not seen. "
-                f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}"
+                f"Its levels are {listing(self.labels)}.{nearest(seen[unseen], self.labels)}",
+                values.index[np.array([each is None for each in positions])[codes]],
             )
         found = np.array(positions, dtype=np.intp)
         warn_of_lost_zeros(self.name, seen, [self.labels[position] for position in found])

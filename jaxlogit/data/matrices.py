@@ -151,7 +151,7 @@ def _as_csr(X: Any) -> Any:
     if culprit := _first_not_finite(X.data[:, None]):
         entry = culprit[0]
         row = np.searchsorted(X.indptr, entry, side="right") - 1
-        raise frames.not_finite(f"Column 'x{X.indices[entry]}'", X.data[entry], row)
+        raise frames.not_finite(f"Column 'x{X.indices[entry]}'", X.data[entry], [row])
     return X
 
 
@@ -159,7 +159,7 @@ def _require_finite(X: np.ndarray, names: Sequence[str] = (), rows: Any = None) 
     if culprit := _first_not_finite(X):
         i, j = culprit
         name = names[j] if names else f"x{j}"
-        raise frames.not_finite(f"Column {name!r}", X[i, j], i if rows is None else rows[i])
+        raise frames.not_finite(f"Column {name!r}", X[i, j], [i if rows is None else rows[i]])
 
 
 def _first_not_finite(X: np.ndarray) -> tuple[int, int] | None:

@@ -113,7 +113,7 @@ class FormulaDesign:
                         X[:, j] *= other
                 if not (finite := np.isfinite(X[:, j])).all():
                     name = self.names[j + self.intercept]
-                    raise frames.not_finite(name, np.inf, frames.first_row(frame, ~finite))
+                    raise frames.not_finite(name, np.inf, frame.index[~finite])
         return X
 
     def _sparse(self, values: list[Any]) -> Any:

@@ -65,7 +65,8 @@ def _as_column(values: Any, expression: Expression, frame: pd.DataFrame) -> pd.S
         inputs = listing(expression.columns, lambda c: f"{c} is {plain(frame[c].iloc[i])!r}")
         raise DataError(
             f"{expression.name} is {column.iloc[i]} in row {frame.index[i]}, where {inputs}. "
-            "Drop such rows, or use a transform that is defined and finite for them."
+            "Drop such rows, or use a transform that is defined and finite for them.",
+            frame.index[wrong],
         )
     return column
 

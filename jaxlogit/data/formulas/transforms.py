@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxlogit.data.formulas import splines, summaries
 from jaxlogit.data.levels import lower
+from jaxlogit.errors import DataError
 
 
 class Category(NamedTuple):
@@ -28,8 +29,9 @@ def factor(x: Any, levels: Iterable[Any] | None = None, labels: Any = None) -> C
             raise ValueError(
                 "labels needs as many levels, as in levels=c(0, 1), labels=c('a', 'b')."
             )
-        if not (values := pd.Series(np.asarray(x))).isin(levels).all():
-            raise ValueError(f"{values.loc[~values.isin(levels)].iloc[0]} is not among the levels.")
+        values = pd.Series(np.asarray(x), getattr(x, "index", None))
+        if len(others := values.loc[~values.isin(levels)]):
+            raise DataError(f"In factor(), {others.iloc[0]} is not among the levels.", others.index)
         x = values.map(dict(zip(levels, labels, strict=True))).to_numpy()
         levels = dict.fromkeys(labels)
     category = x if isinstance(x, Category) else Category(x)
@@ -52,7 +54,7 @@ def cut(
     _counts: Any = None,
 ) -> pd.Categorical:
     """R's intervals, with its labels. A number of `breaks` divides the fitted range equally."""
-    x = np.asarray(x, np.float64)
+    rows, x = pd.Series(x).index, np.asarray(x, np.float64)
     if np.size(breaks) == 1 and not _state:
         if not 2 <= (count := int(np.ravel(breaks)[0])) <= 1000:
             raise ValueError("the number of intervals must be from 2 to 1,000.")
@@ -74,9 +76,10 @@ def cut(
     if include_lowest:
         codes[x == breaks[0 if right else -1]] = 0 if right else len(breaks) - 2
     if (outside := (codes < 0) | (codes == len(breaks) - 1)).any():
-        raise ValueError(
-            f"{x[outside][0]:g} lies in no interval. Widen the breaks, as with -Inf and Inf, "
-            "or give include.lowest=TRUE."
+        raise DataError(
+            f"In cut(), {x[outside][0]:g} lies in no interval. Widen the breaks, as with -Inf and "
+            "Inf, or give include.lowest=TRUE.",
+            rows[outside],
         )
     return pd.Categorical.from_codes(codes, pd.Index(labels), ordered=True)
 
