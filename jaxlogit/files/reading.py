@@ -4,7 +4,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,6 +13,7 @@ import pandas as pd
 from jaxlogit.errors import DataError
 from jaxlogit.files.cells import table_from_grid
 from jaxlogit.files.gaps import gaps_from
+from jaxlogit.files.layout import Grid, find_table
 from jaxlogit.files.sheets import read_sheet
 from jaxlogit.files.text import split_text
 from jaxlogit.files.typed import read_typed
@@ -108,14 +109,25 @@ class File(NamedTuple):
         if decimal not in (None, ".", ","):
             raise DataError(f'The decimal option must be "." or ",", not {decimal!r}.')
         gaps = None if missing is None else gaps_from(missing)
-        if kind == "text":
-            grid = split_text(content, name, options.get("separator"), encoding)
-        elif kind == "Excel":
-            grid = read_sheet(content, name, options.get("sheet"))
-        else:
+        if (grid := self._grid(options)) is None:
             return read_typed(content, name, kind, gaps, encoding)
         is_text = options.get("text") or (lambda _: False)  # says so of a column's name
         return table_from_grid(grid, name, decimal, gaps, is_text, is_used)
+
+    def as_written(self, wanted: Sequence[str], **options: Any) -> dict[str, Any] | None:
+        """The text of these columns' cells, such as 007 or NA. None if the format has types."""
+        if (grid := self._grid(options)) is None:
+            return None
+        names, rows = find_table(grid, self.name)
+        return {
+            name: grid.column(j, rows).to_pylist() for j, name in names.items() if name in wanted
+        }
+
+    def _grid(self, options: Mapping[str, Any]) -> Grid | None:
+        content, name, kind = self
+        if kind == "text":
+            return split_text(content, name, options.get("separator"), options.get("encoding"))
+        return read_sheet(content, name, options.get("sheet")) if kind == "Excel" else None
 
 
 def _read_bytes(source: Source) -> tuple[bytes, str]:
