@@ -144,6 +144,8 @@ def many(asked: Invocation) -> None:
 
 @_command(
     declared.SourceOptions.options("model", "file"),
+    declared.OutputOptions.options("keep", "intervals"),
+    declared.IntervalOptions.options("level"),
     declared.OutputOptions.options("threshold", "population", "format"),
     declared.ReadingOptions.options(),
 )
@@ -154,6 +156,7 @@ def predict(asked: Invocation) -> None:
     Examples:
       jaxlogit fit births.csv "low ~ age + race + smoke" --save model.json
       jaxlogit predict model.json new.csv --threshold 0.3 --format csv
+      jaxlogit predict model.json new.csv --keep id --intervals
     """
     from jaxlogit.cli.running import run_predict
 
@@ -161,7 +164,8 @@ def predict(asked: Invocation) -> None:
 
 
 @_command(
-    declared.SourceOptions.options("model", "file", "outcome"),
+    declared.SourceOptions.options("model", "file", "outcome", "compare"),
+    declared.Variants.options("threshold"),
     declared.SamplingOptions.options("freq_weights", "sampling_weights", "cluster"),
     declared.IntervalOptions.options("level"),
     declared.OutputOptions.options("population", "format"),
@@ -175,6 +179,7 @@ def evaluate(asked: Invocation) -> None:
     Examples:
       jaxlogit fit train.csv "low ~ age + race + smoke" --save model.json
       jaxlogit evaluate model.json test.csv --plot curves.png
+      jaxlogit evaluate model.json test.csv --threshold 0.3 --compare smaller.json
     """
     from jaxlogit.cli.running import run_evaluate
 

@@ -23,6 +23,7 @@ class SourceOptions(Record):
     groups: str | None = option("Each of its groups gets a fit.", COLUMN, is_argument=True)
     imputation: str | None = option("Numbers the stacked copies of imputed data, to pool.", COLUMN)
     outcome: str | None = option("What happened. Default: the model's own outcome.", COLUMN)
+    compare: str | None = option("Another saved model. Add paired tests against it.", "OTHER")
 
 
 class IntervalOptions(Record):
@@ -161,6 +162,10 @@ class OutputOptions(Record):
     predict: str | None = option("Predict the outcome for each row of this file.", "NEW")
     population: bool = option("Predict the population's mean, even in a fitted group.")
     threshold: float = option("Predict the event from this probability up.", "P", default=0.5)
+    keep: list[str] = option(
+        "Copy this column, such as an ID, into the predictions. May be repeated.", COLUMN
+    )
+    intervals: bool = option("Give each prediction its confidence interval.")
 
 
 class ReadingOptions(Record):
@@ -191,6 +196,9 @@ class Variants(Record):
     penalty: str | None = option("Finite estimates for separated data.", choices="firth")
     plot: str | None = option(
         "Save the calibration, ROC and decision curves as .png, .svg or .pdf.", "FILE"
+    )
+    threshold: float | None = option(
+        "Add the sensitivity, specificity and predictive values at this probability.", "P"
     )
 
 

@@ -41,12 +41,15 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
     _save(ax.figure, asked)
 
 
-def draw_evaluation(asked: Invocation, result: Any) -> None:
+def draw_evaluation(asked: Invocation, results: list[Any]) -> None:
+    """The model's curves, with those of any --compare model."""
     from jaxlogit.plots.performance import calibration, decision_curve, roc
 
+    labels = [asked.source.model, asked.source.compare] if len(results) > 1 else [None]
     figure, axes = _pyplot().subplots(1, 3, figsize=(12.5, 4.2), layout="constrained")
     for plot, ax in zip((calibration, roc, decision_curve), axes, strict=True):
-        plot(result, ax=ax)
+        for result, label in zip(results, labels, strict=True):
+            plot(result, label=label, ax=ax)
     _save(figure, asked)
 
 

@@ -13,10 +13,12 @@ from jaxlogit.cli.streams import decoded
 from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.further import further_of, main_design
+from jaxlogit.data.levels import plain
 from jaxlogit.data.suspects import with_likely_cause
 from jaxlogit.errors import DataError
 from jaxlogit.files.reading import File
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.prediction import offset_columns, predictors
 from jaxlogit.names import match_case, match_name, unknown_column
 
 # Of several unknown columns, those of these options are reported last, in this order.
@@ -24,24 +26,37 @@ _MATCHED_LAST = ("weights", "strata", "fpc", "within")
 
 
 def read_data(
-    asked: Invocation, marks: Iterable[str] = (), fitted: Fitted | None = None
+    asked: Invocation, file: File | None = None, fitted: Fitted | None = None
 ) -> pd.DataFrame:
-    """The command's FILE. `marks` stand for missing values unless --missing is given."""
-    sheet = None if asked.reading.sheet is None else decoded(asked.reading.sheet)
-    file = File.open(asked.source.file)
+    """The command's FILE, which may be open already, as new rows for any saved model."""
+    file = file or File.open(asked.source.file)
+    marks = () if fitted is None else fitted.cache.get("missing marks", ())
     options = _reading(asked, marks, fitted if file.takes("text") else None)
-    data = file.table(_is_used(asked), sheet=sheet, **options)
+    data = file.table(_is_used(asked), sheet=_sheet(asked), **options)
     for typed in asked.reading.text:
         named(typed, "text", data)
     return data
 
 
-def read_new(asked: Invocation, columns: Iterable[str], fitted: Fitted) -> pd.DataFrame:
-    """The --predict file, read with those of the data's options that its format takes."""
+def rows_for(fitted: Fitted, asked: Invocation, file: File) -> pd.DataFrame:
+    """The file as a saved model reads it."""
+    model, new = fitted.model, read_data(asked, file, fitted)
+    read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
+    read += filter(None, [model.family.structure.within])
+    # The file may spell a name in another case, as the formula may.
+    found = {name: match_name(name, new.columns) for name in read}
+    return new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
+
+
+def read_new(
+    asked: Invocation, columns: Iterable[str], fitted: Fitted
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The --predict file, and its --keep columns. It gets the options that its format takes."""
     try:
         file = File.open(str(asked.output.predict))
         options = _reading(asked, (), fitted)
         new = file.table(_is_used(asked), **{k: v for k, v in options.items() if file.takes(k)})
+        kept = kept_columns(asked, file, new)
     except DataError as error:
         advice = "Save the new rows alone in a file, as --sheet applies to the data"
         cause = re.sub(r"Choose one \(.*--sheet\)", advice, str(error))
@@ -50,7 +65,25 @@ def read_new(asked: Invocation, columns: Iterable[str], fitted: Fitted) -> pd.Da
     # Where the data has both Age and AGE, only an exact name says which one is meant.
     found = {name: match_name(name, columns) for name in new.columns}
     targets = list(found.values())
-    return new.rename(columns={a: b for a, b in found.items() if targets.count(b) == 1})
+    return new.rename(columns={a: b for a, b in found.items() if targets.count(b) == 1}), kept
+
+
+def kept_columns(asked: Invocation, file: File, new: pd.DataFrame) -> pd.DataFrame:
+    """Those of --keep, as text. Read as numbers, IDs would lose leading zeros or last digits."""
+    names = [named(typed, "keep", new) for typed in asked.output.keep]
+    # With jaxlogit fit, --sheet belongs to the data and not to the new rows.
+    options = asked.reading.given | {"sheet": _sheet(asked) if asked.source.model else None}
+    cells = file.as_written(names, **options) if names else None
+    columns = {}
+    for name in names:
+        column = column_of(new, name)
+        own = column.astype(object).where(column.notna(), "") if cells is None else cells[name]
+        columns[name] = [str(plain(cell)) for cell in own]
+    return pd.DataFrame(columns, new.index, dtype=object)
+
+
+def _sheet(asked: Invocation) -> str | None:
+    return None if asked.reading.sheet is None else decoded(asked.reading.sheet)
 
 
 def _is_used(asked: Invocation) -> Callable[[str], bool]:

@@ -182,7 +182,8 @@ def _check_outputs(asked: Invocation) -> None:
         )
     _refuse(output.save_groups and output.save is None, "--save-groups needs --save FILE.")
     predicts = output.predict is not None or asked.source.model is not None
-    _refuse(output.population and not predicts, "--population needs --predict NEW.")
+    for name in ("population", "keep", "intervals"):
+        _refuse(getattr(output, name) and not predicts, f"--{name} needs --predict NEW.")
     if "threshold" in output.given:
         _refuse(not predicts, "--threshold needs --predict NEW.")
         _refuse(
@@ -197,7 +198,8 @@ def _check_outputs(asked: Invocation) -> None:
     if output.predict is not None and output.format == "csv" and output.plot is None:
         given = asked.intervals.given | terms.given | asked.sampling.given
         saved = () if output.save else ("cov", "cluster")
-        for name in ("bootstrap", "interval", "level", "per", "term", *saved):
+        limits = () if output.intervals else ("bootstrap", "interval", "level", *saved)
+        for name in (*limits, "per", "term"):
             _refuse(
                 name in given,
                 f"--format csv with --predict holds only the predictions, which --{name} does not "

@@ -13,9 +13,9 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation.evaluation import Evaluation
+from jaxlogit.evaluation.evaluation import TITLES, Evaluation
 from jaxlogit.inference.likelihood.deviance import has_null_deviance
-from jaxlogit.reports.report import Report, as_csv, number
+from jaxlogit.reports.report import Report, as_csv, interval, number, p_value
 
 
 def render(report: Report, format: str) -> str:
@@ -39,12 +39,19 @@ def render_all(report: Report, further: Mapping[str, Report], format: str) -> st
 def prediction_report(predictions: pd.DataFrame, asked: Invocation) -> Report:
     cells = [("row", *predictions.columns)]
     if asked.output.format != "csv":  # which takes the unrounded table
-        for row, *chances, label in predictions.itertuples():
-            shown = ("" if math.isnan(p) else number(p, 4) for p in chances)
-            cells.append((str(row), *shown, "" if label is None else str(label)))
+        columns = [_shown(column) for _, column in predictions.items()]
+        cells += zip(map(str, predictions.index), *columns, strict=True)
     name = asked.output.predict or asked.source.file
     source = "standard input" if name == "-" else name
-    return Report(predictions, (f"Predictions for {source}",), tuple(cells))
+    heading = f"Predictions for {source}"
+    if asked.output.intervals:
+        heading += f", with {100 * asked.intervals.level:g}% confidence intervals"
+    return Report(predictions, (heading,), tuple(cells))
+
+
+def _shown(column: pd.Series) -> list[str]:
+    show = (lambda value: number(value, 4)) if column.dtype.kind == "f" else str
+    return ["" if pd.isna(value) else show(value) for value in column]
 
 
 def fit_document(
@@ -120,6 +127,27 @@ def table_document(asked: Invocation, report: Report) -> dict[str, Any]:
 def evaluation_report(result: Evaluation) -> Report:
     cells = tuple(row[:3] for row in result._cells())
     return Report(result.table, (result._heading(),), cells, result.notes)
+
+
+def threshold_report(result: Evaluation, threshold: float) -> Report:
+    table = result.at_threshold(threshold)
+    cells = [("", "estimate", f"{100 * result.level:g}% interval")]
+    for name, estimate, lower, upper in table.itertuples():
+        title = name.replace("_", " ").capitalize()
+        cells.append((title, number(estimate), interval(lower, upper)))
+    heading = f"When a probability of {threshold:g} or more predicts {result.event!r}"
+    return Report(table, (heading,), tuple(cells))
+
+
+def comparison_report(result: Evaluation, other: Evaluation, asked: Invocation) -> Report:
+    table = result.compare(other)
+    cells = [("", "difference", f"{100 * result.level:g}% interval", "p")]
+    for name, difference, lower, upper, p in table.itertuples():
+        shown = number(difference, 4), interval(lower, upper, 4), p_value(p)
+        cells.append((TITLES[name][0], *shown))
+    heading = f"{asked.source.model} minus {asked.source.compare}, paired by row"
+    note = "The better model has the higher AUC, and the lower Brier score and log loss."
+    return Report(table, (heading,), tuple(cells), (note,))
 
 
 def evaluation_document(result: Evaluation) -> dict[str, Any]:

@@ -3,27 +3,21 @@
 import functools
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from jaxlogit.api.fit import fit
 from jaxlogit.api.fit_many import fit_many
 from jaxlogit.api.pool import pool
-from jaxlogit.api.result import Fit
+from jaxlogit.api.result import load
 from jaxlogit.api.table import odds_ratio_table
-from jaxlogit.cli import further_tables, inputs, output
+from jaxlogit.cli import further_tables, inputs, output, predicting, scoring
 from jaxlogit.cli.declarations import PenaltyOptions
 from jaxlogit.cli.drawing import draw, draw_evaluation
 from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import write
 from jaxlogit.core.penalties import L1, L2, ElasticNet, Firth
-from jaxlogit.data.crossed import crossed
-from jaxlogit.data.frames import column_of
-from jaxlogit.errors import DataError, warn
-from jaxlogit.evaluation.evaluate import evaluate
-from jaxlogit.inference.prediction import offset_columns, predictors
-from jaxlogit.names import listing, match_name, nearest
+from jaxlogit.errors import DataError
+from jaxlogit.files.reading import File
+from jaxlogit.names import listing, nearest
 from jaxlogit.reports.labels import Labels
 
 
@@ -43,10 +37,11 @@ def run_fit(asked: Invocation) -> None:
     for name in (name for name in per if name not in slopes):
         hint = nearest(name, slopes) or f" It has {listing(slopes)}."
         raise DataError(f"The model has no odds ratio named {name!r}, which --per needs.{hint}")
-    predictions = None
+    new = predictions = None
     if asked.output.predict is not None:
         new = inputs.read_new(asked, data.columns, model._fitted)
-        predictions = _predictions(asked, model, new)
+    if new is not None and not (asked.output.intervals and asked.intervals.bootstrap):
+        predictions = predicting.predictions(asked, model, *new)
 
     intervals, wording = asked.intervals, inputs.wording(asked, data)
     level, fit_method = intervals.level, intervals.fit_method
@@ -58,6 +53,8 @@ def run_fit(asked: Invocation) -> None:
         resamples = model.bootstrap(intervals.bootstrap, seed=intervals.seed, strata=strata)
         method = intervals.bootstrap_method
         report = resamples.summary(method, level, per, fit_method=fit_method, **wording)
+        if new is not None and asked.output.intervals:
+            predictions = predicting.predictions(asked, resamples, *new)
     else:
         report = model.summary(fit_method, level, per, **wording)
 
@@ -95,65 +92,42 @@ def run_many(asked: Invocation) -> None:
     write(text, as_file=asked.output.format != "text")
 
 
-def _saved_model_and_rows(asked: Invocation) -> tuple[Fit, pd.DataFrame]:
-    from jaxlogit.api.result import load
-
-    fit = load(str(asked.source.model))
-    model, marks = fit._fitted.model, fit._fitted.cache.get("missing marks", ())
-    new = inputs.read_data(asked, marks, fit._fitted)
-    read = [*predictors(model), *offset_columns(model), model.family.outcome.name]
-    read += filter(None, [model.family.structure.within])
-    # The file may spell a name in another case, as the formula may.
-    found = {name: match_name(name, new.columns) for name in read}
-    return fit, new.assign(**{name: new[own] for name, own in found.items() if own in new.columns})
-
-
 def run_evaluate(asked: Invocation) -> None:
-    fit, new = _saved_model_and_rows(asked)
-    family = fit._fitted.model.family
-    outcome, has_trials = asked.source.outcome, fit._fitted.estimate.sample.has_trials
-    if not family.has_event or (has_trials and not outcome):
-        raise DataError("evaluate needs a model and an outcome with two values, one in each row.")
-    name = inputs.column(outcome, "outcome", new) or family.outcome.name
-    if name not in new.columns:
-        file = asked.source.file
-        raise DataError(f"{file} has no column {name!r}. Name the outcome with --outcome.")
-    y = column_of(new, name)
-    counts = inputs.column(asked.sampling.freq_weights, "freq_weights", new)
-    weights = inputs.column(asked.sampling.sampling_weights, "sampling_weights", new)
-    if not (known := y.notna().to_numpy()).all():
-        warn(f"Dropped {np.sum(~known):,} of {len(new):,} rows, which have no outcome.")
-    new, y = new.loc[known], y.loc[known]
-    ways = inputs.fit_keywords(asked, new).get("cluster", [])
-    clusters = [crossed(way, new, "cluster") for way in ([ways] if isinstance(ways, str) else ways)]
-    if not clusters and (fit._fitted.estimate.sample.n_clusters or family.structure.within):
-        warn(
-            "The model was fitted to clusters of rows, but these intervals take each row as "
-            "independent. If these rows have clusters too, name their column with --cluster."
-        )
-    result = evaluate(
-        y,
-        fit.predict_proba(new, population=asked.output.population),
-        event=fit.classes[1],
-        freq_weights=None if counts is None else column_of(new, counts),
-        sampling_weights=None if weights is None else column_of(new, weights),
-        cluster=clusters or None,
-        level=asked.intervals.level,
-    )
+    source = asked.source
+    fits = [load(path) for path in (source.model, source.compare) if path is not None]
+    result, *others = scoring.evaluations(asked, fits, File.open(source.file))
+    further = {}
+    if "threshold" in asked.output.given:
+        further["at_threshold"] = output.threshold_report(result, asked.output.threshold)
+    for other in others:
+        further["comparison"] = output.comparison_report(result, other, asked)
     if asked.output.format == "json":
-        text = output.as_json(output.evaluation_document(result))
+        document = output.evaluation_document(result)
+        document |= {key: each.table.to_dict("index") for key, each in further.items()}
+        text = output.as_json(document)
     else:
-        text = output.render(output.evaluation_report(result), asked.output.format)
+        scores = output.evaluation_report(result)
+        if further and asked.output.format == "csv":  # which would hold the further tables alone
+            further = {"scores": scores, **further}
+        text = output.render_all(scores, further, asked.output.format)
     write(text, as_file=asked.output.format != "text")
     if asked.output.plot is not None:
-        draw_evaluation(asked, result)
+        draw_evaluation(asked, [result, *others])
 
 
 def run_predict(asked: Invocation) -> None:
-    fit, new = _saved_model_and_rows(asked)
+    if "level" in asked.intervals.given and not asked.output.intervals:
+        raise UsageError("--level needs --intervals.")
+    fit, file = load(str(asked.source.model)), File.open(asked.source.file)
     if "threshold" in asked.output.given and not fit._fitted.model.family.has_event:
         raise UsageError("--threshold is for an outcome with two values.")
-    predictions = _predictions(asked, fit, new)
+    if asked.output.intervals and fit._fitted.estimate.cov_kind is None:
+        raise DataError(
+            "A penalised model has intervals only from its bootstrap, which is not saved. "
+            "Use jaxlogit fit with --predict NEW --intervals --bootstrap 2000."
+        )
+    new = inputs.rows_for(fit._fitted, asked, file)
+    predictions = predicting.predictions(asked, fit, new, inputs.kept_columns(asked, file, new))
     if asked.output.format == "json":
         text = output.as_json({"predictions": output.records(predictions)})
     else:
@@ -191,21 +165,3 @@ def _penalty(options: PenaltyOptions) -> Any:
         case "elasticnet":
             return ElasticNet(options.alpha, options.l1_ratio, standardize=options.standardize)
     return None
-
-
-def _predictions(asked: Invocation, model: Fit, new: pd.DataFrame) -> pd.DataFrame:
-    try:
-        chances = model.predict_proba(new, population=asked.output.population)
-        if model._fitted.model.family.outcome.is_number and "threshold" not in asked.output.given:
-            return pd.DataFrame({"mean": chances}, new.index).rename_axis("row")
-        labels = model.predict(new, asked.output.threshold, population=asked.output.population)
-    except DataError as error:
-        file = asked.source.file if asked.source.model else "the --predict file"
-        raise DataError(f"In {file}: {error}") from None
-    if isinstance(chances, pd.DataFrame):
-        table = chances.add_prefix("probability_")
-    else:
-        table = pd.DataFrame({"probability": chances}, new.index)
-    if incomplete := int(np.isnan(table.to_numpy()).any(axis=1).sum()):
-        warn(f"No prediction for {incomplete:,} of {len(new):,} new rows, for missing values.")
-    return table.assign(prediction=pd.Series(labels, new.index, object)).rename_axis("row")

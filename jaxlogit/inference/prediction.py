@@ -1,6 +1,7 @@
 """New rows as a fit sees them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ from jaxlogit.data import frames
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, trials_of, weights_of, with_intercept
 from jaxlogit.data.crossed import crossed, several_columns
+from jaxlogit.data.further import further_of, main_design
 from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.per_row import column_values
-from jaxlogit.errors import DataError, warn
+from jaxlogit.errors import DataError, warn, without_data_warnings
 from jaxlogit.families.group_means import GroupMeans
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
@@ -51,6 +53,44 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
                 "fitted row. The data say nothing about them: redundant columns count as zero."
             )
     return X, offset, pd.RangeIndex(n) if frame is None else frame.index
+
+
+class Fault(NamedTuple):
+    rows: pd.Index
+    example: str  # what is wrong with one of them
+
+
+def computable_rows(
+    fitted: Fitted, new: pd.DataFrame, known: Sequence[Fault]
+) -> tuple[pd.DataFrame, list[Fault]]:
+    """The rows whose terms exist, and why the others' do not, as for an unknown level or log(−1).
+
+    The labels of `new` must be distinct. If no row would be left, the last fault is raised.
+    """
+    rows, faults, family = new, [], fitted.model.family
+
+    def leave_out(labels: Any, example: str) -> pd.DataFrame:
+        is_out = rows.index.isin(labels)
+        if family.predicts_by_group:  # The others' shares would be those of a smaller group.
+            groups = row_groups(fitted, rows, np.ones(len(rows), bool))
+            is_out |= np.isin(groups, groups[is_out & (groups >= 0)])
+        if is_out.all():
+            raise DataError(example)
+        if is_out.any():
+            faults.append(Fault(rows.index[is_out], example))
+        return rows.loc[~is_out]
+
+    for fault in known:
+        rows = leave_out(*fault)
+    while True:  # Each pass finds every row that has one kind of fault.
+        try:
+            with without_data_warnings():
+                new_rows(fitted, rows, None)
+            return rows, faults
+        except DataError as error:
+            if not rows.index.isin(error.rows).any():
+                raise
+            rows = leave_out(error.rows, str(error))
 
 
 def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
@@ -165,6 +205,14 @@ def row_index(data: Dataset) -> pd.Index:
 def predictors(model: Model) -> list[str]:
     """The data columns that the terms read."""
     return list(dict.fromkeys(name for names in model.design.variables.values() for name in names))
+
+
+def number_columns(model: Model) -> list[str]:
+    """The data columns that the terms or the offset read as numbers."""
+    designs = [main_design(model.design), *(each.design for each in further_of(model.design))]
+    labels = {name for each in designs for name in getattr(each, "text_columns", ())}
+    labels |= model.design.levels.keys()
+    return [name for name in (*predictors(model), *offset_columns(model)) if name not in labels]
 
 
 def offset_columns(model: Model) -> list[str]:
