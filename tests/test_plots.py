@@ -131,6 +131,35 @@ def test_the_curve_holds_the_other_columns_as_its_title_says(fit, ax):
     assert_allclose(np.unique(band[band[:, 0] == x[100], 1]), table.loc[100, ["lower", "upper"]])
 
 
+def rug_marks(ax):
+    (rug,) = (each for each in ax.collections if each.get_gid() == "rug")
+    return ends(rug, 0)[:, 0]
+
+
+def test_the_rug_marks_the_rows_that_count_within_the_curve(ax):
+    data = BIRTHS.assign(w=1 * (BIRTHS["smoke"] == 0), lwt=BIRTHS["lwt"].mask(BIRTHS["age"] == 20))
+    fit = jl.fit("low ~ I(lwt.fillna(120)) + age", data, freq_weights="w")
+    values = np.unique(data.query("w > 0")["lwt"].dropna())
+    assert_array_equal(rug_marks(plots.probability_curve(fit, "lwt", ax=ax)), values)
+    ax.clear()
+    plots.odds_ratio_curve(fit, "lwt", at=[100, 150], ax=ax)
+    assert_array_equal(rug_marks(ax), values[(values >= 100) & (values <= 150)])
+
+
+@pytest.mark.parametrize("event", [True, False])
+def test_the_axis_fits_extreme_risks_and_a_thinned_rug_keeps_its_outliers(ax, event):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": np.r_[rng.normal(size=4999), 6], "g": rng.integers(0, 2, 5000)})
+    fit = jl.fit("y ~ x + g", data.assign(y=rng.random(5000) < 0.01 + 0.03 * data.g), event=event)
+    marks = rug_marks(plots.probability_curve(fit, "x", at={"g": 1}, ax=ax))
+    assert len(marks) < 1000 and (marks[0], marks[-1]) == (data.x.min(), 6)
+    plots.probability_curve(fit, "x", at={"g": 0}, ax=ax)
+    band = fit.predict_interval({"x": [data.x.min(), 6], "g": [1, 1]})
+    low, high = ax.get_ylim()
+    assert low < band["lower"].min() and band["upper"].max() < high < low + 0.2
+    assert low < 0 if event else high > 1
+
+
 def test_a_category_gets_a_point_for_each_level(fit, ax):
     plots.probability_curve(fit, "race", ax=ax)
     levels = [label.get_text() for label in ax.get_xticklabels()]
@@ -142,7 +171,8 @@ def test_a_category_gets_a_point_for_each_level(fit, ax):
 def test_typical_values_count_weights_and_a_penalised_fit_has_no_band(ax):
     weights = np.where(BIRTHS["smoke"], 9, 1)
     options = {"freq_weights": weights, "offset": np.full(189, 0.5), "penalty": jl.L2(0.1)}
-    plots.probability_curve(jl.fit("low ~ age + lwt + smoke", BIRTHS, **options), "age", ax=ax)
+    fit = jl.fit("low ~ age + lwt + smoke", BIRTHS, **options)
+    plots.probability_curve(fit, "age", rug=False, ax=ax)
     median = np.quantile(np.repeat(BIRTHS["lwt"], weights), 0.5, method="lower")
     assert ax.get_title() == f"Held at lwt = {median}, smoke = 1, offset = 0"
     assert not ax.collections

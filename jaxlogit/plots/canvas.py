@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxlogit.errors import DataError
 from jaxlogit.reports.report import printable
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 1, "linestyle": "--", "zorder": 1}
+RUG_HEIGHT = 0.03  # a share of the axes
+_MOST_MARKS = 500
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (6, 4)) -> Axes:
@@ -60,6 +64,18 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None
     new = ax.legend(artists, ["-"] * len(artists), fontsize="small", **options)
     for shown, (_, text) in zip(new.get_texts(), entries, strict=True):
         shown.set_text(text)
+
+
+def rug(ax: Axes, values: np.ndarray, weights: np.ndarray, span: np.ndarray) -> None:
+    """A mark on the x axis at each row's value within `span`, to show where a curve has data."""
+    values = np.sort(values[(weights > 0) & (values >= span.min()) & (values <= span.max())])
+    if len(marks := np.unique(values)) > _MOST_MARKS:
+        # Evenly spaced ranks keep the density. One mark for each stretch keeps lone outliers.
+        stretch = np.round(_MOST_MARKS * (values - values[0]) / np.ptp(values))
+        lone = values[np.unique(stretch, return_index=True)[1]]
+        marks = np.union1d(values[:: len(values) // _MOST_MARKS], lone)
+    style: dict[str, Any] = {"color": "0.2", "linewidth": 0.6, "alpha": 0.4, "gid": "rug"}
+    ax.vlines(marks, 0, RUG_HEIGHT, transform=ax.get_xaxis_transform(), **style)
 
 
 def log_ticks(ax: Axes, decades: float, along: str = "x") -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxlogit.api.effects import Effects
 from jaxlogit.errors import DataError
-from jaxlogit.inference.effects.counterfactuals import FittedRows
 from jaxlogit.plots import canvas
+from jaxlogit.plots.scenarios import Scenarios
 from jaxlogit.reports.labels import Labels
 
 if TYPE_CHECKING:
@@ -30,14 +30,16 @@ def odds_ratio_curve(
     method: str | None = None,
     level: float = 0.95,
     labels: Mapping[str, str] | None = None,
+    rug: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """`odds_ratios(of=…)` as a curve with a pointwise band, one for each subgroup.
 
     By default the reference is the median, and `at` runs from the 1st to the 99th percentile.
+    The `rug` marks the fitted rows' values in that range.
     """
     canvas.require(fit_or_bootstrap, Effects, "jl.fit, jl.pool or fit.bootstrap")
-    rows = FittedRows(fit_or_bootstrap._source.with_rows, "This plot")
+    rows = Scenarios(fit_or_bootstrap._source.with_rows)
     names = Labels(rows.model, labels)
     if not rows.is_continuous(of):
         raise DataError(
@@ -65,6 +67,8 @@ def odds_ratio_curve(
             entries.append((line, canvas.literal(text)))
     if entries:
         canvas.legend(ax, entries)
+    if rug:
+        canvas.rug(ax, rows.numbers(of), rows.weights, x)
     ax.axhline(1, **canvas.GUIDE)
     of = names.variable(of)
     what = f"Odds ratio against {reference:g}, with its {canvas.percent(level)} interval"

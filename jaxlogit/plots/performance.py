@@ -42,8 +42,9 @@ def calibration(
     x, y, lower, upper = table[["predicted", "observed", "lower", "upper"]].to_numpy().T
     observed = f"Observed share, with its {canvas.percent(evaluation.level)} interval"
     # Rare outcomes would fill only a corner of the unit square.
-    top = max(1.2 * max(x.max(), y.max()), ax.get_xlim()[1] / 1.02 if ax and ax.lines else 0)
-    top = 1 if curve is None or top > 0.5 else top
+    top = 1.2 * max(x.max(), (upper if curve is None else y).max())
+    top = max(top, ax.get_xlim()[1] / 1.02 if ax and ax.lines else 0)
+    top = 1 if top > 0.5 else top
     ax = _unit_square(ax, f"Predicted probability of {canvas.literal(evaluation.event)}", observed)
     ax.plot([0, 1], [0, 1], **canvas.GUIDE)
     if curve is None:
@@ -52,7 +53,7 @@ def calibration(
     else:
         (line,) = ax.plot(x, y)
         ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
-        _distribution(ax, evaluation, line.get_color(), top)
+    _distribution(ax, evaluation, line.get_color(), top)
     if label is not None:
         canvas.legend(ax, [(line, canvas.literal(label))], loc="upper left")
     return ax
@@ -74,7 +75,7 @@ def _distribution(ax: Axes, evaluation: Evaluation, color: Any, top: float) -> N
         style = {"fill": True, "color": color, "alpha": 0.45, "transform": ax.get_xaxis_transform()}
         ax.stairs(base + height * counts, edges, baseline=base, **style)
     ax.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.2 * top, 1.02 * top))
-    ax.set_yticks([tick for tick in ax.get_xticks() if 0 <= tick <= top])
+    ax.set_yticks([tick for tick in ax.get_xticks() if 0 <= tick <= 1.001 * top])
 
 
 def decision_curve(
@@ -125,6 +126,8 @@ def precision_recall(
     ax.axhline(precision[-1], **canvas.GUIDE)
     # Steps, since a straight line between two thresholds promises precision that no rule has.
     (line,) = ax.step([0, *recall], [precision[0], *precision], where="pre")
+    top = ax.dataLim.y1 if ax.dataLim.y1 < 0.5 else 1  # A rare event's precision is low throughout.
+    ax.set_ylim(-0.02 * top, 1.02 * top)
     if label is not None:
         canvas.legend(ax, [(line, canvas.literal(label))], loc="lower left")
     return ax

@@ -33,6 +33,7 @@ def probability_curve(
     level: float = 0.95,
     label: str | None = None,
     labels: Mapping[str, str] | None = None,
+    rug: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """The predicted probability along `column`, with a pointwise band; for softmax, each class's.
@@ -42,12 +43,12 @@ def probability_curve(
     pass its bootstrap.
 
     Curves on one `ax` get a legend: each one's `label`, or else what differs between them.
-    `labels` renames columns and levels.
+    `labels` renames columns and levels. The `rug` marks a continuous column's fitted values.
     """
     result = fit_or_bootstrap
     canvas.require(result, Fit | Bootstrap, "jl.fit or fit.bootstrap")
     fit = result if isinstance(result, Fit) else result.fit
-    data, names = Scenarios(fit), Labels(fit._fitted.model, labels)
+    data, names = Scenarios(fit._fitted), Labels(fit._fitted.model, labels)
     levels, held, offset = data.levels(column), data.held([column], at), data.held_offset(offset)
     x = np.linspace(*data.span(column), _GRID) if levels is None else np.arange(len(levels))
     rows = data.rows({column: x if levels is None else levels}, held)
@@ -73,6 +74,8 @@ def probability_curve(
         width = max(8, 60 // len(levels))
         ax.set_xticks(x, [canvas.literal(names.level(column, each), width) for each in levels])
         ax.set_xlim(-0.5, len(levels) - 0.5)
+    elif rug:
+        canvas.rug(ax, data.numbers(column), data.weights, x)
     has_event = data.model.family.has_event
     what = canvas.literal(f"P({names.outcome} = {fit.classes[1]})") if has_event else "Probability"
     interval = f", with its {canvas.percent(level)} interval" if has_band else ""
@@ -80,12 +83,21 @@ def probability_curve(
     if data.model.family.outcome.is_number and data.model.family.scale != "odds":
         ax.set(xlabel=xlabel, ylabel=canvas.literal(f"Mean of {names.outcome}") + interval)
     else:
-        ax.set(xlabel=xlabel, ylabel=what + interval, ylim=(-0.02, 1.02))
+        ax.set(xlabel=xlabel, ylabel=what + interval)
+        _fit_to_risks(ax)
     classes = [""] if has_event else list(map(str, fit.classes))
     curve = _Curve(lines, classes, _settings(names, held, offset), data.model.formula, label)
     vars(ax)["_curves"] = [*curves, curve]
     _tell_apart(ax, [*curves, curve])
     return ax
+
+
+def _fit_to_risks(ax: Axes) -> None:
+    """Span every curve and band so far. Reaching 0 or 1 keeps a small change looking small."""
+    low, high = ax.dataLim.intervaly
+    low, high = (low, max(high, 1)) if low > 0.5 else (min(low, 0), high)
+    margin = 1.5 * canvas.RUG_HEIGHT * (high - low)
+    ax.set_ylim(low - margin, high + margin)
 
 
 class _Curve(NamedTuple):
@@ -128,7 +140,7 @@ def decision_boundary(
     A formula's transforms are applied to the grid, so the boundary curves as the model does.
     """
     canvas.require(fit, Fit, "jl.fit")
-    data, names = Scenarios(fit), Labels(fit._fitted.model, labels)
+    data, names = Scenarios(fit._fitted), Labels(fit._fitted.model, labels)
     if x is None and y is None and len(data.names) == 2:
         x, y = data.names
     if x is None or y is None or x == y:

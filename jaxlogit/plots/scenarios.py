@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.api.result import Fit
 from jaxlogit.data import frames
+from jaxlogit.data.per_row import column_values
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.counterfactuals import FittedRows
+from jaxlogit.inference.fitted import Fitted
 
 
 class Scenarios(FittedRows):
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit._fitted, "This plot")
+    def __init__(self, fitted: Fitted) -> None:
+        super().__init__(fitted, "This plot")
         self.outcome = self.model.family.outcome
 
     def column(self, name: str) -> pd.Series:
@@ -23,7 +24,9 @@ class Scenarios(FittedRows):
         return super().column(name)
 
     def numbers(self, name: str) -> np.ndarray:
-        return frames.as_numbers(self.column(name), name)
+        """NaN at a gap, which a formula may have filled."""
+        column = self.column(name)
+        return column_values(column, None, len(column), name, numeric=True, allow_missing=True)
 
     def levels(self, name: str) -> list[Any] | None:
         """The values of a category or a two-valued column, and None for a continuous one."""
@@ -36,7 +39,7 @@ class Scenarios(FittedRows):
 
     def span(self, name: str) -> tuple[float, float]:
         values = self.numbers(name)[self.weights > 0]
-        return values.min(), values.max()
+        return np.nanmin(values), np.nanmax(values)
 
     def held(self, varying: list[str], at: Mapping[str, Any] | None) -> dict[str, Any]:
         """The value of every other predictor: from `at`, or else its median or commonest level."""
@@ -57,7 +60,6 @@ class Scenarios(FittedRows):
 
     def _typical(self, name: str) -> Any:
         if self.levels(name) is None:
-            values = self.numbers(name)
-            return float(np.quantile(values, 0.5, weights=self.weights, method="inverted_cdf"))
+            return float(self.quantiles(name, [0.5])[0])
         codes, values = pd.factorize(self.column(name), sort=True)
         return values[np.bincount(codes, self.weights).argmax()]
