@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxlogit as jl
+from jaxlogit.evaluation.tally import tally, with_clusters
+from jaxlogit.evaluation.thresholds import at_threshold
 
 TEST = jl.datasets.pima_test()
 Y = (TEST["type"] == "Yes").to_numpy() * 1
@@ -153,3 +155,16 @@ def test_the_advice_for_trials_works():
         jl.evaluate(events, p)
     result = jl.evaluate([1, 1, 1, 0, 0, 0], [*p, *p], freq_weights=[*events, *(trials - events)])
     assert_allclose(result.at_threshold()["estimate"], [6 / 10, 12 / 14, 6 / 8, 12 / 16])
+
+
+@pytest.mark.slow
+def test_sensitivity_covers_with_few_clusters():
+    """Each cluster has a sensitivity of its own, drawn from a beta distribution with mean 0.75."""
+    rng, site, y = np.random.default_rng(0), np.arange(160) // 20, np.arange(160) % 2
+    covered = []
+    for _ in range(1000):
+        p = np.where(rng.random(160) < rng.beta(4.5, 1.5, 8)[site], 0.8, 0.2)
+        counts = with_clusters(tally(y, p, np.ones(160), False), y, p, np.ones(160), site)
+        _, lower, upper = at_threshold(counts, 0.5, 0.95).loc["sensitivity"]
+        covered.append(lower <= 0.75 <= upper)
+    assert 0.935 < np.mean(covered) < 0.985
