@@ -341,6 +341,12 @@ def is_cheap_to_search(n_rows: int, size: int) -> bool:
     return n_rows * size**2 < 1e5
 
 
+def profiles_by_chords(n_rows: int, size: int, nodes: int | None) -> bool:
+    """Whether limits are first sought with the estimate's Hessian alone, which gains 3 to 30
+    times. A mixed model has its stand-in."""
+    return nodes is None and not is_cheap_to_search(n_rows, size)
+
+
 def is_extreme_row(potential_leverages: np.ndarray) -> np.ndarray:
     """Whether each row weighs so much in Firth's penalty that other starts are tried."""
     usual = np.median(potential_leverages, axis=-1, keepdims=True)

@@ -12,6 +12,7 @@ from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.solve import Solved
+from jaxlogit.inference.likelihood.chords import NEAR_PARABOLA, limits_by_chords
 from jaxlogit.inference.likelihood.constrained import (
     WIDEST_EFFECT,
     arrival,
@@ -47,24 +48,38 @@ def profile_limits(solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray)
     `cutoffs` has that shape too: the root of the rise in deviance at each limit. A limit that
     cannot be found is NaN.
     """
-    limits = np.zeros((len(functionals), 2))
+    with progress(cutoffs.size, "Following profiles", at_once=False) as advance:
+        limits = limits_by_chords(solved, functionals, cutoffs, advance)
+        left = np.isnan(limits[:, 0])
+        limits[left], has_rivals = _searched(solved, functionals[left], cutoffs[left], advance)
+        if has_rivals and not left.all():  # another optimum may then be the better at any limit
+            limits, _ = _searched(solved, functionals, cutoffs, lambda _: None)
+    return limits
+
+
+def _searched(
+    solved: Solved, functionals: np.ndarray, cutoffs: np.ndarray, advance: Callable[[int], None]
+) -> tuple[np.ndarray, bool]:
+    """The limits by a search for each, and whether the likelihood may have several optima."""
+    limits, has_rivals = np.zeros((len(functionals), 2)), False
     is_bounded = functionals[:, solved.problem.basis.bounded].any(axis=1)
     bytes_each = 64.0 * len(solved.theta) ** 2  # of two limits' constraints and Hessians
-    with progress(limits.size, "Following profiles", at_once=False) as advance:
-        for kind, is_own in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
-            own = np.flatnonzero(is_own)
-            for chosen in (own[some] for some in batches(len(own), bytes_each)):
-                profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
-                distances = _follow(solved, profiles, cutoffs[chosen].T.ravel(), advance)
-                below, above = np.split(distances * profiles.errors, 2)
-                limits[chosen] = np.column_stack([-below, above])
-    return limits
+    for kind, is_own in ((_Straight, ~is_bounded), (_Bounded, is_bounded)):
+        own = np.flatnonzero(is_own)
+        for chosen in (own[some] for some in batches(len(own), bytes_each)):
+            profiles = kind(solved, np.concatenate([-functionals[chosen], functionals[chosen]]))
+            distances, is_doubtful = _follow(solved, profiles, cutoffs[chosen].T.ravel(), advance)
+            below, above = np.split(distances * profiles.errors, 2)
+            limits[chosen] = np.column_stack([-below, above])
+            has_rivals |= is_doubtful
+    return limits, has_rivals
 
 
 def _follow(
     solved: Solved, profiles: Any, targets: np.ndarray, advance: Callable[[int], None]
-) -> np.ndarray:
-    """The distance at which the height reaches each target, or else the most there is.
+) -> tuple[np.ndarray, bool]:
+    """The distance at which the height reaches each target, or else the most there is, and
+    whether each was checked from other starts.
 
     Each round makes one constrained fit for every search that is still running, as one batch.
     """
@@ -94,7 +109,7 @@ def _follow(
         for search, trial in zip(running, _trials(solved, found, targets[i]), strict=True):
             search.learn_from(trial, is_convex)
         advance(sum(not np.isnan(search.limit) for search in running))
-    return np.array([search.limit for search in searches])
+    return np.array([search.limit for search in searches]), bool(is_doubtful)
 
 
 def _new_searches(solved: Solved, profiles: Any, targets: np.ndarray) -> list[Search]:
@@ -111,7 +126,7 @@ def _is_doubtful(
     solved: Solved, profiles: Any, i: np.ndarray, found: _Found, targets: np.ndarray
 ) -> bool:
     """A likelihood that is far from a parabola may have several optima. The best one counts."""
-    is_parabola = np.all(np.abs(_height(solved, found) / targets - 1) < 0.15)
+    is_parabola = np.all(np.abs(_height(solved, found) / targets - 1) < NEAR_PARABOLA)
     if solved.problem.model.is_convex or is_parabola:
         return False
     return profiles.may_have_rivals(i, found, targets)
