@@ -166,10 +166,24 @@ def _log1p_to_one(u: Scalar) -> Scalar:
     XLA takes float64 logarithms one at a time, and they would be most of the work of a fit.
     """
     s = u / (2 + u)
-    return s * functools.reduce(lambda rest, k: 2 / k + s * s * rest, range(33, 0, -2), 0.0)
+    return s * _polynomial(tuple(2 / k for k in range(1, 34, 2)))(s * s)
 
 
 _log1p_to_one.defjvps(lambda change, _, u: change / (1 + u))
+
+
+@functools.cache
+def _polynomial(coefficients: tuple[float, ...]) -> Callable[[Scalar], Scalar]:
+    """The constant comes first. Autodiff of Horner's rule would be slow to trace and compile."""
+
+    @jax.custom_jvp
+    @jax.jit
+    def horner(x: Scalar) -> Scalar:
+        return functools.reduce(lambda rest, c: c + x * rest, reversed(coefficients), 0 * x)
+
+    slopes = tuple(k * c for k, c in enumerate(coefficients))[1:] or (0.0,)
+    horner.defjvps(lambda change, _, x: change * _polynomial(slopes)(x))
+    return horner
 
 
 def _matching_intercept(z: Array, y: Array, counts: Array) -> Scalar:
@@ -233,8 +247,8 @@ def _log_normal_areas(distance: Scalar) -> tuple[Scalar, Scalar]:
     # Φ(−t) = φ(t)/t · (1 − 1/t² + 3/t⁴ − 15/t⁶ + …)
     far = distance > (12 if jnp.result_type(distance) == jnp.float64 else 6)
     t = jnp.where(far, distance, 12)
-    small = 1 / (t * t)
-    series = functools.reduce(lambda rest, k: 1 - k * small * rest, range(25, 0, -2), 1.0)
+    terms = tuple(float(math.prod(range(-1, -2 * k, -2))) for k in range(14))
+    series = _polynomial(terms)(1 / (t * t))
     exponent = jnp.where(far, (t * t + math.log(2 * math.pi)) / 2, 0)
     return jnp.log(jnp.where(far, series / t, tail)) - exponent, -_log1p_to_one(tail / (1 - tail))
 
