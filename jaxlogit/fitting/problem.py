@@ -36,7 +36,7 @@ from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.method import WITHOUT_ERRORS, Method, Route
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.runtime.devices import shard
-from jaxlogit.runtime.threads import batches, serial_blas
+from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 from jaxlogit.runtime.tiles import pad, padded_size
 
 
@@ -301,7 +301,8 @@ class Problem:
 
         if len(thetas) == 1:  # a single solve is quicker without the batch axis
             return jax.tree.map(lambda part: np.asarray(part)[None], run(0))
-        parts = map(run, batches(len(thetas), self.bytes_each))
+        over_batches = in_threads if self.model.is_firth else map  # its one block has no threads
+        parts = over_batches(run, batches(len(thetas), self.bytes_each))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
 
 
