@@ -14,7 +14,7 @@ from jaxlogit.core import linear
 from jaxlogit.core.autodiff import Quadratic, row_derivatives
 from jaxlogit.core.control import Array, each, namespace
 from jaxlogit.core.likelihood import expected_information, information, row_information
-from jaxlogit.core.losses import Loss, is_canonical
+from jaxlogit.core.losses import LOGISTIC, Loss, is_canonical
 from jaxlogit.core.matrix import block_gram, product
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers.hessians import restrict
@@ -96,9 +96,12 @@ class _Trace(NamedTuple):
         variances = _variances(rows.X.columns, covariance)
         flat = variances.reshape(*coef.shape[:-1], -1, variances.shape[-1])
         loss, z = objective.loss, rows.predictors(coef)
-        if z.shape[-2] > 1 or is_canonical(loss):
+        if loss is LOGISTIC:
+            slope, bend = _of_log_odds(z)
+        elif z.shape[-2] > 1 or is_canonical(loss):
             return cls(covariance, *by_row(_of_row, loss, z, flat))
-        slope, bend = _of_events(loss, z, order)
+        else:
+            slope, bend = _of_events(loss, z, order)
         curvature = (bend * flat)[..., None, :] if order == 2 else None
         return cls(covariance, slope[..., None, None, :], slope * flat, curvature)
 
@@ -123,6 +126,13 @@ def _of_row(loss: Loss, z: Array, variance: Array) -> tuple[Array, Array, Array]
 
     slopes = jnp.moveaxis(jax.jacfwd(information, 1)(loss, z), -1, 0)
     return slopes, jax.jacfwd(trace)(z), jax.jacfwd(jax.jacfwd(trace))(z)
+
+
+def _of_log_odds(z: Array) -> tuple[Array, Array]:
+    """W′ and W″ of the logistic loss, from the p and W that every fit compiles."""
+    _, p, W = row_derivatives(LOGISTIC, z, namespace(z).zeros(z.shape[-2:], z.dtype))
+    W = W[..., 0, :]
+    return W * (1 - 2 * p), W * (1 - 6 * W)
 
 
 def _of_events(loss: Loss, z: Array, order: int) -> tuple[Array, Array]:
