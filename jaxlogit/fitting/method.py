@@ -20,6 +20,7 @@ from jaxlogit.runtime.resources import n_workers
 
 # How many of Newton's steps to take, and how small the last must be. Sizes are in units of z.
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
+STEPS_BEFORE_CLASSES = 8  # with many classes, a test of each costs only a few steps
 PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself

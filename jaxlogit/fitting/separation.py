@@ -70,10 +70,12 @@ def find_cone(
     whitening = np.linalg.inv(span.triangle)
     amplification = np.abs(span.magnitude[span.kept, None] * whitening).max(initial=1)
     cone = Cone(span, n_outcomes, whitening, 1e-12 + 10 * rank.EPS * amplification)
-    width = len(whitening) * (n_outcomes - 1)
-    cone.null = np.zeros((width, 0))
-    if not search:
-        return cone
+    cone.null = np.zeros((len(whitening) * (n_outcomes - 1), 0))
+    return _with_directions(cone, blocks) if search else cone
+
+
+def _with_directions(cone: Cone, blocks: Blocks) -> Cone:
+    n_outcomes, width = cone.n_outcomes, len(cone.whitening) * (cone.n_outcomes - 1)
 
     def constraints(blocks: Blocks) -> Iterator[np.ndarray]:
         for block in chunks(blocks, n_predictors=n_outcomes - 1):
@@ -105,7 +107,8 @@ def cone_of_single_classes(
     """
     cone = find_cone((block,), intercept, columns, n_outcomes, search=False)
     for k, moves in enumerate(np.eye(n_outcomes)):
-        own = find_cone((block._replace(y=1.0 * (block.y == k)),), intercept, columns, 2)
+        binary = Cone(cone.span, 2, cone.whitening, cone.tolerance)
+        own = _with_directions(binary, (block._replace(y=1.0 * (block.y == k)),))
         if own.directions:
             against_reference = moves[1:] - moves[0]
             cone.directions.append(np.kron(against_reference, own.directions[0]))

@@ -120,6 +120,11 @@ def solve(
     solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
     if problem.model.is_firth and solver.is_newton and solver.max_steps is None:
         solved = _at_the_best_optimum(solved, solver.tol)
+    if _tests_single_classes(problem) and not (solver.tol is None and solved.is_proven):
+        if not known_finite and (found := _separated_classes(problem)):
+            return solved._replace(evidence=found)
+        if solver.is_newton:
+            solved = _continued(solved, problem, min(budget, FIRST_STEPS), solver.tol)
     if solver.tol is None and solved.is_proven:
         return solved
     if problem.model.can_separate and not known_finite and (found := _exact_test(solved)):
@@ -148,7 +153,9 @@ def _first_steps(
         theta = discriminant(problem.objective, theta)
     if may_improve_start and model.layout.second_stage is not None:
         theta = first_stage(problem, theta, model.layout.second_stage)
-    steps = FIRST_STEPS if solver.max_steps is None else min(solver.max_steps, FIRST_STEPS)
+    pauses = _tests_single_classes(problem) and model.penalty is None
+    steps = method.STEPS_BEFORE_CLASSES if pauses else FIRST_STEPS
+    steps = steps if solver.max_steps is None else min(solver.max_steps, steps)
 
     if chosen.is_traceable:
         devices = devices or method.accelerator(problem.n_rows, model.size, model.size)
@@ -184,13 +191,19 @@ def _exact_test(solved: Solved) -> Cone | Recession | None:
         if direction.any() and not direction[model.is_fixed].any():
             return Recession.along(solved.coef, direction)
     columns = model.loose_columns & ~problem.aliased
-    tested = (model.intercept, columns, model.family.n_outcomes)
-    # So does one class that is separated from very many others.
-    if method.has_many_classes(model) and problem.is_in_memory:
-        cone = cone_of_single_classes(problem.block, *tested)
-        if cone.directions:
-            return cone
-    cone = find_cone(problem.blocks, *tested)
+    cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
+    return cone if cone.directions else None
+
+
+def _tests_single_classes(problem: Problem) -> bool:
+    model = problem.model
+    return method.has_many_classes(model) and model.can_separate and problem.is_in_memory
+
+
+def _separated_classes(problem: Problem) -> Cone | None:
+    """One class that is separated from very many others is a proof, and far quicker to find."""
+    model, columns = problem.model, problem.model.loose_columns & ~problem.aliased
+    cone = cone_of_single_classes(problem.block, model.intercept, columns, model.family.n_outcomes)
     return cone if cone.directions else None
 
 
