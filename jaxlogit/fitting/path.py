@@ -124,7 +124,8 @@ class _Path:
         parts = (group[some] for group in groups for some in batches(len(group), size, budget))
         for i in np.concatenate(list(in_threads(run, parts))):
             own = problem.with_penalty(self._penalty(stages[i]))
-            ((_, limiting),) = Rescue(own, thetas[i]).settle(self.weights[folds[i], None])
+            rescue = Rescue(own, thetas[i])
+            ((_, limiting),) = rescue.settle(self.weights[folds[i], None], thetas[i, None])
             _require_finite(limiting.status, int(folds[i]))
             thetas[i] = problem.start_at(limiting.finite)
         self.thetas[stages, folds] = thetas

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxlogit.core.control import select
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import Formed
 from jaxlogit.core.status import Status
@@ -18,6 +19,7 @@ from jaxlogit.fitting.proof import is_proven, unless_singular
 from jaxlogit.fitting.separation import CLEAR
 
 _MOST_PATTERNS = 16
+_NO_GAIN = 1e-10  # in the summed loss
 
 
 def newton_refits(
@@ -61,11 +63,18 @@ class Rescue:
         self.problem, self.theta = problem, theta
         self.patterns: list[_Pattern] = []
 
-    def settle(self, weights: np.ndarray) -> Iterator[tuple[int, LimitingEstimate]]:
-        """For each row of weights, in any order: its position, and what its fit tends to."""
+    def settle(
+        self, weights: np.ndarray, reached: np.ndarray
+    ) -> Iterator[tuple[int, LimitingEstimate]]:
+        """For each row of weights, in any order: its position, and what its fit tends to.
+
+        `reached` is where Newton's method left each one.
+        """
         problem, left, limits = self.problem, list(range(len(weights))), {}
         if left and problem.can_level_off:
-            ends = dict(enumerate(self._run_on(weights)))
+            ends = dict(self._already_level(weights, reached))
+            if rest := [member for member in left if member not in ends]:
+                ends |= dict(zip(rest, self._run_on(weights[rest]), strict=True))
             if not problem.model.family.is_monotone:  # then there is no exact test to try
                 yield from ends.items()
                 return
@@ -83,16 +92,31 @@ class Rescue:
             self._remember(limiting)
             yield member, limiting
 
+    def _already_level(
+        self, weights: np.ndarray, reached: np.ndarray
+    ) -> Iterator[tuple[int, LimitingEstimate]]:
+        """The refits whose limit shows without more steps, since those could gain nothing."""
+        objectives = self.problem.under(weights)
+        ends = newton_refits(self.problem, weights, reached, 0)
+        with np.errstate(all="ignore"):
+            gains = objectives.total * np.abs(np.vecdot(ends.here.gradient, ends.step))
+        for member in np.flatnonzero(gains < _NO_GAIN).tolist():
+            objective, end = objectives.select(member), select(ends, member)
+            if limit := find_limit(self.problem, objective, self._start(objective), end):
+                yield member, LimitingEstimate.at(limit)
+
+    def _start(self, objective: Objective) -> np.ndarray:
+        held = objective.constraint_projection
+        return self.theta if held is None else self.theta - held @ self.theta
+
     def _run_on(self, weights: np.ndarray) -> Iterator[LimitingEstimate]:
         """Follow Newton's method until it arrives, or the loss has levelled off."""
         problem, objectives = self.problem, self.problem.under(weights)
         ends = newton_refits(problem, weights, self.theta, PATIENCE)
         for member in range(len(weights)):
-            objective, start = objectives.select(member), self.theta
+            objective = objectives.select(member)
             end = unless_singular(objective, select(ends, member))
-            if objective.constraint_projection is not None:
-                start = start - objective.constraint_projection @ start
-            at = (problem, objective, start, end)
+            at = (problem, objective, self._start(objective), end)
             if limit := find_limit(*at) or find_valley(*at):
                 yield LimitingEstimate.at(limit)
             else:
