@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from numpy.polynomial.chebyshev import chebder, chebpts1, chebvander
+from scipy.special import logsumexp
 
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.families.family import log_chances
@@ -59,17 +60,21 @@ def _moments(z: Array) -> tuple[Array, Array]:
 def _averaged(link: Partial, z: jax.Array) -> jax.Array:
     mean, variance = _moments(z)
     deviation = jnp.sqrt(jnp.maximum(variance, 1e-12))
-    u, log_weights = jax.lax.stop_gradient(_nodes_around(-mean / deviation, 2 / deviation))
+    u, log_weights = jax.lax.stop_gradient(_nodes_around(mean, deviation))
     logs = jax.vmap(link)((mean + deviation * u)[:, None])
-    return jax.nn.logsumexp(logs + log_weights[:, None], axis=0)
+    return jax.nn.logsumexp(logs + jax.nn.log_softmax(log_weights)[:, None], axis=0)
 
 
-def _nodes_around(rise: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A trapezoid rule for a normal u, densest where the chance rises, which may be a step."""
-    rise = jnp.clip(rise, -8, 8)
-    even = jnp.linspace(jnp.arcsinh((-8 - rise) / width), jnp.arcsinh((8 - rise) / width), 129)
-    u = rise + width * jnp.sinh(even)
-    return u, jax.nn.log_softmax(jnp.log(jnp.cosh(even)) - u**2 / 2)
+def _nodes_around(mean: Array, deviation: Array) -> tuple[Array, Array]:
+    """A trapezoid rule for a normal u, densest where the chance rises, which may be a step.
+
+    The nodes are the first axis, and their weights are known only up to a factor.
+    """
+    xp = namespace(mean)
+    rise, width = xp.clip(-mean / deviation, -8, 8), 2 / deviation
+    even = xp.linspace(xp.arcsinh((-8 - rise) / width), xp.arcsinh((8 - rise) / width), 129)
+    u = rise + width * xp.sinh(even)
+    return u, xp.log(xp.cosh(even)) - u**2 / 2
 
 
 # The series
@@ -121,7 +126,11 @@ def _series(link: Partial, middle: np.ndarray, radius: np.ndarray) -> np.ndarray
     first, second = (np.linalg.inv(chebvander(each, len(each) - 1)) for each in points)
     with np.errstate(all="ignore"):
         spread = 2 * np.exp(grid[1])
-        logs = log_chances(link, np.stack([spread * np.sinh(grid[0]), np.sqrt(spread**2 - 4)]))
+        mean, deviation = spread * np.sinh(grid[0]), np.sqrt(np.maximum(spread**2 - 4, 1e-12))
+        # This is `_averaged` in NumPy, since compiling that takes longer than all these integrals.
+        u, log_weights = _nodes_around(mean, deviation)
+        at_nodes = log_chances(link.args[0], (mean + deviation * u).reshape(1, -1))
+        logs = logsumexp(at_nodes.reshape(2, *u.shape) + log_weights, axis=1)
         return first @ (logs[1] - logs[0]).reshape(_TERMS[::-1]).T @ second.T
 
 
