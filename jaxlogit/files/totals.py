@@ -20,6 +20,7 @@ _TOTAL = (
 # These also name real groups, such as a combined treatment, so the sums must bear them out.
 _EVERYONE = r"^\(?(?:all|overall|combined|pooled|both|every\w+|entire|whole|alle|insgesamt|tous)\b"
 _LABEL_COLUMNS = 5  # a row's label stands on the left
+_CHECKED_TOTALS = 500  # with one label. If so many add up, the others need not
 _SUMMED_ROWS = 10_000  # a longer table of numbers is no report with subtotals
 
 
@@ -83,6 +84,8 @@ def _labelled_totals(values: np.ndarray, texts: list[Any], labels: Any) -> Itera
     is_blank, is_suspect = np.array(labels.is_null()), np.array(pc.is_in(labels, suspects))
     if is_blank.any() and _summed(values, is_blank, is_blank | is_suspect).sum() > 1:
         yield int(is_blank.argmax())
+    if not len(suspects):
+        return
     is_gap = np.c_[np.isnan(values), np.transpose([np.array(text.is_null()) for text in texts])]
     for label in suspects[:50].to_pylist():
         rows = np.array(pc.equal(labels, label).fill_null(False))
@@ -115,6 +118,9 @@ def _by_group(values: np.ndarray, texts: list[Any], labels: Any, rows: np.ndarra
 def _summed(values: np.ndarray, rows: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """The columns in which each of `rows` is the sum of the run of rows above or below it, or
     of all rows. `totals` marks the rows that end a run."""
+    grand = values.sum(axis=0, where=~np.isnan(values) & ~totals[:, None])
+    if len(unchecked := np.flatnonzero(rows)[_CHECKED_TOTALS:]):
+        values, rows, totals = (each[: unchecked[0]] for each in (values, rows, totals))
     values = np.nan_to_num(values)
     parts = np.where(totals[:, None], 0, values)
     starts = np.r_[0, np.flatnonzero(totals)]  # run k + 1 starts at total k, which counts as zero
@@ -123,7 +129,7 @@ def _summed(values: np.ndarray, rows: np.ndarray, totals: np.ndarray) -> np.ndar
     found = np.zeros(values.shape[1], bool)
     for runs in (k, k + 1):
         is_sum = np.isclose(values[rows], sums[runs], 1e-4, 0)
-        is_grand = np.isclose(values[rows], parts.sum(axis=0), 1e-4, 0)
+        is_grand = np.isclose(values[rows], grand, 1e-4, 0)
         terms = np.where(is_sum, counts[runs], counts.sum(axis=0))
         found |= (is_sum | is_grand).all(axis=0) & ((terms > 1) & (values[rows] != 0)).any(axis=0)
     return found
