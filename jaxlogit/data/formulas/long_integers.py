@@ -18,6 +18,9 @@ _HARMLESS_ROUNDING = 1e-4  # of a column's range
 def are_long(column: pd.Series) -> bool:
     if column.dtype.kind not in "iuO":
         return False
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":  # pandas would be slow
+        values = column.to_numpy()
+        return max(int(values.max(initial=0)), -int(values.min(initial=0))) > 2**53
     values = column.dropna() if column.hasnans else column
     if holds_numerals(values):
         digits = [str(cell).removeprefix("-") for cell in values]
