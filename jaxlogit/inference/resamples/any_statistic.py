@@ -30,11 +30,13 @@ def resample_statistic(
 ) -> tuple[pd.Series, pd.DataFrame, np.ndarray, np.ndarray]:
     """The estimate, each resample's values and status, and what BCa needs from the jackknife."""
     group, columns = plan.group, _naming_clusters(cluster, data)
+    # A resample gets a new index, and pandas takes rows fastest from one of plain integers.
+    numbered = data if isinstance(data, np.ndarray) else data.set_axis(np.arange(len(data)))
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
             return statistic(data.copy(), weights * 1.0)
-        return statistic(_repeated(data, weights.astype(np.intp), columns))
+        return statistic(_repeated(numbered, weights.astype(np.intp), columns))
 
     whole, names = under(np.ones(len(data)))
     count, n_parts = plan.n_resamples, _n_parts(plan, cluster is not None)
