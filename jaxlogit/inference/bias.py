@@ -78,7 +78,7 @@ def _reduced(fitted: Fitted) -> Estimate | None:
     with serial_blas():
         theta = _solve_adjusted(solved, weight_inflation(data))
     there = standing_at(solved.problem, solved.problem.basis.to_user(theta))
-    estimate = Estimate.of(there, data, fitted.estimate.kind_for_refits)
+    estimate = Fitted.of(there, data, fitted.estimate.kind_for_refits).estimate
     return replace(estimate, may_be_biased=False)
 
 

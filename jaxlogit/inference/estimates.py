@@ -13,12 +13,7 @@ from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
-from jaxlogit.inference.covariance.kinds import (
-    OVERDISPERSED,
-    UNLESS_OVERDISPERSED,
-    bread_of,
-    covariance,
-)
+from jaxlogit.inference.covariance.kinds import OVERDISPERSED, UNLESS_OVERDISPERSED, Covariance
 
 LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
 
@@ -39,10 +34,9 @@ class Estimate:
     may_be_biased: bool = False  # by `LARGE_BIAS`
 
     @classmethod
-    def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
+    def of(cls, solved: Solved, data: Dataset, bread: np.ndarray, found: Covariance) -> "Estimate":
         problem, end, model = solved.problem, solved.end, solved.problem.model
-        bread = bread_of(solved, cov_kind)
-        cov_kind, root, satterthwaite = covariance(solved, data, cov_kind, bread)
+        cov_kind, root, satterthwaite, _ = found
         mean_loss = end.here.value
         if model.penalty is not None:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value

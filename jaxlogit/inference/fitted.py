@@ -19,8 +19,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
 from jaxlogit.inference.covariance.imputations import BarnardRubin
-from jaxlogit.inference.covariance.kinds import with_rows_as_units
-from jaxlogit.inference.covariance.leverage import POWERS
+from jaxlogit.inference.covariance.kinds import bread_of, covariance
 from jaxlogit.inference.estimates import Estimate
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
@@ -45,9 +44,11 @@ class Fitted:
         problem, model = solved.problem, solved.problem.model
         units = next(iter(problem.objective.blocks)) if model.family.structure.within else None
         cache = model.family.facts(units, solved.theta, problem.basis, data)
-        estimate = Estimate.of(solved, data, cov_kind)
-        if cov_kind in POWERS and (whole := with_rows_as_units(solved, data)):
-            data, cache[WHOLE_ROWS] = whole.data, True
+        bread = bread_of(solved, cov_kind)
+        found = covariance(solved, data, cov_kind, bread)
+        estimate = Estimate.of(solved, data, bread, found)
+        if found.whole_rows is not None:
+            data, cache[WHOLE_ROWS] = found.whole_rows, True
         data = data if estimate.dispersion is None else replace(data, by_row=True)
         return cls(model, estimate, data, cache, solved)
 

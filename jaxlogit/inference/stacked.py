@@ -95,7 +95,7 @@ def _single_errors(solved: Solved, rows: Block, kind: str | None) -> tuple[Any, 
     """One member's errors and df."""
     model = solved.problem.model
     data = Dataset(model.design, model.family.outcome, (rows,), len(rows.y))
-    _, root, degrees = covariance(solved, data, kind, bread_of(solved, kind))
+    _, root, degrees, _ = covariance(solved, data, kind, bread_of(solved, kind))
     df = np.inf if degrees is None else degrees.df(model.functionals)
     return np.linalg.norm(model.reported(root), axis=0), df
 

@@ -117,6 +117,7 @@ class Covariance(NamedTuple):
     kind: str | None
     root: np.ndarray | None
     degrees: Any = None  # the source of its degrees of freedom
+    whole_rows: Dataset | None = None  # the data, if a sandwich took rows in place of their trials
 
 
 def bread_of(solved: Solved, kind: str | None) -> np.ndarray:
@@ -150,7 +151,8 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
             # As in `_if_overdispersed`, with the sandwich of trials in place of the model's.
             (of_trials, _), (of_rows, degrees) = one_way(data), one_way(whole.data)
             scaled = of_trials * np.sqrt(whole.test.factor)
-            return Covariance(kind, _larger(scaled, of_rows, solved.changes(bread)), degrees)
+            larger = _larger(scaled, of_rows, solved.changes(bread))
+            return Covariance(kind, larger, degrees, whole.data)
         return Covariance(kind, *one_way(data))
     root = solved.changes(bread)
     if kind == "quasi":
