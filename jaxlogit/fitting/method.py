@@ -234,6 +234,7 @@ def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
 # Mixed models
 
 LEAST_STAND_IN = 5  # nodes. With 3, the Hessian at nodes held still can be a third out
+STAND_IN_ERROR = 0.02  # in the deviance, which moves a 95% limit by 0.005 errors
 MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of z
 
 
@@ -343,7 +344,7 @@ def is_cheap_to_search(n_rows: int, size: int) -> bool:
 
 
 def profiles_by_chords(n_rows: int, size: int, nodes: int | None) -> bool:
-    """Whether limits are first sought with the estimate's Hessian alone, which gains 3 to 30
+    """Whether limits are first sought with the estimate's Hessian alone, which gains 1.5 to 20
     times. A mixed model has its stand-in."""
     return nodes is None and not is_cheap_to_search(n_rows, size)
 

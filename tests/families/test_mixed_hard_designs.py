@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 from scipy import stats
+from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_expit, logsumexp, ndtr
 
 import jaxlogit as jl
@@ -286,7 +287,34 @@ def test_a_stand_in_follows_a_deviation_near_zero():
     """With few large groups the likelihood bends sharply there, though its Hessian is small."""
     fit = jl.fit("y ~ x + (1 + x | g)", with_slopes(6, 700, [0.7, 0.05], seed=12))
     with jax.enable_x64(True):
-        quick, own = stand_in.for_profiles(fit._fitted, "This test"), fit._fitted.optimum
+        quick, own = stand_in.stand_in(fit._fitted), fit._fitted.optimum
         for theta in own.theta + np.outer(np.linspace(0, 0.2, 21), [0, 0, 0, 0, 1]):
             error = quick.problem.expand(theta).value - own.problem.expand(theta).value
             assert 2 * 4200 * abs(error) < 0.02
+
+
+@pytest.mark.slow
+def test_a_large_models_profile_of_rare_events_in_pairs():
+    """The deviation is estimated at zero, where a rule of few nodes seems as good as any."""
+
+    def deviance(intercept, sd):
+        chances = stats.binom.pmf([[0], [1], [2]], 2, expit(intercept + sd * GRID[::20]))
+        return -2 * pairs @ np.log(chances @ MASSES[::20] * 20)
+
+    pairs = np.array([10_350, 150, 0])  # with no event, one and two
+    y = np.repeat([[0, 0], [1, 0], [1, 1]], pairs, axis=0).ravel()
+    fit = jl.fit("y ~ 1 + (1 | g)", pd.DataFrame({"y": y, "g": np.arange(len(y)) // 2}))
+    upper = fit.conf_int("profile").upper.iloc[-1]
+    least, at_limit = (minimize_scalar(deviance, (-6, -5), args=(sd,)).fun for sd in (0, upper))
+    assert at_limit - least == approx(stats.chi2.ppf(0.95, 1), abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_separated_resample_is_the_fit_of_its_other_rows():
+    """Only the last group has an exposed row with no event. Some resamples are groups 0, 0, 1."""
+    plain = pd.DataFrame({"g": range(3), "k": [2, 16, 9], "n": 20, "exposed": 0})
+    data = pd.concat([plain, plain.assign(k=[1, 1, 0], n=1, exposed=1)])
+    draws = jl.fit("k ~ exposed + (1 | g)", data, trials="n").bootstrap(40).coef
+    finite = draws[draws.exposed == np.inf].drop(columns="exposed").to_numpy()
+    expected = jl.fit("k ~ 1 + (1 | g)", plain.assign(k=[2, 2, 16]), trials="n").coef.to_numpy()
+    assert np.abs(finite - expected).max(axis=1).min() < 1e-3

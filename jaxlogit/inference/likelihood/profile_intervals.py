@@ -9,10 +9,9 @@ from jaxlogit.errors import DataError, warn
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.ratio_tests import single_tests
-from jaxlogit.inference.likelihood.stand_in import for_profiles
+from jaxlogit.inference.likelihood.stand_in import quick_limits
 from jaxlogit.names import listing
 
 _PROFILE = "A profile interval, unlike method='wald',"
@@ -39,10 +38,10 @@ def profiled_limits(
             limits[some], is_known[some] = kept, True
     present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
     if new := np.flatnonzero(chosen & present & ~is_known).tolist():
-        solved = for_profiles(fitted, _PROFILE)
+        fitted.dataset(_PROFILE)
         rows = model.functionals[new]
-        moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
-        limits[new] = np.clip(moves + rows @ solved.coef[:, None], *model.bounds[new].T[..., None])
+        found = quick_limits(fitted, rows, _cutoffs(fitted, rows, level, is_default))
+        limits[new] = np.clip(found, *model.bounds[new].T[..., None])
         fitted.cache[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
     if (failed := chosen & present & np.isnan(limits).any(axis=1)).any():
         _warn_of_failure(listing(list(map(str, model.index[failed]))))
@@ -61,13 +60,12 @@ def profile_contrasts(
     fitted: Fitted, rows: np.ndarray, level: float, is_default: bool
 ) -> dict[str, np.ndarray]:
     require_plain_likelihood(fitted, "profile interval")
-    solved, model = for_profiles(fitted, _PROFILE), fitted.model
+    fitted.dataset(_PROFILE)
+    model = fitted.model
     p, is_bounded = np.full(len(rows), np.nan), rows[:, model.layout.bounded].any(axis=1)
     if (is_bounded & ~_is_single(rows)).any() or rows[:, model.is_fixed].any():
         raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
-    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
-        solved, rows, _cutoffs(fitted, rows, level, is_default)
-    )
+    limits = quick_limits(fitted, rows, _cutoffs(fitted, rows, level, is_default))
     if np.isnan(limits).any():
         _warn_of_failure("a contrast")
     if (tested := ~is_bounded & rows.any(axis=1)).any():

@@ -12,23 +12,52 @@ import numpy as np
 
 from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, select
+from jaxlogit.core.objective import expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.core.units.quadrature import MOST_HERMITE
-from jaxlogit.fitting import method
+from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood.profile import profile_limits
 
 
-def for_profiles(fitted: Fitted, what: str) -> Solved:
-    """`fitted.solution`, or a stand-in whose limits are within a few thousandths of an error."""
-    fitted.dataset(what)
+def quick_limits(fitted: Fitted, functionals: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
+    """Each function's profile limits. A stand-in's are within a few thousandths of an error."""
+
+    def limits_of(solved: Solved) -> np.ndarray:
+        return functionals @ solved.coef[:, None] + profile_limits(solved, functionals, cutoffs)
+
     problem = fitted.problem
     if not method.profiles_a_stand_in(problem.model, problem.n_rows, problem.nodes):
-        return fitted.optimum
+        return limits_of(fitted.optimum)
+    quick = stand_in(fitted)
+    limits = limits_of(quick)
+    if quick.problem.nodes == problem.nodes or _holds_far_out(quick, fitted, cutoffs):
+        return limits
+    return limits_of(stand_in(fitted, keeps_nodes=True))
+
+
+def _holds_far_out(quick: Solved, fitted: Fitted, cutoffs: np.ndarray) -> bool:
+    """Whether its deviance is the fit's own at the widest effects that came near a limit.
+
+    Any rule is exact at a deviation of zero, so agreement at the estimate may show little.
+    """
+    problem, (series,) = fitted.problem, quick.problem.objective.blocks
+    points = np.array([point for point, _ in series.known])
+    rises = np.array([there.value for _, there in series.known]) - quick.end.here.value
+    is_near = 2 * problem.total * rises < (cutoffs.max(initial=0) + 1) ** 2
+    widest = np.argmax(np.where(is_near, wide_effects.width(problem, points), -1))
+    own = expand_at(problem.objective, points[widest], 0).value - fitted.estimate.mean_loss
+    return bool(2 * problem.total * abs(own - rises[widest]) < method.STAND_IN_ERROR)
+
+
+def stand_in(fitted: Fitted, keeps_nodes: bool = False) -> Solved:
+    problem = fitted.problem
     theta = problem.start_at(fitted.estimate.coef, exactly=True)
-    problem, here = _with_few_nodes(problem, theta)
+    coarse = None if keeps_nodes else _with_few_nodes(problem, theta)
+    problem, here = coarse or (problem, problem.expand(theta))
     (units,), level = problem.objective.blocks, here._replace(gradient=0 * theta)
     series = _Series(units, theta, here.gradient, *method.series_reach(problem.total))
     series.known.append((theta, level))
@@ -36,8 +65,8 @@ def for_profiles(fitted: Fitted, what: str) -> Solved:
     return Solved(problem.with_kernel(series), end)
 
 
-def _with_few_nodes(problem: Problem, theta: np.ndarray) -> tuple[Problem, Quadratic]:
-    """The first rule whose own maximum is near θ, and its objective there."""
+def _with_few_nodes(problem: Problem, theta: np.ndarray) -> tuple[Problem, Quadratic] | None:
+    """The first coarser rule whose own maximum is near θ, and its objective there."""
     own = problem.nodes or 0
     for nodes in problem.model.family.node_counts():
         if nodes and method.LEAST_STAND_IN <= nodes < own <= MOST_HERMITE:
@@ -46,7 +75,7 @@ def _with_few_nodes(problem: Problem, theta: np.ndarray) -> tuple[Problem, Quadr
             step, _ = newton.direction(theta, here, coarse.objective)
             if np.abs(step).max() < method.MOST_TILTED:
                 return coarse, here
-    return problem, problem.expand(theta)
+    return None
 
 
 @dataclass(frozen=True, eq=False)
