@@ -17,6 +17,7 @@ import jaxlogit as jl
 from benchmarks.measure import against, duration, in_r, once
 
 INTERCEPT, SLOPE = (f"y ~ x + w + arm + ({effects} | g)" for effects in ("1", "1 + x"))
+_ = jl.fit  # names load on first use, and a first call does not count imports
 
 
 def table(n, size, slope_sd=0.5):
@@ -57,6 +58,16 @@ def separation():
             jl.fit("y ~ x + site + (1 | g)", data)
 
     return {"first call": duration(once(refuse)[0]), "warm": duration(once(refuse)[0])}
+
+
+def separated_resamples():
+    """A third of them lose the one exposed row that has no event."""
+    data = table(3000, 15).assign(rare=0)
+    data.loc[[*data.index[data.y == 1][:4], data.index[data.y == 0][0]], "rare"] = 1
+    usual, rare = (jl.fit(f"y ~ x + {term} + (1 | g)", data) for term in ("w", "rare"))
+    usual.bootstrap(40)
+    times = (duration(once(lambda fit=fit: fit.bootstrap(40))[0]) for fit in (usual, rare))
+    return dict(zip(("none separated", "some separated"), times, strict=True))
 
 
 def huge_counts():
@@ -101,10 +112,12 @@ def every_result(formula, n):
 CASES = {
     "summary of a random slope, groups of 20": functools.partial(summary, 20, 0.5),
     "summary of a random slope, groups of 200": functools.partial(summary, 200, 0.5),
+    "summary of a random slope, groups of 400": functools.partial(summary, 400, 0.5),
     "summary of a random slope that does not vary": functools.partial(summary, 20, 0),
     "risks of a mixed bootstrap, intercept": functools.partial(resampled_risks, INTERCEPT),
     "risks of a mixed bootstrap, slope": functools.partial(resampled_risks, SLOPE),
     "separation of a mixed model, 160 levels": separation,
+    "separated resamples of a mixed model": separated_resamples,
     "mixed model, 1e12 trials": huge_counts,
     "results with an intercept, 20,000 rows": functools.partial(every_result, INTERCEPT, 20_000),
     "results with an intercept, 200,000 rows": functools.partial(every_result, INTERCEPT, 200_000),

@@ -1,7 +1,8 @@
-"""Work that once took seconds too long: profiles of a custom model, a first Firth fit, and the
-bootstrap of a statistic. `BENCHMARK_SEED` gives other data.
+"""Work that can take seconds: profiles, Firth's fit and summary, separation among many classes,
+and the bootstrap of a statistic. `BENCHMARK_SEED` gives other data.
 """
 
+import contextlib
 import functools
 import os
 
@@ -85,6 +86,40 @@ def profiles(n_people, n_items):
     }
 
 
+def beside_its_fit(fit, result):
+    """Both are warm. A fit keeps what it has found, so each result is of a new one."""
+    result(fit())
+    fitting, fitted = once(fit)
+    seconds, _ = once(lambda: result(fitted))
+    return {
+        "fit": duration(fitting),
+        "takes": duration(seconds),
+        "fits": f"{seconds / fitting:.1f}",
+    }
+
+
+def many_profiles(n_rows, n_columns):
+    X, y = problems.standard(n_rows, n_columns, SEED)
+    return beside_its_fit(lambda: jl.fit(X, y), lambda fit: fit.conf_int("profile"))
+
+
+def firth_summary(n_rows, n_columns):
+    X, y = problems.standard(n_rows, n_columns, SEED)
+    return beside_its_fit(lambda: jl.fit(X, y, penalty="firth"), lambda fit: fit.summary())
+
+
+def separated_class(n_rows, n_classes):
+    rng = np.random.default_rng(SEED)
+    y, arm = (rng.integers(0, size, n_rows) for size in (n_classes, 2))
+    X = rng.normal(size=(n_rows, 2))
+
+    def fit(arm):
+        with contextlib.suppress(jl.SeparationError):
+            jl.fit(np.column_stack([X, arm]), y, loss="softmax")
+
+    return beside_its_fit(lambda: fit(arm), lambda _: fit(arm * (y != 7)))
+
+
 def cauchit(z, y):
     p = 0.5 + jnp.arctan(z) / jnp.pi
     return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
@@ -115,6 +150,9 @@ def statistic(n_rows, n_resamples):
 CASES = {
     "profiles, 400 people × 6 items": functools.partial(profiles, 400, 6),
     "profiles, 1000 people × 10 items": functools.partial(profiles, 1000, 10),
+    "profiles, 200 terms of 20,000 rows": functools.partial(many_profiles, 20_000, 200),
+    "Firth's summary, 200,000 × 10": functools.partial(firth_summary, 200_000, 10),
+    "separation among 150 classes": functools.partial(separated_class, 5000, 150),
     "first Firth fit, logistic": functools.partial(first_firth_fit, "logistic"),
     "first Firth fit, probit": functools.partial(first_firth_fit, "probit"),
     "first Firth fit, cloglog": functools.partial(first_firth_fit, "cloglog"),

@@ -91,15 +91,13 @@ def solve(objective: Objective, start: Array, solver: Solver, is_custom: bool) -
     end = minimize(frozen, start, solver, _n_rows(objective))
     status = with_kink_named(frozen, end)
     if is_custom:
-        doubtful = (status == Status.CONVERGED.value) & _leans_on_flat_rows(
-            frozen, end.coef, solver
-        )
+        doubtful = (status == Status.CONVERGED.value) & _needs_flat_rows(frozen, end.coef, solver)
         status = jnp.where(doubtful, jnp.int32(Status.SINGULAR), status)
     coef = as_solution(objective, end.coef, status == Status.CONVERGED.value)
     return Solution(coef if axes is None else for_each_predictor(axes, coef), status, end.n_steps)
 
 
-def _leans_on_flat_rows(objective: Objective, coef: Array, solver: Solver) -> Array:
+def _needs_flat_rows(objective: Objective, coef: Array, solver: Solver) -> Array:
     """Whether `coef` is no minimum without the rows whose slope is rounding error.
 
     Far out, a plainly written loss has a slope of exactly zero and a meaningless curvature, which

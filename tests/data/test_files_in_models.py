@@ -170,6 +170,12 @@ def test_a_rule_under_the_header_is_no_row(text):
     assert read(text).to_dict("list") == {"a": [1], "b": [2]}
 
 
+def test_a_long_file_of_unlabelled_subtotals_is_refused():
+    runs = (f"a,{i},{i % 7}\nb,3,5\n,{i + 3},{i % 7 + 5}\n" for i in range(1, 700))
+    with pytest.raises(jl.DataError, match=r"Row 4 .* totals"):
+        read("arm,k,n\n" + "".join(runs))
+
+
 def test_subtotals_whose_only_label_is_a_gap_among_numbers_are_refused():
     with pytest.raises(jl.DataError, match=r"Row 4 .* totals"):
         read("dose,run,k,n\n1,1,1,10\n1,2,2,12\n1,,3,22\n5,1,4,9\n5,2,3,8\n5,,7,17\n")

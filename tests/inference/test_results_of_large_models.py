@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, logit, softmax
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit, logit, softmax
+from scipy.stats import chi2
 
 import jaxlogit as jl
 
@@ -79,6 +81,47 @@ def test_separation_among_many_classes_names_only_what_diverges(lacking):
     with pytest.raises(jl.SeparationError) as error:
         jl.fit("y ~ treated", data, loss="softmax")
     assert error.value.terms == [f"{k}:treated" for k in (lacking if lacking[0] else range(1, 33))]
+
+
+def test_many_classes_that_take_many_steps_are_fitted():
+    y, treated = np.indices((33, 2)).reshape(2, -1)
+    counts = np.where((y == 5) & (treated == 1), 1, np.where(y == 5, 1e6, 10))
+    data = pd.DataFrame({"y": y, "treated": treated})
+    fit = jl.fit("y ~ treated", data, loss="softmax", freq_weights=counts)
+    np.testing.assert_allclose(fit.coef[5], np.log([1e5, 1e-6]))
+
+
+@pytest.mark.parametrize("penalty", [None, "firth"])
+@pytest.mark.parametrize("n_exposed", [6, 300])
+def test_the_deviance_at_a_large_models_profile_limits(penalty, n_exposed):
+    """With six rows exposed, that one profile is far from a parabola."""
+
+    def loss(coef):
+        p = expit(X @ coef)
+        value, residuals = -log_expit((2 * y - 1) * (X @ coef)).sum(), p - y
+        if penalty:
+            information = (X.T * p * (1 - p)) @ X
+            leverages = p * (1 - p) * np.vecdot(X @ np.linalg.inv(information), X)
+            value -= np.linalg.slogdet(information)[1] / 2
+            residuals += leverages * (p - 0.5)
+        return value, residuals @ X
+
+    def least(j, limit):
+        def held(others):
+            value, gradient = loss(np.insert(others, j, limit))
+            return value, np.delete(gradient, j)
+
+        return minimize(held, np.delete(fit.coef, j), jac=True).fun
+
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(1600), np.arange(1600) < n_exposed, rng.normal(size=(1600, 6))])
+    y = 1.0 * (rng.random(1600) < expit(X[:, 2] - 1))
+    y[:6] = [1, 0, 0, 0, 0, 0]
+    fit = jl.fit(X[:, 1:], y, penalty=penalty)
+    limits = fit.conf_int("profile", level=0.9).to_numpy()
+    found = np.array([least(j, limit) for j in range(3) for limit in limits[j]])
+    np.testing.assert_allclose(2 * (found - loss(fit.coef)[0]), chi2.ppf(0.9, 1), rtol=1e-5)
+    assert np.all((limits[:, 0] < fit.coef) & (fit.coef < limits[:, 1]))
 
 
 def test_influence_with_a_large_factor():
