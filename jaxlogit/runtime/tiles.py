@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SHORT, LONG = 1024, 16384  # rows: a call costs as much as about 5000 of them
-_SHORT_BATCH = 8  # a batch of few rows stays on their tile this much longer, to spare a compilation
+_SHORT_BATCH = 4  # a batch keeps the short tile this much longer, to spare a slow compilation
 _MOST_PROGRAMS = 96  # each holds memory maps, and the process aborts when those run out
 
 # Passes of XLA's compiler that tiles do better without. It ignores a name that it does not know.
@@ -76,7 +76,8 @@ def by_row(
         return jax.vmap(functools.partial(function, fixed), -1, -1)(*arrays)
     batch, n = arrays[0].shape[:-2], arrays[0].shape[-1]
     widths, cells = tuple([a.shape[-2] for a in arrays]), math.prod(batch) * n
-    length, lanes = _tile_shape(sum(widths), max(n, cells // _SHORT_BATCH), is_cheap)
+    as_if_rows = cells if is_cheap else max(n, cells // _SHORT_BATCH)
+    length, lanes = _tile_shape(sum(widths), as_if_rows, is_cheap)
     if batch:
         whole = (a if a.ndim > 2 else np.broadcast_to(a, (*batch, *a.shape)) for a in arrays)
         arrays = tuple(a.swapaxes(0, 1).reshape(a.shape[1], cells) for a in whole)
