@@ -1,18 +1,21 @@
 """New rows as a fit sees them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.data import frames
-from jaxlogit.data.blocks import Block, Dataset
+from jaxlogit.data.blocks import Block, Dataset, GroupingFactor
 from jaxlogit.data.chunks import chunks, trials_of, weights_of, with_intercept
 from jaxlogit.data.crossed import crossed, several_columns
-from jaxlogit.data.known_groups import group_positions
+from jaxlogit.data.further import further_of, main_design
+from jaxlogit.data.grouping import fitted_groups
 from jaxlogit.data.per_row import column_values
-from jaxlogit.errors import DataError, warn
+from jaxlogit.errors import DataError, warn, without_data_warnings
 from jaxlogit.families.group_means import GroupMeans
+from jaxlogit.families.mixed import group_effects
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.names import match_name
@@ -53,6 +56,44 @@ def new_rows(fitted: Fitted, new: Any, offset: Any) -> tuple[Any, np.ndarray | N
     return X, offset, pd.RangeIndex(n) if frame is None else frame.index
 
 
+class Fault(NamedTuple):
+    rows: pd.Index
+    example: str  # what is wrong with one of them
+
+
+def computable_rows(
+    fitted: Fitted, new: pd.DataFrame, known: Sequence[Fault]
+) -> tuple[pd.DataFrame, list[Fault]]:
+    """The rows whose terms exist, and why the others' do not, as for an unknown level or log(−1).
+
+    The labels of `new` must be distinct. If no row would be left, the last fault is raised.
+    """
+    rows, faults, family = new, [], fitted.model.family
+
+    def leave_out(labels: Any, example: str) -> pd.DataFrame:
+        is_out = rows.index.isin(labels)
+        if family.predicts_by_group:  # The others' shares would be those of a smaller group.
+            groups = row_groups(fitted, rows, np.ones(len(rows), bool))
+            is_out |= np.isin(groups, groups[is_out & (groups >= 0)])
+        if is_out.all():
+            raise DataError(example)
+        if is_out.any():
+            faults.append(Fault(rows.index[is_out], example))
+        return rows.loc[~is_out]
+
+    for fault in known:
+        rows = leave_out(*fault)
+    while True:  # Each pass finds every row that has one kind of fault.
+        try:
+            with without_data_warnings():
+                new_rows(fitted, rows, None)
+            return rows, faults
+        except DataError as error:
+            if not rows.index.isin(error.rows).any():
+                raise
+            rows = leave_out(error.rows, str(error))
+
+
 def row_groups(fitted: Fitted, new: Any, is_complete: np.ndarray) -> np.ndarray:
     """For a model that predicts by group: each row's, or −1 if any row of it has a gap."""
     name = str(fitted.model.family.structure.within)
@@ -85,9 +126,9 @@ def logs_by_group(fitted: Fitted, new: Any, X: np.ndarray, offset: Any) -> np.nd
 
 
 def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | None:
-    """Each row's position among the groups with random effects, or −1. None if no row has one."""
-    family = fitted.model.family
-    if not family.structure.effects:
+    """As factors × rows, each row's position among the fitted groups, or −1. None if all are."""
+    structure = fitted.model.family.structure
+    if not structure.effects:
         if population:
             raise DataError("population= is for a model with random effects.")
         return None
@@ -95,26 +136,37 @@ def known_groups(fitted: Fitted, new: Any, population: bool) -> np.ndarray | Non
         return None
     if fitted.estimate.n_imputations:
         raise DataError("A pooled fit has no random effects of its own. Pass population=True.")
-    name = str(family.structure.within)
     rows = fitted.dataset("Predicting the fitted rows").frame if new is None else new
-    rows = frames.as_pandas(frames.as_rows(rows, [*predictors(fitted.model), name]))
-    if name not in rows.columns:
+    columns = [*predictors(fitted.model), *structure.grouping_columns]
+    rows = frames.as_pandas(frames.as_rows(rows, columns))
+    found = np.full((len(structure.grouping), len(rows)), -1)
+    for k, factor in enumerate(structure.grouping):
+        if not _has_groups(rows, factor):
+            continue
+        if "random effects" not in fitted.cache:
+            raise DataError(
+                "The model was saved without its groups, so it cannot tell which values of "
+                f"{factor.name!r} were fitted. Pass population=True for the mean over the "
+                "population, or fit it again and save it with groups=True (--save-groups)."
+            )
+        found[k] = fitted_groups(rows, factor, group_effects(fitted.cache)[k][0])
+    return found if found.max(initial=-1) >= 0 else None
+
+
+def _has_groups(rows: pd.DataFrame, factor: GroupingFactor) -> bool:
+    absent = [name for name in factor.columns if name not in rows.columns]
+    for name in absent:
         if (other := match_name(name, map(str, rows.columns))) != name:
             raise DataError(
                 f"The model's groups are in {name!r}, but the new rows have {other!r}. Rename "
                 "that column, or pass population=True for the mean over the population."
             )
-        return None
-    if "random effects" not in fitted.cache:
+    if absent and factor.name in rows.columns:
         raise DataError(
-            f"The model was saved without its groups, so it cannot tell which values of {name!r} "
-            "were fitted. Pass population=True for the mean over the population, or fit it again "
-            "and save it with groups=True (--save-groups)."
+            f"The groups of {factor.name} lie within those of {absent[0]}, so new rows need both "
+            "columns. Add that one, or pass population=True for the mean over the population."
         )
-    codes, seen = pd.factorize(frames.column_of(rows, name))
-    positions = group_positions(name, fitted.cache["random effects"][0], seen.tolist())
-    found = np.array([*positions, -1])[codes]
-    return found if found.max(initial=-1) >= 0 else None
+    return not absent
 
 
 def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | None) -> np.ndarray:
@@ -122,20 +174,37 @@ def predicted_logs(fitted: Fitted, X: Any, offset: Any, groups: np.ndarray | Non
     model, coef, family = fitted.model, fitted.estimate.coef, fitted.model.family
     if groups is None:
         return family.log_chances(model.predictors(X, coef, offset))
-    logs = family.given_effects(coef, X, offset, fitted.cache["random effects"][1][groups])
-    if (new := groups < 0).any():
-        logs = logs.copy()
-        logs[:, new] = predicted_logs(fitted, X[new], None if offset is None else offset[new], None)
-    return logs
+    effects = [
+        np.where(own[:, None] < 0, np.nan, modes[own])
+        for own, (_, modes, _) in zip(groups, group_effects(fitted.cache), strict=True)
+    ]
+    return family.given_effects(coef, X, offset, effects)
 
 
 def random_effects(fitted: Fitted) -> pd.DataFrame:
-    (labels, modes, errors), family = _of_mixed(fitted, "random effects"), fitted.model.family
-    within, first = family.structure.within, family.n_main
-    names = [name[3:].removesuffix(f"|{within})") for name in family.layout.names[first:]]
-    names = names[: modes.shape[1]]
-    columns = pd.Index([*names, *(f"se({name})" for name in names)])
-    table = pd.DataFrame(np.hstack([modes, errors]), pd.Index(labels, name=within), columns)
+    """With several factors, each one's table stands under its name."""
+    _of_mixed(fitted, "random effects")
+    family, tables = fitted.model.family, {}
+    deviations = iter(name for name in family.layout.names[family.n_main :] if name[:3] == "sd(")
+    for factor, (labels, modes, errors) in zip(
+        family.structure.grouping, group_effects(fitted.cache), strict=True
+    ):
+        names = [next(deviations)[3:].removesuffix(f"|{factor.name})") for _ in modes.T]
+        columns = pd.Index([*names, *(f"se({name})" for name in names)])
+        index = _group_index(labels, factor)
+        tables[factor.name] = _sorted(pd.DataFrame(np.hstack([modes, errors]), index, columns))
+    if len(tables) > 1:
+        return pd.concat(tables, names=["factor", "group"])
+    return tables[family.structure.within]
+
+
+def _group_index(labels: tuple, factor: GroupingFactor) -> pd.Index:
+    is_pasted = len(factor.columns) > 1
+    shown = [":".join(map(str, parts)) for parts in labels] if is_pasted else labels
+    return pd.Index(shown, name=factor.name)
+
+
+def _sorted(table: pd.DataFrame) -> pd.DataFrame:
     try:
         return table.sort_index()
     except TypeError:  # numbers among text
@@ -165,6 +234,14 @@ def row_index(data: Dataset) -> pd.Index:
 def predictors(model: Model) -> list[str]:
     """The data columns that the terms read."""
     return list(dict.fromkeys(name for names in model.design.variables.values() for name in names))
+
+
+def number_columns(model: Model) -> list[str]:
+    """The data columns that the terms or the offset read as numbers."""
+    designs = [main_design(model.design), *(each.design for each in further_of(model.design))]
+    labels = {name for each in designs for name in getattr(each, "text_columns", ())}
+    labels |= model.design.levels.keys()
+    return [name for name in (*predictors(model), *offset_columns(model)) if name not in labels]
 
 
 def offset_columns(model: Model) -> list[str]:

@@ -16,6 +16,7 @@ from jaxlogit.reports.labels import Labels, Names, require_known
 from jaxlogit.reports.report import (
     Chart,
     Report,
+    for_spreadsheet,
     p_equals,
     p_value,
     paragraph,
@@ -41,7 +42,7 @@ class Caption(Stored, tag="caption"):
 
     def __call__(self, table: pd.DataFrame, model: Model | None = None) -> "Estimates":
         estimates = Estimates(table)
-        vars(estimates).update(_caption=self, _model=model)
+        vars(estimates).update(_caption=self, _model=model, _made_with=tuple(table.columns))
         return estimates
 
     @property
@@ -58,6 +59,7 @@ class Estimates(pd.DataFrame):
 
     _caption: Caption = Caption()
     _model: Model | None = None  # to put its terms in words
+    _made_with: tuple[Any, ...] = ()  # its columns at first
 
     def report(self, labels: Mapping[str, str] | None = None) -> Report:
         """`labels` renames columns, terms and levels."""
@@ -92,12 +94,16 @@ class Estimates(pd.DataFrame):
         return table.to_csv(*args, **options)
 
     def _exported(self, name: str, args: tuple, options: dict) -> Any:
-        is_report = not (args or options) and _is_as_made(self)
+        is_report = not (args or options) and self._is_as_made()
         return getattr(self.report() if is_report else pd.DataFrame(self), name)(*args, **options)
+
+    def _is_as_made(self) -> bool:
+        """A report would leave out any column that a user has added or renamed in place."""
+        return tuple(self.columns) == self._made_with
 
     def _remarks(self) -> list[str]:
         """What would mislead if the data frame were printed without it."""
-        if not _is_as_made(self) or (self._caption.tests is None and self._caption.per is None):
+        if not self._is_as_made() or (self._caption.tests is None and self._caption.per is None):
             return []
         rows = Rows(self, None)
         return [*rows.qualifiers(), *rows.interactions()]
@@ -254,7 +260,10 @@ def _with_estimates(table: pd.DataFrame, centres: Any) -> pd.DataFrame:
             parts = {"coef": centres.reindex_like(parts["lower"]), **parts}
         levels = list(range(table.columns.nlevels - 1))
         return pd.DataFrame({k: v.stack(levels, future_stack=True) for k, v in parts.items()})
-    if table.columns[0] == "lower":
+    table = table.select_dtypes("number")
+    if not ("lower" in table and "upper" in table):
+        raise DataError("This table's lower and upper limits are not numbers.")
+    if table.columns[0] in ("lower", "upper"):
         name = "estimate" if centres is None else centres.name
         table = table.assign(**{name: np.nan if centres is None else centres}).loc[
             :, [name, *table]

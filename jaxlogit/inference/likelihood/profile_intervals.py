@@ -6,13 +6,12 @@ import numpy as np
 from scipy.special import ndtri
 
 from jaxlogit.errors import DataError, warn
-from jaxlogit.inference.covariance.between_groups import BetweenGroups
+from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood import profile
 from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.ratio_tests import single_tests
-from jaxlogit.inference.likelihood.stand_in import for_profiles
+from jaxlogit.inference.likelihood.stand_in import quick_limits
 from jaxlogit.names import listing
 
 _PROFILE = "A profile interval, unlike method='wald',"
@@ -31,7 +30,7 @@ def profiled_limits(
 ) -> np.ndarray:
     require_plain_likelihood(fitted, "profile interval")
     model, name = fitted.model, f"profile {float(level)!r}"
-    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, BetweenGroups))
+    name += ", adjusted" * (is_default and isinstance(fitted.estimate.satterthwaite, FewGroups))
     limits, is_known = np.full((len(chosen), 2), np.nan), np.zeros(len(chosen), bool)
     for key, kept in fitted.cache.items():  # for all the coefficients, or for a list of them
         if (parts := key.partition(" of "))[0] == name:
@@ -39,10 +38,10 @@ def profiled_limits(
             limits[some], is_known[some] = kept, True
     present = ~np.isnan(fitted.nan_if_aliased) & ~fitted.is_fixed
     if new := np.flatnonzero(chosen & present & ~is_known).tolist():
-        solved = for_profiles(fitted, _PROFILE)
+        fitted.dataset(_PROFILE)
         rows = model.functionals[new]
-        moves = profile.profile_limits(solved, rows, _cutoffs(fitted, rows, level, is_default))
-        limits[new] = np.clip(moves + rows @ solved.coef[:, None], *model.bounds[new].T[..., None])
+        found = quick_limits(fitted, rows, _cutoffs(fitted, rows, level, is_default))
+        limits[new] = np.clip(found, *model.bounds[new].T[..., None])
         fitted.cache[name if len(new) == len(chosen) else f"{name} of {new}"] = limits[new]
     if (failed := chosen & present & np.isnan(limits).any(axis=1)).any():
         _warn_of_failure(listing(list(map(str, model.index[failed]))))
@@ -61,13 +60,12 @@ def profile_contrasts(
     fitted: Fitted, rows: np.ndarray, level: float, is_default: bool
 ) -> dict[str, np.ndarray]:
     require_plain_likelihood(fitted, "profile interval")
-    solved, model = for_profiles(fitted, _PROFILE), fitted.model
+    fitted.dataset(_PROFILE)
+    model = fitted.model
     p, is_bounded = np.full(len(rows), np.nan), rows[:, model.layout.bounded].any(axis=1)
     if (is_bounded & ~_is_single(rows)).any() or rows[:, model.is_fixed].any():
         raise DataError("A fixed or bounded parameter cannot be in a profiled sum. Use 'wald'.")
-    limits = (rows @ fitted.estimate.coef)[:, None] + profile.profile_limits(
-        solved, rows, _cutoffs(fitted, rows, level, is_default)
-    )
+    limits = quick_limits(fitted, rows, _cutoffs(fitted, rows, level, is_default))
     if np.isnan(limits).any():
         _warn_of_failure("a contrast")
     if (tested := ~is_bounded & rows.any(axis=1)).any():
@@ -85,9 +83,10 @@ def _warn_of_failure(what: str) -> None:
 def _cutoffs(fitted: Fitted, rows: np.ndarray, level: float, is_default: bool) -> np.ndarray:
     """Those of χ². By default, a random effect's deviation allows for the number of groups."""
     cutoffs, source = np.full((len(rows), 2), ndtri((1 + level) / 2)), fitted.estimate.satterthwaite
-    if is_default and isinstance(source, BetweenGroups):
+    if is_default and isinstance(source, FewGroups):
         is_deviation = fitted.model.bounds[:, 0] == 0
-        cutoffs[rows[:, is_deviation].any(axis=1)] = source.cutoffs(level, int(is_deviation.sum()))
+        profiles, deviations = np.nonzero(rows[:, is_deviation])
+        cutoffs[profiles] = source.cutoffs(level, int(is_deviation.sum()))[deviations]
     if isinstance(source, Dispersion):
         cutoffs[:] = source.cutoffs(rows, level)
     return cutoffs
