@@ -53,14 +53,13 @@ class _Segment(NamedTuple):
 
 
 def condition(
-    model: Model, blocks: Blocks, method: Method, column_sds: np.ndarray | None
+    model: Model, blocks: Blocks, method: Method, ridge: np.ndarray | None
 ) -> Conditioned:
     """The scaling of every column, found one segment of the layout at a time."""
     width = model.width
     intercepts, center, scale, rotation = [], np.zeros(width), np.ones(width), None
     aliased, sizes = np.zeros(width, bool), np.ones(width)
-    ridge = None if method.is_matrix_free else _ridge(model, column_sds)
-    for segment in _segments(model, blocks, ridge):
+    for segment in _segments(model, blocks, None if method.is_matrix_free else ridge):
         own = segment.columns
         scaling, aliased[own], sizes[own] = _condition_segment(segment, method)
         center[own], scale[own] = scaling.center, scaling.scale
@@ -87,15 +86,18 @@ def rotate_to_weights(
     model: Model,
     blocks: Blocks,
     found: Conditioned,
-    column_sds: np.ndarray | None,
+    ridge: np.ndarray | None,
     row_weights: Callable[[Block], np.ndarray],
 ) -> Conditioned:
     """For a model of one segment: columns that are orthonormal under other weights."""
-    (segment,) = _segments(model, blocks, _ridge(model, column_sds))
+    (segment,) = _segments(model, blocks, ridge)
     return _rotated(segment, found.scaling, found.aliased, row_weights)
 
 
-def _ridge(model: Model, column_sds: np.ndarray | None) -> np.ndarray | None:
+def ridge_of(model: Model, column_sds: np.ndarray | None, total: float) -> np.ndarray | None:
+    """The curvature that a ridge or a prior adds to the mean loss, for each column."""
+    if model.prior is not None:
+        return model.prior.strengths / total
     penalty = cast(penalties.Shrinkage, model.penalty)
     return penalties.strengths(penalty, penalty.alpha, column_sds)[1] if model.is_ridge else None
 

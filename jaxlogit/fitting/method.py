@@ -138,7 +138,7 @@ def _working_set_from(model: Model, n_rows: int) -> int:
 
 
 def _large_factor(model: Model, X: Any) -> Split | None:
-    if model.family.n_predictors > 1 or not (model.penalty is None or model.is_ridge):
+    if model.family.n_predictors > 1 or not (model.is_loss_alone or model.is_ridge):
         return None
     is_level = np.zeros(model.width, bool)
     is_level[int(model.intercept) :][longest_run(X)] = True
@@ -162,7 +162,7 @@ def _may_need_no_hessian(model: Model, X: Any) -> bool:
 def has_discriminant(model: Model) -> bool:
     """Whether Fisher's discriminant is a start. It saves two of six steps, and gains 1.3 times."""
     is_logistic = model.family.loss is LOGISTIC and model.intercept and not model.has_offset
-    return is_logistic and (model.penalty is None or model.is_ridge)
+    return is_logistic and (model.is_loss_alone or model.is_ridge)
 
 
 def _pilot_rows(n_rows: int, size: int) -> int:
@@ -193,7 +193,7 @@ def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     family, n_rows, size = model.family, X.shape[0], model.size
     has_unit = not family.outcome.is_number or family.is_log_linear or family.has_odds
     follows_weights = model.is_firth or model.is_standardised or model.penalises_by_trial
-    if not has_unit or model.has_l1 or follows_weights:
+    if not has_unit or model.has_l1 or follows_weights or model.prior is not None:
         return False
     if is_too_wide(model) or has_many_classes(model) or model.is_fixed.all():
         return False

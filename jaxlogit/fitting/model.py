@@ -22,6 +22,27 @@ class CustomPenalty(NamedTuple):
     traced: Partial | None  # of the flat coefficients. A saved model has none
 
 
+class Prior(NamedTuple):
+    """A log density of the coefficients, added once to the summed log-likelihood.
+
+    It is normal about zero, or a user's function, or the sum of the two.
+    """
+
+    precisions: np.ndarray  # of the normal, for each column. Zero leaves a column free
+    given: Any = None  # the user's function
+    traced: Partial | None = None  # of the flat coefficients. A saved model has none
+    curvatures: np.ndarray | None = None  # its usual one in each column, or zero if it has none
+
+    @property
+    def has_function(self) -> bool:
+        return self.curvatures is not None
+
+    @property
+    def strengths(self) -> np.ndarray:
+        """About how much curvature it gives each column."""
+        return self.precisions if self.curvatures is None else self.precisions + self.curvatures
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Its coefficients are one flat vector, and the family's layout says where each one acts."""
@@ -37,6 +58,7 @@ class Model:
     # Whether the penalty is weighed against the mean loss of a trial, though the loss takes a row's
     # trials together. Older stored fits weighed it against that of a row.
     penalises_by_trial: bool = False
+    prior: Prior | None = None  # never beside a penalty
 
     @property
     def intercept(self) -> bool:
@@ -71,11 +93,25 @@ class Model:
     @functools.cached_property
     def loose_columns(self) -> np.ndarray:
         """Those that the data alone must determine, and that so can be redundant or diverge."""
-        return self.unpenalised & ~self.fixed_columns
+        return self.unshrunk_columns & ~self.fixed_columns
+
+    @property
+    def unshrunk_columns(self) -> np.ndarray:
+        """Those that neither a penalty nor a prior holds in place."""
+        return self.unpenalised if self.prior is None else self.prior.strengths == 0
+
+    @property
+    def is_loss_alone(self) -> bool:
+        """Whether nothing is added to the loss: no penalty and no prior."""
+        return self.penalty is None and self.prior is None
+
+    @property
+    def has_prior_function(self) -> bool:
+        return self.prior is not None and self.prior.has_function
 
     @property
     def is_convex(self) -> bool:
-        return self.family.is_convex and not self.is_firth
+        return self.family.is_convex and not (self.is_firth or self.has_prior_function)
 
     @property
     def is_firth(self) -> bool:
@@ -107,7 +143,7 @@ class Model:
         return isinstance(self.penalty, Shrinkage) and self.penalty.standardize
 
     def only(self, columns: np.ndarray) -> "Model":
-        """With some of the columns, and no penalty."""
+        """With some of the columns, and no penalty or prior."""
         names = tuple(itertools.compress(self.design.names, columns))
         intercept = self.intercept and bool(columns[0])
         design = ArrayDesign(len(names) - intercept, intercept, names[intercept:])

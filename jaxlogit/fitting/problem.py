@@ -29,12 +29,13 @@ from jaxlogit.fitting.centred import Centred, ThreadedChunks
 from jaxlogit.fitting.conditioning import (
     Conditioned,
     condition,
+    ridge_of,
     rotate_to_weights,
     standard_deviations,
 )
 from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.method import WITHOUT_ERRORS, Method, Route
-from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.model import CustomPenalty, Model, Prior
 from jaxlogit.runtime.devices import shard
 from jaxlogit.runtime.threads import batches, serial_blas
 from jaxlogit.runtime.tiles import pad, padded_size
@@ -132,10 +133,11 @@ class Problem:
         sds, mean_trials = self.sds_under(weights), 1.0
         if self.model.penalises_by_trial:
             mean_trials = weights @ self.trials / weights.sum(axis=-1)
-        smooth, l1 = penalties_in(self.model, self.basis, self.method, sds, mean_trials)
+        total = weights.sum(axis=-1)
+        smooth, l1 = self._added(total, sds, mean_trials)
         return self.objective._replace(
             blocks=with_blocks(self.objective.blocks, list(self._reweighted(weights))),
-            total=weights.sum(axis=-1),
+            total=total,
             penalty=smooth,
             l1=l1,
             constraint_projection=self.model.family.ties(self.block, weights),
@@ -165,8 +167,14 @@ class Problem:
 
     def _summing(self, kernels: Any) -> Objective:
         model, scale = self.model, self.model.by_coefficient(self.sizes)
-        penalty = penalties_in(model, self.basis, self.method, self.column_sds, self.mean_trials)
-        return Objective(kernels, self.total, model.family.loss, self.free, scale, *penalty)
+        added = self._added(self.total, self.column_sds, self.mean_trials)
+        return Objective(kernels, self.total, model.family.loss, self.free, scale, *added)
+
+    def _added(self, total: Any, column_sds: np.ndarray | None, mean_trials: Any) -> tuple:
+        """What is added to the mean loss: a smooth function, and the L1 strengths."""
+        if self.model.prior is not None:
+            return prior_in(self.model, self.basis, total), None
+        return penalties_in(self.model, self.basis, self.method, column_sds, mean_trials)
 
     def _chunks(self, blocks: Blocks) -> Iterator[Rows]:
         scaling, family = self.scaling, self.model.family
@@ -195,7 +203,14 @@ class Problem:
 
     def with_penalty(self, penalty: penalties.Shrinkage) -> "Problem":
         """Another strength of the same penalty, with no need to prepare the rows again."""
-        other = replace(self, model=replace(self.model, penalty=penalty))
+        return self._on_same_kernels(replace(self.model, penalty=penalty))
+
+    def with_prior(self, prior: Prior) -> "Problem":
+        """Other precisions for the same columns, with no need to prepare the rows again."""
+        return self._on_same_kernels(replace(self.model, prior=prior))
+
+    def _on_same_kernels(self, model: Model) -> "Problem":
+        other = replace(self, model=model)
         other.__dict__["objective"] = other._summing(self.objective.blocks)
         return other
 
@@ -220,7 +235,8 @@ class Problem:
             return 1e-300 + weights_of(block) * np.abs(W.diagonal()).sum(axis=0)
 
         found = Conditioned(self.scaling, self.aliased, self.sizes)
-        found = rotate_to_weights(self.model, self.blocks, found, self.column_sds, curvatures)
+        ridge = ridge_of(self.model, self.column_sds, self.total)
+        found = rotate_to_weights(self.model, self.blocks, found, ridge, curvatures)
         return replace(self, method=self.method.rotated(), scaling=found.scaling, sizes=found.sizes)
 
     # Solving
@@ -319,7 +335,7 @@ def set_up(
         counted = Lazily(_weighted_by_trials, blocks)
         mean_trials = float(sum(weights_of(block).sum() for block in counted) / outcomes.sum())
     sds = standard_deviations(counted, model.intercept) if model.is_standardised else None
-    scaling, aliased, sizes = condition(model, blocks, chosen, sds)
+    scaling, aliased, sizes = condition(model, blocks, chosen, ridge_of(model, sds, outcomes.sum()))
     chosen = chosen if scaling.rotation is None else chosen.rotated()
     aliased = aliased if leave_out is None else aliased | leave_out
     free = ~(model.by_coefficient(aliased) | model.is_fixed | anchored(model, chosen))
@@ -356,10 +372,7 @@ def penalties_in(
     """
     penalty, scaling = model.penalty, basis.scaling
     if isinstance(penalty, CustomPenalty):
-        function = cast(Partial, penalty.traced)
-        if len(basis.bounded):
-            function = Partial(_of_natural, function, basis.natural, basis.bounded)
-        return penalties.Smooth(function, basis.matrix(), mean_trials), None
+        return _of_theta(cast(Partial, penalty.traced), basis, mean_trials), None
     if not isinstance(penalty, penalties.Shrinkage):
         return None if penalty is None else Jeffreys(), None
 
@@ -377,6 +390,30 @@ def penalties_in(
         smooth = penalties.MixedRidge(T.mT @ (model.by_coefficient(l2)[..., None] * T))
     l1 = model.by_coefficient(l1 / scaling.scale) if model.has_l1 else None
     return smooth if penalty.l1_ratio < 1 else None, l1
+
+
+def prior_in(model: Model, basis: Basis, total: Any) -> SmoothPenalty:
+    """Minus the log prior as a function of θ, over the `total` weight since the loss is a mean."""
+    prior, scaling = cast(Prior, model.prior), basis.scaling
+    precisions = model.by_coefficient(prior.precisions)
+    if prior.has_function or precisions[basis.bounded].any():
+        return _of_theta(Partial(log_prior, prior.traced, precisions), basis, -1 / total)
+    if scaling.rotation is None and not prior.precisions[list(scaling.intercepts)].any():
+        return penalties.Ridge(precisions / model.by_coefficient(scaling.scale) ** 2 / each(total))
+    T = basis.matrix()
+    return penalties.MixedRidge(T.mT @ (precisions[:, None] * T) / each(each(total)))
+
+
+def log_prior(function: Partial | None, precisions: Any, coef: Any) -> Any:
+    """Of the flat coefficients, less the normal's constant."""
+    return (0 if function is None else function(coef)) - (precisions * coef**2).sum() / 2
+
+
+def _of_theta(function: Partial, basis: Basis, multiple: Any) -> penalties.Smooth:
+    """From a function of the coefficients."""
+    if len(basis.bounded):
+        function = Partial(_of_natural, function, basis.natural, basis.bounded)
+    return penalties.Smooth(function, basis.matrix(), multiple)
 
 
 def _of_natural(

@@ -23,7 +23,7 @@ def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
     converged = end.status == Status.CONVERGED.value
     if end.here.hessian is None:
         return converged & model.penalises_every_slope
-    loose = free & model.by_coefficient(model.unpenalised)  # a penalty holds the others in place
+    loose = free & model.by_coefficient(model.unshrunk_columns)
     return converged & is_well_conditioned(end.here.hessian, loose)
 
 

@@ -34,7 +34,7 @@ class PureLevels(NamedTuple):
     @classmethod
     def of(cls, start: Solved) -> "PureLevels | None":
         problem, model, n = start.problem, start.problem.model, start.problem.n_rows
-        is_plain = model.penalty is None and model.family.has_event and model.can_separate
+        is_plain = model.is_loss_alone and model.family.has_event and model.can_separate
         if not (is_plain and model.intercept and method.has_many_levels(model.size - 1)):
             return None
         if problem.scaling.rotation is not None or problem.aliased.any():

@@ -103,7 +103,7 @@ class Rescue:
         limit, solved, cone, problem = limiting.limit, limiting.solved, limiting.cone, self.problem
         if limit is None or solved is None or cone is None or len(self.patterns) >= _MOST_PATTERNS:
             return
-        simple = problem.model.family.has_event and problem.model.penalty is None
+        simple = problem.model.family.has_event and problem.model.is_loss_alone
         if (
             not (simple and problem.is_dense)
             or len(limit.direction_in_span) != 1

@@ -179,7 +179,7 @@ def _at_the_best_optimum(solved: Solved, tolerance: float | None) -> Solved:
 def _exact_test(solved: Solved) -> Cone | Recession | None:
     problem, model = solved.problem, solved.problem.model
     # A level with one outcome proves separation, where the whole test would take minutes.
-    if problem.method.levels and model.penalty is None:
+    if problem.method.levels and model.is_loss_alone:
         direction = diverging_levels(problem.block, problem.method.levels, model.intercept)
         if direction.any() and not direction[model.is_fixed].any():
             return Recession.along(solved.coef, direction)

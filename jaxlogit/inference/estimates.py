@@ -31,7 +31,7 @@ class Estimate:
     aliased: np.ndarray  # the redundant columns
     null: np.ndarray  # for each of those, a combination of the columns that is zero in every row
     n_free: int
-    mean_loss: float  # without any penalty
+    mean_loss: float  # without any penalty or prior
     n_steps: int
     outcomes: np.ndarray  # the total weight of each
     sample: Sample
@@ -44,7 +44,7 @@ class Estimate:
         bread = bread_of(solved, cov_kind)
         cov_kind, root, satterthwaite = covariance(solved, data, cov_kind, bread)
         mean_loss = end.here.value
-        if model.penalty is not None:
+        if not model.is_loss_alone:
             mean_loss = expand_at(problem.objective._replace(penalty=None), end.coef, 0).value
         return cls(
             coef=np.where(model.is_fixed, model.fixed, solved.coef),
@@ -107,7 +107,7 @@ def weight_inflation(data: Dataset) -> float:
 def _may_be_biased(model: Model, data: Dataset, bread: np.ndarray) -> bool:
     family = model.family
     is_plain = (
-        model.penalty is None and not family.structure.effects and not family.structure.parameters
+        model.is_loss_alone and not family.structure.effects and not family.structure.parameters
     )
     if not (is_plain and family.is_likelihood and family.is_convex) or family.outcome.is_number:
         return False

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxlogit.core.control import each
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.likelihood import expected_information, row_information
 from jaxlogit.core.objective import Kernel, Objective
 from jaxlogit.core.solvers import newton
@@ -37,10 +38,15 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 
 
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
-    """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
+    """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry.
+
+    Under a prior it is Laplace's approximation: the inverse of the log posterior's own curvature.
+    """
     free, theta, observed = objective.free, end.coef, as_operator(end.here.hessian)
-    differs = family.uses_expected_information and family.shares_columns
-    if not differs and objective.penalty is None:
+    is_firth = isinstance(objective.penalty, Jeffreys)
+    has_prior = objective.penalty is not None and not is_firth
+    differs = family.uses_expected_information and family.shares_columns and not has_prior
+    if not (differs or is_firth):
         information = jax.tree.map(lambda part: part * each(each(objective.total)), observed)
     elif isinstance(observed, Bordered):
         (rows,) = objective.blocks
@@ -63,7 +69,7 @@ def model_root(family: Family, objective: Objective, end: newton.State) -> np.nd
 def root_at(solved: Solved) -> np.ndarray:
     """`model_root` of a solution. This gives the expected information with any kernel."""
     problem, end, family = solved.problem, solved.end, solved.problem.model.family
-    if family.uses_expected_information and not family.shares_columns:
+    if family.uses_expected_information and not family.shares_columns and not problem.model.prior:
         model = replace(problem.model, family=family.with_expected_curvature())
         end = end._replace(here=replace(problem, model=model).expand(solved.theta))
     return model_root(family, problem.objective, end)
