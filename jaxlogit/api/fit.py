@@ -12,6 +12,8 @@ from jaxlogit.core.penalties import Shrinkage
 from jaxlogit.data.chunks import single_trials
 from jaxlogit.data.survey import prepare_survey
 from jaxlogit.errors import DataError
+from jaxlogit.fitting.modes import at_the_highest_mode
+from jaxlogit.fitting.priors import with_prior
 from jaxlogit.fitting.solve import solve_model
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.covariance.kinds import covariance_kind, takes_whole_rows
@@ -28,6 +30,7 @@ def fit(
     *,
     loss: Any = "logistic",
     penalty: Any = None,
+    prior: Any = None,
     intercept: bool = True,
     parameters: Mapping[str, Any] | None = None,
     columns: Sequence[str] | None = None,
@@ -73,6 +76,8 @@ def fit(
     nonparallel: the terms with a slope for each threshold of an ordinal outcome.
     nodes: of the quadrature for each random effect. By default, as many as it takes.
     penalty: `L2`, `L1`, `ElasticNet`, `Firth` (or "firth"), or a smooth JAX function of coef.
+    prior: a JAX function from the coefficients, by name, to their log density. The estimate is
+        then the posterior mode, and its errors are those of Laplace's approximation.
     event, reference: the outcome that counts as 1; the class that softmax is reported against.
     trials: how many trials each row has. The outcome then counts the successes.
     freq_weights: the same as repeating rows. sampling_weights: survey weights.
@@ -128,7 +133,7 @@ def fit(
         cluster=cluster,
         **asked.reading(is_newton and isinstance(penalty, Shrinkage | None)),
     )
-    specified = specify(dataset, asked.family(dataset), penalty)
+    specified = with_prior(specify(dataset, asked.family(dataset), penalty), prior)
     kind = covariance_kind(cov, specified, dataset)
     if kind is None and information is not None:
         raise DataError("A penalised fit has no valid Wald errors. Leave out information=.")
@@ -139,4 +144,5 @@ def fit(
         options.check_devices(devices, specified, dataset)
     start = options.initial_coef(init, specified)
     solved = solve_model(specified, single_trials(dataset.blocks), method, start, devices)
+    solved = at_the_highest_mode(solved)
     return Fit(stand_in(solved, dataset) or Fitted.checked(solved, dataset, kind))

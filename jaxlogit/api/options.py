@@ -32,7 +32,7 @@ _HABITS = {
     "sample_weight": _WEIGHTS,
     "family": 'The model is logistic unless loss= says otherwise, as in loss="probit".',
 }
-_SAMPLING = {"cluster", "sampling_weights", "strata", "fpc", "cov"}
+_OF_ONE_FIT = {"cluster", "sampling_weights", "strata", "fpc", "cov", "prior"}
 
 
 def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
@@ -46,7 +46,7 @@ def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
             raise DataError(f"{function.__name__} takes no {name}=. Call jl.fit for each model.")
         return function(*args, **kwargs)
 
-    not_taken = _SAMPLING - inspect.signature(function).parameters.keys()
+    not_taken = _OF_ONE_FIT - inspect.signature(function).parameters.keys()
     return checked
 
 

@@ -1,7 +1,8 @@
 """`Fit`: a fitted model, and all that can be asked of it."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxlogit.api.diagnostics import Influence
 from jaxlogit.api.effects import Effects
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import optimism
-from jaxlogit.inference import prediction, wald_tests
+from jaxlogit.inference import density, prediction, wald_tests
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import warn_of_impossible_risks
 from jaxlogit.inference.influence import row_influence
@@ -80,8 +81,17 @@ class Fit(Effects, tag="fit"):
 
     @property
     def loglik(self) -> float:
-        """The log-likelihood at the estimate, without any penalty."""
+        """The log-likelihood at the estimate, without any penalty or prior."""
         return deviance.loglik(self._fitted)
+
+    @functools.cached_property
+    @in_float64
+    def log_density(self) -> Callable[[Any], Any]:
+        """The log-likelihood plus any log prior, as a JAX function of an array shaped as `coef`.
+
+        It is −inf outside any bounds. `jit`, `grad` and `vmap` work on it, with or without x64.
+        """
+        return density.log_density(self._fitted)
 
     @property
     def deviance(self) -> float:

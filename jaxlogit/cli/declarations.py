@@ -139,6 +139,11 @@ class PenaltyOptions(Record):
     alpha: float | None = option("The strength of l1, l2 or elasticnet.", "A")
     l1_ratio: float = option("The share of l1 in elasticnet.", "R", default=0.5)
     standardize: bool = option("Penalise each slope per standard deviation of its column.")
+    prior: str | None = option(
+        "For each slope, about zero. It gives finite estimates for separated data, with errors.",
+        choices="normal cauchy",
+    )
+    prior_scale: float = option("The scale of --prior, per unit of a column.", "S", default=2.5)
 
     @property
     def is_shrunk(self) -> bool:

@@ -71,6 +71,9 @@ def _check_model(asked: Invocation) -> None:
         f"--penalty {penalty.penalty} needs its strength, as in --alpha 0.01.",
     )
     _refuse(not 0 <= (penalty.alpha or 0) < math.inf, "--alpha must be finite and not negative.")
+    _refuse(penalty.prior and penalty.penalty, "Give only one of --prior and --penalty.")
+    _refuse("prior_scale" in penalty.given and not penalty.prior, "--prior-scale needs --prior.")
+    _refuse(not 0 < penalty.prior_scale < math.inf, "--prior-scale must be finite and positive.")
     if "l1_ratio" in penalty.given:
         _refuse(penalty.penalty != "elasticnet", "--l1-ratio needs --penalty elasticnet.")
         _refuse(not 0 <= penalty.l1_ratio <= 1, "--l1-ratio must be between 0 and 1.")

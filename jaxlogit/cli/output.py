@@ -14,7 +14,7 @@ from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.evaluation import Evaluation
-from jaxlogit.inference.likelihood.deviance import has_null_deviance
+from jaxlogit.inference.likelihood.deviance import has_criteria, has_null_deviance
 from jaxlogit.reports.report import Report, as_csv, number
 
 
@@ -75,7 +75,7 @@ def fit_document(
         ),
         "per": per,
         "level": intervals.level,
-        "interval": None if is_shrunk else intervals.fit_method or fit._source.default,
+        "interval": None if is_shrunk else fit._source.name_of(intervals.fit_method).lower(),
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
@@ -89,7 +89,7 @@ def fit_document(
     if is_plain and fitted.is_likelihood:
         names = ["loglik", "deviance"]
         names += ["null_deviance"] if has_null_deviance(fitted) else []
-        names += [] if is_shrunk else ["aic", "bic"]
+        names += ["aic", "bic"] if has_criteria(fitted) else []
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:
         document["bootstrap"] = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jax.scipy import stats
 
 from jaxlogit.api.fit import fit
 from jaxlogit.api.fit_many import fit_many
@@ -32,7 +33,11 @@ def run_fit(asked: Invocation) -> None:
     formula = inputs.formula_for(asked, data)
     strata = inputs.column(asked.sampling.strata, "strata", data)
     fit_to = functools.partial(
-        fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
+        fit,
+        formula,
+        penalty=_penalty(asked.penalty),
+        prior=_prior(asked.penalty),
+        **inputs.fit_keywords(asked, data),
     )
     numbering = inputs.column(asked.source.imputation, "imputation", data)
     model = fit_to(data) if numbering is None else pool(map(fit_to, copies(data, numbering)))
@@ -191,6 +196,18 @@ def _penalty(options: PenaltyOptions) -> Any:
         case "elasticnet":
             return ElasticNet(options.alpha, options.l1_ratio, standardize=options.standardize)
     return None
+
+
+def _prior(options: PenaltyOptions) -> Any:
+    if options.prior is None:
+        return None
+    distribution = stats.cauchy if options.prior == "cauchy" else stats.norm
+
+    def prior(b: Any) -> Any:
+        return distribution.logpdf(b.slopes, scale=options.prior_scale).sum()
+
+    prior.__name__ = f"{options.prior} with scale {options.prior_scale:g}"
+    return prior
 
 
 def _predictions(asked: Invocation, model: Fit, new: pd.DataFrame) -> pd.DataFrame:

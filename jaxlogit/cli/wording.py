@@ -8,7 +8,7 @@ from jaxlogit.cli.declarations import FIT_KEYWORDS
 from jaxlogit.cli.declaring import flag_of
 
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_KEYWORDS = "|".join([*FIT_KEYWORDS, "missing"])
+_KEYWORDS = "|".join([*FIT_KEYWORDS, "missing", "prior"])
 _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",

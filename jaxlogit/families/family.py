@@ -14,6 +14,7 @@ from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.likelihood import with_expected_curvature
 from jaxlogit.core.matrix import Dense, Matrix
 from jaxlogit.core.parameters import Parameter
+from jaxlogit.core.units import traced
 from jaxlogit.core.units.designs import SimilarUnits, UnitDesigns
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.blocks import Block, Dataset, Design, Outcome
@@ -178,6 +179,19 @@ class Family(abc.ABC):
         y, rows = self.encode(block.y), np.arange(len(block.y))
         runs = self._similar_units(self.loss, [0], columns, y, offset_of(block), rows)
         return UnitDesigns(tuple(runs), weights_of(block))
+
+    def summed_loss(self, columns: np.ndarray, block: Block, nodes: int | None) -> Callable:
+        """A JAX function of the flat coefficients themselves, from the user's columns × rows."""
+        parameters = tuple(
+            (name, Parameter(np.zeros(kind.shape)) if isinstance(kind, Parameter) else kind)
+            for name, kind in self.structure.parameters
+        )
+        # Without bounds or starts, a coefficient is its own coordinate.
+        plain = replace(self, structure=self.structure._replace(bounds=(), parameters=parameters))
+        units = plain.units(columns, block, nodes)
+        if plain.shares_columns:
+            return functools.partial(traced.of_rows, units, self.loss)
+        return functools.partial(traced.of_designs, units)
 
     def heights(self, size: int) -> np.ndarray:
         """How many values each predictor has, in a group of `size` rows."""

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.units import traced
 from jaxlogit.core.units.quadrature import AdaptiveQuadrature
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
@@ -118,6 +119,17 @@ class Mixed(Binary):
         assert nodes is not None
         units = AdaptiveQuadrature.of(parts, group, weights, self.loss, nodes, is_exact)
         return units._replace(whitens=self.structure.whitens_groups)
+
+    def summed_loss(self, columns: np.ndarray, block: Block, nodes: int | None) -> Callable:
+        p, q, units = self.n_main, self.structure.effects, self.units(columns, block, nodes)
+
+        def of_coefficients(coef: jax.Array) -> jax.Array:
+            lower = jnp.zeros((q, q)).at[np.tril_indices(q, -1)].set(coef[p + q :])
+            correlations = lower + lower.T + (1 + 1e-13) * np.eye(q)  # an estimate may be ±1
+            root = coef[p : p + q, None] * jnp.linalg.cholesky(correlations)
+            return traced.of_groups(units, coef[:p], root)
+
+        return of_coefficients
 
     def natural(self, axes: np.ndarray) -> Partial:
         return Partial(_deviations_and_correlations, self._own(axes))

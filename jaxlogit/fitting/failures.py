@@ -20,7 +20,9 @@ from jaxlogit.names import listing
 def require_estimate(dataset: Dataset, solved: Solved) -> None:
     model, status = solved.problem.model, solved.status
     if _met_a_kink(solved):
-        raise ConvergenceError(f"The fit did not converge. {Status.KINK.advice}")
+        advice = Status.KINK.advice
+        advice = advice if model.prior is None else advice.replace("penalty", "prior")
+        raise ConvergenceError(f"The fit did not converge. {advice}")
     if solved.evidence is not None:
         terms = list(
             itertools.compress(
@@ -30,12 +32,18 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         if isinstance(solved.evidence, Recession):
             raise _without_limit(model, solved.evidence, terms, separating_values(dataset, terms))
         remedy = cause_of_separation(dataset, terms) or separating_values(dataset, terms) + (
-            "Fit with penalty=jl.Firth() or penalty=jl.L2(alpha), or merge rare categories."
+            f"{_holding(model, 'penalty=jl.Firth() or ')}, or merge rare categories."
         )
         raise SeparationError(
             f"The data are separated: some rows' outcomes are predicted perfectly, so there is no "
             f"finite estimate for {listing(terms, limit=12)}. {remedy}",
             terms,
+        )
+    if status != Status.CONVERGED and model.has_prior_function:
+        raise ConvergenceError(
+            f"The fit did not converge in {solved.end.n_steps:,} steps. Check that the prior is a "
+            "log density that is finite and smooth wherever the coefficients may go, and limit "
+            f"them with bounds= where it is not. {status.advice}"
         )
     if status == Status.NOT_FINITE and not model.family.is_monotone and not solved.end.n_steps:
         raise ConvergenceError(
@@ -48,8 +56,16 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         )
 
 
+def _holding(model: Model, others: str = "") -> str:
+    """The advice on how to keep a coefficient finite."""
+    if model.prior is None:
+        return f"Fit with {others}penalty=jl.L2(alpha)"
+    return "Give each a prior= that falls on both sides, such as a Cauchy"
+
+
 def _met_a_kink(solved: Solved) -> bool:
-    is_custom = isinstance(solved.problem.model.penalty, CustomPenalty)
+    model = solved.problem.model
+    is_custom = isinstance(model.penalty, CustomPenalty) or model.has_prior_function
     # A cone is proof of separation, which would remain once any kink was mended.
     if not (is_custom and solved.status) or isinstance(solved.evidence, Cone):
         return False
@@ -73,15 +89,13 @@ def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str)
     if model.family.structure.effects and set(terms) & {*model.labels[model.family.n_main :]}:
         return SeparationError(
             f"The data are separated within the groups of {model.family.structure.within}: the "
-            f"{endless} {cause}Fit with penalty=jl.L2(alpha), or leave out the random term and "
-            "pass cluster=.",
+            f"{endless} {cause}{_holding(model)}, or leave out the random term and pass cluster=.",
             terms,
         )
     if terms:
         return SeparationError(
             f"The data are separated: the {endless} "
-            f"{cause}Fit with penalty=jl.L2(alpha), merge rare categories, or use fixed= or "
-            "bounds.",
+            f"{cause}{_holding(model)}, merge rare categories, or use fixed= or bounds.",
             terms,
         )
     names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]

@@ -32,6 +32,8 @@ class Prior(NamedTuple):
     given: Any = None  # the user's function
     traced: Partial | None = None  # of the flat coefficients. A saved model has none
     curvatures: np.ndarray | None = None  # its usual one in each column, or zero if it has none
+    values: np.ndarray | None = None  # at some points, by which it is known again
+    name: str | None = None
 
     @property
     def has_function(self) -> bool:

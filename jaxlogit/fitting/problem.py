@@ -84,7 +84,8 @@ class Problem:
     def can_level_off(self) -> bool:
         """Whether the loss may go flat in a way that the exact test for separation cannot see."""
         family = self.model.family
-        return not (family.is_convex and family.is_monotone) and not self.method.is_matrix_free
+        is_seen = family.is_convex and family.is_monotone and not self.model.has_prior_function
+        return not (is_seen or self.method.is_matrix_free)
 
     @property
     def bytes_each(self) -> float:

@@ -23,7 +23,8 @@ def is_proven(model: Model, free: np.ndarray, end: newton.State) -> Any:
     converged = end.status == Status.CONVERGED.value
     if end.here.hessian is None:
         return converged & model.penalises_every_slope
-    loose = free & model.by_coefficient(model.unshrunk_columns)
+    # A user's prior may read a column and still leave it free, on one side or in a sum.
+    loose = free & (model.by_coefficient(model.unshrunk_columns) | model.has_prior_function)
     return converged & is_well_conditioned(end.here.hessian, loose)
 
 

@@ -77,6 +77,24 @@ class Solved(NamedTuple):
         return self.problem.basis.changes(self.theta, directions)
 
     @property
+    def prior_information(self) -> np.ndarray:
+        """The curvature of minus the log prior, over θ."""
+        objective = self.problem.objective
+        assert objective.penalty is not None
+        return objective.total * objective.penalty.expand(objective, self.theta, 2).hessian
+
+    @property
+    def effective_size(self) -> float:
+        """How many coefficients the rows determine. A prior takes over a share of each."""
+        free = self.problem.free
+        if self.problem.model.prior is None:
+            return float(free.sum())
+        among = np.ix_(free, free)
+        posterior = self.problem.total * self.end.here.hessian[among]
+        taken = np.trace(np.linalg.solve(posterior, self.prior_information[among]))
+        return float(free.sum() - max(taken, 0))
+
+    @property
     def status(self) -> Status:
         return self.evidence.status if self.evidence else Status(int(self.end.status))
 

@@ -37,6 +37,7 @@ class Estimate:
     sample: Sample
     satterthwaite: Degrees | BarnardRubin | None = None  # None: the normal
     may_be_biased: bool = False  # by `LARGE_BIAS`
+    n_effective: float | None = None  # under a prior, how many coefficients the rows determine
 
     @classmethod
     def of(cls, solved: Solved, data: Dataset, cov_kind: str | None) -> "Estimate":
@@ -59,6 +60,7 @@ class Estimate:
             sample=data.sample,
             satterthwaite=satterthwaite,
             may_be_biased=_may_be_biased(model, data, bread),
+            n_effective=None if model.prior is None else solved.effective_size,
         )
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:

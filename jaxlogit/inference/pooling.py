@@ -96,15 +96,16 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
         kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.kind_for_refits
         sampling = kind, estimate.sample.weight_kind
         structure, limits = model.family.structure, (model.fixed.tobytes(), model.bounds.tobytes())
-        return *family, *limits, *sampling, structure.within, structure.information
+        prior = model.prior and str(model.prior.values)
+        return *family, prior, *limits, *sampling, structure.within, structure.information
 
     clusters = [each.estimate.sample.n_clusters for each in (one, other)]
     is_reclustered = clusters[0] != clusters[1] and not one.estimate.sample.n_outside
     is_alike = a.family.given == b.family.given or is_same_loss(a.family, b.family)
     if options(one) != options(other) or is_reclustered or not is_alike:
         return (
-            "their outcomes, losses, penalties, fixed values, weights, groups or errors differ. "
-            "Fit all in one way."
+            "their outcomes, losses, penalties, priors, fixed values, weights, groups or errors "
+            "differ. Fit all in one way."
         )
     sizes = [each.estimate.sample.n_rows + each.estimate.sample.n_outside for each in (one, other)]
     if sizes[0] != sizes[1]:

@@ -139,7 +139,7 @@ def _odds_ratios(
     ratios = result.risk_ratios if result._fitted.model.family.is_log_linear else result.odds_ratios
     table = ratios(method, level, per)
     if isinstance(result, Fit):
-        return {_named(method or result._source.default): table}
+        return {_named(result._source.name_of(method)): table}
     return {f"Bootstrap, {_named(method or result._source.default)}": table}
 
 

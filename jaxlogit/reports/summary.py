@@ -61,7 +61,7 @@ def summarise(
     for prefix, (source, asked) in sources.items():
         limits = _shown_limits(source, asked, level, per, named).reindex(table.index).to_numpy()
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits
-        title = f"{100 * level:g}% {_method_name(asked or source.default)}"
+        title = f"{100 * level:g}% {_method_name(source.name_of(asked))}"
         columns.append([title, *(interval(*pair) for pair in limits[:_MOST_ROWS])])
         remarks = _parameter_notes(source, asked, level) + remarks
 
@@ -182,7 +182,7 @@ def _describe_loss(fitted: Fitted) -> str:
 
 def _parameter_notes(source: Source, method: str | None, level: float) -> list[str]:
     """Intervals that the table lacks, since it is of ratios, or that have another method."""
-    fitted, model, name = source.fitted, source.fitted.model, method or source.default
+    fitted, model, name = source.fitted, source.fitted.model, source.name_of(method)
     is_parameter = model.by_reported(np.arange(model.width) >= model.family.n_main)
     is_parameter |= np.isfinite(model.bounds).any(axis=1)
     is_profile = (
@@ -222,6 +222,10 @@ def _heading(fitted: Fitted) -> list[str]:
         lines.append(f"Pooled over {count:,} imputations, by Rubin's rules")
     if fitted.model.penalty_note is not None:
         lines.append(f"Penalty: {fitted.model.penalty_note}")
+    if (prior := fitted.model.prior) is not None and prior.curvatures is not None:
+        held = np.array(fitted.model.labels)[fitted.model.by_reported(prior.curvatures > 0)]
+        lines.append(f"Prior: {prior.name}, on {listing(held.tolist(), str) or 'nothing'}")
+        lines.append("Estimates are the posterior mode, with errors by Laplace's approximation")
     if fitted.estimate.cov_kind not in (None, "model"):
         lines.append("Standard errors: {} ({})".format(*describe_errors(fitted)))
     return lines
@@ -276,7 +280,7 @@ def _describe_likelihood(fitted: Fitted) -> str:
     text = f"Log-likelihood {deviance.loglik(fitted):.2f}, deviance {deviance.deviance(fitted):.2f}"
     if deviance.has_null_deviance(fitted):
         text += f" (null {deviance.null_deviance(fitted):.2f})"
-    if not fitted.model.is_shrunk:
+    if deviance.has_criteria(fitted):
         text += "".join(
             f", {name} {deviance.criterion(fitted, name):.2f}" for name in ("AIC", "BIC")
         )

@@ -1,10 +1,10 @@
-"""A user's loss and penalty, which are traced again on loading.
+"""A user's loss, penalty and prior, which are traced again on loading.
 
 By then a function may read another value from a global, so some of its values are stored with it.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.families.lookup import NAMES, family_of, name_of
 from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.priors import with_prior
 from jaxlogit.fitting.specification import custom_penalty
 from jaxlogit.runtime.precision import in_float64
 from jaxlogit.storage.values import newer
@@ -87,6 +88,10 @@ def with_probed_penalty(model: Model) -> Model:
 
 def traced_model(**parts: Any) -> Model:
     model = Model(**parts | {"family": parts["family"].on(parts["design"])})
+    if (prior := model.prior) is not None and prior.given is not None:
+        model = with_prior(model, prior.given)
+        if not _agree(cast(Any, model.prior).values, prior.values, 1e-8):
+            raise _changed("prior")
     stored = model.penalty
     if not isinstance(stored, CustomPenalty) or stored.given is None:
         return model

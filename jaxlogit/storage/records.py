@@ -96,7 +96,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "elastic net": record(penalties.ElasticNet),
     "firth": record(penalties.Firth),
     "custom penalty": record(CustomPenalty),
-    "prior": record(Prior),
+    "prior": record(Prior, without="traced"),
     "array design": record(ArrayDesign),
     "formula design": record(design.FormulaDesign),
     "numeric factor": record(factors.NumericFactor),

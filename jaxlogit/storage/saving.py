@@ -35,6 +35,8 @@ def save(fitted: Fitted, path: str | os.PathLike[str], groups: bool) -> None:
     model, family, figures = fitted.model, fitted.model.family, _figures(fitted, groups)
     if isinstance(model.penalty, CustomPenalty):  # only a refit would need the function
         model = replace(model, penalty=CustomPenalty(None, None))
+    if model.prior is not None:
+        model = replace(model, prior=model.prior._replace(given=None))
 
     def foreign(value: Any) -> Any:
         if value is family.given or value is family.mean:

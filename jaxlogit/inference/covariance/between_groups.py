@@ -28,7 +28,10 @@ class BetweenGroups(NamedTuple):
     def of(cls, solved: Solved) -> "BetweenGroups":
         problem, (units,) = solved.problem, solved.problem.objective.blocks
         family, n_groups = problem.model.family, len(units.weights)
-        within = curvature_roots(units.within_information(solved.theta)[..., None])[..., 0]
+        known = units.within_information(solved.theta)
+        if problem.model.prior is not None:  # nor does what a prior says rest on the groups
+            known = known + solved.prior_information[: len(known), : len(known)]
+        within = curvature_roots(known[..., None])[..., 0]
         bread = model_root(family, problem.objective, solved.end)
         inner, fixed = within @ bread[:, : len(within)].T, problem.free[: len(within)].sum()
         n_between = max(float(fixed - np.sum(inner**2)), 0)

@@ -105,7 +105,7 @@ def _pearson(
         return _sums(model.family, z, block, least_trials, least_variance)
 
     sums = np.sum([of_chunk(block) for block in chunks(data.blocks)], axis=0)
-    chi2, df, p = map(float, _test(sums, int(solved.problem.free.sum())))
+    chi2, df, p = map(float, _test(sums, solved.effective_size))
     return None if np.isnan(p) else PearsonTest(chi2, df, p)
 
 
@@ -191,7 +191,7 @@ def _sums(
     return np.stack([*np.sum(parts, axis=-1, where=counts > 0), all_variance])
 
 
-def _test(sums: np.ndarray, n_free: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _test(sums: np.ndarray, n_free: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The statistic, its df and p, from the multiple of χ² that has its mean and variance."""
     chi2, spread, n_rows, variance, all_variance = sums
     with np.errstate(all="ignore"):

@@ -32,6 +32,8 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
                 "A penalised fit has no valid Wald errors. Leave out cov, and bootstrap."
             )
         return None
+    if model.prior is not None:
+        _require_laplace_applies(model, dataset)
     if dataset.strata is not None:
         if cov not in (None, *leverage.POWERS):
             raise DataError(
@@ -70,7 +72,26 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     family = model.family
     if dataset.has_trials and (family.has_residuals or family.has_group_effects):
         return UNLESS_OVERDISPERSED
-    return FEW_GROUPS if family.structure.effects else kind
+    return _by_model(model)
+
+
+def _by_model(model: Model) -> str:
+    """A user's prior says how uncertain each variance is, so nothing is added for few groups."""
+    return (
+        FEW_GROUPS if model.family.structure.effects and not model.has_prior_function else "model"
+    )
+
+
+def _require_laplace_applies(model: Model, dataset: Dataset) -> None:
+    if dataset.weight_kind == "sampling":
+        raise DataError(
+            "A prior is weighed against the summed log-likelihood, whose scale sampling_weights "
+            "leave arbitrary. Fit without one of them: in place of s(x), use ns(x, df=4)."
+        )
+    if model.family.structure.information == "expected":
+        raise DataError(
+            "Laplace's errors rest on the posterior's observed curvature. Leave out information=."
+        )
 
 
 def _usual_sandwich(dataset: Dataset) -> str:
@@ -136,7 +157,7 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
     if kind == UNLESS_OVERDISPERSED and family.has_group_effects:
         if dispersion.varies_within_groups(solved, data):
             return Covariance(OVERDISPERSED, *_robust(solved, data, "CR2", bread))
-        kind = FEW_GROUPS if family.structure.effects else "model"
+        kind = _by_model(solved.problem.model)
     if kind == UNLESS_OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
     if kind == FEW_GROUPS:
@@ -166,10 +187,16 @@ def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tupl
         is_sampled = data.weight_kind == "sampling"
         rows = sandwich.observations(data.blocks, is_sampled, family.n_predictors, data.by_row)
         found = sandwich.corrected(solved, rows, data.n_clusters, kind, data.strata)
-        return found.root, found.satterthwaite
-    at = (chunks(data.blocks), solved.theta, bread)
-    root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
-    return solved.changes(root), None
+        root, degrees = found.root, found.satterthwaite
+    else:
+        at = (chunks(data.blocks), solved.theta, bread)
+        root = sandwich.sandwich_root(family, problem.units, *at, kind, data.sample)
+        root, degrees = solved.changes(root), None
+    if problem.model.prior is not None:
+        # The rows' scores show how the mode varies, but not what the prior alone leaves unknown.
+        unknown = solved.changes(sandwich.prior_root(solved, bread) @ bread)
+        root = np.linalg.qr(np.vstack([root, unknown]), "r")[: len(bread)]
+    return root, degrees
 
 
 def _if_overdispersed(solved: Solved, data: Dataset, bread: np.ndarray) -> Covariance:

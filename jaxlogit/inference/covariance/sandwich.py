@@ -75,6 +75,11 @@ def root_at(solved: Solved) -> np.ndarray:
     return model_root(family, problem.objective, end)
 
 
+def prior_root(solved: Solved, bread: np.ndarray) -> np.ndarray:
+    """Of a prior's information along the rows of `bread`, less any that is negative."""
+    return _root(bread @ solved.prior_information @ bread.T)
+
+
 def _expected_weights(objective: Objective, rows: Rows, theta: np.ndarray) -> np.ndarray:
     return rows.weights * row_information(objective.loss, rows.predictors(theta))[0, 0]
 
@@ -150,6 +155,8 @@ def corrected(
     if not family.has_expected_information or family.structure.information == "observed":
         # Units that curve downwards have no leverage, so the others' information is whitened anew.
         total = sum(chunk.information() for chunk in along(bread))
+        if problem.model.prior is not None:
+            total = total + (own := prior_root(solved, bread)).T @ own
         lower = np.linalg.cholesky(total)
         axes, back = np.linalg.solve(lower, bread), lower.T @ bread
     units = along(axes)

@@ -22,6 +22,11 @@ class Source(abc.ABC):
     def default(self) -> str:
         """The name of its usual method."""
 
+    def name_of(self, method: str | None) -> str:
+        """As reports show it. Under a prior, Wald's formula is Laplace's approximation."""
+        method = method or self.default
+        return "Laplace" if method == "wald" and self.fitted.model.prior is not None else method
+
     def centre(self, method: str | None) -> Fitted:
         """The estimate that goes with the method's limits."""
         return self.fitted

@@ -46,8 +46,27 @@ def has_null_deviance(fitted: Fitted) -> bool:
 def criterion(fitted: Fitted, name: str) -> float:
     """The AIC or the BIC, by that name."""
     require_plain_likelihood(fitted, name, robust_too=False)
+    if fitted.model.has_prior_function:
+        raise DataError(
+            f"A fit with a prior has no {name}, which is for maximum likelihood. Compare its "
+            "predictions with validate(), or with jl.evaluate on other rows."
+        )
     price = 2 if name == "AIC" else np.log(_grouping_terms(fitted)[2])
-    return float(price * fitted.estimate.n_free - 2 * loglik(fitted))
+    count = fitted.estimate.n_effective or fitted.estimate.n_free
+    return float(price * count - 2 * loglik(fitted))
+
+
+def has_criteria(fitted: Fitted) -> bool:
+    return not (fitted.model.is_shrunk or fitted.model.has_prior_function)
+
+
+def require_ratio_tests(fitted: Fitted, robust_too: bool = True) -> None:
+    require_plain_likelihood(fitted, "likelihood-ratio test", robust_too)
+    if fitted.model.prior is not None:
+        raise DataError(
+            "A fit with a prior or a smooth has no likelihood-ratio test, since it does not "
+            "maximise the likelihood. Use wald_tests(), joint_test() or conf_int()."
+        )
 
 
 def require_likelihood(fitted: Fitted, what: str) -> None:

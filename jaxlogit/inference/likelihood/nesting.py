@@ -15,7 +15,7 @@ from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.deviance import require_ratio_tests
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.runtime.memory import require_memory
 
@@ -25,7 +25,7 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     for fitted in (small, large):
         # The smaller model may be overdispersed only for want of the terms that are tested.
         is_excused = fitted is small and fitted.estimate.cov_kind == OVERDISPERSED
-        require_plain_likelihood(fitted, "likelihood-ratio test", robust_too=not is_excused)
+        require_ratio_tests(fitted, robust_too=not is_excused)
         if fitted.model.is_firth:
             raise DataError(
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."

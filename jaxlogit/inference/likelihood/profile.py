@@ -259,7 +259,7 @@ class _Bounded:
         # Far out the profile is flat, and a spring as stiff as at first would hide its curvature.
         stiffness /= np.where(np.isinf(self.room[i]), np.maximum(distance / _FAR_OUT, 1), 1) ** 2
         wanted = self.here[i] + distance * errors
-        spring = _Spring(self.basis, self.signs[i], wanted, stiffness)
+        spring = _Spring(self.basis, self.signs[i], wanted, stiffness, problem.objective.penalty)
         further = (distance - reached)[:, None]
         coefs = self.basis.to_user(points)
         paths = _onward(coefs - self.solved.coef, reached, self.paths[i])
@@ -289,10 +289,11 @@ class _Spring(NamedTuple):
     signs: np.ndarray
     wanted: np.ndarray
     stiffness: np.ndarray
+    prior: Any  # whose place in the objective it takes, or None
 
     def select(self, members: Any) -> "_Spring":
         own = (self.signs[members], self.wanted[members], self.stiffness[members])
-        return _Spring(self.basis, *own)
+        return _Spring(self.basis, *own, self.prior)
 
     def expand(self, objective: Objective, coef: np.ndarray, order: int) -> Quadratic:
         bounded, (values, slopes, bends) = self.basis.bounded, self.basis.curve(coef)
@@ -303,7 +304,10 @@ class _Spring(NamedTuple):
         gradient[..., bounded] = each(self.stiffness * excess) * slope
         outer = slope[..., None] * slope[..., None, :]
         hessian[..., bounded[:, None], bounded] = each(each(self.stiffness)) * (outer + bend)
-        return Quadratic(*(self.stiffness * excess**2 / 2, gradient, hessian)[: order + 1])
+        terms = (self.stiffness * excess**2 / 2, gradient, hessian)[: order + 1]
+        if self.prior is not None:
+            terms = map(np.add, terms, self.prior.expand(objective, coef, order))
+        return Quadratic(*terms)
 
 
 def _is_unresolved(solved: Solved, points: np.ndarray) -> np.ndarray:

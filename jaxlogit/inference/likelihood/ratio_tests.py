@@ -12,7 +12,7 @@ from jaxlogit.fitting.solve import solve, standing_at
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.deviance import require_ratio_tests
 from jaxlogit.inference.likelihood.nesting import compare
 from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
@@ -64,7 +64,7 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
 
 
 def term_tests(fitted: Fitted) -> pd.DataFrame:
-    require_plain_likelihood(fitted, "likelihood-ratio test")
+    require_ratio_tests(fitted)
     by_term = term_hypotheses(fitted)
     bounded = [term for term, rows in by_term.items() if rows[:, fitted.model.layout.bounded].any()]
     table = _linear_tests(fitted, {k: rows for k, rows in by_term.items() if k not in bounded})
@@ -118,7 +118,7 @@ def parallel_tests(fitted: Fitted) -> pd.DataFrame:
     families = {
         k: model.family.with_free_slopes(v) for k, v in {"": (), **model.design.terms}.items()
     }
-    require_plain_likelihood(fitted, "likelihood-ratio test")
+    require_ratio_tests(fitted)
     solved, adjusted, is_adjusted = fitted.solution("parallel_tests()"), {}, needs_adjusting(fitted)
     for term, family in families.items():
         wider = replace(model, family=family)

@@ -31,7 +31,10 @@ def for_profiles(fitted: Fitted, what: str) -> Solved:
     problem, here = _with_few_nodes(problem, theta)
     (units,), level = problem.objective.blocks, here._replace(gradient=0 * theta)
     series = _Series(units, theta, here.gradient, *method.series_reach(problem.total))
-    series.known.append((theta, level))
+    own, objective = level, problem.objective
+    if objective.penalty is not None:  # a prior is no part of the kernel
+        own = Quadratic(*map(np.subtract, level, objective.penalty.expand(objective, theta, 2)))
+    series.known.append((theta, own))
     end = newton.start(theta)._replace(here=level, status=np.int32(Status.CONVERGED))
     return Solved(problem.with_kernel(series), end)
 

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxlogit.checks import require_choice, require_level
 from jaxlogit.errors import DataError, without_data_warnings
 from jaxlogit.fitting.refit import Refits
+from jaxlogit.inference import wald
 from jaxlogit.inference.covariance import sandwich
 from jaxlogit.inference.effects import estimands
 from jaxlogit.inference.effects.source import Source
@@ -22,6 +23,11 @@ from jaxlogit.inference.resamples.plans import Recipe, on_population
 from jaxlogit.inference.resamples.schemes import Population
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.threads import batches
+
+_WIDENED = (
+    "Resamples all share the prior, and so miss what it leaves uncertain. Each BCa limit is "
+    "therefore at least as far out as the fit's own."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +67,7 @@ class Refitted(Source):
     @functools.cached_property
     def _needs_debiasing(self) -> bool:
         model = self.fitted.model
-        if model.penalty is not None:
+        if not model.is_loss_alone:
             return model.is_shrunk
         # With many terms, maximum likelihood is biased away from zero, and its refits more so.
         slopes = model.is_effect & ~self.fitted.is_held
@@ -84,7 +90,8 @@ class Refitted(Source):
             return [reason] * (not model.is_shrunk) + [cast(Debiased, self._debiased).note]
         with without_data_warnings():  # the summary's own limits give them
             found = self.coefficient_interval(method, level, ~self.fitted.is_held)
-        return intervals.notes(found, model.labels)
+        is_widened = model.prior is not None and self._method(method, level) == "bca"
+        return intervals.notes(found, model.labels) + [_WIDENED] * is_widened
 
     @functools.cached_property
     def refusal(self) -> str | None:
@@ -131,7 +138,7 @@ class Refitted(Source):
         is_sampled = fitted.estimate.sample.weight_kind == "sampling"
         is_uneven = group.unit is not None or is_sampled
         is_needed = is_uneven or self._strata is not None or self.scheme.startswith("bayesian")
-        if not is_needed or fitted.model.penalty is not None or self.scheme.startswith("given"):
+        if not is_needed or not fitted.model.is_loss_alone or self.scheme.startswith("given"):
             return None
         return expansion.sandwiches(on_population(fitted.optimum, group), group, is_sampled)
 
@@ -213,7 +220,20 @@ class Refitted(Source):
         accelerations = np.nan_to_num(accelerations)  # a parameter on its bound has no derivative
         is_bayesian = self.scheme.startswith("bayesian")
         found = intervals.interval(draws, estimates, level, "bca", accelerations, is_bayesian)
+        if self.fitted.model.prior is not None:
+            found = self._as_wide_as_posterior(found, estimates, slopes, level)
         if self._sandwiches is None:
             return found, np.ones(len(estimates))
         inflation, df = expansion.inflation(self._sandwiches, slopes, rescaling, group, is_bayesian)
         return intervals.expanded(found, estimates, inflation, df, level), inflation
+
+    def _as_wide_as_posterior(
+        self, found: intervals.Interval, estimates: np.ndarray, slopes: np.ndarray, level: float
+    ) -> intervals.Interval:
+        """The more that a prior decides, the less the mode varies, and not because it is known."""
+        se = np.linalg.norm(slopes @ self.fitted.root.T, axis=1)
+        own = wald.limits(estimates, se, self.fitted.estimate.df(slopes), level)
+        is_kept = ~np.isnan(found.limits) & ~((own - found.limits) * [-1, 1] > 0)
+        return intervals.Interval(
+            np.where(is_kept, found.limits, own), np.where(is_kept, found.errors, 0)
+        )

@@ -1,0 +1,100 @@
+"""The highest mode of a posterior whose prior is a user's function.
+
+Where a prior with heavy tails conflicts with the rows, there can be one mode near the prior's
+centre and another near the rows' own estimate. Newton's method finds whichever it meets first.
+"""
+
+from collections.abc import Iterator
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxlogit.core import linear
+from jaxlogit.core.penalties import Smooth
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.hessians import restrict
+from jaxlogit.core.status import Status
+from jaxlogit.errors import warn
+from jaxlogit.fitting.method import PATIENCE
+from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.names import listing
+from jaxlogit.runtime.tiles import compiled
+
+_OUTWARDS = np.geomspace(0.1, 1e6, 255)  # in standard errors, which are tiny at a narrow spike
+_FLATTENINGS = (1, 4)  # far from the estimate, a likelihood is often flatter than its parabola
+_MOST_BELOW = 10  # in log density. A rival that seems lower than this is not worth a solve
+_NOTABLE = 0.05  # a rival's probability, as a share of the mode's
+_MOST_ROUNDS = 20
+
+_at_points = jax.vmap(lambda function, point: function(point), (None, 0))
+
+
+def at_the_highest_mode(solved: Solved) -> Solved:
+    """With a warning if another mode holds much of the posterior too."""
+    for _ in range(_MOST_ROUNDS):
+        if solved.status or not solved.problem.model.has_prior_function:
+            break
+        problem = solved.problem
+        if not (starts := list(_rival_starts(solved))):
+            break
+        ends = problem.minimize_batch(problem.objective, np.array(starts), PATIENCE)
+        rises = np.nan_to_num(problem.total * (solved.end.here.value - ends.here.value))
+        if rises.max() < 1e-4:
+            _warn_of_rivals(solved, ends, rises)
+            break
+        solved = solve(problem, init=problem.basis.to_user(ends.coef[rises.argmax()]))
+    return solved
+
+
+def _rival_starts(solved: Solved) -> Iterator[np.ndarray]:
+    """Other peaks along some lines, by the prior itself and a parabola for the likelihood.
+
+    A line moves one coefficient while the others adjust, or all towards zero, or all as the rows
+    pull them. The search takes no pass over the rows.
+    """
+    problem, theta, here = solved.problem, solved.theta, solved.end.here
+    prior, free = cast(Smooth, problem.objective.penalty), problem.free
+    _, slope, bend = prior.expand(problem.objective, theta, 2)
+    is_held = free & ~problem.model.by_coefficient(problem.model.unshrunk_columns)
+    if not is_held.any():
+        return
+    covariance = np.linalg.inv(np.where(free & free[:, None], here.hessian, np.eye(len(free))))
+    held = prior.axes[is_held] * free
+    lines, values = held @ covariance, prior.axes[is_held] @ theta
+    to_zero = np.linalg.lstsq(lines @ held.T, -values)[0] @ lines
+    # One whole step along each of these ends at zero, where a spike is likeliest.
+    reaches = np.where(values == 0, 1, -values) / np.vecdot(lines, held)
+    lines = [*(lines * reaches[:, None]), to_zero, covariance @ (slope * free)]
+    log_prior = compiled(_at_points, prior.function, len(theta))
+    for line in lines:
+        if not (length := np.sqrt(problem.total * abs(line @ here.hessian @ line))):
+            continue
+        steps = np.sort(np.concatenate([-_OUTWARDS / length, [0, 1], _OUTWARDS / length]))
+        priors = np.asarray(log_prior(prior.axes @ theta + np.outer(steps, prior.axes @ line)))
+        pull, curvature = slope @ line, max(line @ (here.hessian - bend) @ line, 0)
+        for flattening in _FLATTENINGS:
+            heights = priors + problem.total * steps * (pull - steps * curvature / flattening / 2)
+            is_peak = (heights[1:-1] > heights[:-2]) & (heights[1:-1] >= heights[2:])
+            peaks, own = 1 + np.flatnonzero(is_peak), np.searchsorted(steps, 0)
+            for peak in peaks[heights[peaks] > heights[own] - _MOST_BELOW]:
+                if abs(steps[peak]) * length > 0.5:
+                    yield theta + steps[peak] * line
+
+
+def _warn_of_rivals(solved: Solved, ends: newton.State, rises: np.ndarray) -> None:
+    """Each mode's probability is its height times its width, by Laplace's approximation."""
+    problem, model = solved.problem, solved.problem.model
+    hessian, others = (restrict(end.here.hessian, problem.free) for end in (solved.end, ends))
+    shares = np.exp(rises + (np.linalg.slogdet(hessian)[1] - np.linalg.slogdet(others)[1]) / 2)
+    root = solved.changes(linear.inverse_root(hessian * problem.total).T * problem.free)
+    errors = np.linalg.norm(model.reported(root), axis=0)
+    coefs = model.reported(problem.basis.to_user(ends.coef))
+    differs = np.abs(coefs - model.reported(solved.coef)) > errors + 1e-6
+    is_rival = (ends.status == Status.CONVERGED) & (shares > _NOTABLE)
+    if names := np.array(model.labels)[differs[is_rival].any(axis=0)].tolist():
+        warn(
+            f"The posterior has another mode, with other values of {listing(names)}. The estimate "
+            "is the highest, and its errors leave the other out. Widen the prior, or give "
+            "fit.log_density to a sampler."
+        )
