@@ -25,33 +25,53 @@ _OUTWARDS = np.geomspace(0.1, 1e6, 255)  # in standard errors, which are tiny at
 _FLATTENINGS = (1, 4)  # far from the estimate, a likelihood is often flatter than its parabola
 _MOST_BELOW = 10  # in log density. A rival that seems lower than this is not worth a solve
 _NOTABLE = 0.05  # a rival's probability, as a share of the mode's
-_MOST_ROUNDS = 20
+_LEAST_RISE = 1e-3  # in log density. Less may be the error of a quadrature
+_AT_ONCE = 4  # starts
+_ROUGH = 1e-5  # the last step from each, in units of z
 
 _at_points = jax.vmap(lambda function, point: function(point), (None, 0))
 
 
 def at_the_highest_mode(solved: Solved) -> Solved:
     """With a warning if another mode holds much of the posterior too."""
-    for _ in range(_MOST_ROUNDS):
-        if solved.status or not solved.problem.model.has_prior_function:
+    while solved.problem.model.has_prior_function and not solved.status:
+        higher = _higher_mode(solved)
+        if higher is None:
             break
-        problem = solved.problem
-        if not (starts := list(_rival_starts(solved))):
-            break
-        ends = problem.minimize_batch(problem.objective, np.array(starts), PATIENCE)
-        rises = np.nan_to_num(problem.total * (solved.end.here.value - ends.here.value))
-        if rises.max() < 1e-4:
-            _warn_of_rivals(solved, ends, rises)
-            break
-        solved = solve(problem, init=problem.basis.to_user(ends.coef[rises.argmax()]))
+        solved = higher
     return solved
 
 
-def _rival_starts(solved: Solved) -> Iterator[np.ndarray]:
+def _higher_mode(solved: Solved) -> Solved | None:
+    """From the most promising starts first. Only if none is higher must all be tried."""
+    problem, rivals = solved.problem, []
+    starts = [start for _, start in sorted(_rival_starts(solved), key=lambda found: -found[0])]
+
+    def rise(end: newton.State) -> np.ndarray:
+        return np.nan_to_num(problem.total * (solved.end.here.value - end.here.value), nan=-np.inf)
+
+    for first in range(0, len(starts), _AT_ONCE):
+        some = np.array(starts[first : first + _AT_ONCE])
+        ends = problem.minimize_batch(problem.objective, some, PATIENCE, _ROUGH)
+        if rise(ends).max() > _LEAST_RISE:
+            found = solve(problem, init=problem.basis.to_user(ends.coef[rise(ends).argmax()]))
+            if rise(found.end) > _LEAST_RISE:
+                return found
+        rivals += _rival_terms(solved, ends, rise(ends))
+    if rivals:
+        warn(
+            f"The posterior has another mode, with other values of {listing([*dict.fromkeys(rivals)])}. "
+            "The estimate is the highest, and its errors leave the other out. Widen the prior, or "
+            "give fit.log_density to a sampler."
+        )
+    return None
+
+
+def _rival_starts(solved: Solved) -> Iterator[tuple[float, np.ndarray]]:
     """Other peaks along some lines, by the prior itself and a parabola for the likelihood.
 
     A line moves one coefficient while the others adjust, or all towards zero, or all as the rows
-    pull them. The search takes no pass over the rows.
+    pull them. Each peak comes with its height above the mode. Finding them reads no rows.
     """
     problem, theta, here = solved.problem, solved.theta, solved.end.here
     prior, free = cast(Smooth, problem.objective.penalty), problem.free
@@ -76,14 +96,14 @@ def _rival_starts(solved: Solved) -> Iterator[np.ndarray]:
         for flattening in _FLATTENINGS:
             heights = priors + problem.total * steps * (pull - steps * curvature / flattening / 2)
             is_peak = (heights[1:-1] > heights[:-2]) & (heights[1:-1] >= heights[2:])
-            peaks, own = 1 + np.flatnonzero(is_peak), np.searchsorted(steps, 0)
-            for peak in peaks[heights[peaks] > heights[own] - _MOST_BELOW]:
-                if abs(steps[peak]) * length > 0.5:
-                    yield theta + steps[peak] * line
+            for peak in 1 + np.flatnonzero(is_peak):
+                rise = heights[peak] - heights[np.searchsorted(steps, 0)]
+                if rise > -_MOST_BELOW and abs(steps[peak]) * length > 0.5:
+                    yield rise, theta + steps[peak] * line
 
 
-def _warn_of_rivals(solved: Solved, ends: newton.State, rises: np.ndarray) -> None:
-    """Each mode's probability is its height times its width, by Laplace's approximation."""
+def _rival_terms(solved: Solved, ends: newton.State, rises: np.ndarray) -> list[str]:
+    """Those that differ at a mode of notable probability, which is its height times its width."""
     problem, model = solved.problem, solved.problem.model
     hessian, others = (restrict(end.here.hessian, problem.free) for end in (solved.end, ends))
     shares = np.exp(rises + (np.linalg.slogdet(hessian)[1] - np.linalg.slogdet(others)[1]) / 2)
@@ -92,9 +112,4 @@ def _warn_of_rivals(solved: Solved, ends: newton.State, rises: np.ndarray) -> No
     coefs = model.reported(problem.basis.to_user(ends.coef))
     differs = np.abs(coefs - model.reported(solved.coef)) > errors + 1e-6
     is_rival = (ends.status == Status.CONVERGED) & (shares > _NOTABLE)
-    if names := np.array(model.labels)[differs[is_rival].any(axis=0)].tolist():
-        warn(
-            f"The posterior has another mode, with other values of {listing(names)}. The estimate "
-            "is the highest, and its errors leave the other out. Widen the prior, or give "
-            "fit.log_density to a sampler."
-        )
+    return np.array(model.labels)[differs[is_rival].any(axis=0)].tolist()

@@ -86,7 +86,7 @@ def with_prior(model: Model, function: Any) -> Model:
 
 def _traced(model: Model, function: Any) -> Any:
     def of_flat(flat: Any) -> Any:
-        return function(Coefficients(model, flat))
+        return function(Coefficients(model, flat)) + 0 * flat[0]  # a flat prior may be a plain 0
 
     try:
         return traced(of_flat, "prior", "(coefficients by name)", np.zeros(model.size))

@@ -194,8 +194,9 @@ def _robust(solved: Solved, data: Dataset, kind: str, bread: np.ndarray) -> tupl
         root, degrees = solved.changes(root), None
     if problem.model.prior is not None:
         # The rows' scores show how the mode varies, but not what the prior alone leaves unknown.
+        # And those of separated rows vanish, so Laplace's errors are the least that it can have.
         unknown = solved.changes(sandwich.prior_root(solved, bread) @ bread)
-        root = np.linalg.qr(np.vstack([root, unknown]), "r")[: len(bread)]
+        root = _larger(np.vstack([root, unknown]), solved.changes(bread), solved.changes(bread))
     return root, degrees
 
 
