@@ -59,10 +59,11 @@ def _higher_mode(solved: Solved) -> Solved | None:
                 return found
         rivals += _rival_terms(solved, ends, rise(ends))
     if rivals:
+        terms = listing(list(dict.fromkeys(rivals)))
         warn(
-            f"The posterior has another mode, with other values of {listing([*dict.fromkeys(rivals)])}. "
-            "The estimate is the highest, and its errors leave the other out. Widen the prior, or "
-            "give fit.log_density to a sampler."
+            f"The posterior has another mode, with other values of {terms}. The estimate is the "
+            "highest, and its errors leave the other out. Widen the prior, or give "
+            "fit.log_density to a sampler."
         )
     return None
 

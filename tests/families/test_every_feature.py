@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import jax
 import jax.numpy as jnp
 import likelihoods
 import numpy as np
@@ -175,6 +176,27 @@ def smooth_penalties(family):
     assert ridge.coef["x"] < usual(family).coef["x"]
 
 
+def prior(family):
+    """At the mode, the log-likelihood's slope and curvature are those of fits that hold x still."""
+    fit, step = fit_of(family, prior=lambda b: -((b["x"] / 0.1) ** 2) / 2, cov="model"), 1e-2
+    mode = fit.coef["x"]
+    below, here, above = (fit_of(family, fixed={"x": mode + h}).loglik for h in (-step, 0, step))
+    assert fit.loglik == approx(here)
+    assert (above - below) / (2 * step) == approx(mode / 0.1**2, rel=1e-3)
+    assert fit.se["x"] ** -2 == approx((2 * here - above - below) / step**2 + 100, rel=1e-3)
+
+
+def log_density(family):
+    fit = usual(family)
+    held = fit_of(family, fixed={"x": fit.coef["x"] + 0.2})
+    assert float(fit.log_density(fit.coef)) == approx(fit.loglik)
+    value, slopes = jax.jit(jax.value_and_grad(fit.log_density))(held.coef.to_numpy())
+    assert float(value) == approx(held.loglik)
+    assert (slopes * fit.se.to_numpy())[fit.coef.index != "x"].tolist() == approx(
+        [0] * (len(slopes) - 1), abs=2e-3
+    )
+
+
 def redundant_columns(family):
     with pytest.warns(jl.DataWarning, match="Redundant"):
         wider = fit_of(family, terms="x + w + arm + I(x + w)")
@@ -284,6 +306,8 @@ REFUSED = {
     sampling_weights: GROUPED,
     offsets: set(),
     smooth_penalties: set(),
+    prior: set(),
+    log_density: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
