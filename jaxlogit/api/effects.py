@@ -43,7 +43,7 @@ class Effects(Stored, abc.ABC):
         self, table: pd.DataFrame, title: str, method: str | None, level: float, **about: Any
     ) -> Estimates:
         source = self._source
-        name = method_name(method or source.default)
+        name = method_name(source.name_of(method))
         name += "" if isinstance(source, OwnIntervals) else " bootstrap"
         caption = Caption(title, level, name, **about)
         return caption(source.named(table, method), self._fitted.model)

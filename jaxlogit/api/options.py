@@ -43,7 +43,7 @@ _HABITS = {
         "formula."
     ),
 }
-_SAMPLING = {"cluster", "sampling_weights", "strata", "fpc", "cov"}
+_OF_ONE_FIT = {"cluster", "sampling_weights", "strata", "fpc", "cov", "prior"}
 
 
 def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
@@ -53,7 +53,7 @@ def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         for name in sorted(kwargs.keys() & (_HABITS.keys() - taken)):
             raise DataError(f"There is no {name}= option. {_HABITS[name]}")
-        for name in kwargs.keys() & (_SAMPLING - taken):
+        for name in kwargs.keys() & (_OF_ONE_FIT - taken):
             raise DataError(f"{function.__name__} takes no {name}=. Call jl.fit for each model.")
         return function(*args, **kwargs)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import pandas as pd
+from jax.scipy import stats
 
 from jaxlogit.api.fit import fit
 from jaxlogit.api.fit_many import fit_many
@@ -94,7 +95,11 @@ def _fitted(
     asked: Invocation, formula: str, data: pd.DataFrame, imputed: list[pd.DataFrame] | None
 ) -> Fit:
     fit_to = functools.partial(
-        fit, formula, penalty=_penalty(asked.penalty), **inputs.fit_keywords(asked, data)
+        fit,
+        formula,
+        penalty=_penalty(asked.penalty),
+        prior=_prior(asked.penalty),
+        **inputs.fit_keywords(asked, data),
     )
     return fit_to(data) if imputed is None else pool(map(fit_to, imputed))
 
@@ -212,3 +217,15 @@ def _penalty(options: PenaltyOptions) -> Any:
         case "elasticnet":
             return ElasticNet(options.alpha, options.l1_ratio, standardize=options.standardize)
     return None
+
+
+def _prior(options: PenaltyOptions) -> Any:
+    if options.prior is None:
+        return None
+    distribution = stats.cauchy if options.prior == "cauchy" else stats.norm
+
+    def prior(b: Any) -> Any:
+        return distribution.logpdf(b.slopes, scale=options.prior_scale).sum()
+
+    prior.__name__ = f"{options.prior} with scale {options.prior_scale:g}"
+    return prior

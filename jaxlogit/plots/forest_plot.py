@@ -84,7 +84,7 @@ def _of_model(
         raise DataError(f"{what}, so there are no odds ratios to plot.")
 
     def title(own: Effects, asked: str | None) -> str:
-        name = asked or own._source.default
+        name = own._source.name_of(asked)
         return "Bias-reduced estimate, Wald" if name == REDUCED else method_name(name)
 
     sources = {}

@@ -143,7 +143,7 @@ def _notes(
         notes.append("Parameters other than the formula's slopes are on their own scales.")
     has_aic = totals.loc["AIC"].notna()
     if not has_aic.all():
-        notes.append("Only a likelihood with no shrinkage, pooling or sampling weights has an AIC.")
+        notes.append("An AIC needs a likelihood with no penalty, prior, pooling or survey weights.")
     samples = {
         (totals.loc["N", name], source.fitted.model.family.outcome.name)
         for name, source in sources.items()
@@ -162,6 +162,8 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
         parts.append(f"with groups by {within}")
     if model.penalty_note is not None:
         parts.append(f"penalty {model.penalty_note}")
+    if model.prior is not None and model.has_prior_function:
+        parts.append(f"posterior mode under the prior {model.prior.name}")
     if fitted.estimate.n_imputations:
         parts.append(f"pooled over {fitted.estimate.n_imputations:,} imputations")
     if fitted.estimate.sample.weight_kind == "sampling":
@@ -174,5 +176,5 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
         errors = f" from {describe_errors(fitted)[0]} errors" * (
             fitted.estimate.cov_kind != "model"
         )
-        parts.append(f"{method_name(method or source.default)} intervals{errors}")
+        parts.append(f"{method_name(source.name_of(method))} intervals{errors}")
     return ", ".join(parts)

@@ -31,7 +31,10 @@ class BetweenGroups(NamedTuple):
         cls, solved: Solved, bread: np.ndarray, factor: Factor, own: np.ndarray
     ) -> "BetweenGroups":
         """`own` holds the places of the factor's standard deviations and correlations."""
-        within = curvature_roots(factor.within_information[..., None])[..., 0]
+        known = factor.within_information
+        if solved.problem.model.prior is not None:  # nor does what a prior says rest on the groups
+            known = known + solved.prior_information[: len(known), : len(known)]
+        within = curvature_roots(known[..., None])[..., 0]
         # The variances of other factors do not rest on these groups either.
         is_counted = solved.problem.free & ~np.isin(range(bread.shape[1]), own)
         others = bread.T[len(within) :][is_counted[len(within) :]]
