@@ -13,6 +13,7 @@ _PHRASES = {
     r"\w+= or (?=--)": "",
     r"(?:penalty=)?jl\.Firth\(\)": "--penalty firth",
     r"(?:penalty=)?jl\.L2\(alpha\)": "--penalty l2 --alpha 0.01",
+    r"a Cauchy prior=": "--prior cauchy",
     r"(?:penalty=)?jl\.L1\(alpha\)": "--penalty l1 --alpha 0.01",
     r"fit\.bootstrap\(\d*\)(?:\.conf_int\(\))?": "--bootstrap 2000",
     r"fit\.conf_int\(\)": "--interval wald",

@@ -287,14 +287,17 @@ def _reveals_covariance(Z: np.ndarray, group: np.ndarray) -> bool:
     return bool(is_full and sizes[-1] > 1e-13 * sizes[0])
 
 
-def _deviations_and_correlations(axes: jax.Array, free: jax.Array) -> jax.Array:
+def _deviations_and_correlations(
+    axes: jax.Array, free: jax.Array, rounding: float = 1e-50
+) -> jax.Array:
+    """A standard deviation is a norm of the coordinates. `rounding` smooths its kink at zero."""
     q = len(axes)
     first, further = jnp.split(free, [math.comb(q + 1, 2)])
     root, (a, b) = (
         axes @ jnp.zeros((q, q)).at[np.tril_indices(q)].set(first),
         np.tril_indices(q, -1),
     )
-    deviations = jnp.sqrt(jnp.sum(root**2, axis=1) + 1e-100)
+    deviations = jnp.sqrt(jnp.sum(root**2 + (rounding * axes) ** 2, axis=1))
     units = root / deviations[:, None]
     correlations = jnp.sum(units[a] * units[b], axis=1)
-    return jnp.concatenate([deviations, correlations, jnp.sqrt(further**2 + 1e-100)])
+    return jnp.concatenate([deviations, correlations, jnp.sqrt(further**2 + rounding**2)])

@@ -43,7 +43,7 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
         raise ConvergenceError(
             f"The fit did not converge in {solved.end.n_steps:,} steps. Check that the prior is a "
             "log density that is finite and smooth wherever the coefficients may go, and limit "
-            f"them with bounds= where it is not. {status.advice}"
+            "them with bounds= where it is not."
         )
     if status == Status.NOT_FINITE and not model.family.is_monotone and not solved.end.n_steps:
         raise ConvergenceError(
@@ -59,7 +59,7 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
 def _holding(model: Model, others: str = "") -> str:
     """The advice on how to keep a coefficient finite."""
     if model.prior is None:
-        return f"Fit with {others}penalty=jl.L2(alpha)"
+        return f"Fit with {others}penalty=jl.L2(alpha) or a Cauchy prior="
     return "Give each a prior= that falls on both sides, such as a Cauchy"
 
 

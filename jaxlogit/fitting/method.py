@@ -26,6 +26,11 @@ CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
 
+# Under a prior. An exponential one on a standard deviation would have a kink at zero, often a mode.
+DEVIATION_ROUNDING = 1e-4  # in units of z. It changes a deviation of 0.01 by 5e-7
+LEAST_FALL = 1.6**2 / 2  # of the log posterior at a 95% limit. Less leaves over twice the tail
+PRIOR_MATTERS = 0.05  # its change up to that limit. With less, the shape is the likelihood's own
+
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
 

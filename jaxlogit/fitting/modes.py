@@ -1,4 +1,4 @@
-"""The highest mode of a posterior whose prior is a user's function.
+"""The highest mode of a posterior whose prior is a user's function, and its shape around it.
 
 Where a prior with heavy tails conflicts with the rows, there can be one mode near the prior's
 centre and another near the rows' own estimate. Newton's method finds whichever it meets first.
@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from jaxlogit.core import linear
+from jaxlogit.core.objective import expand_at
 from jaxlogit.core.penalties import Smooth
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.status import Status
 from jaxlogit.errors import warn
-from jaxlogit.fitting.method import PATIENCE
+from jaxlogit.fitting.method import LEAST_FALL, PATIENCE, PRIOR_MATTERS
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.names import listing
 from jaxlogit.runtime.tiles import compiled
@@ -114,3 +115,26 @@ def _rival_terms(solved: Solved, ends: newton.State, rises: np.ndarray) -> list[
     differs = np.abs(coefs - model.reported(solved.coef)) > errors + 1e-6
     is_rival = (ends.status == Status.CONVERGED) & (shares > _NOTABLE)
     return np.array(model.labels)[differs[is_rival].any(axis=0)].tolist()
+
+
+def long_tailed(solved: Solved) -> tuple[str, ...]:
+    """The coefficients whose posterior is still high at one of Laplace's 95% limits."""
+    problem, here, model = solved.problem, solved.end.here, solved.problem.model
+    objective = problem.objective
+    _, slope, bend = cast(Smooth, objective.penalty).expand(objective, solved.theta, 2)
+    root = linear.inverse_root(restrict(here.hessian, problem.free) * problem.total).T
+    root = root * problem.free
+    is_unbounded = np.isinf(model.bounds).all(axis=1)
+    found = []
+    for label, changes, is_wald in zip(
+        model.labels, model.reported(solved.changes(root)).T, is_unbounded, strict=True
+    ):
+        if not (is_wald and changes.any()):
+            continue
+        step = 1.96 * changes @ root / np.linalg.norm(changes)  # the others adjust
+        if problem.total * (abs(slope @ step) + abs(step @ bend @ step)) < PRIOR_MATTERS:
+            continue
+        ends = [expand_at(objective, solved.theta + side * step, 0).value for side in (-1, 1)]
+        if problem.total * (min(ends) - here.value) < LEAST_FALL:
+            found.append(label)
+    return tuple(found)

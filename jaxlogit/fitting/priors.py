@@ -68,6 +68,11 @@ def with_prior(model: Model, function: Any) -> Model:
             "The prior rises without end, far from zero. It must be a log density, which falls "
             "there, and not a penalty: change its sign."
         )
+    if (values >= 0).all() and values[-2:].max() < 1e-9 * values.max():
+        raise DataError(
+            "The prior levels off at 0, far from zero, as a density does. It must be the "
+            "logarithm of one: use logpdf, or jnp.log."
+        )
     # A prior need not be finite everywhere: thresholds must be in order, for one.
     tried = np.flatnonzero(np.isfinite(values[:-2]))
     if not len(tried):
@@ -89,7 +94,7 @@ def _traced(model: Model, function: Any) -> Any:
         return function(Coefficients(model, flat)) + 0 * flat[0]  # a flat prior may be a plain 0
 
     try:
-        return traced(of_flat, "prior", "(coefficients by name)", np.zeros(model.size))
+        return traced(of_flat, "prior", "(b, read as b['x'] or b.slopes)", np.zeros(model.size))
     except DataError as error:
         if isinstance(error.__cause__, KeyError):  # this names the nearest coefficient
             position(error.__cause__.args[0], tuple(dict.fromkeys(model.layout.names)))

@@ -35,7 +35,7 @@ from jaxlogit.fitting.conditioning import (
     standard_deviations,
 )
 from jaxlogit.fitting.factored import Factored
-from jaxlogit.fitting.method import WITHOUT_ERRORS, Method, Route
+from jaxlogit.fitting.method import DEVIATION_ROUNDING, WITHOUT_ERRORS, Method, Route
 from jaxlogit.fitting.model import CustomPenalty, Model, Prior
 from jaxlogit.runtime.devices import shard
 from jaxlogit.runtime.threads import batches, in_threads, serial_blas
@@ -403,7 +403,9 @@ def prior_in(model: Model, basis: Basis, total: Any) -> SmoothPenalty:
     prior, scaling = cast(Prior, model.prior), basis.scaling
     precisions = model.by_coefficient(prior.precisions)
     if prior.has_function or precisions[basis.bounded].any():
-        return _of_theta(Partial(log_prior, prior.traced, precisions), basis, -1 / total)
+        rounding = {"rounding": DEVIATION_ROUNDING} if model.family.structure.effects else {}
+        function = Partial(log_prior, prior.traced, precisions)
+        return _of_theta(function, basis, -1 / total, **rounding)
     if scaling.rotation is None and not prior.precisions[list(scaling.intercepts)].any():
         return penalties.Ridge(precisions / model.by_coefficient(scaling.scale) ** 2 / each(total))
     T = basis.matrix()
@@ -415,10 +417,11 @@ def log_prior(function: Partial | None, precisions: Any, coef: Any) -> Any:
     return (0 if function is None else function(coef)) - (precisions * coef**2).sum() / 2
 
 
-def _of_theta(function: Partial, basis: Basis, multiple: Any) -> penalties.Smooth:
-    """From a function of the coefficients."""
+def _of_theta(function: Partial, basis: Basis, multiple: Any, **options: float) -> penalties.Smooth:
+    """From a function of the coefficients. The options are those of the family's `natural`."""
     if len(basis.bounded):
-        function = Partial(_of_natural, function, basis.natural, basis.bounded)
+        natural = Partial(basis.natural.func, *basis.natural.args, **options)
+        function = Partial(_of_natural, function, natural, basis.bounded)
     return penalties.Smooth(function, basis.matrix(), multiple)
 
 

@@ -16,6 +16,7 @@ from jaxlogit.data.matrices import require_room
 from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.modes import long_tailed
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
 from jaxlogit.inference.covariance.imputations import BarnardRubin
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 CHANGED = "data have changed"  # marks a fit that was stored after they had
 WHOLE_ROWS = "whole rows"  # marks a fit whose sandwich took them, since they were overdispersed
+LONG_TAILED = "long-tailed"  # names the coefficients for which Laplace's approximation is poor
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,8 @@ class Fitted:
         """`of`, with an error if there is no estimate, and a warning of any redundant columns."""
         require_estimate(data, solved)
         fitted = cls.of(solved, data, cov_kind)
+        if fitted.model.has_prior_function and (labels := long_tailed(solved)):
+            fitted.cache[LONG_TAILED] = labels
         if solved.problem.aliased.any():
             warn(
                 _describe_redundancy(

@@ -13,7 +13,7 @@ from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.effects.scales import exponentiate
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import coefficient_ratios
-from jaxlogit.inference.fitted import WHOLE_ROWS, Fitted
+from jaxlogit.inference.fitted import LONG_TAILED, WHOLE_ROWS, Fitted
 from jaxlogit.inference.likelihood import deviance
 from jaxlogit.inference.likelihood.profile_intervals import profiled
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
@@ -35,6 +35,10 @@ _REDUCED = (
 _BIASED_PROFILE = (
     "With so many terms for these rows, maximum likelihood is biased by over half an error, and "
     "its profile intervals may cover too seldom. The default intervals allow for that."
+)
+_LONG_TAILED = (
+    "The posterior of {} has a longer tail than a normal one, so Laplace's interval and p-value "
+    "are rough. A profile interval follows its shape."
 )
 
 
@@ -78,6 +82,8 @@ def summarise(
     notes = [describe_test(named.of_test(str(term)), test) for term, test in tests.iterrows()]
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
+    if LONG_TAILED in fitted.cache and method != "profile":
+        notes.append(_LONG_TAILED.format(listing(fitted.cache[LONG_TAILED], str)))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
     heading = tuple(_heading(fitted))

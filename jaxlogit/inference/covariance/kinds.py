@@ -77,21 +77,15 @@ def covariance_kind(cov: str | None, model: Model, dataset: Dataset) -> str | No
     family = model.family
     if dataset.has_trials and (family.has_residuals or family.has_group_effects):
         return UNLESS_OVERDISPERSED
-    return _by_model(model)
-
-
-def _by_model(model: Model) -> str:
-    """A user's prior says how uncertain each variance is, so nothing is added for few groups."""
-    return (
-        FEW_GROUPS if model.family.structure.effects and not model.has_prior_function else "model"
-    )
+    return FEW_GROUPS if family.structure.effects else kind
 
 
 def _require_laplace_applies(model: Model, dataset: Dataset) -> None:
     if dataset.weight_kind == "sampling":
+        remedy = "Leave out prior=" if model.has_prior_function else "For s(x), use ns(x, df=4)"
         raise DataError(
             "A prior is weighed against the summed log-likelihood, whose scale sampling_weights "
-            "leave arbitrary. Fit without one of them: in place of s(x), use ns(x, df=4)."
+            f"leave arbitrary. {remedy}."
         )
     if model.family.structure.information == "expected":
         raise DataError(
@@ -168,7 +162,7 @@ def covariance(solved: Solved, data: Dataset, kind: str | None, bread: np.ndarra
                     "small. Number the rows in a column, and add it as a term: (1 | row)."
                 )
             return Covariance(OVERDISPERSED, *_robust(solved, data, "CR2", bread))
-        kind = _by_model(solved.problem.model)
+        kind = FEW_GROUPS if family.structure.effects else "model"
     if kind == UNLESS_OVERDISPERSED:
         return _if_overdispersed(solved, data, bread)
     if kind == FEW_GROUPS:

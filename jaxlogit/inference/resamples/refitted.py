@@ -24,10 +24,9 @@ from jaxlogit.inference.resamples.schemes import Population
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.threads import batches
 
-_WIDENED = (
-    "Resamples all share the prior, and so miss what it leaves uncertain. Each BCa limit is "
-    "therefore at least as far out as the fit's own."
-)
+_SHARED_PRIOR = "Resamples all share the prior, and so miss what it leaves uncertain."
+_WIDENED = "Each BCa limit is therefore at least as far out as the fit's own."
+_NOT_WIDENED = "These limits may therefore be far too narrow. Those of BCa allow for that."
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +89,11 @@ class Refitted(Source):
             return [reason] * (not model.is_shrunk) + [cast(Debiased, self._debiased).note]
         with without_data_warnings():  # the summary's own limits give them
             found = self.coefficient_interval(method, level, ~self.fitted.is_held)
-        is_widened = model.prior is not None and self._method(method, level) == "bca"
-        return intervals.notes(found, model.labels) + [_WIDENED] * is_widened
+        notes = intervals.notes(found, model.labels)
+        if model.prior is not None:
+            is_widened = self._method(method, level) == "bca"
+            notes.append(f"{_SHARED_PRIOR} {_WIDENED if is_widened else _NOT_WIDENED}")
+        return notes
 
     @functools.cached_property
     def refusal(self) -> str | None:
