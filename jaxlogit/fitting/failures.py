@@ -16,6 +16,11 @@ from jaxlogit.fitting.separation import Cone
 from jaxlogit.fitting.solve import Solved
 from jaxlogit.names import listing
 
+_OF_CORRELATIONS = (
+    " A correlation means nothing beside a standard deviation of zero. So if it has a prior, keep "
+    "each of those from zero, by adding its logarithm to the prior."
+)
+
 
 def require_estimate(dataset: Dataset, solved: Solved) -> None:
     model, status = solved.problem.model, solved.status
@@ -40,10 +45,11 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
             terms,
         )
     if status != Status.CONVERGED and model.has_prior_function:
+        has_correlations = model.family.structure.effects > 1
         raise ConvergenceError(
             f"The fit did not converge in {solved.end.n_steps:,} steps. Check that the prior is a "
             "log density that is finite and smooth wherever the coefficients may go, and limit "
-            "them with bounds= where it is not."
+            f"them with bounds= where it is not.{_OF_CORRELATIONS * has_correlations}"
         )
     if status == Status.NOT_FINITE and not model.family.is_monotone and not solved.end.n_steps:
         raise ConvergenceError(

@@ -27,7 +27,7 @@ WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fif
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
 
 # Under a prior. An exponential one on a standard deviation would have a kink at zero, often a mode.
-DEVIATION_ROUNDING = 1e-4  # in units of z. It changes a deviation of 0.01 by 5e-7
+DEVIATION_ROUNDING = 1e-3  # in units of z. With 1e-4, up to 8% of refits zigzag across it
 LEAST_FALL = 1.6**2 / 2  # of the log posterior at a 95% limit. Less leaves over twice the tail
 PRIOR_MATTERS = 0.05  # its change up to that limit. With less, the shape is the likelihood's own
 
