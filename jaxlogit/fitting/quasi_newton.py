@@ -67,7 +67,7 @@ def _descend(space: Coordinates, weights: Array, totals: Array, start: _Descent)
 
     def take_step(last: _Descent) -> _Descent:
         # With no line search to catch it, no step may be long.
-        step = last.step * xp.fmin(1, 3 * len(last.u) ** 0.5 / _length(last.step))
+        step = last.step * xp.fmin(1, 3 * space.usual_length / _length(last.step))
         u = last.u + step
         gradient = space.gradient(u, tiles, totals, n_rows)
         next_step, pairs = _bfgs(last, step, gradient)

@@ -1,7 +1,8 @@
 """The coordinates in which refits of one X are all alike, and its rows laid out for them.
 
 A refit's unknown is u, and its coefficients are θ + axes·u. Over u the full data's Hessian is the
-identity, and a unit is one standard error.
+identity, and a unit is one standard error. If the rows' weights vary unevenly, it is the least
+standard error in any direction.
 """
 
 from typing import Any, NamedTuple, cast
@@ -13,7 +14,7 @@ import pandas as pd
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.control import Array
-from jaxlogit.core.matrix import Dense, block_gram
+from jaxlogit.core.matrix import Dense, block_gram, symmetric_gram
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.chunks import take, weights_of
@@ -50,6 +51,7 @@ class Coordinates(NamedTuple):
     scores: Array  # each row's x·r at the estimate, which all the refits share, and then a 1
     sample: Sample
     widest_move: Array  # of any z, for a unit of u
+    usual_length: Array  # of a refit's u
     rounding: Array  # of a gradient over u
 
     def gradient_at_estimate(self, weights: Array) -> tuple[Array, Array]:
@@ -95,13 +97,10 @@ def coordinates(
     moves, whitening = np.linalg.qr(axes.T.reshape(-1, model.width))
     rows, scores, sums, by_row = _whitened(problem, theta, whitening, tiling, np.float32)
 
-    # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient
-    # does. They are then scaled to make that variance 1, on average over the axes.
-    squared_scores = by_row.squared_length * by_row.squared_residual
-    if model.family.n_predictors > 1:  # the classes share the whitening, but a rare one sets it
-        squared_scores = np.square(scores[:, :-1] @ moves.reshape(len(theta), -1).T).sum(axis=1)
-    precision = free.sum() * problem.total**2 / np.sum(variances * squared_scores)
-    unit = precision**-0.5
+    # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient.
+    along = moves.reshape(len(theta), -1)[free]
+    covariance = along @ _covariance(scores[:, :-1], variances) @ along.T / problem.total**2
+    unit = _standard_error(covariance, variances[weights > 0] / weights[weights > 0])
 
     rounding = _rounding(by_row, weights) / (unit * problem.total)
     is_fine = rounding * np.finfo(np.float32).eps / 2 <= _MOST_ROUNDING
@@ -115,7 +114,7 @@ def coordinates(
         penalty=problem.objective.penalty,
         hessian=hessian,
         pivots=linear.diagonal(linear.cholesky(restrict(hessian, free))),
-        precision=precision,
+        precision=unit**-2,
         axes=unit * axes,
         inverse_axes=axes.T @ hessian / unit,
         rows=rows,
@@ -124,8 +123,31 @@ def coordinates(
         scores=scores,
         sample=_sample(problem, theta, hessian, leverages),
         widest_move=unit * by_row.squared_length.max() ** 0.5,
+        usual_length=np.trace(covariance) ** 0.5 / unit,
         rounding=rounding * np.finfo(dtype).eps / 2,
     )
+
+
+def _covariance(scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Of the weighted sum of the scores, in their precision."""
+    largest = variances.max()
+    shares = (variances / largest).astype(scores.dtype)
+
+    def of(some: slice) -> np.ndarray:
+        return symmetric_gram(scores[some].T, shares[some]).astype(float)
+
+    return largest * sum(in_threads(of, batches(len(scores), scores[0].nbytes, 2**20)))
+
+
+def _standard_error(covariance: np.ndarray, copy_weights: np.ndarray) -> float:
+    """The average over the axes, if every observation weighs the same.
+
+    If not, some coefficient may rest on the lightest rows alone, and vary far less than the others.
+    The average is then shrunk to theirs, but not below the least in any direction.
+    """
+    variances = np.linalg.eigvalsh(covariance)
+    least = variances[0] - 1e-5 * variances[-1]  # less what float32 may have added
+    return max(variances.mean() * copy_weights.min() / copy_weights.max(), least) ** 0.5
 
 
 def _rows_at(problem: Problem, theta: np.ndarray, which: Any) -> Rows:

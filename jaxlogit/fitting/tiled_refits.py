@@ -9,7 +9,6 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxlogit.core.objective import expand_at
-from jaxlogit.data.chunks import weights_of
 from jaxlogit.fitting import method
 from jaxlogit.fitting.quasi_newton import Ends, quasi_newton
 from jaxlogit.fitting.refit_coordinates import coordinates
@@ -40,14 +39,11 @@ class TiledRefits:
             length = min(batch_size or n_refits, tiling.most_resamples(n_rows))
             self.batch_length = method.tiled_batch_length(n_refits, length, size, tiling.resamples)
 
-        # Some coefficient may rest on the lightest rows alone, so theirs set the standard error.
-        weights = weights_of(problem.block)
-        least = np.min(variances[weights > 0] / weights[weights > 0])
         # Without odds, the Hessian depends on outcomes that may not be the fit's.
         if hessian is None or not problem.model.family.has_odds:
             hessian = expand_at(problem.objective, start.theta, 2).hessian
         with np.errstate(all="ignore"):
-            space = coordinates(problem, start.theta, hessian, least * weights, tiling)
+            space = coordinates(problem, start.theta, hessian, variances, tiling)
         self.space = shard(space, devices, None) if devices else space
 
     def under(self, weights: np.ndarray) -> Ends:
