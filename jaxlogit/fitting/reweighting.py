@@ -7,7 +7,7 @@ on the host the same program serves data of many sizes.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ import numpy as np
 from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights, residuals
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import block_gram, product
+from jaxlogit.core.matrix import Dense, block_gram, product
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled
 
 _DEVICE_ROWS = 4096  # of a tile, which must be large to keep an accelerator busy
 _CACHED_WEIGHTS = 2**17
-_CURVED_REFITS, _CURVED_ROWS = 256, 128  # of a tile of IRLS weights
+_CURVED_REFITS, _CURVED_ROWS = 200, 256  # of a tile of IRLS weights
 
 
 @jax.tree_util.register_static
@@ -33,23 +33,27 @@ class Tiling:
 
     resamples: int  # of one tile
     rows: int
+    most_rows: int
     n_tiles: int
     n_groups: int  # the most that there can be
 
     @classmethod
     def for_refits(cls, n_rows: int, n_predictors: int) -> "Tiling":
-        """Tiles that stay in a core's cache, in a stack of one of a few heights."""
+        """Tiles that stay in a core's cache, in a stack of one of a few sizes.
+
+        A tile has 100 resamples unless the rows are very many, since people ask for round numbers.
+        """
         most_rows = 2**15 if n_rows <= 2**15 else max(2 ** (n_rows - 1).bit_length(), 2**18)
-        resamples = min(128, max(2**25 // most_rows, 8))
-        rows = 2**14 // resamples
-        resamples = max(resamples >> (n_predictors - 1).bit_length(), 8)
-        return cls(resamples, rows, most_rows // rows, 16 if most_rows == 2**15 else 1)
+        rows = min(max(most_rows // 1024, 128), 2048)
+        resamples = max(min(25_600 // rows, 100) >> (n_predictors - 1).bit_length(), 8)
+        return cls(resamples, rows, most_rows, max(most_rows // rows, 1024), 16)
 
     @classmethod
     def for_device(cls, n_resamples: int, n_rows: int) -> "Tiling":
         """A device compiles for the very shapes of its work, and takes a batch as one group."""
         n_tiles = math.ceil(n_rows / _DEVICE_ROWS)
-        return cls(n_resamples, 128 * math.ceil(n_rows / n_tiles / 128), n_tiles, 1)
+        rows = 128 * math.ceil(n_rows / n_tiles / 128)
+        return cls(n_resamples, rows, n_tiles * rows, n_tiles, 1)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -92,7 +96,7 @@ class TiledRows(NamedTuple):
     @classmethod
     def blank(cls, loss: Loss, tiling: Tiling, like: Rows, n_rows: int, dtype: Any) -> "TiledRows":
         """Each width is compiled, so fine ones are kept for data on which the padding is felt."""
-        length, width = tiling.n_tiles * tiling.rows, like.X.width
+        length, width = tiling.most_rows, like.X.width
         step = 64 if width > 64 else 8 if n_rows >= 2000 else 16
         shapes = (length, step * math.ceil(width / step)), (len(like.offset), length)
         shapes += (len(like.y), length), (length,)
@@ -136,7 +140,7 @@ def _sweep(
 ) -> Array:
     """Every operation here, even on one number, takes 15 ms to compile, so there are few."""
     tiling = rows.tiling
-    X = rows.X.reshape(tiling.n_tiles, tiling.rows, -1)
+    X = rows.X.reshape(-1, tiling.rows, rows.X.shape[1])
     by_row = rows.z, rows.y, rows.weights * residuals(rows.loss, rows.z, rows.y)
     z, y, of_the_fit = (values.reshape(-1, *X.shape[:2]) for values in by_row)
 
@@ -166,16 +170,17 @@ def _curvatures(
     loss: Loss, rows: Rows, shifts: np.ndarray, weights: np.ndarray, totals: np.ndarray, length: int
 ) -> np.ndarray:
     """Each row's IRLS weight times its share, from float32, since a Hessian needs few digits."""
-    moves, shares = rows._replace(offset=None).predictors(shifts), weights / totals[:, None]
-    n_refits, K, n_rows = moves.shape
+    columns, n_refits, (K, n_rows) = cast(Dense, rows.X).columns, len(shifts), rows.offset.shape
     kernel = compiled(resample_irls_weights, loss, (K, len(rows.y)), is_serial=True)
-    parts, tiles = [slice(i, i + _CURVED_ROWS) for i in range(0, n_rows, _CURVED_ROWS)], []
-    for some in parts:
-        own = (_as_tile(values[..., some], length) for values in (moves, shares))
-        shared = (_as_tile(values[:, some], len(values)) for values in (rows.offset, rows.y))
-        tiles.append(kernel(*own, *shared))
-    whole = np.concatenate([np.asarray(tile)[:n_refits] for tile in tiles], axis=-1, dtype=float)
-    return whole[..., :n_rows]
+    shifts, curvatures = shifts.reshape(n_refits, K, -1), np.empty((n_refits, K, K, n_rows))
+    for start in range(0, n_rows, _CURVED_ROWS):
+        some = slice(start, start + _CURVED_ROWS)
+        moves = _as_tile(product(shifts, columns[:, some]), length)
+        shares = _as_tile(weights[:, some] / totals[:, None], length)
+        z, y = (_as_tile(values[:, some], len(values)) for values in (rows.offset, rows.y))
+        tile = np.asarray(kernel(moves, shares, z, y))
+        curvatures[..., some] = tile[:n_refits, ..., : n_rows - start]
+    return curvatures
 
 
 def _as_tile(values: np.ndarray, length: int) -> np.ndarray:

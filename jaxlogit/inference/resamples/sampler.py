@@ -98,7 +98,8 @@ class Sampler(NamedTuple):
         for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
             self._fill(run.reshape(-1), int(number) * n)
 
-        totals = np.add.reduceat(counts, first, axis=1, dtype=np.int32)
+        parts = batches(len(numbers), 4 * n, 2**20)  # since `reduceat` first converts all it is given
+        totals = np.vstack([np.add.reduceat(counts[s], first, axis=1, dtype=np.int32) for s in parts])
         is_kept = totals <= self.sizes
         if len(spoiled := np.flatnonzero(~is_kept.all(axis=1))):
             counts[spoiled] *= is_kept[spoiled][:, self.strata]
