@@ -186,10 +186,10 @@ class _Refitter:
         weights = members.weights.astype(float)
         end = newton_refits(problem, weights, members.starts, steps, tolerance, hessian)
         self.refits.finite[members.numbers] = problem.basis.to_user(end.coef)
-        return members.only(~is_proven(problem.model, problem.free, end))
+        return members._replace(starts=end.point).only(~is_proven(problem.model, problem.free, end))
 
     def rescue(self, members: _Members) -> None:
-        for i, limiting in self.rescuer.settle(members.weights.astype(float)):
+        for i, limiting in self.rescuer.settle(members.weights.astype(float), members.starts):
             self.refits.record(int(members.numbers[i]), limiting)
 
 

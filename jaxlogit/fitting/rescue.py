@@ -44,6 +44,7 @@ class _Pattern:
     """The one direction that separated an earlier refit."""
 
     limit: Recession
+    direction: np.ndarray  # over θ
     free: np.ndarray  # the coefficients that its other rows determine
     tied: np.ndarray  # for every row of the data
     separated: np.ndarray
@@ -61,19 +62,24 @@ class Rescue:
         self.problem, self.theta = problem, theta
         self.patterns: list[_Pattern] = []
 
-    def settle(self, weights: np.ndarray) -> Iterator[tuple[int, LimitingEstimate]]:
-        """For each row of weights, in any order: its position, and what its fit tends to."""
+    def settle(
+        self, weights: np.ndarray, ends: np.ndarray
+    ) -> Iterator[tuple[int, LimitingEstimate]]:
+        """For each row of weights, in any order: its position, and what its fit tends to.
+
+        `ends` are the points at which Newton's method gave up.
+        """
         problem, left, limits = self.problem, list(range(len(weights))), {}
         if left and problem.can_level_off:
-            ends = dict(enumerate(self._run_on(weights)))
+            levelled = dict(enumerate(self._run_on(weights)))
             if not problem.model.family.is_monotone:  # then there is no exact test to try
-                yield from ends.items()
+                yield from levelled.items()
                 return
-            limits = {member: end.limit for member, end in ends.items()}
+            limits = {member: end.limit for member, end in levelled.items()}
         n_tried = 0
         while left:
             if n_tried < len(self.patterns):
-                found = dict(self._along(self.patterns[n_tried], weights[left]))
+                found = dict(self._along(self.patterns[n_tried], weights[left], ends[left]))
                 yield from ((left[i], limiting) for i, limiting in found.items())
                 left, n_tried = [m for i, m in enumerate(left) if i not in found], n_tried + 1
                 continue
@@ -114,13 +120,13 @@ class Rescue:
         angles = (
             cone.constraints(block).sum(axis=1) @ cone.null[:, 0] * np.sign(limit.direction_in_span)
         )
-        moves = problem.basis.from_user(limit.direction) @ problem.scaling.columns(block.X)
+        direction = problem.basis.from_user(limit.direction)
         tied, separated = np.abs(angles) <= cone.tolerance, angles > CLEAR * cone.tolerance
-        margins = (2 * block.y - 1) * moves
-        self.patterns.append(_Pattern(limit, solved.problem.free, tied, separated, margins))
+        margins = (2 * block.y - 1) * (direction @ problem.scaling.columns(block.X))
+        self.patterns.append(_Pattern(limit, direction, solved.problem.free, tied, separated, margins))
 
     def _along(
-        self, pattern: _Pattern, weights: np.ndarray
+        self, pattern: _Pattern, weights: np.ndarray, ends: np.ndarray
     ) -> Iterator[tuple[int, LimitingEstimate]]:
         """If the direction separates some of a refit's rows, and the tied ones have a finite
         estimate of everything else, then it is the only direction, and that is the limit."""
@@ -132,7 +138,10 @@ class Rescue:
         if not len(members):
             return
         rest = replace(self.problem, free=pattern.free)
-        start = self.theta * (pattern.free | rest.model.is_fixed)
+        # Newton's method has nearly found the rest. No tied row moves as it is brought back.
+        is_held = ~(pattern.free | rest.model.is_fixed)
+        distances = ends[members] @ np.linalg.pinv([pattern.direction * is_held])
+        start = (ends[members] - distances * pattern.direction) * ~is_held
         end = newton_refits(rest, weights[members] * pattern.tied, start, FIRST_STEPS // 2, 1e-4)
         proven = is_proven(rest.model, rest.free, end)
         for i, coef in zip(members[proven], rest.basis.to_user(end.coef)[proven], strict=True):
