@@ -115,7 +115,7 @@ def _grams_by_pairs(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if len(first) * n <= _CACHED_ENTRIES:
         sums = (columns[first] * columns[second]) @ flat
     else:
-        columns, room = np.ascontiguousarray(columns), np.empty((p, n))
+        columns, room = np.ascontiguousarray(columns), np.empty((p, n), columns.dtype)
         parts = [np.multiply(columns[j:], columns[j], out=room[j:]) @ flat for j in range(p)]
         sums = np.concatenate(parts)
     return sums[place].transpose(2, 0, 1).reshape(*weights.shape[:-1], p, p)
