@@ -80,7 +80,7 @@ def resample_gradients(
     return jax.vmap(of_one_resample)(shifts, counts)
 
 
-def resample_irls_weights(loss: Loss, moves: Array, counts: Array, z: Array, y: Array) -> Array:
-    """Each row's IRLS weight times its count, for resamples that each move z."""
+def resample_irls_weights(loss: Loss, moves: Array, z: Array, y: Array) -> Array:
+    """Each row's IRLS weight, for resamples that each move z."""
     weights = jax.vmap(functools.partial(irls_weight, loss), in_axes=-1, out_axes=-1)
-    return jax.vmap(lambda move, count: count * weights(z + move, y))(moves, counts)
+    return jax.vmap(lambda move: weights(z + move, y))(moves)

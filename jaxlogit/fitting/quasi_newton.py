@@ -17,7 +17,6 @@ from jaxlogit.core import linear
 from jaxlogit.core.control import Array, each, namespace, repeat
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.fitting.refit_coordinates import Coordinates
-from jaxlogit.fitting.reweighting import hessians
 
 TOLERANCE = 1e-4  # in standard errors, on a cautious estimate of the error
 MOST_STEPS = 10  # a separated refit never arrives
@@ -58,7 +57,8 @@ def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     positions = space.sample.positions
     sampled = weights if positions is None else weights.take(positions, axis=1)
     finish = functools.partial(_last_step, space, end.miss)
-    return (finish if xp is np else jax.vmap(finish))(end.u.T, end.gradient.T, sampled, totals)
+    finish = finish if xp is np else jax.vmap(finish, (1, 1, 0, 0))
+    return finish(end.u, end.gradient, sampled, totals)
 
 
 def _descend(space: Coordinates, weights: Array, totals: Array, start: _Descent) -> _Descent:
@@ -121,34 +121,41 @@ def _miss(space: Coordinates, contractions: Array) -> Array:
 def _last_step(
     space: Coordinates, miss: Array, u: Array, gradient: Array, weights: Array, total: Array
 ) -> Ends:
-    """Newton's step with the sample's own curvature, for one refit or with the batch first.
+    """Newton's step with the sample's own curvature, for a batch or, if traced, one refit.
 
     A zero gradient is not enough: a refit may have lost every row that bears on a coefficient.
     But if the true Newton step moves no z by more than ¼, the minimum is finite and unique.
     """
-    free, sample, shift = space.free, space.sample, u @ space.axes.T
-    own = hessians(space.rows.loss, sample.rows, shift, weights, total)
+    free, sample = space.free, space.sample
+    own = space.sampled_hessian(u, weights, total)
+    # Rounding must not lend curvature to a direction that has none.
+    slack = 100 * np.finfo(sample.rows.offset.dtype).eps * linear.diagonal(own).max(axis=-1)
     slope = bend = np.zeros(())  # of the penalty
     if space.penalty is not None:
-        _, slope, bend = space.penalty.expand(None, space.theta + shift, 2)
+        slope, bend = space.penalty_at(u, 2)
         own = own + bend
-    factor = linear.cholesky(restrict(own + sample.borrowed_hessian, free))
-    change = -linear.cho_solve(factor, gradient @ space.inverse_axes / space.precision * free)
-    length = _length((change @ space.inverse_axes.T).T)
-    # Where a refit has little curvature, the rounding of its gradient moves it further.
-    blur = space.rounding * ((space.pivots / linear.diagonal(factor)) ** 2).max(axis=-1)
+    factor = _cholesky_less(own + sample.borrowed_hessian, slack, free)
+    change = -linear.cho_solve(factor, gradient.T * free).T
+    length = _length(change)
+    # Where a refit has little curvature, rounding moves it further.
+    blur = (space.rounding + slack * length) / linear.diagonal(factor).min(axis=-1) ** 2
     if sample.positions is None:  # then this is the true step
         is_near = space.widest_move * (length + blur) < 0.25
     else:  # the true Hessian is at least the sample's, so it is enough that the sample's is large
-        needed = 4 * space.widest_move * (_length(gradient.T) + space.rounding) + 1e-9
-        margin = linear.cholesky(restrict(own - each(each(needed)) * space.hessian, free))
+        needed = 4 * space.widest_move * (_length(gradient) + space.rounding) + 1e-9
+        margin = _cholesky_less(own, needed + slack, free)
         is_near = (linear.diagonal(margin) > 0).all(axis=-1)
-    theta, error = space.theta + shift + change, _error_after(space, length, miss) + blur
+    error = _error_after(space, length, miss) + blur
     if space.penalty is not None:  # a user's may bend far more sharply than the loss
-        foreseen = slope + (bend @ change[..., None])[..., 0]
-        surprise = (space.penalty.expand(None, theta, 1).gradient - foreseen) * free
-        error = error + 2 * _length((linear.cho_solve(factor, surprise) @ space.inverse_axes.T).T)
-    return Ends(theta, is_near, is_near & (error <= TOLERANCE))
+        foreseen = slope.T + (bend @ change.T[..., None])[..., 0]
+        surprise = (space.penalty_at(u + change, 1)[0].T - foreseen) * free
+        error = error + 2 * _length(linear.cho_solve(factor, surprise).T)
+    return Ends(space.coefficients(u + change), is_near, is_near & (error <= TOLERANCE))
+
+
+def _cholesky_less(hessian: Array, amount: Array, free: Array) -> Array:
+    """The factor of the Hessian less so much curvature in every direction."""
+    return linear.cholesky(restrict(hessian - each(each(amount)) * np.eye(len(free)), free))
 
 
 def _error_after(space: Coordinates, length: Array, miss: Array) -> Array:

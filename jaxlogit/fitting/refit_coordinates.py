@@ -1,8 +1,7 @@
 """The coordinates in which refits of one X are all alike, and its rows laid out for them.
 
-A refit's unknown is u, and its coefficients are θ + axes·u. Over u the full data's Hessian is the
-identity, and a unit is one standard error. If the rows' weights vary unevenly, it is the least
-standard error in any direction.
+A refit's unknown is u, and its coefficients are θ + unit·axes·u. Over u the full data's Hessian is
+the identity, and a length of 1 is one standard error.
 """
 
 from typing import Any, NamedTuple, cast
@@ -13,13 +12,13 @@ import pandas as pd
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import row_derivatives
-from jaxlogit.core.control import Array
-from jaxlogit.core.matrix import Dense, block_gram, symmetric_gram
+from jaxlogit.core.control import Array, each
+from jaxlogit.core.matrix import Dense, product, symmetric_gram
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.chunks import take, weights_of
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.reweighting import TiledRows, Tiling, weighted_sums
+from jaxlogit.fitting.reweighting import TiledRows, Tiling, hessians, weighted_sums
 from jaxlogit.runtime.threads import batches, in_threads
 
 _MOST_ROUNDING = 1e-5  # in standard errors. If float32 would leave more, the rows are float64
@@ -33,20 +32,19 @@ class Sample(NamedTuple):
 
     positions: Array  # None if they are all the rows
     rows: Rows  # whose offset is z at the estimate
-    borrowed_hessian: Array
+    borrowed_hessian: Array = 0.0
 
 
 class Coordinates(NamedTuple):
+    """The methods take u with the batch last."""
+
     theta: Array
     free: Array
     penalty: Any
-    hessian: Array  # of the mean loss, over θ
-    pivots: Array  # the diagonal of its Cholesky factor
-    precision: Array  # that Hessian, times this, is one over the variance of θ
-    axes: Array
-    inverse_axes: Array
+    unit: Array  # a standard error, along directions in which the mean loss has a curvature of 1
+    axes: Array  # those directions
     rows: TiledRows  # with whitened columns, which lose no digits however collinear X is
-    moves: Array  # from u to those columns' coefficients, as u × predictors × columns
+    rotation: Array  # from the axes to those columns' coefficients. None if they are the same
     sums: Array  # the fit's own Xᵀ(w·r), for those columns
     scores: Array  # each row's x·r at the estimate, which all the refits share, and then a 1
     sample: Sample
@@ -54,29 +52,44 @@ class Coordinates(NamedTuple):
     usual_length: Array  # of a refit's u
     rounding: Array  # of a gradient over u
 
+    def coefficients(self, u: Array) -> Array:
+        """With the batch first."""
+        return self.theta + self.unit * (self.axes @ u).T
+
     def gradient_at_estimate(self, weights: Array) -> tuple[Array, Array]:
-        """Each refit's, as u × refits, and its total weight."""
+        """Each refit's, and its total weight."""
         both = weighted_sums(weights, self.scores)
         sums, totals = both[:, :-1], both[:, -1]
-        return self._over_u(sums, np.zeros((len(self.theta), 1)), totals), totals
+        return self._gradient(sums, np.zeros((len(self.theta), 1)), totals), totals
 
     def gradient(self, u: Array, tiles: Array, totals: Array, n_rows: int) -> Array:
-        shifts = (u.T @ self.moves.reshape(len(u), -1)).reshape(-1, *self.moves.shape[1:])
-        return self._over_u(
-            self.sums + self.rows.gradient_changes(shifts, tiles, n_rows), u, totals
-        )
+        changes = self.rows.gradient_changes(self._shifts(u), tiles, n_rows)
+        return self._gradient(self.sums + changes, u, totals)
 
-    def _over_u(self, sums: Array, u: Array, totals: Array) -> Array:
-        gradient = self.moves.reshape(len(u), -1) @ sums.T / totals
-        if (penalty := self.penalty) is not None:
+    def sampled_hessian(self, u: Array, weights: Array, totals: Array) -> Array:
+        """Of the loss, with the batch first. If it is traced, it is for one refit."""
+        sums = hessians(self.rows.loss, self.sample.rows, self._shifts(u), weights)
+        if self.rotation is not None:
+            sums = product(product(sums, self.rotation.T).mT, self.rotation.T)
+        return sums / each(each(totals))
 
-            def slope(theta: Array) -> Array:
-                return penalty.expand(None, theta, 1).gradient
+    def penalty_at(self, u: Array, order: int) -> tuple[Array, Array]:
+        """Its gradient and, with an `order` of 2, its Hessian. If it is traced, for one refit."""
+        _, slope, bend = self.penalty.expand(None, self.coefficients(u), order)
+        bend = self.axes.T @ bend @ self.axes if order == 2 else None
+        return (slope @ self.axes).T / self.unit, bend
 
-            thetas = self.theta + (self.axes @ u).T
-            slopes = slope(thetas) if isinstance(thetas, np.ndarray) else jax.vmap(slope)(thetas)
-            gradient = gradient + self.axes.T @ slopes.T
-        return self.precision * gradient
+    def _shifts(self, u: Array) -> Array:
+        return self.unit * (u.T if self.rotation is None else u.T @ self.rotation)
+
+    def _gradient(self, sums: Array, u: Array, totals: Array) -> Array:
+        along_axes = sums.T if self.rotation is None else self.rotation @ sums.T
+        gradient = along_axes / (self.unit * totals)
+        if self.penalty is None:
+            return gradient
+        if isinstance(gradient, np.ndarray):
+            return gradient + self.penalty_at(u, 1)[0]
+        return gradient + jax.vmap(lambda one: self.penalty_at(one, 1)[0], 1, 1)(u)
 
 
 class _ByRow(NamedTuple):
@@ -94,38 +107,44 @@ def coordinates(
     """`variances` says how much each row's weight varies between refits."""
     model, free, weights = problem.model, problem.free, weights_of(problem.block)
     axes = linear.inverse_root(restrict(hessian, free)) * free
-    moves, whitening = np.linalg.qr(axes.T.reshape(-1, model.width))
+    rotation, whitening = None, axes.T
+    if model.family.n_predictors > 1:  # they must share one set of columns
+        rotation, whitening = np.linalg.qr(axes.T.reshape(-1, model.width))
+        rotation = rotation.reshape(len(theta), -1)
     rows, scores, sums, by_row = _whitened(problem, theta, whitening, tiling, np.float32)
 
     # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient.
-    along = moves.reshape(len(theta), -1)[free]
-    covariance = along @ _covariance(scores[:, :-1], variances) @ along.T / problem.total**2
-    unit = _standard_error(covariance, variances[weights > 0] / weights[weights > 0])
+    covariance = _covariance(scores[:, :-1], variances) / problem.total**2
+    covariance = covariance if rotation is None else rotation @ covariance @ rotation.T
+    unit = _standard_error(covariance[free][:, free], variances[weights > 0] / weights[weights > 0])
 
     rounding = _rounding(by_row, weights) / (unit * problem.total)
     is_fine = rounding * np.finfo(np.float32).eps / 2 <= _MOST_ROUNDING
     dtype = np.float32 if is_fine and problem.total > _LEAST_TOTAL else np.float64
     if dtype is np.float64:
         rows, scores, _, _ = _whitened(problem, theta, whitening, tiling, dtype)
-    leverages = weights * by_row.squared_length * by_row.curvature
-    return Coordinates(
+    positions = _sampled(weights * by_row.squared_length * by_row.curvature, len(theta))
+    space = Coordinates(
         theta=theta,
         free=free,
         penalty=problem.objective.penalty,
-        hessian=hessian,
-        pivots=linear.diagonal(linear.cholesky(restrict(hessian, free))),
-        precision=unit**-2,
-        axes=unit * axes,
-        inverse_axes=axes.T @ hessian / unit,
+        unit=unit,
+        axes=axes,
         rows=rows,
-        moves=unit * moves.reshape(len(theta), -1, model.width),
+        rotation=rotation,
         sums=sums,
         scores=scores,
-        sample=_sample(problem, theta, hessian, leverages),
+        sample=Sample(None, rows.take(positions, model.width)),
         widest_move=unit * by_row.squared_length.max() ** 0.5,
         usual_length=np.trace(covariance) ** 0.5 / unit,
         rounding=rounding * np.finfo(dtype).eps / 2,
     )
+    if len(positions) == problem.n_rows:
+        return space
+    zero = np.zeros((len(theta), 1))
+    own = space.sampled_hessian(zero, weights[None, positions], np.array([problem.total]))
+    own = own if space.penalty is None else own + space.penalty_at(zero, 2)[1]
+    return space._replace(sample=Sample(positions, space.sample.rows, np.eye(len(theta)) - own[0]))
 
 
 def _covariance(scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -193,18 +212,10 @@ def _rounding(by_row: _ByRow, weights: np.ndarray) -> np.ndarray:
     return np.sqrt(np.sum(np.bincount(pd.factorize(by_row.z)[0], errors) ** 2))
 
 
-def _sample(
-    problem: Problem, theta: np.ndarray, hessian: np.ndarray, leverages: np.ndarray
-) -> Sample:
+def _sampled(leverages: np.ndarray, size: int) -> np.ndarray:
     """A systematic sample in proportion to leverage, which has rows for every direction."""
-    size = max(_LEAST_SAMPLED, _SAMPLED_PER_COEFFICIENT * len(theta))
-    if 2 * size >= len(leverages):
-        return Sample(None, _rows_at(problem, theta, slice(None)), 0.0)
-    expected = np.cumsum(np.minimum(1, size * leverages / leverages.sum()))
-    picked = np.unique(np.searchsorted(expected, np.arange(0.5, expected[-1])))
-    rows, penalty = _rows_at(problem, theta, picked), problem.objective.penalty
-    curvatures = row_derivatives(problem.model.family.loss, rows.offset, rows.y).hessian
-    own = block_gram(rows.X, curvatures * rows.weights / problem.total)
-    if penalty is not None:
-        own = own + penalty.expand(problem.objective, theta, 2).hessian
-    return Sample(picked, rows, hessian - own)
+    n_rows, n_sampled = len(leverages), max(_LEAST_SAMPLED, _SAMPLED_PER_COEFFICIENT * size)
+    if 2 * n_sampled >= n_rows:
+        return np.arange(n_rows)
+    expected = np.cumsum(np.minimum(1, n_sampled * leverages / leverages.sum()))
+    return np.unique(np.searchsorted(expected, np.arange(0.5, expected[-1])))

@@ -123,7 +123,9 @@ class Rescue:
         direction = problem.basis.from_user(limit.direction)
         tied, separated = np.abs(angles) <= cone.tolerance, angles > CLEAR * cone.tolerance
         margins = (2 * block.y - 1) * (direction @ problem.scaling.columns(block.X))
-        self.patterns.append(_Pattern(limit, direction, solved.problem.free, tied, separated, margins))
+        self.patterns.append(
+            _Pattern(limit, direction, solved.problem.free, tied, separated, margins)
+        )
 
     def _along(
         self, pattern: _Pattern, weights: np.ndarray, ends: np.ndarray

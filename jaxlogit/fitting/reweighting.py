@@ -7,7 +7,7 @@ on the host the same program serves data of many sizes.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled
 
 _DEVICE_ROWS = 4096  # of a tile, which must be large to keep an accelerator busy
 _CACHED_WEIGHTS = 2**17
-_CURVED_REFITS, _CURVED_ROWS = 200, 256  # of a tile of IRLS weights
+_CURVED_REFITS, _CURVED_ROWS = 500, 256  # of a tile of IRLS weights
 
 
 @jax.tree_util.register_static
@@ -44,9 +44,9 @@ class Tiling:
         A tile has 100 resamples unless the rows are very many, since people ask for round numbers.
         """
         most_rows = 2**15 if n_rows <= 2**15 else max(2 ** (n_rows - 1).bit_length(), 2**18)
-        rows = min(max(most_rows // 1024, 128), 2048)
-        resamples = max(min(25_600 // rows, 100) >> (n_predictors - 1).bit_length(), 8)
-        return cls(resamples, rows, most_rows, max(most_rows // rows, 1024), 16)
+        rows = min(max(most_rows // 1024, 256), 2048)
+        resamples = max(25_600 // rows >> (n_predictors - 1).bit_length(), 8)
+        return cls(resamples, rows, most_rows, max(most_rows // rows, 512), 16)
 
     @classmethod
     def for_device(cls, n_resamples: int, n_rows: int) -> "Tiling":
@@ -102,13 +102,19 @@ class TiledRows(NamedTuple):
         shapes += (len(like.y), length), (length,)
         return cls(loss, tiling, *(aligned_zeros(shape, dtype) for shape in shapes))
 
+    def take(self, positions: np.ndarray, width: int) -> Rows:
+        """Whose offset is z at the estimate."""
+        X, y, z = self.X[positions, :width].T.copy(), self.y[:, positions], self.z[:, positions]
+        return Rows(Dense(X), y, self.weights[positions], z)
+
     def cut(self, weights: Array) -> Array:
         """Counts stay as bytes, so that they pass through the cache quickly."""
         return self.tiling.cut(weights, np.uint8 if weights.dtype == np.uint8 else self.X.dtype)
 
     def gradient_changes(self, shifts: Array, tiles: Array, n_rows: int) -> Array:
-        """Each refit's Xᵀ(w·r) less the fit's, for `shifts` of refits × predictors × columns."""
-        tiling, (n_refits, n_predictors, width) = self.tiling, shifts.shape
+        """Each refit's Xᵀ(w·r) less the fit's, given the `shifts` of its coefficients."""
+        tiling, shifts = self.tiling, shifts.reshape(len(shifts), len(self.z), -1)
+        n_refits, n_predictors, width = shifts.shape
         shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
         n_groups, n_each = tiling.filled(n_refits, n_rows)
         if isinstance(shifts, np.ndarray):
@@ -154,33 +160,37 @@ def _sweep(
     return jax.lax.fori_loop(0, n_tiles, add_tile, zeros)
 
 
-def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array, totals: Array) -> Array:
-    """XᵀWX over the total weight, for each refit. If they are traced, it is for one refit."""
+def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
+    """XᵀWX for each refit, in the precision of the rows. If they are traced, it is for one refit.
+
+    The offset of the rows is z at the estimate, from which the `shifts` move it.
+    """
+    z, y, linear = rows.offset, rows.y, rows._replace(offset=None)
+    shifts = shifts.astype(z.dtype)
     if not isinstance(shifts, np.ndarray):
-        moves = rows._replace(offset=None).predictors(shifts)
-        W = resample_irls_weights(loss, moves[None], weights[None], rows.offset, rows.y)[0]
-        return block_gram(rows.X, W) / totals
-    length = max(_CURVED_REFITS // len(rows.offset) ** 2, 8)
-    parts = (slice(start, start + length) for start in range(0, len(shifts), length))
-    curvatures = (_curvatures(loss, rows, shifts[s], weights[s], totals[s], length) for s in parts)
-    return np.concatenate([block_gram(rows.X, W) for W in curvatures])
+        curvatures = resample_irls_weights(loss, linear.predictors(shifts)[None], z, y)[0]
+        return block_gram(rows.X, curvatures * weights.astype(z.dtype))
+    length, grams = max(_CURVED_REFITS // len(z) ** 2, 8), []
+    for start in range(0, len(shifts), length):
+        some = slice(start, start + length)
+        curvatures = _curvatures(loss, linear.predictors(shifts[some]), z, y, length)
+        curvatures *= weights[some, None, None].astype(z.dtype)
+        grams.append(block_gram(rows.X, curvatures))
+    return np.concatenate(grams)
 
 
 def _curvatures(
-    loss: Loss, rows: Rows, shifts: np.ndarray, weights: np.ndarray, totals: np.ndarray, length: int
+    loss: Loss, moves: np.ndarray, z: np.ndarray, y: np.ndarray, length: int
 ) -> np.ndarray:
-    """Each row's IRLS weight times its share, from float32, since a Hessian needs few digits."""
-    columns, n_refits, (K, n_rows) = cast(Dense, rows.X).columns, len(shifts), rows.offset.shape
-    kernel = compiled(resample_irls_weights, loss, (K, len(rows.y)), is_serial=True)
-    shifts, curvatures = shifts.reshape(n_refits, K, -1), np.empty((n_refits, K, K, n_rows))
+    """Each row's IRLS weight, always from float32, since it needs few digits."""
+    n_refits, K, n_rows = moves.shape
+    kernel, tiles = compiled(resample_irls_weights, loss, (K, len(y)), is_serial=True), []
     for start in range(0, n_rows, _CURVED_ROWS):
         some = slice(start, start + _CURVED_ROWS)
-        moves = _as_tile(product(shifts, columns[:, some]), length)
-        shares = _as_tile(weights[:, some] / totals[:, None], length)
-        z, y = (_as_tile(values[:, some], len(values)) for values in (rows.offset, rows.y))
-        tile = np.asarray(kernel(moves, shares, z, y))
-        curvatures[..., some] = tile[:n_refits, ..., : n_rows - start]
-    return curvatures
+        shared = (_as_tile(values[:, some], len(values)) for values in (z, y))
+        tile = kernel(_as_tile(moves[..., some], length), *shared)
+        tiles.append(np.asarray(tile)[:n_refits, ..., : n_rows - start])
+    return np.concatenate(tiles, axis=-1, dtype=z.dtype)
 
 
 def _as_tile(values: np.ndarray, length: int) -> np.ndarray:

@@ -229,7 +229,7 @@ def test_a_risk_that_depends_on_the_direction_of_separation_is_left_out():
 
 
 def test_the_summary_counts_what_is_infinite_or_left_out(groups):
-    indices = [without(4, 6), without(4, 5, 6, 7), *[without()] * 6]
+    indices = [without(4, 6), without(4, 5, 6, 7), *map(without, [0, 1, 4, 5, 6, 7])]
     found = resample(jl.fit("y ~ x + g", groups), indices)
     assert found.counts == {"converged": 6, "separated": 1, "rank_deficient": 1, "failed": 0}
     assert found.conf_int().loc["g[T.b]", "upper"] == inf

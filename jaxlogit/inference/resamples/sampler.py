@@ -98,8 +98,9 @@ class Sampler(NamedTuple):
         for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
             self._fill(run.reshape(-1), int(number) * n)
 
-        parts = batches(len(numbers), 4 * n, 2**20)  # since `reduceat` first converts all it is given
-        totals = np.vstack([np.add.reduceat(counts[s], first, axis=1, dtype=np.int32) for s in parts])
+        # `reduceat` first converts all that it is given, so it is given what fits in the cache.
+        parts = (counts[some] for some in batches(len(numbers), 4 * n, 2**20))
+        totals = np.vstack([np.add.reduceat(part, first, 1, np.int32) for part in parts])
         is_kept = totals <= self.sizes
         if len(spoiled := np.flatnonzero(~is_kept.all(axis=1))):
             counts[spoiled] *= is_kept[spoiled][:, self.strata]
