@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxlogit.core.control import select
+from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import Formed
 from jaxlogit.core.status import Status
@@ -18,6 +19,7 @@ from jaxlogit.fitting.proof import is_proven, unless_singular
 from jaxlogit.fitting.separation import CLEAR
 
 _MOST_PATTERNS = 16
+_NO_GAIN = 1e-10  # in the summed loss
 
 
 def newton_refits(
@@ -63,23 +65,25 @@ class Rescue:
         self.patterns: list[_Pattern] = []
 
     def settle(
-        self, weights: np.ndarray, ends: np.ndarray
+        self, weights: np.ndarray, reached: np.ndarray
     ) -> Iterator[tuple[int, LimitingEstimate]]:
         """For each row of weights, in any order: its position, and what its fit tends to.
 
-        `ends` are the points at which Newton's method gave up.
+        `reached` is where Newton's method left each one.
         """
         problem, left, limits = self.problem, list(range(len(weights))), {}
         if left and problem.can_level_off:
-            levelled = dict(enumerate(self._run_on(weights)))
+            ends = dict(self._already_level(weights, reached))
+            if rest := [member for member in left if member not in ends]:
+                ends |= dict(zip(rest, self._run_on(weights[rest]), strict=True))
             if not problem.model.family.is_monotone:  # then there is no exact test to try
-                yield from levelled.items()
+                yield from ends.items()
                 return
-            limits = {member: end.limit for member, end in levelled.items()}
+            limits = {member: end.limit for member, end in ends.items()}
         n_tried = 0
         while left:
             if n_tried < len(self.patterns):
-                found = dict(self._along(self.patterns[n_tried], weights[left], ends[left]))
+                found = dict(self._along(self.patterns[n_tried], weights[left], reached[left]))
                 yield from ((left[i], limiting) for i, limiting in found.items())
                 left, n_tried = [m for i, m in enumerate(left) if i not in found], n_tried + 1
                 continue
@@ -89,16 +93,31 @@ class Rescue:
             self._remember(limiting)
             yield member, limiting
 
+    def _already_level(
+        self, weights: np.ndarray, reached: np.ndarray
+    ) -> Iterator[tuple[int, LimitingEstimate]]:
+        """The refits whose limit shows without more steps, since those could gain nothing."""
+        objectives = self.problem.under(weights)
+        ends = newton_refits(self.problem, weights, reached, 0)
+        with np.errstate(all="ignore"):
+            gains = objectives.total * np.abs(np.vecdot(ends.here.gradient, ends.step))
+        for member in np.flatnonzero(gains < _NO_GAIN).tolist():
+            objective, end = objectives.select(member), select(ends, member)
+            if limit := find_limit(self.problem, objective, self._start(objective), end):
+                yield member, LimitingEstimate.at(limit)
+
+    def _start(self, objective: Objective) -> np.ndarray:
+        held = objective.constraint_projection
+        return self.theta if held is None else self.theta - held @ self.theta
+
     def _run_on(self, weights: np.ndarray) -> Iterator[LimitingEstimate]:
         """Follow Newton's method until it arrives, or the loss has levelled off."""
         problem, objectives = self.problem, self.problem.under(weights)
         ends = newton_refits(problem, weights, self.theta, PATIENCE)
         for member in range(len(weights)):
-            objective, start = objectives.select(member), self.theta
+            objective = objectives.select(member)
             end = unless_singular(objective, select(ends, member))
-            if objective.constraint_projection is not None:
-                start = start - objective.constraint_projection @ start
-            at = (problem, objective, start, end)
+            at = (problem, objective, self._start(objective), end)
             if limit := find_limit(*at) or find_valley(*at):
                 yield LimitingEstimate.at(limit)
             else:
@@ -128,7 +147,7 @@ class Rescue:
         )
 
     def _along(
-        self, pattern: _Pattern, weights: np.ndarray, ends: np.ndarray
+        self, pattern: _Pattern, weights: np.ndarray, reached: np.ndarray
     ) -> Iterator[tuple[int, LimitingEstimate]]:
         """If the direction separates some of a refit's rows, and the tied ones have a finite
         estimate of everything else, then it is the only direction, and that is the limit."""
@@ -142,8 +161,8 @@ class Rescue:
         rest = replace(self.problem, free=pattern.free)
         # Newton's method has nearly found the rest. No tied row moves as it is brought back.
         is_held = ~(pattern.free | rest.model.is_fixed)
-        distances = ends[members] @ np.linalg.pinv([pattern.direction * is_held])
-        start = (ends[members] - distances * pattern.direction) * ~is_held
+        distances = reached[members] @ np.linalg.pinv([pattern.direction * is_held])
+        start = (reached[members] - distances * pattern.direction) * ~is_held
         end = newton_refits(rest, weights[members] * pattern.tied, start, FIRST_STEPS // 2, 1e-4)
         proven = is_proven(rest.model, rest.free, end)
         for i, coef in zip(members[proven], rest.basis.to_user(end.coef)[proven], strict=True):

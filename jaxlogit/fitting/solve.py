@@ -28,7 +28,7 @@ from jaxlogit.data.chunks import Blocks, is_sparse
 from jaxlogit.data.matrices import ArrayDesign
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import method, wide_effects
+from jaxlogit.fitting import method, several_factors, wide_effects
 from jaxlogit.fitting.factored import diverging_levels
 from jaxlogit.fitting.firth_optima import better_optima
 from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
@@ -110,6 +110,8 @@ def solve(
     start = first_guess(problem) if init is None else problem.start_at(init)
     if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
         return separated
+    if problem.model.family.structure.has_several_factors:
+        return _with_several_factors(problem, start, budget, solver.tol)
     if problem.nodes and init is None:
         start = with_fewer_trials(problem, start)
     if problem.refined() is not None:
@@ -120,6 +122,11 @@ def solve(
     solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
     if problem.model.is_firth and solver.is_newton and solver.max_steps is None:
         solved = _at_the_best_optimum(solved, solver.tol)
+    if _tests_single_classes(problem) and not (solver.tol is None and solved.is_proven):
+        if not known_finite and (found := _separated_classes(problem)):
+            return solved._replace(evidence=found)
+        if solver.is_newton:
+            solved = _continued(solved, problem, min(budget, FIRST_STEPS), solver.tol)
     if solver.tol is None and solved.is_proven:
         return solved
     if problem.model.can_separate and not known_finite and (found := _exact_test(solved)):
@@ -148,7 +155,9 @@ def _first_steps(
         theta = discriminant(problem.objective, theta)
     if may_improve_start and model.layout.second_stage is not None:
         theta = first_stage(problem, theta, model.layout.second_stage)
-    steps = FIRST_STEPS if solver.max_steps is None else min(solver.max_steps, FIRST_STEPS)
+    pauses = _tests_single_classes(problem) and model.penalty is None
+    steps = method.STEPS_BEFORE_CLASSES if pauses else FIRST_STEPS
+    steps = steps if solver.max_steps is None else min(solver.max_steps, steps)
 
     if chosen.is_traceable:
         devices = devices or method.accelerator(problem.n_rows, model.size, model.size)
@@ -184,13 +193,19 @@ def _exact_test(solved: Solved) -> Cone | Recession | None:
         if direction.any() and not direction[model.is_fixed].any():
             return Recession.along(solved.coef, direction)
     columns = model.loose_columns & ~problem.aliased
-    tested = (model.intercept, columns, model.family.n_outcomes)
-    # So does one class that is separated from very many others.
-    if method.has_many_classes(model) and problem.is_in_memory:
-        cone = cone_of_single_classes(problem.block, *tested)
-        if cone.directions:
-            return cone
-    cone = find_cone(problem.blocks, *tested)
+    cone = find_cone(problem.blocks, model.intercept, columns, model.family.n_outcomes)
+    return cone if cone.directions else None
+
+
+def _tests_single_classes(problem: Problem) -> bool:
+    model = problem.model
+    return method.has_many_classes(model) and model.can_separate and problem.is_in_memory
+
+
+def _separated_classes(problem: Problem) -> Cone | None:
+    """One class that is separated from very many others is a proof, and far quicker to find."""
+    model, columns = problem.model, problem.model.loose_columns & ~problem.aliased
+    cone = cone_of_single_classes(problem.block, model.intercept, columns, model.family.n_outcomes)
     return cone if cone.directions else None
 
 
@@ -274,6 +289,23 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
         if solved.status and solved.status != Status.MAX_STEPS:  # slow steps go on where they were
             theta = problem.off_the_boundary(theta)
         problem = refined
+
+
+def _with_several_factors(
+    problem: Problem, start: np.ndarray, budget: int, tolerance: float | None
+) -> Solved:
+    """Newton's method takes the last step, and so leaves the true Hessian for the errors."""
+    problem, near = several_factors.approach(problem, start, budget)
+    if near.status and _width(problem, near.point) > WIDE:
+        raise ConvergenceError(
+            f"A standard deviation has reached {_width(problem, near.point):.0f} and still moves, "
+            "since hardly any group has both outcomes. Fit without the random terms, and allow "
+            "for the groups by listing their columns in cluster=."
+        )
+    tolerance = tolerance or 0.1 / problem.total**0.5
+    end = problem.minimize(near.coef, min(budget - int(near.n_steps), FIRST_STEPS), tolerance)
+    solved = Solved(problem, end._replace(n_steps=near.n_steps + end.n_steps))
+    return _pursued(solved, start, budget, tolerance)
 
 
 def _with_a_wide_effect(
