@@ -80,6 +80,12 @@ def resample_gradients(
     return jax.vmap(of_one_resample)(shifts, counts)
 
 
+def resample_scores(counts: Array, X: Array, residuals: Array, weights: Array) -> Array:
+    """`resample_gradients` at the estimate, where every resample has the fit's own residuals."""
+    changes = (counts[:, None].astype(X.dtype) - weights) * residuals
+    return product(changes.reshape(-1, len(X)), X)
+
+
 def resample_irls_weights(loss: Loss, moves: Array, z: Array, y: Array) -> Array:
     """Each row's IRLS weight, for resamples that each move z."""
     weights = jax.vmap(functools.partial(irls_weight, loss), in_axes=-1, out_axes=-1)

@@ -48,11 +48,14 @@ class _Descent(NamedTuple):
 def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     """A refit for each row of weights."""
     xp = namespace(weights)
-    gradient, totals = space.gradient_at_estimate(weights)
-    pairs = xp.zeros((0 if xp is np else MOST_STEPS, 2, *gradient.shape))  # traced, it cannot grow
+    totals, tiles = space.totals(weights), space.rows.cut(weights)
+    u = xp.zeros((len(space.theta), len(weights)))
+    gradient = space.gradient(u, tiles, totals, weights.shape[1], has_moved=False)
+    # They only steer, so float32 will do. Traced, their number cannot grow.
+    pairs = xp.zeros((0 if xp is np else MOST_STEPS, 2, *u.shape), np.float32)
     everyone, zero = xp.ones(len(weights), bool), xp.zeros(())
-    start = _Descent(0 * gradient, gradient, -gradient, pairs, everyone, zero, zero)
-    end = _descend(space, weights, totals, start)
+    start = _Descent(u, gradient, -gradient, pairs, everyone, zero, zero)
+    end = _descend(space, weights, tiles, totals, start)
 
     positions = space.sample.positions
     sampled = weights if positions is None else weights.take(positions, axis=1)
@@ -61,9 +64,9 @@ def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     return finish(end.u, end.gradient, sampled, totals)
 
 
-def _descend(space: Coordinates, weights: Array, totals: Array, start: _Descent) -> _Descent:
+def _descend(space: Coordinates, weights: Array, tiles: Array, totals: Array, start: _Descent) -> _Descent:
     """BFGS, until the last step would be exact enough or the steps have stopped shrinking."""
-    xp, tiles, (n_refits, n_rows) = namespace(weights), space.rows.cut(weights), weights.shape
+    xp, (n_refits, n_rows) = namespace(weights), weights.shape
 
     def take_step(last: _Descent) -> _Descent:
         # With no line search to catch it, no step may be long.
@@ -90,7 +93,8 @@ def _descend(space: Coordinates, weights: Array, totals: Array, start: _Descent)
     end = repeat(lambda state: is_running(state, n_left), take_step, start)
     if is_running(end):
         going = end.going
-        rest = _descend(space, weights[going], totals[going], end.only(going))
+        weights = weights[going]
+        rest = _descend(space, weights, space.rows.cut(weights, tiles), totals[going], end.only(going))
         end.u[:, going], end.gradient[:, going] = rest.u, rest.gradient
     return end
 
@@ -102,7 +106,8 @@ def _bfgs(last: _Descent, step: Array, gradient: Array) -> tuple[Array, Array]:
     B_change = B_gradient + last.step
     curvature = _dot(step, change)
     rho = xp.where(curvature > 1e-10, 1 / curvature, 0)  # less than that is rounding
-    pair = xp.stack([step, rho * ((1 + rho * _dot(change, B_change)) * step / 2 - B_change)])[None]
+    partner = rho * ((1 + rho * _dot(change, B_change)) / 2 * step - B_change)
+    pair = xp.stack([step, partner], dtype=last.pairs.dtype)[None]
     pairs = xp.concatenate([pair, last.pairs[: MOST_STEPS - 1]])
     return -(B_gradient + _rank_two(pair, gradient)), pairs
 
@@ -165,7 +170,7 @@ def _error_after(space: Coordinates, length: Array, miss: Array) -> Array:
 
 def _rank_two(pairs: Array, vectors: Array) -> Array:
     """Σ (a·bᵀ + b·aᵀ)·vector over the pairs (a, b), for each member."""
-    xp = namespace(vectors)
+    xp, vectors = namespace(vectors), vectors.astype(pairs.dtype)
     return xp.einsum("kpib,kpb->ib", pairs, xp.einsum("kpib,ib->kpb", pairs, vectors)[:, ::-1])
 
 

@@ -12,13 +12,13 @@ import pandas as pd
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import row_derivatives
-from jaxlogit.core.control import Array, each
-from jaxlogit.core.matrix import Dense, product, symmetric_gram
+from jaxlogit.core.control import Array, each, namespace
+from jaxlogit.core.matrix import Dense, product
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.chunks import take, weights_of
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.reweighting import TiledRows, Tiling, hessians, weighted_sums
+from jaxlogit.fitting.reweighting import TiledRows, Tiling, hessians
 from jaxlogit.runtime.threads import batches, in_threads
 
 _MOST_ROUNDING = 1e-5  # in standard errors. If float32 would leave more, the rows are float64
@@ -46,7 +46,7 @@ class Coordinates(NamedTuple):
     rows: TiledRows  # with whitened columns, which lose no digits however collinear X is
     rotation: Array  # from the axes to those columns' coefficients. None if they are the same
     sums: Array  # the fit's own Xᵀ(w·r), for those columns
-    scores: Array  # each row's x·r at the estimate, which all the refits share, and then a 1
+    total: Array  # of the fit's weights
     sample: Sample
     widest_move: Array  # of any z, for a unit of u
     usual_length: Array  # of a refit's u
@@ -56,15 +56,23 @@ class Coordinates(NamedTuple):
         """With the batch first."""
         return self.theta + self.unit * (self.axes @ u).T
 
-    def gradient_at_estimate(self, weights: Array) -> tuple[Array, Array]:
-        """Each refit's, and its total weight."""
-        both = weighted_sums(weights, self.scores)
-        sums, totals = both[:, :-1], both[:, -1]
-        return self._gradient(sums, np.zeros((len(self.theta), 1)), totals), totals
+    def totals(self, weights: Array) -> Array:
+        """What each refit's summed loss is divided by. Only a penalty makes that matter."""
+        if self.penalty is None:
+            return self.total * namespace(weights).ones(len(weights))
+        return weights.sum(axis=1, dtype=float)
 
-    def gradient(self, u: Array, tiles: Array, totals: Array, n_rows: int) -> Array:
-        changes = self.rows.gradient_changes(self._shifts(u), tiles, n_rows)
-        return self._gradient(self.sums + changes, u, totals)
+    def gradient(
+        self, u: Array, tiles: Array, totals: Array, n_rows: int, has_moved: bool = True
+    ) -> Array:
+        sums = self.sums + self.rows.gradient_changes(self._shifts(u), tiles, n_rows, has_moved)
+        along_axes = sums.T if self.rotation is None else self.rotation @ sums.T
+        gradient = along_axes / (self.unit * totals)
+        if self.penalty is None:
+            return gradient
+        if isinstance(gradient, np.ndarray):
+            return gradient + self.penalty_at(u, 1)[0]
+        return gradient + jax.vmap(lambda one: self.penalty_at(one, 1)[0], 1, 1)(u)
 
     def sampled_hessian(self, u: Array, weights: Array, totals: Array) -> Array:
         """Of the loss, with the batch first. If it is traced, it is for one refit."""
@@ -81,15 +89,6 @@ class Coordinates(NamedTuple):
 
     def _shifts(self, u: Array) -> Array:
         return self.unit * (u.T if self.rotation is None else u.T @ self.rotation)
-
-    def _gradient(self, sums: Array, u: Array, totals: Array) -> Array:
-        along_axes = sums.T if self.rotation is None else self.rotation @ sums.T
-        gradient = along_axes / (self.unit * totals)
-        if self.penalty is None:
-            return gradient
-        if isinstance(gradient, np.ndarray):
-            return gradient + self.penalty_at(u, 1)[0]
-        return gradient + jax.vmap(lambda one: self.penalty_at(one, 1)[0], 1, 1)(u)
 
 
 class _ByRow(NamedTuple):
@@ -111,10 +110,12 @@ def coordinates(
     if model.family.n_predictors > 1:  # they must share one set of columns
         rotation, whitening = np.linalg.qr(axes.T.reshape(-1, model.width))
         rotation = rotation.reshape(len(theta), -1)
-    rows, scores, sums, by_row = _whitened(problem, theta, whitening, tiling, np.float32)
+    rows, sums, covariance, by_row = _whitened(
+        problem, theta, whitening, variances, tiling, np.float32
+    )
 
     # Along these axes the Hessian is the identity, so a refit's estimate varies as its gradient.
-    covariance = _covariance(scores[:, :-1], variances) / problem.total**2
+    covariance = covariance / problem.total**2
     covariance = covariance if rotation is None else rotation @ covariance @ rotation.T
     unit = _standard_error(covariance[free][:, free], variances[weights > 0] / weights[weights > 0])
 
@@ -122,7 +123,7 @@ def coordinates(
     is_fine = rounding * np.finfo(np.float32).eps / 2 <= _MOST_ROUNDING
     dtype = np.float32 if is_fine and problem.total > _LEAST_TOTAL else np.float64
     if dtype is np.float64:
-        rows, scores, _, _ = _whitened(problem, theta, whitening, tiling, dtype)
+        rows, *_ = _whitened(problem, theta, whitening, variances, tiling, dtype)
     positions = _sampled(weights * by_row.squared_length * by_row.curvature, len(theta))
     space = Coordinates(
         theta=theta,
@@ -133,7 +134,7 @@ def coordinates(
         rows=rows,
         rotation=rotation,
         sums=sums,
-        scores=scores,
+        total=problem.total,
         sample=Sample(None, rows.take(positions, model.width)),
         widest_move=unit * by_row.squared_length.max() ** 0.5,
         usual_length=np.trace(covariance) ** 0.5 / unit,
@@ -145,17 +146,6 @@ def coordinates(
     own = space.sampled_hessian(zero, weights[None, positions], np.array([problem.total]))
     own = own if space.penalty is None else own + space.penalty_at(zero, 2)[1]
     return space._replace(sample=Sample(positions, space.sample.rows, np.eye(len(theta)) - own[0]))
-
-
-def _covariance(scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Of the weighted sum of the scores, in their precision."""
-    largest = variances.max()
-    shares = (variances / largest).astype(scores.dtype)
-
-    def of(some: slice) -> np.ndarray:
-        return symmetric_gram(scores[some].T, shares[some]).astype(float)
-
-    return largest * sum(in_threads(of, batches(len(scores), scores[0].nbytes, 2**20)))
 
 
 def _standard_error(covariance: np.ndarray, copy_weights: np.ndarray) -> float:
@@ -177,29 +167,35 @@ def _rows_at(problem: Problem, theta: np.ndarray, which: Any) -> Rows:
 
 
 def _whitened(
-    problem: Problem, theta: np.ndarray, whitening: np.ndarray, tiling: Tiling, dtype: Any
+    problem: Problem,
+    theta: np.ndarray,
+    whitening: np.ndarray,
+    variances: np.ndarray,
+    tiling: Tiling,
+    dtype: Any,
 ) -> tuple[TiledRows, np.ndarray, np.ndarray, _ByRow]:
-    """The rows in tiles, their scores, their Xᵀ(w·r), and what else is needed of each."""
+    """The rows in tiles, their Xᵀ(w·r) and its covariance, and what else is needed of each."""
     loss, width, like = problem.model.family.loss, len(whitening), _rows_at(problem, theta, [0])
-    tiled = TiledRows.blank(loss, tiling, like, problem.n_rows, dtype)
-    scores = np.empty((len(theta) + 1, problem.n_rows), dtype)
-    scores[-1] = 1
+    tiled, largest = TiledRows.blank(loss, tiling, like, problem.n_rows, dtype), variances.max()
 
-    def fill(some: slice) -> tuple[np.ndarray, _ByRow]:
+    def fill(some: slice) -> tuple[np.ndarray, np.ndarray, _ByRow]:
         rows = _rows_at(problem, theta, some)
-        z, columns = rows.offset, whitening @ cast(Dense, rows.X).columns
+        z, X = rows.offset, cast(Dense, rows.X).columns.T @ whitening.T
         _, residuals, curvatures = row_derivatives(loss, z, rows.y)
-        tiled.X[some, :width], tiled.z[:, some], tiled.y[:, some] = columns.T, z, rows.y
+        sums = (rows.weights * residuals) @ X
+        tiled.X[some, :width], tiled.z[:, some], tiled.y[:, some] = X, z, rows.y
         tiled.weights[some] = rows.weights
-        scores[:-1, some] = (residuals[:, None] * columns).reshape(len(theta), -1)
-        sizes = np.abs(z), residuals**2, np.abs(curvatures).sum(axis=0), columns**2
-        by_row = _ByRow(*(size.sum(axis=0) for size in sizes))
-        return ((rows.weights * residuals) @ columns.T).ravel(), by_row
+
+        varying = (residuals * np.sqrt(variances[some] / largest)).astype(dtype)
+        scores = np.einsum("kn,nj->nkj", varying, tiled.X[some, :width]).reshape(len(X), -1)
+        sizes = np.abs(z), residuals**2, np.abs(curvatures).sum(axis=0)
+        by_row = _ByRow(*(size.sum(axis=0) for size in sizes), np.einsum("nj,nj->n", X, X))
+        return sums.ravel(), (scores.T @ scores).astype(float), by_row
 
     chunks = batches(problem.n_rows, 8 * max(len(theta), len(like.offset) ** 2), 2**20)
-    sums, by_row = zip(*in_threads(fill, chunks), strict=True)
+    sums, covariances, by_row = zip(*in_threads(fill, chunks), strict=True)
     by_row = _ByRow(*map(np.concatenate, zip(*by_row, strict=True)))
-    return tiled, scores.T, np.sum(sums, axis=0), by_row
+    return tiled, np.sum(sums, axis=0), largest * np.sum(covariances, axis=0), by_row
 
 
 def _rounding(by_row: _ByRow, weights: np.ndarray) -> np.ndarray:

@@ -7,21 +7,26 @@ on the host the same program serves data of many sizes.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.core.autodiff import resample_gradients, resample_irls_weights, residuals
+from jaxlogit.core.autodiff import (
+    resample_gradients,
+    resample_irls_weights,
+    resample_scores,
+    residuals,
+)
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import Dense, block_gram, product
 from jaxlogit.core.units.rows import Rows
-from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled
+from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled, pad
 
 _DEVICE_ROWS = 4096  # of a tile, which must be large to keep an accelerator busy
-_CACHED_WEIGHTS = 2**17
+_NARROW_UP_TO = 24  # columns. The library's products then take up to a third off a pass
 _CURVED_REFITS, _CURVED_ROWS = 500, 256  # of a tile of IRLS weights
 
 
@@ -66,12 +71,13 @@ class Tiling:
     def most_resamples(self, n_rows: int) -> int:
         return self.resamples * min(self.n_groups, self.n_tiles // self.filled(1, n_rows)[1])
 
-    def cut(self, matrix: Array, dtype: Any) -> Array:
+    def cut(self, matrix: Array, dtype: Any, room: np.ndarray | None) -> Array:
+        """`room` is a stack that is no longer needed. Fresh memory costs more than the copying."""
         n_groups, n_each = self.filled(*matrix.shape)
         if not isinstance(matrix, np.ndarray):
             padded = jnp.pad(matrix, ((0, 0), (0, n_each * self.rows - matrix.shape[1])))
             return padded.reshape(-1, n_each, self.rows).swapaxes(0, 1).astype(dtype)
-        stack = aligned_empty(self.shape, dtype)
+        stack = aligned_empty(self.shape, dtype) if room is None else room
         groups = stack[: n_groups * n_each].reshape(n_groups, n_each, *self.shape[1:])
         n_whole, n_left = divmod(matrix.shape[1], self.rows)
         for group, start in zip(groups, range(0, len(matrix), self.resamples), strict=True):
@@ -107,54 +113,62 @@ class TiledRows(NamedTuple):
         X, y, z = self.X[positions, :width].T.copy(), self.y[:, positions], self.z[:, positions]
         return Rows(Dense(X), y, self.weights[positions], z)
 
-    def cut(self, weights: Array) -> Array:
+    def cut(self, weights: Array, room: np.ndarray | None = None) -> Array:
         """Counts stay as bytes, so that they pass through the cache quickly."""
-        return self.tiling.cut(weights, np.uint8 if weights.dtype == np.uint8 else self.X.dtype)
+        dtype = np.uint8 if weights.dtype == np.uint8 else self.z.dtype
+        return self.tiling.cut(weights, dtype, room)
 
-    def gradient_changes(self, shifts: Array, tiles: Array, n_rows: int) -> Array:
+    def gradient_changes(
+        self, shifts: Array, tiles: Array, n_rows: int, has_moved: bool
+    ) -> Array:
         """Each refit's Xᵀ(w·r) less the fit's, given the `shifts` of its coefficients."""
         tiling, shifts = self.tiling, shifts.reshape(len(shifts), len(self.z), -1)
-        n_refits, n_predictors, width = shifts.shape
+        (n_refits, n_predictors, width), dtype = shifts.shape, self.z.dtype
         shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
         n_groups, n_each = tiling.filled(n_refits, n_rows)
         if isinstance(shifts, np.ndarray):
-            padded, zeros = aligned_zeros((2, *shape), self.X.dtype)
+            padded, zeros = aligned_zeros((2, *shape), dtype)
             padded[:n_refits, :, :width] = shifts
-            key = (shape, len(self.y), self.X.dtype, tiles.dtype)
-            kernel = compiled(_sweep, self, key, is_serial=True)
+            key = (shape, len(self.y), dtype, tiles.dtype)
+            is_narrow = n_predictors == 1 and shape[2] <= _NARROW_UP_TO
+            kernel = compiled(_sweep, self, key, is_serial=True, uses_library=is_narrow)
         else:
-            zeros, kernel = jnp.zeros(shape, self.X.dtype), functools.partial(_sweep, self)
-            padded = zeros.at[:, :, :width].set(shifts.astype(self.X.dtype))
+            zeros, kernel = jnp.zeros(shape, dtype), functools.partial(_sweep, self)
+            padded = zeros.at[:, :, :width].set(shifts.astype(dtype))
         padded, zeros = (a.reshape(tiling.n_groups, -1, shape[2]) for a in (padded, zeros))
-        sums = kernel(padded, zeros, tiles, n_groups * n_each, n_each)
+        sums = kernel(padded, zeros, tiles, n_groups * n_each, n_each, np.int32(has_moved))
         sums = namespace(shifts).asarray(sums).reshape(shape)
         return sums[:n_refits, :, :width].reshape(n_refits, -1)
 
 
-def weighted_sums(weights: Array, values: Array) -> Array:
-    """weights @ values, in the precision of the values, with as few weights converted at a time
-    as stay in the cache."""
-    n_refits, n_rows = weights.shape
-    length = max(_CACHED_WEIGHTS // n_refits, 256) if isinstance(weights, np.ndarray) else n_rows
-    parts = (slice(start, start + length) for start in range(0, n_rows, length))
-    sums = (product(weights[:, rows].astype(values.dtype), values[rows]) for rows in parts)
-    return sum(part.astype(float) for part in sums)
-
-
 def _sweep(
-    rows: TiledRows, shifts: Array, zeros: Array, tiles: Array, n_tiles: Array, n_each: Array
+    rows: TiledRows,
+    shifts: Array,
+    zeros: Array,
+    tiles: Array,
+    n_tiles: Array,
+    n_each: Array,
+    has_moved: Array,
 ) -> Array:
     """Every operation here, even on one number, takes 15 ms to compile, so there are few."""
     tiling = rows.tiling
-    X = rows.X.reshape(-1, tiling.rows, rows.X.shape[1])
-    by_row = rows.z, rows.y, rows.weights * residuals(rows.loss, rows.z, rows.y)
-    z, y, of_the_fit = (values.reshape(-1, *X.shape[:2]) for values in by_row)
+    all_X = rows.X.reshape(-1, tiling.rows, rows.X.shape[1])
+    by_row = rows.z, rows.y, rows.weights, residuals(rows.loss, rows.z, rows.y)
+    z, y, weights, shared = (values.reshape(-1, *all_X.shape[:2]) for values in by_row)
 
     def add_tile(tile: Array, sums: Array) -> Array:
         group, i = jax.lax.div(tile, n_each), jax.lax.rem(tile, n_each)
-        own = shifts[group].reshape(tiling.resamples, -1, X.shape[2])
-        of_rows = X[i], z[:, i], y[:, i], of_the_fit[:, i]
-        part = resample_gradients(rows.loss, own, tiles[tile], *of_rows).reshape(sums.shape[1:])
+        X = all_X[i]
+
+        def at_the_estimate() -> Array:
+            return resample_scores(tiles[tile], X, shared[:, i], weights[:, i])
+
+        def after_moving() -> Array:
+            own = shifts[group].reshape(tiling.resamples, -1, X.shape[1])
+            of_rows = X, z[:, i], y[:, i], weights[:, i] * shared[:, i]
+            return resample_gradients(rows.loss, own, tiles[tile], *of_rows).reshape(sums.shape[1:])
+
+        part = jax.lax.switch(has_moved, [at_the_estimate, after_moving])
         return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + part, group, 0)
 
     return jax.lax.fori_loop(0, n_tiles, add_tile, zeros)
@@ -173,27 +187,24 @@ def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
     length, grams = max(_CURVED_REFITS // len(z) ** 2, 8), []
     for start in range(0, len(shifts), length):
         some = slice(start, start + length)
-        curvatures = _curvatures(loss, linear.predictors(shifts[some]), z, y, length)
-        curvatures *= weights[some, None, None].astype(z.dtype)
-        grams.append(block_gram(rows.X, curvatures))
+        grams.append(block_gram(rows.X, _curvatures(loss, rows, shifts[some], weights[some], length)))
     return np.concatenate(grams)
 
 
 def _curvatures(
-    loss: Loss, moves: np.ndarray, z: np.ndarray, y: np.ndarray, length: int
+    loss: Loss, rows: Rows, shifts: np.ndarray, weights: np.ndarray, length: int
 ) -> np.ndarray:
-    """Each row's IRLS weight, always from float32, since it needs few digits."""
-    n_refits, K, n_rows = moves.shape
-    kernel, tiles = compiled(resample_irls_weights, loss, (K, len(y)), is_serial=True), []
+    """Each row's IRLS weight times its own. It is from float32, since it needs few digits."""
+    z, y, columns = rows.offset, rows.y, cast(Dense, rows.X).columns
+    (K, n_rows), n_refits = z.shape, len(shifts)
+    kernel = compiled(resample_irls_weights, loss, (K, len(y)), is_serial=True)
+    curvatures = np.empty((n_refits, K, K, n_rows), z.dtype)
+    moves = aligned_zeros((length, K, _CURVED_ROWS), np.float32)
     for start in range(0, n_rows, _CURVED_ROWS):
-        some = slice(start, start + _CURVED_ROWS)
-        shared = (_as_tile(values[:, some], len(values)) for values in (z, y))
-        tile = kernel(_as_tile(moves[..., some], length), *shared)
-        tiles.append(np.asarray(tile)[:n_refits, ..., : n_rows - start])
-    return np.concatenate(tiles, axis=-1, dtype=z.dtype)
-
-
-def _as_tile(values: np.ndarray, length: int) -> np.ndarray:
-    tile = aligned_zeros((length, *values.shape[1:-1], _CURVED_ROWS), np.float32)
-    tile[: len(values), ..., : values.shape[-1]] = values
-    return tile
+        some, count = slice(start, start + _CURVED_ROWS), min(_CURVED_ROWS, n_rows - start)
+        filled = moves.reshape(-1, _CURVED_ROWS)[: n_refits * K, :count]
+        np.matmul(shifts.reshape(len(filled), -1), columns[:, some], out=filled)
+        shared = (pad(values[:, some].astype(np.float32), _CURVED_ROWS) for values in (z, y))
+        tile = np.asarray(kernel(moves, *shared))[:n_refits, ..., :count]
+        np.multiply(tile, weights[:, None, None, some], out=curvatures[..., some])
+    return curvatures

@@ -24,26 +24,35 @@ _THREADS = "cpu-parallel-task-assigner"
 
 
 def compiled(
-    function: Callable[..., Any], fixed: Any, key: Hashable = None, is_serial: bool = False
+    function: Callable[..., Any],
+    fixed: Any,
+    key: Hashable = None,
+    is_serial: bool = False,
+    uses_library: bool = False,
 ) -> Callable[..., Any]:
     """`function(fixed, *arrays)`, compiled. Arrays inside `fixed` can change without compiling.
 
     Callers give each shape of array its own `key`, so that unused programs can be let go. A
-    program that `is_serial` stays on one core, since the others are running copies of it.
+    program that `is_serial` stays on one core, since the others are running copies of it, and
+    takes the widest vectors that the core has. One that `uses_library` hands its sums and matrix
+    products to XLA's library of kernels.
     """
-    skipped = f"{_LIBRARY_CALLS},{_THREADS}" if is_serial else _LIBRARY_CALLS
+    skipped = [_LIBRARY_CALLS] * (not uses_library) + [_THREADS] * is_serial
+    options: tuple = (("xla_disable_hlo_passes", ",".join(skipped)),)
+    if is_serial:
+        options += (("xla_cpu_prefer_vector_width", 512),)
     leaves, structure = jax.tree.flatten(fixed)
-    return functools.partial(_program(function, structure, key, skipped), *leaves)
+    return functools.partial(_program(function, structure, key, options), *leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _program(
-    function: Callable[..., Any], structure: Any, key: Hashable, skipped: str | None
+    function: Callable[..., Any], structure: Any, key: Hashable, options: tuple
 ) -> Callable[..., Any]:
     count = structure.num_leaves
     return jax.jit(
         lambda *given: function(structure.unflatten(given[:count]), *given[count:]),
-        compiler_options={"xla_disable_hlo_passes": skipped} if skipped else None,
+        compiler_options=dict(options) or None,
     )
 
 
@@ -51,7 +60,7 @@ def run_whole(function: Callable[..., Any], *arguments: Any, **static: Hashable)
     """Compile for these very shapes. It is for `jl.core`, and the few jobs that have no tiles."""
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple(map(np.shape, leaves))
-    return _program(_unpacking(function, *static.items()), structure, shapes, None)(*leaves)
+    return _program(_unpacking(function, *static.items()), structure, shapes, ())(*leaves)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)

@@ -98,9 +98,7 @@ class Sampler(NamedTuple):
         for number, run in zip(numbers[starts], np.split(counts, starts[1:]), strict=True):
             self._fill(run.reshape(-1), int(number) * n)
 
-        # `reduceat` first converts all that it is given, so it is given what fits in the cache.
-        parts = (counts[some] for some in batches(len(numbers), 4 * n, 2**20))
-        totals = np.vstack([np.add.reduceat(part, first, 1, np.int32) for part in parts])
+        totals = _totals(counts, first)
         is_kept = totals <= self.sizes
         if len(spoiled := np.flatnonzero(~is_kept.all(axis=1))):
             counts[spoiled] *= is_kept[spoiled][:, self.strata]
@@ -134,6 +132,18 @@ class Sampler(NamedTuple):
         """The top word of 64 bits × size, which is uniform to within size / 2⁶⁴."""
         bits, sizes = split_mix(self.keys[0], positions.view(np.uint64)), sizes.view(np.uint64)
         return (((bits >> 32) * sizes + ((bits & 0xFFFFFFFF) * sizes >> 32)) >> 32).view(np.int64)
+
+
+def _totals(counts: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Each resample's Poisson counts, added up in each stratum. `first` is where those begin."""
+    n_resamples, n = counts.shape
+    if len(first) > 1:  # `reduceat` converts all that it is given, so that must fit in the cache
+        parts = (counts[some] for some in batches(n_resamples, 4 * n, 2**20))
+        return np.vstack([np.add.reduceat(part, first, 1, np.int32) for part in parts])
+    # Bytes are added four times as fast as they are converted, and 16 counts cannot overflow one.
+    whole, rest = np.hsplit(counts, [n - n % 16])
+    folded = whole.reshape(n_resamples, 16, n // 16).sum(axis=1, dtype=np.uint8)
+    return np.hstack([folded, rest]).sum(axis=1, dtype=np.int32, keepdims=True)
 
 
 def _poisson_counts(tails: Array, block_key: Array, cells: Array) -> Array:
