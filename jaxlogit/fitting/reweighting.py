@@ -184,11 +184,13 @@ def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
     if not isinstance(shifts, np.ndarray):
         curvatures = resample_irls_weights(loss, linear.predictors(shifts)[None], z, y)[0]
         return block_gram(rows.X, curvatures * weights.astype(z.dtype))
-    length, grams = max(_CURVED_REFITS // len(z) ** 2, 8), []
+    length, size = max(_CURVED_REFITS // len(z) ** 2, 8), len(z) * rows.X.width
+    grams = np.empty((len(shifts), size, size), z.dtype)
     for start in range(0, len(shifts), length):
         some = slice(start, start + length)
-        grams.append(block_gram(rows.X, _curvatures(loss, rows, shifts[some], weights[some], length)))
-    return np.concatenate(grams)
+        curvatures = _curvatures(loss, rows, shifts[some], weights[some], length)
+        grams[some] = block_gram(rows.X, curvatures)
+    return grams
 
 
 def _curvatures(
