@@ -51,7 +51,7 @@ def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     totals, tiles = space.totals(weights), space.rows.cut(weights)
     u = xp.zeros((len(space.theta), len(weights)))
     gradient = space.gradient(u, tiles, totals, weights.shape[1], has_moved=False)
-    # They only steer, so float32 will do. Traced, their number cannot grow.
+    # The pairs only steer, so float32 will do. If they are traced, their number cannot grow.
     pairs = xp.zeros((0 if xp is np else MOST_STEPS, 2, *u.shape), np.float32)
     everyone, zero = xp.ones(len(weights), bool), xp.zeros(())
     start = _Descent(u, gradient, -gradient, pairs, everyone, zero, zero)
@@ -64,7 +64,9 @@ def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     return finish(end.u, end.gradient, sampled, totals)
 
 
-def _descend(space: Coordinates, weights: Array, tiles: Array, totals: Array, start: _Descent) -> _Descent:
+def _descend(
+    space: Coordinates, weights: Array, tiles: Array, totals: Array, start: _Descent
+) -> _Descent:
     """BFGS, until the last step would be exact enough or the steps have stopped shrinking."""
     xp, (n_refits, n_rows) = namespace(weights), weights.shape
 
@@ -94,7 +96,8 @@ def _descend(space: Coordinates, weights: Array, tiles: Array, totals: Array, st
     if is_running(end):
         going = end.going
         weights = weights[going]
-        rest = _descend(space, weights, space.rows.cut(weights, tiles), totals[going], end.only(going))
+        tiles = space.rows.cut(weights, room=tiles)
+        rest = _descend(space, weights, tiles, totals[going], end.only(going))
         end.u[:, going], end.gradient[:, going] = rest.u, rest.gradient
     return end
 

@@ -118,10 +118,11 @@ class TiledRows(NamedTuple):
         dtype = np.uint8 if weights.dtype == np.uint8 else self.z.dtype
         return self.tiling.cut(weights, dtype, room)
 
-    def gradient_changes(
-        self, shifts: Array, tiles: Array, n_rows: int, has_moved: bool
-    ) -> Array:
-        """Each refit's Xᵀ(w·r) less the fit's, given the `shifts` of its coefficients."""
+    def gradient_changes(self, shifts: Array, tiles: Array, n_rows: int, has_moved: bool) -> Array:
+        """Each refit's Xᵀ(w·r) less the fit's, given the `shifts` of its coefficients.
+
+        Until the refits have moved they share their residuals, which saves over half the work.
+        """
         tiling, shifts = self.tiling, shifts.reshape(len(shifts), len(self.z), -1)
         (n_refits, n_predictors, width), dtype = shifts.shape, self.z.dtype
         shape = (tiling.n_groups * tiling.resamples, n_predictors, self.X.shape[1])
@@ -136,7 +137,7 @@ class TiledRows(NamedTuple):
             zeros, kernel = jnp.zeros(shape, dtype), functools.partial(_sweep, self)
             padded = zeros.at[:, :, :width].set(shifts.astype(dtype))
         padded, zeros = (a.reshape(tiling.n_groups, -1, shape[2]) for a in (padded, zeros))
-        sums = kernel(padded, zeros, tiles, n_groups * n_each, n_each, np.int32(has_moved))
+        sums = kernel(padded, zeros, tiles, n_groups, n_each, 0 if has_moved else n_each)
         sums = namespace(shifts).asarray(sums).reshape(shape)
         return sums[:n_refits, :, :width].reshape(n_refits, -1)
 
@@ -146,32 +147,44 @@ def _sweep(
     shifts: Array,
     zeros: Array,
     tiles: Array,
-    n_tiles: Array,
+    n_groups: Array,
     n_each: Array,
-    has_moved: Array,
+    n_still: Array,
 ) -> Array:
-    """Every operation here, even on one number, takes 15 ms to compile, so there are few."""
+    """Of each group's tiles, the first `n_still` are taken at the estimate. That is all or none.
+
+    Every operation here, even on one number, takes 20 ms to compile, so there are few. A loop
+    that does not run compiles more quickly than a branch that is not taken.
+    """
     tiling = rows.tiling
-    all_X = rows.X.reshape(-1, tiling.rows, rows.X.shape[1])
+    X = rows.X.reshape(-1, tiling.rows, rows.X.shape[1])
     by_row = rows.z, rows.y, rows.weights, residuals(rows.loss, rows.z, rows.y)
-    z, y, weights, shared = (values.reshape(-1, *all_X.shape[:2]) for values in by_row)
+    z, y, weights, shared = (values.reshape(-1, *X.shape[:2]) for values in by_row)
 
-    def add_tile(tile: Array, sums: Array) -> Array:
-        group, i = jax.lax.div(tile, n_each), jax.lax.rem(tile, n_each)
-        X = all_X[i]
+    def add_group(group: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        (first, sums), own = so_far, _at(shifts, group)
 
-        def at_the_estimate() -> Array:
-            return resample_scores(tiles[tile], X, shared[:, i], weights[:, i])
+        def add_still(i: Array, part: Array) -> Array:
+            counts = _at(tiles, first + i)
+            return part + resample_scores(counts, _at(X, i), _at(shared, i, 1), _at(weights, i, 1))
 
-        def after_moving() -> Array:
-            own = shifts[group].reshape(tiling.resamples, -1, X.shape[1])
-            of_rows = X, z[:, i], y[:, i], weights[:, i] * shared[:, i]
-            return resample_gradients(rows.loss, own, tiles[tile], *of_rows).reshape(sums.shape[1:])
+        def add_moved(i: Array, part: Array) -> Array:
+            counts = _at(tiles, first + i)
+            of_rows = _at(X, i), _at(z, i, 1), _at(y, i, 1), _at(weights, i, 1) * _at(shared, i, 1)
+            by_refit = own.reshape(tiling.resamples, -1, X.shape[2])
+            gradients = resample_gradients(rows.loss, by_refit, counts, *of_rows)
+            return part + gradients.reshape(part.shape)
 
-        part = jax.lax.switch(has_moved, [at_the_estimate, after_moving])
-        return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + part, group, 0)
+        part = jax.lax.fori_loop(0, n_still, add_still, _at(sums, group))
+        part = jax.lax.fori_loop(n_still, n_each, add_moved, part)
+        return first + n_each, jax.lax.dynamic_update_index_in_dim(sums, part, group, 0)
 
-    return jax.lax.fori_loop(0, n_tiles, add_tile, zeros)
+    return jax.lax.fori_loop(0, n_groups, add_group, (0, zeros))[1]
+
+
+def _at(stack: Array, index: Array, axis: int = 0) -> Array:
+    """Square brackets would allow for a negative index, which takes longer to compile."""
+    return jax.lax.dynamic_index_in_dim(stack, index, axis, False, allow_negative_indices=False)
 
 
 def hessians(loss: Loss, rows: Rows, shifts: Array, weights: Array) -> Array:
