@@ -48,7 +48,9 @@ class _Descent(NamedTuple):
 def quasi_newton(space: Coordinates, weights: Array) -> Ends:
     """A refit for each row of weights."""
     xp = namespace(weights)
-    totals, tiles = space.totals(weights), space.rows.cut(weights)
+    # Bytes are added most quickly as 32-bit integers.
+    totals = weights.sum(axis=1, dtype=np.uint32 if weights.dtype == np.uint8 else float)
+    totals, tiles = totals.astype(float), space.rows.cut(weights)
     u = xp.zeros((len(space.theta), len(weights)))
     gradient = space.gradient(u, tiles, totals, weights.shape[1], has_moved=False)
     # The pairs only steer, so float32 will do. If they are traced, their number cannot grow.

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxlogit.core import linear
 from jaxlogit.core.autodiff import row_derivatives
-from jaxlogit.core.control import Array, each, namespace
+from jaxlogit.core.control import Array, each
 from jaxlogit.core.matrix import Dense, product
 from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.units.rows import Rows
@@ -46,7 +46,6 @@ class Coordinates(NamedTuple):
     rows: TiledRows  # with whitened columns, which lose no digits however collinear X is
     rotation: Array  # from the axes to those columns' coefficients. None if they are the same
     sums: Array  # the fit's own Xᵀ(w·r), for those columns
-    total: Array  # of the fit's weights
     sample: Sample
     widest_move: Array  # of any z, for a unit of u
     usual_length: Array  # of a refit's u
@@ -55,12 +54,6 @@ class Coordinates(NamedTuple):
     def coefficients(self, u: Array) -> Array:
         """With the batch first."""
         return self.theta + self.unit * (self.axes @ u).T
-
-    def totals(self, weights: Array) -> Array:
-        """What each refit's summed loss is divided by. Only a penalty makes that matter."""
-        if self.penalty is None:
-            return self.total * namespace(weights).ones(len(weights))
-        return weights.sum(axis=1, dtype=float)
 
     def gradient(
         self, u: Array, tiles: Array, totals: Array, n_rows: int, has_moved: bool = True
@@ -134,7 +127,6 @@ def coordinates(
         rows=rows,
         rotation=rotation,
         sums=sums,
-        total=problem.total,
         sample=Sample(None, rows.take(positions, model.width)),
         widest_move=unit * by_row.squared_length.max() ** 0.5,
         usual_length=np.trace(covariance) ** 0.5 / unit,

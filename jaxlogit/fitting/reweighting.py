@@ -21,7 +21,7 @@ from jaxlogit.core.autodiff import (
 )
 from jaxlogit.core.control import Array, namespace
 from jaxlogit.core.losses import Loss
-from jaxlogit.core.matrix import Dense, block_gram, product
+from jaxlogit.core.matrix import Dense, block_gram
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.runtime.tiles import aligned_empty, aligned_zeros, compiled, pad
 

@@ -23,6 +23,18 @@ _LARGEST_COUNT = 10  # a larger Poisson count has a chance below 1e-8
 _BLOCK = 2**18  # Poisson counts that share a key. The host computes them in one call
 
 
+class UnitRows(NamedTuple):
+    """How counts of units become weights of rows."""
+
+    unit: Array  # of each row. None if each row is its own, in its place
+    copy_weights: Array  # what one copy of its unit adds to the weight of each row. None for 1
+
+    def weights(self, drawn: Array) -> Array:
+        """From resamples × units to resamples × rows."""
+        drawn = drawn if self.unit is None else drawn.take(self.unit, axis=1)
+        return drawn if self.copy_weights is None else drawn * self.copy_weights
+
+
 class Sampler(NamedTuple):
     """Draws with replacement, from each stratum, as many observations as it has.
 
@@ -35,24 +47,23 @@ class Sampler(NamedTuple):
     strata: Array  # of each observation
     sizes: Array  # of each stratum
     ends: Array  # how many observations the units so far stand for. None if each is one
-    places: Array  # of each row's unit, in that order. None if each row is its own, in its place
-    copy_weights: Array  # what one observation adds to the weight of each row. None for 1
+    rows: UnitRows  # with the units in that order
 
     @classmethod
     def of(
         cls,
         counts: np.ndarray,
         strata: np.ndarray | None,
-        unit: np.ndarray | None,
-        copy_weights: np.ndarray,
+        rows: UnitRows,
         seed: int,
         picks_all: bool,
     ) -> "Sampler":
-        """`counts` and `strata` are those of the units, and `unit` is each row's."""
+        """`counts` and `strata` are those of the units."""
         sizes = np.array([counts.sum()])
         if strata is not None:
             order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, counts)
-            counts, unit = counts[order], np.argsort(order)[slice(None) if unit is None else unit]
+            counts, places = counts[order], np.argsort(order)
+            rows = rows._replace(unit=places if rows.unit is None else places[rows.unit])
         sizes = sizes[sizes > 0].astype(np.int64)
         mean = 0 if picks_all else max(1 - _SHORTFALL / math.sqrt(sizes.mean()), 0)
         return cls(
@@ -61,8 +72,7 @@ class Sampler(NamedTuple):
             strata=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
             sizes=sizes,
             ends=None if np.all(counts == 1) else np.cumsum(counts),
-            places=unit,
-            copy_weights=None if np.all(copy_weights == 1) else copy_weights,
+            rows=rows,
         )
 
     def weights(self, resamples: Array) -> Array:
@@ -75,8 +85,7 @@ class Sampler(NamedTuple):
         if self.ends is not None:
             so_far = xp.cumsum(xp.pad(drawn, ((0, 0), (1, 0))), axis=1, dtype=np.int32)
             drawn = xp.diff(so_far.take(self.ends, axis=1), axis=1, prepend=0)
-        drawn = drawn if self.places is None else drawn.take(self.places, axis=1)
-        return drawn if self.copy_weights is None else drawn * self.copy_weights
+        return self.rows.weights(drawn)
 
     def _traced(self, number: Array) -> Array:
         """Every pick is made, and those that are not needed add nothing."""

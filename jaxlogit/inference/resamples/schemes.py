@@ -15,7 +15,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.fitting.refit import Weighting
 from jaxlogit.inference.covariance.strata import of_clusters
 from jaxlogit.inference.covariance.units import copies_of
-from jaxlogit.inference.resamples.sampler import Sampler
+from jaxlogit.inference.resamples.sampler import Sampler, UnitRows
 
 MERGE_GAIN = (
     4  # a multinomial draw costs about this many single ones, and then saves the refit rows
@@ -39,10 +39,9 @@ class Population:
         counts = self.counts if self.unit is None else self.counts[self.unit]
         return weights_of(self.rows) / np.where(counts > 0, counts, 1)
 
-    def weights(self, drawn: np.ndarray) -> np.ndarray:
-        """From counts of units (resamples × units) to weights of rows."""
-        drawn = drawn if self.unit is None else drawn.take(self.unit, axis=1)
-        return drawn if np.all(self.copy_weights == 1) else drawn * self.copy_weights
+    @functools.cached_property
+    def unit_rows(self) -> UnitRows:
+        return UnitRows(self.unit, None if np.all(self.copy_weights == 1) else self.copy_weights)
 
 
 def population(
@@ -179,7 +178,7 @@ def with_replacement(group: Population, seed: int, picks_all: bool = False) -> W
 
         return _from_generators(group, seed, multinomial)
 
-    sampler = Sampler.of(counts, group.strata, group.unit, group.copy_weights, seed, picks_all)
+    sampler = Sampler.of(counts, group.strata, group.unit_rows, seed, picks_all)
     return Partial(Sampler.weights, sampler)
 
 
@@ -247,7 +246,8 @@ def by_index(block: Block, indices: np.ndarray) -> tuple[Population, Weighting]:
     group = Population(rows, np.ones(n), source)
 
     def weighting(numbers: Iterable[int]) -> np.ndarray:
-        return group.weights(np.stack([np.bincount(indices[i], minlength=n) for i in numbers]))
+        drawn = [np.bincount(indices[i], minlength=n) for i in numbers]
+        return group.unit_rows.weights(np.stack(drawn))
 
     return group, weighting
 
@@ -256,6 +256,7 @@ def _from_generators(
     group: Population, seed: int, draw: Callable[[np.random.Generator], np.ndarray]
 ) -> Weighting:
     def weighting(numbers: Iterable[int]) -> np.ndarray:
-        return group.weights(np.stack([draw(np.random.default_rng([seed, i])) for i in numbers]))
+        drawn = [draw(np.random.default_rng([seed, i])) for i in numbers]
+        return group.unit_rows.weights(np.stack(drawn))
 
     return weighting
