@@ -96,6 +96,32 @@ def overdispersed(rng, n_groups, size, trials, correlation, slope_sd):
     return found
 
 
+def nested(rng, n_outer, n_inner, size):
+    """Unequal groups within unequal outer groups, every other one of which is treated."""
+    outer = grouped(rng, n_outer, n_inner).g.to_numpy()
+    inner = grouped(rng, len(outer), size).g.to_numpy()
+    return pd.DataFrame({"outer": outer[inner], "inner": inner})
+
+
+def crossed(rng, n_items, n_subjects):
+    """Subjects, the inner groups, answer nine in ten items. Every other item is treated."""
+    outer, inner = np.nonzero(rng.random((n_items, n_subjects)) < 0.9)
+    return pd.DataFrame({"outer": outer, "inner": inner})
+
+
+def two_factors(rng, layout, sizes, outer_sd, inner_sd, n_resamples=0):
+    data = layout(rng, *sizes)
+    data["x"], data["treated"] = rng.normal(size=len(data)), data.outer % 2
+    z = -0.5 + TRUTH * (data.x + data.treated)
+    for groups, sd in ((data.outer, outer_sd), (data.inner, inner_sd)):
+        z += sd * rng.normal(size=groups.max() + 1)[groups]
+    data["y"] = rng.random(len(data)) < expit(z)
+    fit = jl.fit("y ~ x + treated + (1 | outer) + (1 | inner)", data)
+    result = fit.bootstrap(n_resamples) if n_resamples else fit
+    truths = {"sd(Intercept|outer)": outer_sd, "sd(Intercept|inner)": inner_sd}
+    return covers(result.conf_int(), x=TRUTH, treated=TRUTH, **truths)
+
+
 def lapsing(z, y, lapse):
     p = lapse + (1 - 2 * lapse) * jax.nn.sigmoid(z)
     return -y * jnp.log(p) - (1 - y) * jnp.log1p(-p)
@@ -133,6 +159,13 @@ DESIGNS = {
         0.3,
     ),
     "mixed with a slope, 30 groups of 8 counts": (overdispersed, 30, 8, 20, 0, 0.3),
+    "nested, 8 groups of 10 of 4": (two_factors, nested, (8, 10, 4), 1.0, 1.0),
+    "nested, 8 groups of 6 of 20": (two_factors, nested, (8, 6, 20), 0.4, 0.7),
+    "nested, 60 groups of 4 of 3": (two_factors, nested, (60, 4, 3), 1.0, 2.0),
+    "crossed, 8 items by 60 subjects": (two_factors, crossed, (8, 60), 1.0, 1.0),
+    "crossed, 8 items by 16 subjects": (two_factors, crossed, (8, 16), 0.5, 1.0),
+    "crossed, 24 items by 30 subjects": (two_factors, crossed, (24, 30), 0.7, 1.5),
+    "bootstrap of 8 items by 40 subjects": (two_factors, crossed, (8, 40), 1.0, 1.0, 400),
     "lapse rate, 360 trials": (psychometric, 40),
 }
 CASES = {design: functools.partial(cell, design, 1000, DESIGNS) for design in DESIGNS}

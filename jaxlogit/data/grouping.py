@@ -3,28 +3,19 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.data.blocks import Dataset, GroupingFactor
 from jaxlogit.data.crossed import pasted
-from jaxlogit.data.formulas.design import FormulaDesign
+from jaxlogit.data.formulas.learning import RandomTerm
 from jaxlogit.data.frames import column_of
 from jaxlogit.data.further import Further, with_further
 from jaxlogit.data.known_groups import group_positions
 from jaxlogit.data.responses import coded_groups
 from jaxlogit.errors import DataError
-
-
-class RandomTerm(NamedTuple):
-    factor: GroupingFactor
-    design: FormulaDesign  # of its effects
-
-    @property
-    def has_slopes(self) -> bool:
-        return self.design.names != ("Intercept",)
 
 
 def with_random_terms(dataset: Dataset, terms: Sequence[RandomTerm]) -> Dataset:

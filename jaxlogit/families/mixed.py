@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.several_factors import SeveralFactors
 from jaxlogit.core.units.quadrature import HUGE, AdaptiveQuadrature
-from jaxlogit.core.units.several_factors import SeveralFactors
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
 from jaxlogit.data.sets import by_factor, group_numbers
@@ -142,7 +142,8 @@ class Mixed(Binary):
         if block.other_groups is None:
             return units._replace(whitens=self.structure.whitens_groups)
         levels = np.column_stack([group_numbers(each) for each in by_factor(block)[1:]])
-        several = SeveralFactors.of(units, group, levels, self.structure.outer_nodes)
+        rules = self.node_counts(), self.structure.outer_nodes
+        several = SeveralFactors.of(units, group, levels, *rules)
         self._require_room(several)
         return several
 

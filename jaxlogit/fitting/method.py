@@ -240,6 +240,7 @@ MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of
 # With several factors: how far a more exact integral may move any estimate, in standard errors.
 LAPLACE_MAY_MOVE = 0.09
 NODES_MAY_MOVE = 0.01
+STEPS_BETWEEN_RULES = 15  # of BFGS, after which it is asked whether any rule could be enough
 OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral
 
 

@@ -16,11 +16,11 @@ from jaxlogit.core.control import each
 from jaxlogit.core.curvature import MOST_HELD_WHOLE, row_expansions
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
+from jaxlogit.core.several_factors import VALUE_ERROR
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
 from jaxlogit.core.units.designs import UnitDesigns
 from jaxlogit.core.units.rows import Rows
-from jaxlogit.core.units.several_factors import VALUE_ERROR
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, Lazily, chunks, is_sparse, weights_of
 from jaxlogit.data.sets import one_row_each

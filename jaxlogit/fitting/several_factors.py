@@ -11,25 +11,56 @@ import numpy as np
 from jaxlogit.core.objective import expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import Formed, solve_damped
+from jaxlogit.core.status import Status
 from jaxlogit.errors import DataError
-from jaxlogit.fitting import method
+from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.problem import Problem
 
 
 def approach(problem: Problem, theta: np.ndarray, budget: int) -> tuple[Problem, newton.State]:
-    """A problem that is exact enough, and a point that is one Newton step from its minimum."""
+    """A problem that is exact enough, and a point that is one Newton step from its minimum.
+
+    It stops short at a standard deviation that is too wide for any rule.
+    """
     hessian, steps = _first_hessian(problem, theta), 0
     while True:
-        allowed = min(budget - steps, method.FIRST_STEPS)
+        allowed = min(budget - steps, method.STEPS_BETWEEN_RULES)
         end = problem.minimize(theta, allowed, 0.02 / problem.total**0.5, hessian=hessian)
         steps += int(end.n_steps)
+        end = end._replace(n_steps=np.int32(steps))
+        if steps >= budget or is_too_wide(problem, end.point):
+            return problem, end
+        theta, hessian = end.coef, end.here.hessian
+        if end.status == Status.MAX_STEPS and steps < method.FIRST_STEPS:
+            continue
+        problem = _resolving(problem, end.point)
         better = _with_more_nodes(problem, end) or _with_more_outer_nodes(problem, end)
-        if better is None or steps >= budget:
-            return problem, end._replace(n_steps=np.int32(steps))
-        problem, theta, hessian = better, end.coef, end.here.hessian
+        if better is None:
+            return problem, end
+        problem = better
         if end.status:  # too few nodes may have led astray
             theta = problem.off_the_boundary(theta)
             hessian = _first_hessian(problem, theta)
+
+
+def is_too_wide(problem: Problem, theta: np.ndarray) -> bool:
+    """The finest rule is kept for checking the one before it."""
+    (units,) = problem.objective.blocks
+    return bool(wide_effects.width(problem, theta) > units.reach(units.node_counts[-2]))
+
+
+def _resolving(problem: Problem, theta: np.ndarray) -> Problem:
+    """With the nodes that the kernel has taken there."""
+    (units,) = problem.objective.blocks
+    if (nodes := units.resolving(theta).nodes) == problem.nodes:
+        return problem
+    return _knowing_the_modes(replace(problem, nodes=nodes), problem)
+
+
+def _knowing_the_modes(finer: Problem, problem: Problem) -> Problem:
+    (known,), (units,) = problem.objective.blocks, finer.objective.blocks
+    units.latest.extend(known.latest)
+    return finer
 
 
 def _first_hessian(problem: Problem, theta: np.ndarray) -> np.ndarray:
@@ -63,8 +94,7 @@ def _with_more_outer_nodes(problem: Problem, end: newton.State) -> Problem | Non
 
 def _is_better(finer: Problem, problem: Problem, end: newton.State, allowed: float) -> bool:
     """Whether it would move the estimate by more than is `allowed`, or there is none yet."""
-    (known,), (units,) = problem.objective.blocks, finer.objective.blocks
-    units.latest.extend(known.latest)
+    finer = _knowing_the_modes(finer, problem)
     if end.status:
         return True
     change = expand_at(finer.objective, end.point, 1).gradient - end.here.gradient

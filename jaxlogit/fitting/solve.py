@@ -296,11 +296,14 @@ def _with_several_factors(
 ) -> Solved:
     """Newton's method takes the last step, and so leaves the true Hessian for the errors."""
     problem, near = several_factors.approach(problem, start, budget)
-    if near.status and _width(problem, near.point) > WIDE:
+    if several_factors.is_too_wide(problem, near.point):
+        if wide_effects.is_separated_within_groups(problem):
+            return Solved(problem, near, along_ray(problem, near.point))
         raise ConvergenceError(
-            f"A standard deviation has reached {_width(problem, near.point):.0f} and still moves, "
-            "since hardly any group has both outcomes. Fit without the random terms, and allow "
-            "for the groups by listing their columns in cluster=."
+            f"A standard deviation has reached {_width(problem, near.point):.0f}, which is too "
+            "wide to integrate beside other factors: the groups and the terms all but decide "
+            "every outcome. Fit without the random terms, and allow for the groups by listing "
+            "their columns in cluster=."
         )
     tolerance = tolerance or 0.1 / problem.total**0.5
     end = problem.minimize(near.coef, min(budget - int(near.n_steps), FIRST_STEPS), tolerance)

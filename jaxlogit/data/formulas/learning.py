@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.blocks import Block
+from jaxlogit.data.blocks import Block, GroupingFactor
 from jaxlogit.data.complete_rows import CompleteRows, MemoryTable, Table
 from jaxlogit.data.formulas.design import FormulaDesign, learn_design
 from jaxlogit.data.formulas.expressions import Expression
@@ -16,10 +17,18 @@ from jaxlogit.data.formulas.factors import evaluate, learn_expression
 from jaxlogit.data.formulas.parsing import Parsed, parse
 from jaxlogit.data.frames import column_of, kind_of, require_columns
 from jaxlogit.data.further import Further
-from jaxlogit.data.grouping import RandomTerm
 from jaxlogit.data.levels import refuse_text_among
 from jaxlogit.data.responses import Request, Response, Values, learn_response
 from jaxlogit.errors import DataError
+
+
+class RandomTerm(NamedTuple):
+    factor: GroupingFactor
+    design: FormulaDesign  # of its effects
+
+    @property
+    def has_slopes(self) -> bool:
+        return self.design.names != ("Intercept",)
 
 
 @dataclass(frozen=True)

@@ -186,3 +186,13 @@ def for_few_groups(solved: Solved) -> FewGroups:
     whitening = np.linalg.pinv(unenlarged, rtol=1e-15)
     largest = functools.reduce(root_of_larger, (factor.root @ whitening for factor in each))
     return FewestGroups(largest @ unenlarged, tuple(each))
+
+
+def inflation(
+    few: FewGroups, solved: Solved, contrasts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many times the model's own error each contrast's is, and its degrees of freedom."""
+    problem = solved.problem
+    own = solved.changes(model_root(problem.model.family, problem.objective, solved.end))
+    enlarged, plain = (np.linalg.norm(contrasts @ root.T, axis=1) for root in (few.root, own))
+    return np.divide(enlarged, plain, out=np.ones(len(plain)), where=plain > 0), few.df(contrasts)

@@ -58,7 +58,8 @@ def constrained_minima(
 
 def _for_wide_effects(problem: Problem, width: float) -> Objective:
     """Far from the estimate its nodes are too few, and their movement may be in the Hessian."""
-    if problem.nodes in wide_effects.wide_grids(problem):
+    finds_its_own = problem.model.family.structure.has_several_factors
+    if finds_its_own or problem.nodes in wide_effects.wide_grids(problem):
         return problem.objective
     if reaches := wide_effects.reaches(problem):
         nodes = next((n for n, reach in reaches.items() if reach >= width), max(reaches))

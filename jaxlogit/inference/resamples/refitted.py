@@ -11,7 +11,7 @@ import pandas as pd
 from jaxlogit.checks import require_choice, require_level
 from jaxlogit.errors import DataError, without_data_warnings
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.inference.covariance import sandwich
+from jaxlogit.inference.covariance import between_groups, sandwich
 from jaxlogit.inference.effects import estimands
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.own_intervals import OwnIntervals
@@ -135,6 +135,13 @@ class Refitted(Source):
             return None
         return expansion.sandwiches(on_population(fitted.optimum, group), group, is_sampled)
 
+    @functools.cached_property
+    def _few_groups(self) -> between_groups.FewGroups | None:
+        """Effects are drawn with the fitted variances, which are too small, and as if known."""
+        source = self.fitted.estimate.satterthwaite
+        is_drawn = self.scheme.startswith("parametric")
+        return source if is_drawn and isinstance(source, between_groups.FewGroups) else None
+
     def _method(self, method: str | None, level: float) -> str:
         require_level(level)
         choices = intervals.METHODS + ("debiased",) * self._needs_debiasing
@@ -213,7 +220,11 @@ class Refitted(Source):
         accelerations = np.nan_to_num(accelerations)  # a parameter on its bound has no derivative
         is_bayesian = self.scheme.startswith("bayesian")
         found = intervals.interval(draws, estimates, level, "bca", accelerations, is_bayesian)
-        if self._sandwiches is None:
+        if self._few_groups is not None:
+            inflation, df = between_groups.inflation(self._few_groups, self.fitted.optimum, slopes)
+        elif self._sandwiches is not None:
+            sandwiches = self._sandwiches
+            inflation, df = expansion.inflation(sandwiches, slopes, rescaling, group, is_bayesian)
+        else:
             return found, np.ones(len(estimates))
-        inflation, df = expansion.inflation(self._sandwiches, slopes, rescaling, group, is_bayesian)
         return intervals.expanded(found, estimates, inflation, df, level), inflation

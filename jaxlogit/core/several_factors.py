@@ -9,7 +9,7 @@ of the derivatives that autodiff gives for one row. docs/methods.md has the form
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,6 +34,9 @@ _MODE_TOLERANCE = 2e-3  # of Newton's last step, which the expansion takes and s
 _MOST_MODE_STEPS = 15
 _DIFFERENCE_STEP = 1e-4
 _NODES_TO_COMPARE = 9
+# Nodes, over the first factor's variance on the scale of z. With fewer, the curvature that is left
+# for the other factors comes out too small, and their integral then has maxima that are not real.
+_NODES_PER_VARIANCE = 1.2
 
 
 class _Modes(NamedTuple):
@@ -47,17 +50,23 @@ class SeveralFactors(NamedTuple):
     first: AdaptiveQuadrature
     blocks: LevelBlocks
     cells: tuple[Cells, ...]  # for each part of the first factor
+    node_counts: Sequence[int]  # among which a wide first factor finds enough
     outer_nodes: int  # one is Laplace's approximation. More need a nested pair of factors
     latest: list[_Modes]  # from which the next are predicted
 
     @classmethod
     def of(
-        cls, first: AdaptiveQuadrature, group: Array, levels: Array, outer_nodes: int
+        cls,
+        first: AdaptiveQuadrature,
+        group: Array,
+        levels: Array,
+        node_counts: Sequence[int],
+        outer_nodes: int,
     ) -> "SeveralFactors":
         """`levels` is rows × further factors."""
         blocks = LevelBlocks.of(group[group >= 0], levels[group >= 0])
         cells = tuple(Cells.of(part, blocks.of_rows(levels[part.rows])) for part in first.parts)
-        return cls(first, blocks, cells, outer_nodes, [])
+        return cls(first, blocks, cells, node_counts, outer_nodes, [])
 
     @property
     def weights(self) -> np.ndarray:
@@ -72,9 +81,23 @@ class SeveralFactors(NamedTuple):
         return self.first.numbers_held + 3 * self.blocks.owners.size
 
     @property
+    def _n_fixed(self) -> int:
+        return self.first.parts[0].X.shape[1]
+
+    @property
     def is_nested_pair(self) -> bool:
         """Whether there is one further factor, and it holds whole groups of the first."""
         return self.blocks.shape[1] == 1
+
+    def reach(self, nodes: int) -> float:
+        """The widest standard deviation of the first factor that so many nodes resolve."""
+        return (nodes * self.first.parts[0].Z.shape[1] / _NODES_PER_VARIANCE) ** 0.5
+
+    def resolving(self, coef: np.ndarray) -> "SeveralFactors":
+        """With more nodes, if the first factor is too wide there for its own."""
+        width = np.abs(self._split(coef)[0][self._n_fixed :]).max()
+        enough = (n for n in self.node_counts if n >= self.nodes and self.reach(n) >= width)
+        return self._replace(first=self.first._replace(nodes=next(enough, self.node_counts[-1])))
 
     def with_repeats(self, repeats: np.ndarray) -> "SeveralFactors":
         return self._replace(first=self.first.with_repeats(repeats))
@@ -88,7 +111,8 @@ class SeveralFactors(NamedTuple):
             return select(self.expand(loss, coef[None], total, order), 0)
         found, known = [], []
         for member, point in enumerate(coef):
-            units, share = self.select(member), 1 / select_if_batched(total, member, 0)
+            units = self.select(member).resolving(point)
+            share = 1 / select_if_batched(total, member, 0)
             here = units._evaluate(point)
             known += units.latest[-1:]
             if order == 2:
@@ -106,16 +130,16 @@ class SeveralFactors(NamedTuple):
 
     def rough_hessian(self, coef: np.ndarray) -> np.ndarray:
         """A start for BFGS. It is positive, and moves no standard deviation by over a half."""
-        (_, gradient, hessian), p = (
-            self._at_the_mode(coef, 2)[1].marginal,
-            self.first.parts[0].X.shape[1],
-        )
+        _, gradient, hessian = self._at_the_mode(coef, 2)[1].marginal
+        p = self._n_fixed
         rough = np.diag(np.maximum(np.abs(hessian.diagonal()), 2 * np.abs(gradient)))
         rough[:p, :p] = hessian[:p, :p]
         return rough
 
     def _evaluate(self, coef: np.ndarray) -> Quadratic:
         """The negative log-likelihood and its gradient."""
+        if np.abs(coef[self._n_fixed :]).max() > 2 * self.reach(self.node_counts[-1]):
+            return Quadratic(np.nan, np.nan * coef)  # so a step that far is refused, and at no cost
         given, integral = self._at_the_mode(coef)
         if self.outer_nodes > 1:
             return self._by_quadrature(coef, given, integral)
@@ -292,12 +316,8 @@ class _Moments:
     """Of one part's rows, over the nodes. In subscripts, n is a row, g a group and k a node."""
 
     def __init__(self, posterior: Posterior, cells: Cells, blocks: LevelBlocks) -> None:
-        self.posterior, self.part, self.cells, self.blocks = (
-            posterior,
-            posterior.part,
-            cells,
-            blocks,
-        )
+        self.posterior, self.part = posterior, posterior.part
+        self.cells, self.blocks = cells, blocks
         self.chances = posterior.probabilities[:, 0]
         at_nodes = cells.sums @ posterior.residuals[:, 0]
         self.residuals = np.vecdot(at_nodes, self.chances[cells.group])  # each cell's mean
