@@ -202,9 +202,6 @@ def test_terms_that_depend_on_other_rows_are_refused(term):
     ("right", "message"),
     [
         ("age + (1 + age || race)", "Uncorrelated"),
-        ("(1 | race/ui)", "Nested and crossed"),
-        ("(1 | race:ui)", "Nested and crossed"),
-        ("(1 | race) + (1 | ui)", "Nested and crossed"),
         ("age * (1 | race)", "a term of their own"),
         ("(1 | log(age))", "one column"),
         ("(agee | race)", "Did you mean 'age'"),

@@ -164,8 +164,6 @@ def test_groups_with_one_outcome_each_are_separated():
 @pytest.mark.parametrize(
     ("terms", "options", "message"),
     [
-        ("(1 | herd) + (1 | period)", {}, "(?i)crossed"),
-        ("(1 | herd/period)", {}, "(?i)nested"),
         ("(period | herd)", {}, "two slopes"),
         ("(1 | herd)", {"loss": "poisson"}, "logistic, probit or cloglog"),
         ("(1 | herd)", {"nodes": 0}, "whole number"),

@@ -1,5 +1,6 @@
 """The likelihood-ratio test between two fits, and the checks that one is nested in the other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,9 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
             "If values are missing, fit both to the rows that are complete for the larger model."
         )
+    names = small.model.layout.names
     if not (a.group is None or b.group is None):
-        if not _has_every_grouping(large, b, small, a):
-            raise DataError("The fits group their rows differently, so neither is nested.")
+        names = _by_grouping(small, a, large, b)
         if len({each.model.family.structure.nodes for each in (small, large)}) > 1:
             raise DataError(
                 "The fits use different quadratures. Give both the same nodes=, or none."
@@ -50,8 +51,9 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if not np.array_equal(_data(small, a), _data(large, b)):
         raise DataError("The fits' losses read different columns, so neither is nested.")
     df = large.estimate.n_free - small.estimate.n_free
-    (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
-    is_inside, is_on_bound = _against_bounds(small, large)
+    a, a_intercept, few = _parts(small, a, names)
+    b, b_intercept, many = _parts(large, b, large.model.layout.names)
+    is_inside, is_on_bound = _against_bounds(small, names, large)
     if not (df and is_inside and _spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
@@ -89,15 +91,25 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     return test
 
 
-def _has_every_grouping(large: Fitted, b: Block, small: Fitted, a: Block) -> bool:
-    """Those of random effects must have the same name too."""
+def _by_grouping(small: Fitted, a: Block, large: Fitted, b: Block) -> Sequence[str]:
+    """The small model's coefficients, with each factor named as the large one names its groups."""
 
     def groups(fitted: Fitted, block: Block) -> dict[str, Any]:
         names = [factor.name for factor in fitted.model.family.structure.grouping] or [""]
         return {name: rows.group for name, rows in zip(names, by_factor(block), strict=True)}
 
-    few, many = groups(small, a), groups(large, b)
-    return all(name in many and is_same_grouping(own, many[name]) for name, own in few.items())
+    many, endings = groups(large, b), {}
+    for name, own in groups(small, a).items():
+        same = next((other for other in many if is_same_grouping(own, many[other])), None)
+        if same is None:
+            raise DataError("The fits group their rows differently, so neither is nested.")
+        endings[f"|{name})"] = f"|{same})"
+
+    def renamed(term: str) -> str:
+        ending = next((each for each in endings if term.endswith(each)), None)
+        return term if ending is None else term.removesuffix(ending) + endings[ending]
+
+    return [renamed(term) for term in small.model.layout.names]
 
 
 def _freed(large: Fitted, few: dict[str, tuple]) -> np.ndarray:
@@ -130,13 +142,13 @@ def _data(fitted: Fitted, block: Block) -> np.ndarray:
     return block.X[:, -n_data:] if n_data else np.zeros(0)
 
 
-def _against_bounds(small: Fitted, large: Fitted) -> tuple[bool, bool]:
+def _against_bounds(small: Fitted, names: Sequence[str], large: Fitted) -> tuple[bool, bool]:
     """Whether the small model keeps within the large one's bounds, and is held on one of them."""
     layout, is_inside, is_on_bound = large.model.layout, True, False
     for place, (lower, upper) in zip(layout.bounded, layout.bounds, strict=True):
         name, least, most = layout.names[place], 0.0, 0.0
-        if name in small.model.layout.names:
-            own = small.model.layout.names.index(name)
+        if name in names:
+            own = names.index(name)
             least, most = small.model.bounds[own]
             if small.is_fixed[own]:
                 least = most = small.model.fixed[own]
@@ -209,7 +221,9 @@ def _spans(large: Block, intercept: bool, small: Block, small_intercept: bool) -
     )
 
 
-def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]:
+def _parts(
+    fitted: Fitted, block: Block, names: Sequence[str]
+) -> tuple[Block, bool, dict[str, tuple]]:
     """The formula's own free columns, with the fixed ones as an offset, and whether they have an
     intercept. Then each other coefficient's fixed value or NaN, and its column."""
     model, columns = fitted.model, fitted.model.layout.columns
@@ -218,7 +232,7 @@ def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]
         return chosen_columns(block.X, model.intercept, np.isin(range(model.width), chosen))
 
     special = np.flatnonzero(model.is_special)
-    others = {model.layout.names[i]: (model.fixed[i], values(columns[i])) for i in special}
+    others = {names[i]: (model.fixed[i], values(columns[i])) for i in special}
     held = model.is_fixed & ~model.is_special
     offset = values(columns[held]) @ model.fixed[held] + offset_of(block)
     slopes = np.unique(
