@@ -45,6 +45,12 @@ class FormulaDesign:
         return list(dict.fromkeys(itertools.chain(*self.variables.values())))
 
     @property
+    def smooths(self) -> Mapping[str, tuple[int, ...]]:
+        """The columns of each s(x): first its straight line, and then its wiggles."""
+        expressions = (factor.expression for factor in self.factors)
+        return {each.name: self.terms[each.name] for each in expressions if each.is_smooth}
+
+    @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:
         levels = {
             name: text.levels.labels
@@ -141,6 +147,12 @@ def learn_design(
     from_formula: bool = True,
     sparse: bool = False,
 ) -> FormulaDesign:
+    for term in terms:
+        if len(term) > 1 and any(factor.is_smooth for factor in term):
+            raise DataError(
+                f"A smooth cannot be in an interaction, as in {':'.join(f.name for f in term)}. "
+                "Let the straight part interact, as in s(x) + group + x:group, or use ns(x, df=4)."
+            )
     expressions = {factor.name: factor for term in terms for factor in term}
     position = {name: i for i, name in enumerate(expressions)}
     factors = learn_factors(list(expressions.values()), rows, n_observations)

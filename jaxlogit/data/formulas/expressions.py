@@ -84,6 +84,10 @@ class Expression:
         return self.aliases.get(node.id) if isinstance(node, ast.Name) else None
 
     @property
+    def is_smooth(self) -> bool:
+        return self.code.startswith("s(")
+
+    @property
     def is_elementwise(self) -> bool:
         """Whether its code is sure to compute each row from that row alone."""
         methods = re.findall(r"(np)?\.([A-Za-z_]\w*)", self.code)
@@ -110,6 +114,11 @@ class Expression:
         if self.is_column:
             return self
         tree = ast.parse(self.code, mode="eval")
+        if any(_called(node) == "s" and node is not tree.body for node in ast.walk(tree)):
+            raise DataError(
+                f"{self.name} computes with s(), which must be a term of its own. "
+                "Transform the column inside it, as in s(log(x))."
+            )
         numeric = frozenset(c for c in self.columns if kind_of(rows.sample(c)) == "number")
         as_text = {self.aliases[alias] for alias in used_as_text(tree) & self.aliases.keys()}
         numeric -= {name for name in as_text if holds_numerals(rows.sample(name))}

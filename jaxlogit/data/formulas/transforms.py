@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.formulas import splines, summaries
+from jaxlogit.data.formulas import smooths, splines, summaries
 from jaxlogit.data.levels import lower
 
 
@@ -85,7 +85,7 @@ _BUILT_IN = (abs, bool, float, int, len, list, max, min, range, round, str, sum)
 _BARE = "log10 log2 log1p exp exp2 expm1 sqrt sin cos tan tanh floor sign trunc mean median"
 _OWN: dict[str, Any] = {
     **{f.__name__: f for f in (*_BUILT_IN, lower, factor, relevel, cut)},
-    **{f.__name__: f for f in (splines.bs, splines.ns, splines.poly)},
+    **{f.__name__: f for f in (splines.bs, splines.ns, splines.poly, smooths.s)},
     **{"scale": summaries.scale, "standardize": summaries.standardize},
     "center": partial(summaries.scale, scale=False),
     **{name: partial(splines.cubic, name) for name in ("cr", "cs", "cc")},
@@ -103,7 +103,7 @@ FORMULAIC = {"contr", "Treatment", "Poly", "Sum", "Helmert", "Diff"}
 
 NAMES = {*_OWN, *FORMULAIC}
 CATEGORIES = ("C", "factor", "as_factor", "relevel", "lower")
-STATEFUL = ("center", "scale", "standardize", "poly", "bs", "ns", "cr", "cs", "cc", "cut")
+STATEFUL = ("center", "scale", "standardize", "poly", "bs", "ns", "cr", "cs", "cc", "s", "cut")
 RECODINGS = (*CATEGORIES, *STATEFUL)
 
 
