@@ -202,6 +202,8 @@ def fit_many(
     else:
         dataset, index, members = _grouped(model, data, by, labels | per_row)
     specified = specify(dataset, likelihood.family(dataset), penalty)
+    if specified.smooths:
+        raise DataError("fit_many takes no s(). Call jl.fit for each, or use ns(x, df=4).")
     if is_too_wide(specified):
         raise DataError("fit_many takes at most 1,500 coefficients. Call jl.fit for each.")
 

@@ -64,6 +64,8 @@ def check_solver(solver: Solver, model: Model, dataset: Dataset) -> None:
 
 
 def _require_traceable(model: Model, dataset: Dataset, what: str) -> None:
+    if model.smooths:
+        raise DataError(f"{what} cannot choose a smooth's wiggliness. Use ns(x, df=4) for s(x).")
     require_shared(model.family, what)
     require_dense(dataset, what)
 

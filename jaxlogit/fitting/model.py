@@ -43,6 +43,22 @@ class Prior(NamedTuple):
         return self.precisions if self.curvatures is None else self.precisions + self.curvatures
 
 
+class Smooth(NamedTuple):
+    """A term s(x): a straight line, and wiggles whose coefficients have a normal prior."""
+
+    term: str
+    line: int  # a column
+    wiggles: np.ndarray  # columns
+    scale: float = 1.0  # of that prior. At zero, the wiggles are fixed at zero
+    axes: np.ndarray = np.zeros((0, 0))  # uncorrelated combinations (rows), the best known first
+    kept: np.ndarray = np.zeros(0)  # the share of each that the prior does not shrink away
+
+    @property
+    def edf(self) -> float:
+        """Its effective degrees of freedom."""
+        return 1 + float(self.kept.sum())
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Its coefficients are one flat vector, and the family's layout says where each one acts."""
@@ -59,6 +75,8 @@ class Model:
     # trials together. Older stored fits weighed it against that of a row.
     penalises_by_trial: bool = False
     prior: Prior | None = None  # never beside a penalty
+    smooths: tuple[Smooth, ...] = ()
+    cost_of_wiggles: float = 0.0  # the log-likelihood less its integral over them
 
     @property
     def intercept(self) -> bool:
@@ -76,10 +94,18 @@ class Model:
     def size(self) -> int:
         return len(self.layout.names)
 
-    @property
+    @functools.cached_property
     def fixed(self) -> np.ndarray:
         """The value at which each coefficient is held, or NaN."""
-        return self.family.fixed
+        fixed = self.family.fixed.copy()
+        for smooth in self.smooths:
+            if smooth.scale == 0:
+                fixed[np.isin(self.layout.columns, smooth.wiggles)] = 0
+        return fixed
+
+    @functools.cached_property
+    def wiggly_columns(self) -> np.ndarray:
+        return np.isin(range(self.width), [j for each in self.smooths for j in each.wiggles])
 
     @functools.cached_property
     def is_fixed(self) -> np.ndarray:

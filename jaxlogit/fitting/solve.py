@@ -43,6 +43,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.proof import is_proven, unless_singular
 from jaxlogit.fitting.separation import Cone, cone_of_single_classes, find_cone
+from jaxlogit.fitting.smoothing import with_chosen_scales
 from jaxlogit.fitting.starts import (
     discriminant,
     first_guess,
@@ -93,7 +94,12 @@ def solve_model(
     devices: Sequence[Any] | None = None,
     will_refit: bool = True,
 ) -> Solved:
-    """`solve`, from the rows. A ridge first tries to do without a Hessian."""
+    """`solve`, from the rows. Smooths choose their scales, and a ridge tries to need no Hessian."""
+    if model.smooths:
+        pilot = solve(set_up(model, blocks), solver, init)
+        if pilot.status:
+            return pilot
+        model, init = with_chosen_scales(pilot.problem, pilot.theta)
     quick = None if devices else solve_mild_ridge(model, blocks, solver, init, will_refit)
     return quick or solve(set_up(model, blocks), solver, init, devices=devices)
 

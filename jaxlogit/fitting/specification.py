@@ -19,6 +19,7 @@ from jaxlogit.families.family import Family
 from jaxlogit.families.traits import traced
 from jaxlogit.fitting import method
 from jaxlogit.fitting.model import CustomPenalty, Model
+from jaxlogit.fitting.smooths import with_smooths
 from jaxlogit.names import listing, position
 from jaxlogit.runtime.memory import require_memory
 
@@ -48,7 +49,7 @@ def specify(dataset: Dataset, family: Family, penalty: Any) -> Model:
     if family.structure.takes_trials and model.is_shrunk:
         model = replace(model, penalises_by_trial=True)
     _require_room(model, dataset)
-    return model
+    return with_smooths(model, dataset)
 
 
 def _require_firth_applies(dataset: Dataset, family: Family) -> None:

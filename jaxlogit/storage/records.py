@@ -28,7 +28,7 @@ from jaxlogit.families.bounds import BoundedTerm
 from jaxlogit.families.family import Family, Structure
 from jaxlogit.files import parquet
 from jaxlogit.fitting.limits import Recession
-from jaxlogit.fitting.model import CustomPenalty, Model, Prior
+from jaxlogit.fitting.model import CustomPenalty, Model, Prior, Smooth
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference.covariance.between_groups import BetweenGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest
@@ -97,6 +97,7 @@ WITHOUT_ROWS: dict[str, Form] = VALUES | {
     "firth": record(penalties.Firth),
     "custom penalty": record(CustomPenalty),
     "prior": record(Prior),
+    "smooth": record(Smooth),
     "array design": record(ArrayDesign),
     "formula design": record(design.FormulaDesign),
     "numeric factor": record(factors.NumericFactor),

@@ -162,6 +162,7 @@ def learn_design(
         layout = of_numbers  # In X, and where the model is the same, a boolean keeps one column.
     products, width = tuple(itertools.chain(*layout)), _width(layout, factors)
     n_rows = max(rows.chunk_sizes)
+    sparse = sparse and not any(each.is_smooth for each in expressions.values())
     if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_ENTRIES:
         filled = sum(math.prod(factors[i].filled(cut) for i, cut in each) for each in products)
         sparse = 5 * filled < width

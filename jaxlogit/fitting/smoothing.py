@@ -1,0 +1,198 @@
+"""Choosing how much each smooth wiggles, by Laplace's approximation to the marginal likelihood.
+
+A second-order expansion of the objective gives a working model, whose marginal likelihood costs no
+pass over the rows. It finds the optima roughly, and Newton's steps on the true criterion finish.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from jaxlogit.core import laplace
+from jaxlogit.core.autodiff import Quadratic
+from jaxlogit.core.objective import Objective
+from jaxlogit.core.solvers import newton
+from jaxlogit.core.status import Status
+from jaxlogit.errors import ConvergenceError
+from jaxlogit.fitting.method import PATIENCE, RIVAL_OPTIMUM, SCALE_TOLERANCE
+from jaxlogit.fitting.model import Model, Prior
+from jaxlogit.fitting.problem import Problem
+
+_NUDGE = 1e-3  # the relative change of a scale, for a finite difference
+
+
+class _Point(NamedTuple):
+    scales: np.ndarray
+    theta: np.ndarray  # the mode at those scales
+    loss: laplace.Expansion  # around it
+
+
+class _Marginal(NamedTuple):
+    """Of the working model, with the other coefficients at their best."""
+
+    in_scales: Quadratic
+    theta: np.ndarray
+    theta_slopes: np.ndarray  # a row for each scale
+
+
+def with_chosen_scales(problem: Problem, theta: np.ndarray) -> tuple[Model, np.ndarray]:
+    """The model with its smooths' scales, and its coefficients, from the mode at any others."""
+    search = _Search(problem, theta)
+    best = search.descend(search.start, search.start.scales)
+    for j in range(len(best.scales)):
+        rivals = [search.descend(best, scales) for scales in search.other_optima(best, j)]
+        best = min([best, *rivals], key=search.criterion)
+    return search.model_at(best), problem.basis.to_user(best.theta)
+
+
+class _Search:
+    def __init__(self, problem: Problem, theta: np.ndarray) -> None:
+        model = problem.model
+        self.problem, self.prior = problem, cast(Prior, model.prior)
+        self.columns = np.concatenate([each.wiggles for each in model.smooths])
+        self.owners = np.array([np.isin(self.columns, each.wiggles) for each in model.smooths]).T
+        self.without_prior = self._with_precisions(0)
+
+        # The solver's coordinates mix the coefficients. These axes of θ each move one wiggle's
+        # coefficient alone, and the others move none of them.
+        T, places = problem.basis.matrix(), model.layout.places[0, self.columns]
+        self.from_theta, self.wiggle_axes = T[places], np.linalg.inv(T)[:, places]
+        apart = np.linalg.qr(T[places][:, problem.free].T, mode="complete")[0][:, len(places) :]
+        self.other_axes = np.eye(model.size)[:, problem.free] @ apart
+
+        scales = np.array([each.scale for each in model.smooths])
+        self.start = _Point(scales, theta, self._expansion(theta))
+        # For each scale, the information on its smooth's best known wiggle and on the worst.
+        information = abs(np.diag(self.start.loss.curvature[0]))
+        self.most = np.array([information[own].max() for own in self.owners.T])
+        self.least = np.array([information[own].min() for own in self.owners.T])
+
+    def criterion(self, point: _Point) -> float:
+        return float(self._integral(point.loss, point.scales).marginal.value)
+
+    def descend(self, point: _Point, scales: np.ndarray) -> _Point:
+        """To the optimum that lies downhill of these scales."""
+        seen = [point]
+
+        def exactly(scales: np.ndarray) -> Quadratic:
+            seen.append(here := self._mode(min(seen[1:] or seen, key=self.criterion), scales))
+            marginal = self._working(here, here.scales)
+            value, gradient, hessian = marginal.in_scales
+            return Quadratic(value, gradient + self._tilt(here, marginal), hessian)
+
+        rough = self._minimize(lambda scales: self._working(point, scales).in_scales, scales)
+        end = self._minimize(exactly, rough.coef)
+        if end.status in (Status.MAX_STEPS, Status.NOT_FINITE):
+            raise ConvergenceError(
+                "The smooths' wiggliness did not settle, as happens when a curve separates the "
+                "outcomes. Use ns(x, df=4) in place of s(x), with penalty=jl.Firth()."
+            )
+        return min(seen[1:], key=self.criterion)
+
+    def other_optima(self, point: _Point, j: int) -> Iterator[np.ndarray]:
+        """Along one scale, in the working model. A line and a curve can each be one."""
+        ends = np.log2(0.1 / self.most[j]) / 2, np.log2(1e3 / self.least[j]) / 2
+        grid = np.append(0, 2 ** np.arange(*ends))
+        trials = np.where(np.arange(len(point.scales)) == j, grid[:, None], point.scales)
+        values = [self._recentred(point.loss, scales)[0] for scales in trials]
+        around, limit = [np.inf, *values, np.inf], self.criterion(point) + RIVAL_OPTIMUM
+        present = np.searchsorted(grid, abs(point.scales[j]))
+        for i, value in enumerate(values):
+            if value < min(around[i], around[i + 2], limit) and i not in (present - 1, present):
+                yield trials[i]
+
+    def model_at(self, point: _Point) -> Model:
+        """With the precisions of these scales, and with what each smooth has learned."""
+        deviations, loss, model = self.owners @ abs(point.scales), point.loss, self.problem.model
+        others, cross = loss.in_coef.hessian, loss.cross[0]
+        information = loss.curvature[0] - cross @ _solve(others, cross.T)
+        # The posterior's covariance over the prior's, which is the share that each axis loses.
+        shrinkage = np.linalg.inv(laplace.precision(information, deviations))
+        smooths = []
+        for smooth, scale, own in zip(model.smooths, abs(point.scales), self.owners.T, strict=True):
+            lost, axes = np.linalg.eigh(shrinkage[np.ix_(own, own)])
+            kept = np.clip(1 - lost, 0, 1) * (scale > 0)
+            smooths.append(smooth._replace(scale=float(scale), kept=kept, axes=axes.T))
+        prior = self._with_precisions(np.where(deviations > 0, deviations, 1) ** -2).model.prior
+        cost = self.criterion(point) - float(loss.in_coef.value)
+        return replace(model, prior=prior, smooths=tuple(smooths), cost_of_wiggles=cost)
+
+    def _minimize(
+        self, function: Callable[[np.ndarray], Quadratic], scales: np.ndarray
+    ) -> newton.State:
+        is_free = np.ones(len(scales), bool)
+        objective = Objective((None,), 1.0, self.problem.objective.loss, is_free, self.most**0.5)
+        return newton.minimize(
+            objective, scales, PATIENCE, SCALE_TOLERANCE, evaluate=lambda _, at, __: function(at)
+        )
+
+    # The rows
+
+    def _with_precisions(self, precisions: np.ndarray | float) -> Problem:
+        by_column = self.prior.precisions.copy()
+        by_column[self.columns] = precisions
+        return self.problem.with_prior(self.prior._replace(precisions=by_column))
+
+    def _expansion(self, theta: np.ndarray) -> laplace.Expansion:
+        total, wiggles, others = self.problem.total, self.wiggle_axes, self.other_axes
+        value, gradient, hessian = (total * part for part in self.without_prior.expand(theta))
+        return laplace.Expansion(
+            Quadratic(value, gradient @ others, others.T @ hessian @ others),
+            (self.from_theta @ theta)[None],
+            (gradient @ wiggles)[None],
+            (wiggles.T @ hessian @ wiggles)[None],
+            (wiggles.T @ hessian @ others)[None],
+        )
+
+    def _mode(self, near: _Point, scales: np.ndarray) -> _Point:
+        """A scale within the tolerance of zero is zero. For the solver, it is merely tiny."""
+        smallest = SCALE_TOLERANCE / self.most**0.5
+        scales = np.where(abs(scales) < smallest, 0, scales)
+        problem = self._with_precisions((self.owners @ np.hypot(scales, smallest / 1e3)) ** -2)
+        theta = problem.minimize(self._working(near, scales).theta, PATIENCE, 1e-3).coef
+        return _Point(scales, theta, self._expansion(theta))
+
+    def _tilt(self, point: _Point, marginal: _Marginal) -> np.ndarray:
+        """The slopes that the working model misses: its curvature changes as the mode moves."""
+
+        def half_log_det(loss: laplace.Expansion) -> float:
+            precision = laplace.precision(loss.curvature[0], self.owners @ point.scales)
+            return np.linalg.slogdet(precision)[1] / 2
+
+        tilt, here = np.zeros(len(point.scales)), half_log_det(point.loss)
+        for j in np.flatnonzero(point.scales):
+            step = _NUDGE * point.scales[j]
+            there = self._expansion(point.theta + step * marginal.theta_slopes[j])
+            tilt[j] = (half_log_det(there) - here) / step
+        return tilt
+
+    # The working model
+
+    def _integral(self, loss: laplace.Expansion, scales: np.ndarray) -> laplace.Integral:
+        return laplace.integrate(loss, self.owners[None] * 1.0, scales)
+
+    def _recentred(self, loss: laplace.Expansion, scales: np.ndarray) -> tuple[float, np.ndarray]:
+        """The least marginal value over the other coefficients, and their move to it."""
+        n = self.other_axes.shape[1]
+        value, gradient, hessian = self._integral(loss, scales).marginal
+        move = -_solve(hessian[:n, :n], gradient[:n])
+        return value + gradient[:n] @ move / 2, move
+
+    def _working(self, point: _Point, scales: np.ndarray) -> _Marginal:
+        loss, (value, move) = point.loss, self._recentred(point.loss, scales)
+        found = self._integral(loss._replace(slopes=loss.slopes + loss.cross @ move), scales)
+        (_, gradient, hessian), n = found.marginal, len(move)
+        follow = np.vstack([-_solve(hessian[:n, :n], hessian[:n, n:]), np.eye(len(scales))])
+        change = (found.effects - loss.effects)[0]
+        return _Marginal(
+            Quadratic(value, gradient[n:], hessian[n:] @ follow),
+            point.theta + self.other_axes @ move + self.wiggle_axes @ change,
+            (self.other_axes @ follow[:n] + self.wiggle_axes @ found.effect_slopes[0] @ follow).T,
+        )
+
+
+def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A correlation beside a standard deviation of zero has no curvature, and must not move."""
+    return np.linalg.lstsq(hessian, right, rcond=1e-13)[0]
