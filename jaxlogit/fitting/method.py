@@ -24,7 +24,7 @@ PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
-SCALE_TOLERANCE = 3e-3  # relative, of a smooth's scale. Predictions move by under 0.005 errors
+SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by about 0.01 errors
 RIVAL_OPTIMUM = 2.0  # log-likelihood by which a working model may misjudge another such scale
 
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor

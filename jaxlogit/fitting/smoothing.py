@@ -4,6 +4,7 @@ A second-order expansion of the objective gives a working model, whose marginal 
 pass over the rows. It finds the optima roughly, and Newton's steps on the true criterion finish.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -21,12 +22,17 @@ from jaxlogit.fitting.model import Model, Prior
 from jaxlogit.fitting.problem import Problem
 
 _NUDGE = 1e-3  # the relative change of a scale, for a finite difference
+_CRITERION = operator.attrgetter("criterion")
 
 
 class _Point(NamedTuple):
     scales: np.ndarray
     theta: np.ndarray  # the mode at those scales
     loss: laplace.Expansion  # around it
+    criterion: float  # minus the log marginal likelihood
+    inverse: np.ndarray  # of the other coefficients' curvature
+    information: np.ndarray  # on the wiggles, as the other coefficients follow them
+    score: np.ndarray  # likewise, where the wiggles are zero
 
 
 class _Marginal(NamedTuple):
@@ -43,7 +49,7 @@ def with_chosen_scales(problem: Problem, theta: np.ndarray) -> tuple[Model, np.n
     best = search.descend(search.start, search.start.scales)
     for j in range(len(best.scales)):
         rivals = [search.descend(best, scales) for scales in search.other_optima(best, j)]
-        best = min([best, *rivals], key=search.criterion)
+        best = min([best, *rivals], key=_CRITERION)
     return search.model_at(best), problem.basis.to_user(best.theta)
 
 
@@ -63,24 +69,21 @@ class _Search:
         self.other_axes = np.eye(model.size)[:, problem.free] @ apart
 
         scales = np.array([each.scale for each in model.smooths])
-        self.start = _Point(scales, theta, self._expansion(theta))
+        self.start = self._point(scales, theta)
         # For each scale, the information on its smooth's best known wiggle and on the worst.
         information = abs(np.diag(self.start.loss.curvature[0]))
         self.most = np.array([information[own].max() for own in self.owners.T])
         self.least = np.array([information[own].min() for own in self.owners.T])
-
-    def criterion(self, point: _Point) -> float:
-        return float(self._integral(point.loss, point.scales).marginal.value)
 
     def descend(self, point: _Point, scales: np.ndarray) -> _Point:
         """To the optimum that lies downhill of these scales."""
         seen = [point]
 
         def exactly(scales: np.ndarray) -> Quadratic:
-            seen.append(here := self._mode(min(seen[1:] or seen, key=self.criterion), scales))
+            seen.append(here := self._mode(min(seen[1:] or seen, key=_CRITERION), scales))
             marginal = self._working(here, here.scales)
-            value, gradient, hessian = marginal.in_scales
-            return Quadratic(value, gradient + self._tilt(here, marginal), hessian)
+            _, gradient, hessian = marginal.in_scales
+            return Quadratic(here.criterion, gradient + self._tilt(here, marginal), hessian)
 
         rough = self._minimize(lambda scales: self._working(point, scales).in_scales, scales)
         end = self._minimize(exactly, rough.coef)
@@ -89,34 +92,33 @@ class _Search:
                 "The smooths' wiggliness did not settle, as happens when a curve separates the "
                 "outcomes. Use ns(x, df=4) in place of s(x), with penalty=jl.Firth()."
             )
-        return min(seen[1:], key=self.criterion)
+        return min(seen[1:], key=_CRITERION)
 
     def other_optima(self, point: _Point, j: int) -> Iterator[np.ndarray]:
         """Along one scale, in the working model. A line and a curve can each be one."""
         ends = np.log2(0.1 / self.most[j]) / 2, np.log2(1e3 / self.least[j]) / 2
         grid = np.append(0, 2 ** np.arange(*ends))
         trials = np.where(np.arange(len(point.scales)) == j, grid[:, None], point.scales)
-        values = [self._recentred(point.loss, scales)[0] for scales in trials]
-        around, limit = [np.inf, *values, np.inf], self.criterion(point) + RIVAL_OPTIMUM
+        values = self._wiggles(point, trials)[1] - self._wiggles(point, point.scales)[1]
+        around = [np.inf, *values, np.inf]
         present = np.searchsorted(grid, abs(point.scales[j]))
         for i, value in enumerate(values):
-            if value < min(around[i], around[i + 2], limit) and i not in (present - 1, present):
+            is_least = value < min(around[i], around[i + 2], RIVAL_OPTIMUM)
+            if is_least and i not in (present - 1, present):
                 yield trials[i]
 
     def model_at(self, point: _Point) -> Model:
         """With the precisions of these scales, and with what each smooth has learned."""
-        deviations, loss, model = self.owners @ abs(point.scales), point.loss, self.problem.model
-        others, cross = loss.in_coef.hessian, loss.cross[0]
-        information = loss.curvature[0] - cross @ _solve(others, cross.T)
+        deviations, model = self.owners @ abs(point.scales), self.problem.model
         # The posterior's covariance over the prior's, which is the share that each axis loses.
-        shrinkage = np.linalg.inv(laplace.precision(information, deviations))
+        shrinkage = np.linalg.inv(laplace.precision(point.information, deviations))
         smooths = []
         for smooth, scale, own in zip(model.smooths, abs(point.scales), self.owners.T, strict=True):
             lost, axes = np.linalg.eigh(shrinkage[np.ix_(own, own)])
             kept = np.clip(1 - lost, 0, 1) * (scale > 0)
             smooths.append(smooth._replace(scale=float(scale), kept=kept, axes=axes.T))
         prior = self._with_precisions(np.where(deviations > 0, deviations, 1) ** -2).model.prior
-        cost = self.criterion(point) - float(loss.in_coef.value)
+        cost = point.criterion - float(point.loss.in_coef.value)
         return replace(model, prior=prior, smooths=tuple(smooths), cost_of_wiggles=cost)
 
     def _minimize(
@@ -152,20 +154,24 @@ class _Search:
         scales = np.where(abs(scales) < smallest, 0, scales)
         problem = self._with_precisions((self.owners @ np.hypot(scales, smallest / 1e3)) ** -2)
         theta = problem.minimize(self._working(near, scales).theta, PATIENCE, 1e-3).coef
-        return _Point(scales, theta, self._expansion(theta))
+        return self._point(scales, theta)
+
+    def _point(self, scales: np.ndarray, theta: np.ndarray) -> _Point:
+        loss = self._expansion(theta)
+        (_, gradient, hessian), cross = loss.in_coef, loss.cross[0]
+        inverse = _solve(hessian, np.eye(len(hessian)))
+        information = loss.curvature[0] - cross @ inverse @ cross.T
+        score = information @ loss.effects[0] - loss.slopes[0] + cross @ inverse @ gradient
+        criterion = float(self._integral(loss, scales).marginal.value)
+        return _Point(scales, theta, loss, criterion, inverse, information, score)
 
     def _tilt(self, point: _Point, marginal: _Marginal) -> np.ndarray:
         """The slopes that the working model misses: its curvature changes as the mode moves."""
-
-        def half_log_det(loss: laplace.Expansion) -> float:
-            precision = laplace.precision(loss.curvature[0], self.owners @ point.scales)
-            return np.linalg.slogdet(precision)[1] / 2
-
-        tilt, here = np.zeros(len(point.scales)), half_log_det(point.loss)
+        tilt, here = np.zeros(len(point.scales)), self._half_log_det(point.loss, point.scales)
         for j in np.flatnonzero(point.scales):
             step = _NUDGE * point.scales[j]
             there = self._expansion(point.theta + step * marginal.theta_slopes[j])
-            tilt[j] = (half_log_det(there) - here) / step
+            tilt[j] = (self._half_log_det(there, point.scales) - here) / step
         return tilt
 
     # The working model
@@ -173,19 +179,24 @@ class _Search:
     def _integral(self, loss: laplace.Expansion, scales: np.ndarray) -> laplace.Integral:
         return laplace.integrate(loss, self.owners[None] * 1.0, scales)
 
-    def _recentred(self, loss: laplace.Expansion, scales: np.ndarray) -> tuple[float, np.ndarray]:
-        """The least marginal value over the other coefficients, and their move to it."""
-        n = self.other_axes.shape[1]
-        value, gradient, hessian = self._integral(loss, scales).marginal
-        move = -_solve(hessian[:n, :n], gradient[:n])
-        return value + gradient[:n] @ move / 2, move
+    def _half_log_det(self, loss: laplace.Expansion, scales: np.ndarray) -> np.ndarray:
+        return np.linalg.slogdet(laplace.precision(loss.curvature[0], scales @ self.owners.T))[1] / 2
+
+    def _wiggles(self, point: _Point, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their mode at any batch of scales, and the marginal value there, less a constant."""
+        deviations = scales @ self.owners.T
+        precision, pull = laplace.precision(point.information, deviations), deviations * point.score
+        modes = np.linalg.solve(precision, pull[..., None])[..., 0]
+        value = self._half_log_det(point.loss, scales) - np.vecdot(pull, modes) / 2
+        return deviations * modes, value
 
     def _working(self, point: _Point, scales: np.ndarray) -> _Marginal:
-        loss, (value, move) = point.loss, self._recentred(point.loss, scales)
+        loss, (wiggles, value) = point.loss, self._wiggles(point, scales)
+        change = wiggles - loss.effects[0]
+        move = -point.inverse @ (loss.in_coef.gradient + change @ loss.cross[0])
         found = self._integral(loss._replace(slopes=loss.slopes + loss.cross @ move), scales)
         (_, gradient, hessian), n = found.marginal, len(move)
         follow = np.vstack([-_solve(hessian[:n, :n], hessian[:n, n:]), np.eye(len(scales))])
-        change = (found.effects - loss.effects)[0]
         return _Marginal(
             Quadratic(value, gradient[n:], hessian[n:] @ follow),
             point.theta + self.other_axes @ move + self.wiggle_axes @ change,

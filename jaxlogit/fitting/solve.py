@@ -96,7 +96,10 @@ def solve_model(
 ) -> Solved:
     """`solve`, from the rows. Smooths choose their scales, and a ridge tries to need no Hessian."""
     if model.smooths:
-        pilot = solve(set_up(model, blocks), solver, init)
+        # No head start: a sample says too little of a smooth's tails, and it takes twice as long.
+        problem = set_up(model, blocks)
+        problem = replace(problem, method=problem.method._replace(pilot_rows=0))
+        pilot = solve(problem, solver, init)
         if pilot.status:
             return pilot
         model, init = with_chosen_scales(pilot.problem, pilot.theta)

@@ -151,7 +151,7 @@ def learn_design(
         if len(term) > 1 and any(factor.is_smooth for factor in term):
             raise DataError(
                 f"A smooth cannot be in an interaction, as in {':'.join(f.name for f in term)}. "
-                "Let the straight part interact, as in s(x) + group + x:group, or use ns(x, df=4)."
+                "For a curve that differs by group, use ns(x, df=4) * group."
             )
     expressions = {factor.name: factor for term in terms for factor in term}
     position = {name: i for i, name in enumerate(expressions)}

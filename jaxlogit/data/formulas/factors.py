@@ -74,6 +74,8 @@ def learn_expression(expression: Expression, rows: CompleteRows) -> tuple[Expres
     """Fix what an expression learns from the data, and evaluate it on the first chunk."""
     expression = expression.learn(rows)
     frame = rows.first_chunk
+    if expression.is_smooth and expression.is_elementwise:
+        frame = frame.iloc[:1]  # it is slow, and has checked every row as it learned
     sample = evaluate(expression, frame)
     if len(frame) > 1 and not expression.is_elementwise:
         for some in _probes(expression, frame, sample):

@@ -37,9 +37,13 @@ def s(
         )
     x = np.asarray(x, np.float64)
     if not np.isfinite(x).all():
-        return {"linear": x}  # whose caller names the row
+        raise DataError(
+            f"s() was given {x[~np.isfinite(x)][0]}. Drop such rows, or use a transform that is "
+            "defined and finite for them."
+        )
     if not _state:
         _state.update(_learned(x, k, _counts))
+        return {}  # the call that learns has no use for the columns
     wiggles = _interpolation(x, _state["knots"]) @ _state["wiggles"]
     return {"linear": x - _state["mean"], **dict(enumerate(wiggles.T, 1))}
 

@@ -1,0 +1,35 @@
+"""What tests and pooling must know of a smooth, whose wiggliness was chosen from the same rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxlogit.fitting.model import Model, Smooth
+
+
+def tested_wiggles(model: Model, term: str) -> np.ndarray:
+    """For a smooth, the combinations of its wiggles' columns (rows) that its joint test takes.
+
+    The others are nearly all prior, and would only add degrees of freedom. The count is Wood's
+    (2013), rounded up, which makes up for having chosen the scale from the data.
+    """
+    smooth = next((each for each in model.smooths if each.term == term), None)
+    if smooth is None:
+        return np.zeros((0, model.width))
+    rows = np.zeros((math.ceil(smooth.kept @ (2 - smooth.kept)), model.width))
+    rows[:, smooth.wiggles] = smooth.axes[: len(rows)]
+    return rows
+
+
+def with_pooled_smooths(models: Sequence[Model]) -> Model:
+    """The first model, with each smooth as flexible as it is on average in them all."""
+
+    def pooled(*copies: Smooth) -> Smooth:
+        mean = np.mean([each.axes.T * each.kept @ each.axes for each in copies], axis=0)
+        kept, axes = np.linalg.eigh(mean)
+        scale = float(np.mean([each.scale for each in copies]))
+        return copies[0]._replace(scale=scale, axes=axes.T[::-1], kept=kept[::-1])
+
+    return replace(models[0], smooths=tuple(map(pooled, *(model.smooths for model in models))))
