@@ -25,7 +25,9 @@ CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
 SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by about 0.01 errors
-RIVAL_OPTIMUM = 2.0  # log-likelihood by which a working model may misjudge another such scale
+# Of two optimal scales this near in log-likelihood, the larger is taken, since its bands are the
+# safer. mgcv, which descends from a wiggly start, mostly finds that one too.
+NEAR_TIE = 3.0
 
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB

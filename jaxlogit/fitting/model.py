@@ -47,8 +47,8 @@ class Smooth(NamedTuple):
     """A term s(x): a straight line, and wiggles whose coefficients have a normal prior."""
 
     term: str
-    line: int  # a column
-    wiggles: np.ndarray  # columns
+    wiggles: np.ndarray  # their columns
+    n_loose: int  # its other columns: usually the line alone
     scale: float = 1.0  # of that prior. At zero, the wiggles are fixed at zero
     axes: np.ndarray = np.zeros((0, 0))  # uncorrelated combinations (rows), the best known first
     kept: np.ndarray = np.zeros(0)  # the share of each that the prior does not shrink away
@@ -56,7 +56,7 @@ class Smooth(NamedTuple):
     @property
     def edf(self) -> float:
         """Its effective degrees of freedom."""
-        return 1 + float(self.kept.sum())
+        return self.n_loose + float(self.kept.sum())
 
 
 @dataclass(frozen=True, eq=False)

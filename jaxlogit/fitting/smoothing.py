@@ -17,7 +17,7 @@ from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
-from jaxlogit.fitting.method import PATIENCE, RIVAL_OPTIMUM, SCALE_TOLERANCE
+from jaxlogit.fitting.method import NEAR_TIE, PATIENCE, SCALE_TOLERANCE
 from jaxlogit.fitting.model import Model, Prior
 from jaxlogit.fitting.problem import Problem
 
@@ -48,8 +48,10 @@ def with_chosen_scales(problem: Problem, theta: np.ndarray) -> tuple[Model, np.n
     search = _Search(problem, theta)
     best = search.descend(search.start, search.start.scales)
     for j in range(len(best.scales)):
-        rivals = [search.descend(best, scales) for scales in search.other_optima(best, j)]
-        best = min([best, *rivals], key=_CRITERION)
+        optima = [best, *(search.descend(best, scales) for scales in search.other_optima(best, j))]
+        limit = min(map(_CRITERION, optima)) + NEAR_TIE
+        tied = [each for each in optima if each.criterion <= limit]
+        best = tied[np.argmax([abs(each.scales[j]) for each in tied])]
     return search.model_at(best), problem.basis.to_user(best.theta)
 
 
@@ -97,13 +99,13 @@ class _Search:
     def other_optima(self, point: _Point, j: int) -> Iterator[np.ndarray]:
         """Along one scale, in the working model. A line and a curve can each be one."""
         ends = np.log2(0.1 / self.most[j]) / 2, np.log2(1e3 / self.least[j]) / 2
-        grid = np.append(0, 2 ** np.arange(*ends))
+        grid = np.append(0, 2 ** np.arange(*ends, 0.5))
         trials = np.where(np.arange(len(point.scales)) == j, grid[:, None], point.scales)
         values = self._wiggles(point, trials)[1] - self._wiggles(point, point.scales)[1]
         around = [np.inf, *values, np.inf]
         present = np.searchsorted(grid, abs(point.scales[j]))
         for i, value in enumerate(values):
-            is_least = value < min(around[i], around[i + 2], RIVAL_OPTIMUM)
+            is_least = value < min(around[i], around[i + 2], 2 * NEAR_TIE)
             if is_least and i not in (present - 1, present):
                 yield trials[i]
 

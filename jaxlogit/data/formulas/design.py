@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +47,10 @@ class FormulaDesign:
 
     @property
     def smooths(self) -> Mapping[str, tuple[int, ...]]:
-        """The columns of each s(x): first its straight line, and then its wiggles."""
-        expressions = (factor.expression for factor in self.factors)
-        return {each.name: self.terms[each.name] for each in expressions if each.is_smooth}
+        """The penalised columns of each s(x), which are those that it numbers."""
+        terms = (factor.expression.name for factor in self.factors if factor.expression.is_smooth)
+        is_numbered = re.compile(r".*\[\d+\]").fullmatch
+        return {t: tuple(j for j in self.terms[t] if is_numbered(self.names[j])) for t in terms}
 
     @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:

@@ -13,6 +13,9 @@ from jaxlogit.data.formulas.splines import require_sane_size
 from jaxlogit.errors import DataError
 
 _MOST_KNOTS = 100
+# A wiggle with this share of the roughest one's penalty is left free, as in mgcv. Only the long
+# tail of a very skewed x has any, and their prior would flatten the curve everywhere else.
+_NEGLIGIBLE = np.finfo(float).eps ** 0.66
 
 
 def s(
@@ -45,7 +48,8 @@ def s(
         _state.update(_learned(x, k, _counts))
         return {}  # the call that learns has no use for the columns
     wiggles = _interpolation(x, _state["knots"]) @ _state["wiggles"]
-    return {"linear": x - _state["mean"], **dict(enumerate(wiggles.T, 1))}
+    names = [f"free {j + 1}" if j < _state["n_free"] else j + 1 for j in range(wiggles.shape[1])]
+    return {"linear": x - _state["mean"], **dict(zip(names, wiggles.T, strict=True))}
 
 
 def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]:
@@ -70,7 +74,8 @@ def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]
     # Turning them leaves the penalty as it is. This puts the smoothest first, with a size of 1.
     axes, sizes, _ = np.linalg.svd(wiggles, full_matrices=False)
     wiggles = axes * np.copysign(sizes / sizes[0] * len(knots) ** 0.5, axes[0])
-    return {"knots": knots, "mean": mean, "wiggles": with_curvatures @ wiggles}
+    n_free = int(np.sum(sizes[-1] ** 2 < _NEGLIGIBLE * sizes**2))
+    return {"knots": knots, "mean": mean, "wiggles": with_curvatures @ wiggles, "n_free": n_free}
 
 
 def _roughness(knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
