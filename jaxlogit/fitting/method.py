@@ -118,7 +118,8 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
         can_rotate=has_hessian,
         tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
         starts_at_discriminant=is_formed and is_small and has_discriminant(model),
-        pilot_rows=_pilot_rows(n_rows, size) if is_formed else 0,
+        # A sample says so little of a smooth's tails that a head start would lose time.
+        pilot_rows=_pilot_rows(n_rows, size) if is_formed and not model.smooths else 0,
         uses_secants=has_hessian and _secants_pay(model, n_rows),
         refits_in_tiles=X is not None and _tiles_pay(model, X, route),
     )

@@ -51,7 +51,7 @@ class Smooth(NamedTuple):
     term: str
     wiggles: np.ndarray  # their columns
     n_loose: int  # its other columns: usually the line alone
-    scale: float = 1.0  # of that prior. At zero, the wiggles are fixed at zero
+    scale: float | None = None  # of that prior, once a solve has chosen it. Zero fixes them
     axes: np.ndarray = np.zeros((0, 0))  # uncorrelated combinations (rows), the best known first
     kept: np.ndarray = np.zeros(0)  # the share of each that the prior does not shrink away
 

@@ -182,7 +182,9 @@ class _Search:
         return laplace.integrate(loss, self.owners[None] * 1.0, scales)
 
     def _half_log_det(self, loss: laplace.Expansion, scales: np.ndarray) -> np.ndarray:
-        return np.linalg.slogdet(laplace.precision(loss.curvature[0], scales @ self.owners.T))[1] / 2
+        return (
+            np.linalg.slogdet(laplace.precision(loss.curvature[0], scales @ self.owners.T))[1] / 2
+        )
 
     def _wiggles(self, point: _Point, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their mode at any batch of scales, and the marginal value there, less a constant."""

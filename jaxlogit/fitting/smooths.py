@@ -11,14 +11,16 @@ from jaxlogit.fitting.model import Model, Prior, Smooth
 
 
 def with_smooths(model: Model, dataset: Dataset) -> Model:
-    """At a first guess of each scale, which `smoothing` replaces."""
+    """With precisions of 1 to start from, until `smoothing` has chosen the scales."""
     if any(getattr(each.design, "smooths", None) for each in further_of(model.design)):
         raise DataError("s() is only for the formula's own fixed terms. Here, use ns(x, df=4).")
     terms = getattr(main_design(model.design), "smooths", {})
     if not terms:
         return model
     columns = model.design.terms
-    smooths = tuple(Smooth(t, np.array(own), len(columns[t]) - len(own)) for t, own in terms.items())
+    smooths = tuple(
+        Smooth(t, np.array(own), len(columns[t]) - len(own)) for t, own in terms.items()
+    )
     model = replace(model, smooths=smooths)
     if obstacle := _obstacle(model, dataset):
         raise DataError(f"{smooths[0].term} {obstacle}, or use ns(x, df=4) in place of s(x).")

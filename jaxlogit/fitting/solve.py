@@ -112,15 +112,7 @@ def solve_model(
     devices: Sequence[Any] | None = None,
     will_refit: bool = True,
 ) -> Solved:
-    """`solve`, from the rows. Smooths choose their scales, and a ridge tries to need no Hessian."""
-    if model.smooths:
-        # No head start: a sample says too little of a smooth's tails, and it takes twice as long.
-        problem = set_up(model, blocks)
-        problem = replace(problem, method=problem.method._replace(pilot_rows=0))
-        pilot = solve(problem, solver, init)
-        if pilot.status:
-            return pilot
-        model, init = with_chosen_scales(pilot.problem, pilot.theta)
+    """`solve`, from the rows. A ridge first tries to do without a Hessian."""
     quick = None if devices else solve_mild_ridge(model, blocks, solver, init, will_refit)
     return quick or solve(set_up(model, blocks), solver, init, devices=devices)
 
@@ -133,6 +125,8 @@ def solve(
     devices: Sequence[Any] | None = None,
 ) -> Solved:
     """Solve, and examine the data only if the solution is not its own proof."""
+    if any(smooth.scale is None for smooth in problem.model.smooths):
+        return _smoothed(problem, solver, init)
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
     start = first_guess(problem) if init is None else problem.start_at(init)
     if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
@@ -159,6 +153,16 @@ def solve(
     # The last step was not negligible, so the objective has not been seen where it ended.
     here, theta = solved.problem.expand(solved.theta), solved.theta
     return solved._replace(end=solved.end._replace(point=theta, here=here, step=0 * theta))
+
+
+def _smoothed(problem: Problem, solver: Solver, init: np.ndarray | None) -> Solved:
+    """Whether there is an estimate does not depend on the scales, so any will do to find out."""
+    smooths = tuple(smooth._replace(scale=1.0) for smooth in problem.model.smooths)
+    pilot = solve(replace(problem, model=replace(problem.model, smooths=smooths)), solver, init)
+    if pilot.status:
+        return pilot
+    model, coef = with_chosen_scales(pilot.problem, pilot.theta)
+    return solve(set_up(model, problem.blocks), solver, coef)
 
 
 def _first_steps(
