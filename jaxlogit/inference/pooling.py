@@ -22,6 +22,7 @@ from jaxlogit.inference.effects.estimands import Estimand
 from jaxlogit.inference.estimates import Estimate
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals
+from jaxlogit.inference.smooths import with_pooled_smooths
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,8 @@ def pooled(members: list[Fitted]) -> Fitted:
     for number, other in enumerate(members[1:], 2):
         if difference := _difference(members[0], other):
             raise DataError(f"Fits 1 and {number} cannot be pooled: {difference}")
-    model, centres, cache = members[0].model, list(map(for_inference, members)), {}
+    model = with_pooled_smooths([each.model for each in members])
+    centres, cache = list(map(for_inference, members)), {}
     if any(centre is not member for centre, member in zip(centres, members, strict=True)):
         cache[REDUCED] = _pooled_estimate(centres)
     if model.is_firth:  # only its Wald errors are pooled
@@ -95,7 +97,8 @@ def _difference(one: Fitted, other: Fitted) -> str | None:
         family = (model.family.name, model.family.outcome, model.penalty_note, model.has_offset)
         kind = "model" if estimate.cov_kind == OVERDISPERSED else estimate.kind_for_refits
         sampling = kind, estimate.sample.weight_kind
-        structure, limits = model.family.structure, (model.fixed.tobytes(), model.bounds.tobytes())
+        structure = model.family.structure
+        limits = model.family.fixed.tobytes(), model.bounds.tobytes()
         prior = model.prior and str(model.prior.values)
         return *family, prior, *limits, *sampling, structure.within, structure.information
 

@@ -62,9 +62,9 @@ def has_criteria(fitted: Fitted) -> bool:
 
 def require_ratio_tests(fitted: Fitted, robust_too: bool = True) -> None:
     require_plain_likelihood(fitted, "likelihood-ratio test", robust_too)
-    if fitted.model.prior is not None:
+    if fitted.model.has_prior_function:
         raise DataError(
-            "A fit with a prior or a smooth has no likelihood-ratio test, since it does not "
+            "A fit with a prior has no likelihood-ratio test, since it does not "
             "maximise the likelihood. Use wald_tests(), joint_test() or conf_int()."
         )
 
@@ -120,13 +120,13 @@ def _summed_loss(fitted: Fitted, what: str) -> float:
 def _null_needs_rows(model: Model) -> bool:
     """If not, the null model gives every row each outcome's share of the total."""
     family = model.family
-    is_shifted = model.has_offset or (family.has_event and bool(model.is_fixed.any()))
+    is_shifted = model.has_offset or (family.has_event and bool(family.structure.fixed))
     return is_shifted or family.outcome.is_number or not (model.intercept and family.is_likelihood)
 
 
 def _fitted_null_loss(fitted: Fitted) -> float:
     model, blocks = fitted.model, single_trials(fitted.dataset("The null deviance").blocks)
-    kept = model.fixed_columns | (np.arange(model.width) < model.intercept)
+    kept = model.fixed_columns & ~model.wiggly_columns | (np.arange(model.width) < model.intercept)
 
     def narrowed(blocks: Blocks) -> Iterator[Block]:
         slopes = kept[int(model.intercept) :]

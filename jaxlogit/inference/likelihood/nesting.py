@@ -21,7 +21,7 @@ from jaxlogit.runtime.memory import require_memory
 
 
 def compare(first: Fitted, second: Fitted) -> pd.Series:
-    small, large = sorted((first, second), key=lambda fitted: fitted.estimate.n_free)
+    small, large = sorted((first, second), key=_n_parameters)
     for fitted in (small, large):
         # The smaller model may be overdispersed only for want of the terms that are tested.
         is_excused = fitted is small and fitted.estimate.cov_kind == OVERDISPERSED
@@ -47,20 +47,31 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         raise DataError("The fits use different losses, so neither is nested in the other.")
     if not np.array_equal(_data(small, a), _data(large, b)):
         raise DataError("The fits' losses read different columns, so neither is nested.")
-    df = large.estimate.n_free - small.estimate.n_free
+    df = _n_parameters(large) - _n_parameters(small)
     (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
     is_inside, is_on_bound = _against_bounds(small, large)
+    smooths, all_smooths = ({s.term for s in each.model.smooths} for each in (small, large))
+    is_inside, is_on_bound = (
+        is_inside and smooths <= all_smooths,
+        is_on_bound or smooths < all_smooths,
+    )
     if not (df and is_inside and _spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."
         )
-    chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
+    rise = large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss)
+    chi2 = max(2 * (rise + small.model.cost_of_wiggles - large.model.cost_of_wiggles), 0)
     test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
     if needs_adjusting(large):
         test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
-    n_terms = df - (_n_estimated(many) - _n_estimated(few))
+    n_terms = df - (_n_estimated(many) - _n_estimated(few)) - len(all_smooths - smooths)
     corrected, denominator = chi2, np.inf
+    if isinstance(source, Dispersion) and all_smooths:
+        raise DataError(
+            "With overdispersion, smooths have no likelihood to compare. Use wald_tests(), or "
+            "compare fits that have ns(x, df=4) in place of s(x)."
+        )
     if isinstance(source, Dispersion):
         terms = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
         contrasts = np.vstack([terms, _freed(large, few)])
@@ -85,6 +96,13 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     if np.isfinite(denominator):
         test["denominator_df"] = denominator
     return test
+
+
+def _n_parameters(fitted: Fitted) -> int:
+    """A smooth's wiggles are integrated out, as random effects are, and leave only their scale."""
+    model = fitted.model
+    wiggles = model.by_coefficient(model.wiggly_columns) & ~model.is_fixed
+    return fitted.estimate.n_free - int(wiggles.sum()) + len(model.smooths)
 
 
 def _freed(large: Fitted, few: dict[str, tuple]) -> np.ndarray:
@@ -164,7 +182,8 @@ def _wald(large: Fitted, small: Fitted, contrasts: np.ndarray) -> float:
 def _free_columns(fitted: Fitted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The places of the formula's estimated terms, their columns at length 1, and the lengths."""
     model, n_main = fitted.model, fitted.model.family.n_main
-    free = np.flatnonzero(~(model.is_fixed[:n_main] | fitted.estimate.aliased[:n_main]))
+    is_left_out = fitted.estimate.aliased | model.wiggly_columns
+    free = np.flatnonzero(~(model.is_fixed[:n_main] | is_left_out[:n_main]))
     X = with_intercept(fitted.rows("Comparing fits").X, model.intercept)[:, free]
     sizes = np.linalg.norm(X, axis=0)
     return free, X / sizes, sizes
@@ -208,8 +227,7 @@ def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]
     others = {model.layout.names[i]: (model.fixed[i], values(columns[i])) for i in special}
     held = model.is_fixed & ~model.is_special
     offset = values(columns[held]) @ model.fixed[held] + offset_of(block)
-    slopes = np.unique(
-        columns[~held & (columns >= model.intercept) & (columns < model.family.n_main)]
-    )
+    is_slope = (columns >= model.intercept) & (columns < model.family.n_main)
+    slopes = np.unique(columns[is_slope & ~held & ~model.wiggly_columns[columns]])
     intercept = model.intercept and 0 not in columns[held]
     return block._replace(X=block.X[:, slopes - model.intercept], offset=offset), intercept, others

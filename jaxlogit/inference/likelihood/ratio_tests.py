@@ -16,6 +16,7 @@ from jaxlogit.inference.likelihood.deviance import require_ratio_tests
 from jaxlogit.inference.likelihood.nesting import compare
 from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
+from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
 
 
@@ -50,13 +51,13 @@ def term_hypotheses(fitted: Fitted) -> dict[str, np.ndarray]:
     hypotheses = {}
     for term in terms:
         # Only what the other terms cannot stand in for is tested.
-        columns = list(design.terms[term])
+        columns = [j for j in design.terms[term] if not model.wiggly_columns[j]]
         null = null_space[columns] / np.abs(null_space).max(axis=0, initial=1e-300)
         axes = np.linalg.svd(null)[0] if null.any() else np.eye(len(columns))
         rows = np.zeros((len(columns), len(design.names)))
         rows[:, columns] = axes.T
         rows = rows[np.linalg.matrix_rank(null) if null.any() else 0 :]
-        rows = model.on_each_predictor(rows)
+        rows = model.on_each_predictor(np.vstack([rows, tested_wiggles(model, term)]))
         # In a table of slopes, a term that is wholly redundant keeps its line, with no df.
         if len(rows) or (model.layout.is_table and not model.fixed_columns[columns].all()):
             hypotheses[term] = rows
@@ -116,7 +117,8 @@ def _linear_tests(fitted: Fitted, by_term: dict[str, np.ndarray]) -> pd.DataFram
 def parallel_tests(fitted: Fitted) -> pd.DataFrame:
     model, tests = fitted.model, {}
     families = {
-        k: model.family.with_free_slopes(v) for k, v in {"": (), **model.design.terms}.items()
+        term: model.family.with_free_slopes([j for j in columns if not model.wiggly_columns[j]])
+        for term, columns in {"": (), **model.design.terms}.items()
     }
     require_ratio_tests(fitted)
     solved, adjusted, is_adjusted = fitted.solution("parallel_tests()"), {}, needs_adjusting(fitted)
