@@ -12,6 +12,7 @@ from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
+from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
@@ -70,8 +71,11 @@ def _combinations(fitted: Fitted, part: Any) -> list[Any]:
     if part not in model.design.terms:
         return [{part: 1}]
     columns = np.isin(np.arange(model.width), model.design.terms[part])
-    chosen = model.by_reported(columns & ~fitted.estimate.aliased)
-    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)]
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased & ~model.wiggly_columns)
+    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)] + [
+        {model.design.names[j]: row[j] for j in np.flatnonzero(row)}
+        for row in tested_wiggles(model, part)
+    ]
 
 
 def _test(fitted: Fitted, values: np.ndarray, slopes: np.ndarray) -> tuple:
