@@ -48,6 +48,12 @@ class Fit(Effects, tag="fit"):
         return fitted.labelled(fitted.df + 0 * fitted.se, "df")
 
     @property
+    def edf(self) -> pd.Series:
+        """The effective degrees of freedom of each s(x): 1 for a straight line."""
+        edf = {smooth.term: smooth.edf for smooth in self._fitted.model.smooths}
+        return pd.Series(edf, dtype=float, name="edf")
+
+    @property
     def cov(self) -> pd.DataFrame:
         fitted = self._fitted
         root = fitted.model.reported(fitted.root) + 0 * fitted.se

@@ -15,7 +15,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
 from jaxlogit.names import listing, nearest
 
-_BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+_BASIS = re.compile(r"(?<![\w.])(?:(?:s|bs|ns|cr|cs|cc)|(poly))\(")
 _WRAPPED = re.compile(r"(?:I|C|factor)\((.*?)(?:, (?:contr\.|Treatment|levels=).*)?\)")
 
 
@@ -156,7 +156,7 @@ class Labels:
 def _variable(factor: Factor) -> str:
     """The column that a factor recodes, such as x in C(x) and bs(x, df=4), or else its name."""
     expression = factor.expression
-    recoded = re.match(r"(?:bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
+    recoded = re.match(r"(?:s|bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
     column = expression.aliases.get(recoded[1]) if recoded else expression.category_column
     return expression.name if column is None else column
 

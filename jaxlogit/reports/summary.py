@@ -100,7 +100,7 @@ def _figures(
         table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
     if resamples is not None and fitted.model.has_l1:
         table["selected"] = resamples.selection_frequency
-    return table
+    return table.loc[~fitted.model.by_reported(fitted.model.wiggly_columns)]
 
 
 def _shown_limits(
@@ -245,7 +245,10 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
     if fitted.cache and not estimate.n_imputations:
         notes += model.family.notes(fitted.coef, fitted.cache)
     labels = model.labels
-    name_any("Fixed", labels, fitted.is_fixed)
+    for smooth in model.smooths:
+        shape = ", a straight line" * (smooth.edf == 1)
+        notes.append(f"Smooth {smooth.term}: {smooth.edf:.2f} effective degrees of freedom{shape}")
+    name_any("Fixed", labels, fitted.is_fixed & ~model.by_reported(model.wiggly_columns))
     name_any("On a bound, and so with no error", labels, fitted.is_held & ~fitted.is_fixed)
     has_likelihood = fitted.is_likelihood and not estimate.n_imputations
     if has_likelihood and estimate.sample.weight_kind != "sampling":
