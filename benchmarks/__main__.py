@@ -21,11 +21,12 @@ SPEED = [
     "process",
     "reading",
     "scaling",
+    "smooths",
     "sparse",
     "stream",
     "waits",
 ]
-SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage"]
+SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage", "smooth_coverage"]
 
 
 def run_case(suite, case):
