@@ -26,7 +26,15 @@ SPEED = [
     "stream",
     "waits",
 ]
-SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage", "smooth_coverage"]
+SUITES = [
+    *SPEED,
+    "features",
+    "results",
+    "scoreboard",
+    "coverage",
+    "family_coverage",
+    "smooth_coverage",
+]
 
 
 def run_case(suite, case):

@@ -50,15 +50,10 @@ class Smooth(NamedTuple):
 
     term: str
     wiggles: np.ndarray  # their columns
-    n_loose: int  # its other columns: usually the line alone
     scale: float | None = None  # of that prior, once a solve has chosen it. Zero fixes them
     axes: np.ndarray = np.zeros((0, 0))  # uncorrelated combinations (rows), the best known first
     kept: np.ndarray = np.zeros(0)  # the share of each that the prior does not shrink away
-
-    @property
-    def edf(self) -> float:
-        """Its effective degrees of freedom."""
-        return self.n_loose + float(self.kept.sum())
+    edf: float = 0.0  # its effective degrees of freedom: those shares, and 1 for the line
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,8 @@ class Coefficients(Mapping[str, Any]):
     @property
     def slopes(self) -> Any:
         """Of the formula's terms, without intercepts, thresholds or parameters."""
-        return self._coef[np.flatnonzero(self._model.is_effect[: len(self._names)])]
+        is_wiggle = self._model.wiggly_columns[self._columns]  # which has a prior of its own
+        return self._coef[np.flatnonzero(self._model.is_effect[: len(self._names)] & ~is_wiggle)]
 
     def __getitem__(self, name: str) -> Any:
         if name in self._names:

@@ -18,7 +18,7 @@ from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
 from jaxlogit.errors import ConvergenceError
 from jaxlogit.fitting.method import NEAR_TIE, PATIENCE, SCALE_TOLERANCE
-from jaxlogit.fitting.model import Model, Prior
+from jaxlogit.fitting.model import Model, Prior, Smooth
 from jaxlogit.fitting.problem import Problem
 
 _NUDGE = 1e-3  # the relative change of a scale, for a finite difference
@@ -85,6 +85,8 @@ class _Search:
             seen.append(here := self._mode(min(seen[1:] or seen, key=_CRITERION), scales))
             marginal = self._working(here, here.scales)
             _, gradient, hessian = marginal.in_scales
+            # A scale that has reached zero stays there, even if the working model would leave.
+            hessian = np.where(np.diag(here.scales == 0), self.most, hessian)
             return Quadratic(here.criterion, gradient + self._tilt(here, marginal), hessian)
 
         rough = self._minimize(lambda scales: self._working(point, scales).in_scales, scales)
@@ -114,11 +116,15 @@ class _Search:
         deviations, model = self.owners @ abs(point.scales), self.problem.model
         # The posterior's covariance over the prior's, which is the share that each axis loses.
         shrinkage = np.linalg.inv(laplace.precision(point.information, deviations))
+        is_loose = ~(model.wiggly_columns | model.fixed_columns | self.problem.aliased)
         smooths = []
         for smooth, scale, own in zip(model.smooths, abs(point.scales), self.owners.T, strict=True):
             lost, axes = np.linalg.eigh(shrinkage[np.ix_(own, own)])
             kept = np.clip(1 - lost, 0, 1) * (scale > 0)
-            smooths.append(smooth._replace(scale=float(scale), kept=kept, axes=axes.T))
+            edf = is_loose[list(model.design.terms[smooth.term])].sum() + kept.sum()
+            smooths.append(
+                Smooth(smooth.term, smooth.wiggles, float(scale), axes.T, kept, float(edf))
+            )
         prior = self._with_precisions(np.where(deviations > 0, deviations, 1) ** -2).model.prior
         cost = point.criterion - float(point.loss.in_coef.value)
         return replace(model, prior=prior, smooths=tuple(smooths), cost_of_wiggles=cost)

@@ -17,10 +17,7 @@ def with_smooths(model: Model, dataset: Dataset) -> Model:
     terms = getattr(main_design(model.design), "smooths", {})
     if not terms:
         return model
-    columns = model.design.terms
-    smooths = tuple(
-        Smooth(t, np.array(own), len(columns[t]) - len(own)) for t, own in terms.items()
-    )
+    smooths = tuple(Smooth(term, np.array(wiggles)) for term, wiggles in terms.items())
     model = replace(model, smooths=smooths)
     if obstacle := _obstacle(model, dataset):
         raise DataError(f"{smooths[0].term} {obstacle}, or use ns(x, df=4) in place of s(x).")

@@ -29,7 +29,7 @@ def with_pooled_smooths(models: Sequence[Model]) -> Model:
     def pooled(*copies: Smooth) -> Smooth:
         mean = np.mean([each.axes.T * each.kept @ each.axes for each in copies], axis=0)
         kept, axes = np.linalg.eigh(mean)
-        scale = float(np.mean([each.scale for each in copies]))
-        return copies[0]._replace(scale=scale, axes=axes.T[::-1], kept=kept[::-1])
+        scale, edf = np.mean([[each.scale, each.edf] for each in copies], axis=0).tolist()
+        return copies[0]._replace(scale=scale, axes=axes.T[::-1], kept=kept[::-1], edf=edf)
 
     return replace(models[0], smooths=tuple(map(pooled, *(model.smooths for model in models))))

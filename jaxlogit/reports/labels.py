@@ -150,7 +150,7 @@ class Labels:
             if is_reduced and level.startswith("T."):
                 return f"{named(level[2:])} against {named(factor.reference)}"
             return named(level)
-        return f"column {suffix[1:-1]}"
+        return "linear part" if suffix == "[linear]" else f"column {suffix[1:-1]}"
 
 
 def _variable(factor: Factor) -> str:
