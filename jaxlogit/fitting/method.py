@@ -20,6 +20,7 @@ from jaxlogit.runtime.resources import n_workers
 
 # How many of Newton's steps to take, and how small the last must be. Sizes are in units of z.
 FIRST_STEPS = 30  # an ordinary fit is done by now, and a separated one should not run on
+STEPS_BEFORE_CLASSES = 8  # with many classes, a test of each costs only a few steps
 PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
@@ -238,7 +239,13 @@ def starts_blas_threads(n_rows: int, theta: np.ndarray) -> bool:
 # Mixed models
 
 LEAST_STAND_IN = 5  # nodes. With 3, the Hessian at nodes held still can be a third out
+STAND_IN_ERROR = 0.02  # in the deviance, which moves a 95% limit by 0.005 errors
 MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of z
+
+# With several factors: how far a more exact integral may move any estimate, in standard errors.
+LAPLACE_MAY_MOVE = 0.09
+NODES_MAY_MOVE = 0.01
+OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral
 
 
 def is_better_sparse(X: np.ndarray) -> bool:
@@ -248,7 +255,10 @@ def is_better_sparse(X: np.ndarray) -> bool:
 
 def profiles_a_stand_in(model: Model, n_rows: int, nodes: int | None) -> bool:
     """It is 4 to 15 times as fast. Under 100,000 rows × nodes there is no wait to save."""
-    return nodes is not None and n_rows * nodes**model.family.structure.effects >= 100_000
+    structure = model.family.structure
+    if nodes is None or structure.has_several_factors:  # each series would take a dear Hessian
+        return False
+    return n_rows * nodes**structure.effects >= 100_000
 
 
 def series_reach(total_weight: float) -> tuple[float, float]:
@@ -268,8 +278,15 @@ def deviation_reach(least: float, n_groups: int, total_weight: float) -> float:
     return 0.2 * (least**2 + 4 * n_groups / total_weight) ** 0.5 / n_groups ** (1 / 3)
 
 
-def quadrature_tolerance(tolerance: float | None, total_weight: float) -> float | None:
-    """The rounding in Newton's step grows with the trials, but shows only beyond a billion."""
+def quadrature_tolerance(
+    model: Model, tolerance: float | None, total_weight: float
+) -> float | None:
+    """The rounding in Newton's step grows with the trials, but shows only beyond a billion.
+
+    With several factors, the gradient is only as exact as their modes.
+    """
+    if model.family.structure.has_several_factors:
+        return max(tolerance or 0, 1e-6)
     return max(tolerance or 0, 1e-17 * total_weight) if total_weight > 1e9 else tolerance
 
 
@@ -344,6 +361,12 @@ def is_cheap_to_search(n_rows: int, size: int) -> bool:
     """Whether to try every limit of a profile from every other start, with no sign of a second
     optimum. That takes 30 times as long as the profile, and up to here about a second."""
     return n_rows * size**2 < 1e5
+
+
+def profiles_by_chords(n_rows: int, size: int, nodes: int | None) -> bool:
+    """Whether limits are first sought with the estimate's Hessian alone, which gains 1.5 to 20
+    times. A mixed model has its stand-in."""
+    return nodes is None and not is_cheap_to_search(n_rows, size)
 
 
 def is_extreme_row(potential_leverages: np.ndarray) -> np.ndarray:

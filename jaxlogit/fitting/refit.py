@@ -186,10 +186,10 @@ class _Refitter:
         weights = members.weights.astype(float)
         end = newton_refits(problem, weights, members.starts, steps, tolerance, hessian)
         self.refits.finite[members.numbers] = problem.basis.to_user(end.coef)
-        return members.only(~is_proven(problem.model, problem.free, end))
+        return members._replace(starts=end.point).only(~is_proven(problem.model, problem.free, end))
 
     def rescue(self, members: _Members) -> None:
-        for i, limiting in self.rescuer.settle(members.weights.astype(float)):
+        for i, limiting in self.rescuer.settle(members.weights.astype(float), members.starts):
             self.refits.record(int(members.numbers[i]), limiting)
 
 
@@ -199,6 +199,8 @@ def _hessian_to_share(start: Solved) -> np.ndarray | None:
     The penalty must hold every slope, since BFGS could not show that a refit is separated.
     """
     model, chosen = start.problem.model, start.problem.method
+    if model.family.structure.has_several_factors:
+        return start.end.here.hessian
     is_held = (model.has_l1 or model.is_standardised) and model.penalises_every_slope
     is_shared = is_held and model.is_convex and chosen.uses_secants and not chosen.levels
     return start.end.here.hessian if is_shared else None

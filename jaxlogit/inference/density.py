@@ -73,6 +73,11 @@ def _added(problem: Problem) -> Callable[[jax.Array], Any]:
 def _require_a_density(fitted: Fitted) -> None:
     deviance.require_likelihood(fitted, "log density")
     model, estimate = fitted.model, fitted.estimate
+    if model.family.structure.has_several_factors:
+        raise DataError(
+            "A model with several grouping factors has no log_density, since JAX cannot trace its "
+            "integral. Use conf_int() or the bootstrap, or keep one random term."
+        )
     if estimate.sample.weight_kind == "sampling":
         raise DataError(
             "Sampling weights give no likelihood, so a sampler's errors would be wrong. Use the "

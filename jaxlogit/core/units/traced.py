@@ -9,7 +9,7 @@ from jaxlogit.core.autodiff import row_derivatives
 from jaxlogit.core.losses import Loss
 from jaxlogit.core.matrix import product
 from jaxlogit.core.units.designs import UnitDesigns
-from jaxlogit.core.units.quadrature import _LEAST_CURVATURE, AdaptiveQuadrature, _rule
+from jaxlogit.core.units.quadrature import LEAST_CURVATURE, AdaptiveQuadrature, rule
 from jaxlogit.core.units.rows import Rows
 
 _MOST_MODE_STEPS = 200
@@ -51,7 +51,7 @@ def of_groups(units: AdaptiveQuadrature, b: Array, L: Array) -> Array:
         products = loadings[:, :, None] * loadings[:, None]
         M = total((repeats * weights[0, 0])[:, None, None] * products) + jnp.eye(len(L))
         if len(L) == 1:
-            C = jnp.maximum(M, _LEAST_CURVATURE) ** -0.5
+            C = jnp.maximum(M, LEAST_CURVATURE) ** -0.5
         else:
             C = jnp.linalg.inv(jnp.linalg.cholesky(M)).mT
         return -jnp.einsum("gac,gbc,gb->ga", C, C, slopes), C
@@ -73,7 +73,7 @@ def of_groups(units: AdaptiveQuadrature, b: Array, L: Array) -> Array:
         modes += newton(modes, fixed, loadings)[0]
     _, C = newton(modes, fixed, loadings)
 
-    t, log_weights = _rule(units.nodes, len(L))
+    t, log_weights = rule(units.nodes, len(L))
     u = modes[:, :, None] + C @ t[1:]
     z = fixed[:, None] + jnp.einsum("na,nak->nk", loadings, u[group])
     losses = jax.vmap(lambda z: row_derivatives(units.loss, z[None], y[None], 0).value, 1, 1)(z)
