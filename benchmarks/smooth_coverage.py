@@ -40,10 +40,8 @@ def simulate(rng, n, curve, kind="binary", intercept=-0.3, resamples=0):
     fit, found = jl.fit(f"y ~ s(x){rest}", data, **options), {}
 
     some, truth = data.iloc[:50], np.exp(z[:50]) if kind == "counts" else expit(z[:50])
-    if kind in (
-        "ordinal",
-        "mixed",
-    ):  # their risks are not expit(z), but their odds ratios are alike
+    if kind in ("ordinal", "mixed"):
+        # Their risks are not expit(z), but their odds ratios are those of a binary model.
         ratios = np.exp(CURVES[curve](u[:50]) - CURVES[curve](0.5))
         found["band"] = share_covered(fit.odds_ratios(of="x", at=x[:50], reference=0.5), ratios)
     else:

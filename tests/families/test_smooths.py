@@ -195,7 +195,7 @@ def test_a_far_outlier_does_not_flatten_the_curve():
         ("y ~ s(x, bs='tp')", {}, "one column and k="),
         ("y ~ s(x, k=2)", {}, "from 3 to 100"),
         ("y ~ s(x > 0.5)", {}, "three or more distinct"),
-        ("y ~ s(log(g))", {}, "was given -inf"),
+        ("y ~ s(log(g))", {}, "is -inf in row 0, where g is 0"),
         ("y ~ s(x) * w", {}, "cannot be in an interaction"),
         ("y ~ I(2 * s(x))", {}, "a term of its own"),
         ("y ~ w + (0 + s(x, k=3) | g)", {}, "own fixed terms"),
@@ -210,6 +210,13 @@ def test_a_far_outlier_does_not_flatten_the_curve():
 def test_refusals(formula, options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(formula, DATA, **options)
+
+
+def test_rows_that_it_cannot_compute_are_named():
+    new = pd.DataFrame({"x": [0.5, 0, -1, np.nan]}, list("abcd"))
+    with pytest.raises(jl.DataError, match="in row b") as caught:
+        jl.fit("y ~ s(log(x))", DATA).predict_proba(new)
+    assert list(caught.value.rows) == ["b", "c"]
 
 
 def test_other_entry_points_refuse(fit):

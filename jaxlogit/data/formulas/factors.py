@@ -76,7 +76,7 @@ def learn_expression(expression: Expression, rows: CompleteRows) -> tuple[Expres
     expression = expression.learn(rows)
     frame = rows.first_chunk
     if expression.is_smooth and expression.is_elementwise:
-        frame = frame.iloc[:1]  # it is slow, and has checked every row as it learned
+        frame = frame.iloc[:1]  # only its columns' names are needed, and they are slow
     sample = evaluate(expression, frame)
     if len(frame) > 1 and not expression.is_elementwise:
         for some in _probes(expression, frame, sample):

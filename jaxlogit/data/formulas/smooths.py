@@ -39,13 +39,9 @@ def s(
             "write (1 | group)."
         )
     x = np.asarray(x, np.float64)
-    if not np.isfinite(x).all():
-        raise DataError(
-            f"s() was given {x[~np.isfinite(x)][0]}. Drop such rows, or use a transform that is "
-            "defined and finite for them."
-        )
     if not _state:
-        _state.update(_learned(x, k, _counts))
+        finite = np.isfinite(x)  # other rows are refused by name when the columns are computed
+        _state.update(_learned(x[finite], k, None if _counts is None else _counts[finite]))
         return {}  # the call that learns has no use for the columns
     wiggles = _interpolation(x, _state["knots"]) @ _state["wiggles"]
     names = [f"free {j + 1}" if j < _state["n_free"] else j + 1 for j in range(wiggles.shape[1])]
@@ -58,7 +54,7 @@ def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]
     require_sane_size(x, k)
     distinct = np.unique(x)
     if len(distinct) < 3:
-        raise DataError("s() needs three or more distinct values. Use the column as it stands.")
+        raise DataError("s() needs three or more distinct finite values. Use the column as it stands.")
     knots = np.quantile(distinct, np.linspace(0, 1, min(int(k), len(distinct))))
     shares = np.full(len(x), 1 / len(x)) if counts is None else counts / counts.sum()
     mean = knots[0] + shares @ (x - knots[0])
