@@ -197,6 +197,16 @@ def log_density(family):
     )
 
 
+def smooths(family):
+    """A curve fits at least as well as the line within it, whatever the units of x."""
+    data = DATA.assign(x=DATA.x + DATA.x**3 / 8)
+    line, fit = fit_of(family, data), fit_of(family, data, "s(x) + w + arm")
+    assert fit.edf["s(x)"] > 2 and fit.loglik > line.loglik
+    assert fit.compare(line)["df"] == 1
+    moved = fit_of(family, data.assign(x=1e3 * data.x + 1e7), "s(x) + w + arm")
+    assert moved.edf["s(x)"] == approx(fit.edf["s(x)"], abs=0.01)
+
+
 def redundant_columns(family):
     with pytest.warns(jl.DataWarning, match="Redundant"):
         wider = fit_of(family, terms="x + w + arm + I(x + w)")
@@ -308,6 +318,7 @@ REFUSED = {
     smooth_penalties: set(),
     prior: set(),
     log_density: set(),
+    smooths: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
