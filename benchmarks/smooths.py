@@ -1,4 +1,4 @@
-"""Three smooths with their errors, beside mgcv, which is timed inside R if `Rscript` is on the path.
+"""Three smooths with their errors, beside mgcv, timed inside R if `Rscript` is on the path.
 
 `bam` runs with `discrete=TRUE`, on its better number of threads. That allows only its fast REML.
 """

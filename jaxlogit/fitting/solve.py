@@ -54,6 +54,7 @@ from jaxlogit.fitting.starts import (
 )
 from jaxlogit.fitting.wide_effects import WIDE, WIDE_STEP
 from jaxlogit.runtime.devices import fetch
+from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import run_whole
 
 _NEWTON = Solver()
@@ -168,7 +169,8 @@ def _smoothed(problem: Problem, solver: Solver, init: np.ndarray | None) -> Solv
     pilot = solve(replace(problem, model=replace(problem.model, smooths=smooths)), solver, init)
     if pilot.status:
         return pilot
-    model, coef = with_chosen_scales(pilot.problem, pilot.theta)
+    with serial_blas():
+        model, coef = with_chosen_scales(pilot.problem, pilot.theta)
     return solve(set_up(model, problem.blocks), solver, coef)
 
 

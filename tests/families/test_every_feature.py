@@ -198,12 +198,12 @@ def log_density(family):
 
 
 def smooths(family):
-    """A curve fits at least as well as the line within it, whatever the units of x."""
-    data = DATA.assign(x=DATA.x + DATA.x**3 / 8)
-    line, fit = fit_of(family, data), fit_of(family, data, "s(x) + w + arm")
-    assert fit.edf["s(x)"] > 2 and fit.loglik > line.loglik
+    """A curve makes up for most of the harm of a wavy offset, whatever the units of x."""
+    wave, terms = 1.5 * np.sin(DATA.x), "s(x) + w + arm"
+    line, fit = fit_of(family, offset=wave), fit_of(family, terms=terms, offset=wave)
+    assert usual(family).loglik - fit.loglik < (usual(family).loglik - line.loglik) / 4
     assert fit.compare(line)["df"] == 1
-    moved = fit_of(family, data.assign(x=1e3 * data.x + 1e7), "s(x) + w + arm")
+    moved = fit_of(family, DATA.assign(x=1e3 * DATA.x + 1e7), terms, offset=wave)
     assert moved.edf["s(x)"] == approx(fit.edf["s(x)"], abs=0.01)
 
 
