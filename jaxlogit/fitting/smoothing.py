@@ -33,6 +33,7 @@ class _Point(NamedTuple):
     inverse: np.ndarray  # of the other coefficients' curvature
     information: np.ndarray  # on the wiggles, as the other coefficients follow them
     score: np.ndarray  # likewise, where the wiggles are zero
+    reach: float  # the largest scale at which the working model is to be trusted
 
 
 class _Marginal(NamedTuple):
@@ -107,7 +108,7 @@ class _Search:
         around = [np.inf, *values, np.inf]
         present = np.searchsorted(grid, abs(point.scales[j]))
         for i, value in enumerate(values):
-            is_least = value < min(around[i], around[i + 2], 2 * NEAR_TIE)
+            is_least = value < np.min([around[i], around[i + 2], 2 * NEAR_TIE])
             if is_least and i not in (present - 1, present):
                 yield trials[i]
 
@@ -170,8 +171,11 @@ class _Search:
         inverse = _solve(hessian, np.eye(len(hessian)))
         information = loss.curvature[0] - cross @ inverse @ cross.T
         score = information @ loss.effects[0] - loss.slopes[0] + cross @ inverse @ gradient
-        criterion = float(self._integral(loss, scales).marginal.value)
-        return _Point(scales, theta, loss, criterion, inverse, information, score)
+        criterion = float(np.nan_to_num(self._integral(loss, scales).marginal.value, nan=np.inf))
+        # A loss that is not convex may curve downwards, by more than a wide prior makes up for.
+        downwards = -np.linalg.eigvalsh(np.nan_to_num(information))[0]
+        reach = (2 * downwards) ** -0.5 if downwards > 0 else np.inf
+        return _Point(scales, theta, loss, criterion, inverse, information, score, reach)
 
     def _tilt(self, point: _Point, marginal: _Marginal) -> np.ndarray:
         """The slopes that the working model misses: its curvature changes as the mode moves."""
@@ -198,7 +202,7 @@ class _Search:
         precision, pull = laplace.precision(point.information, deviations), deviations * point.score
         modes = np.linalg.solve(precision, pull[..., None])[..., 0]
         value = self._half_log_det(point.loss, scales) - np.vecdot(pull, modes) / 2
-        return deviations * modes, value
+        return deviations * modes, np.where(abs(scales).max(-1) < point.reach, value, np.nan)
 
     def _working(self, point: _Point, scales: np.ndarray) -> _Marginal:
         loss, (wiggles, value) = point.loss, self._wiggles(point, scales)
@@ -216,4 +220,4 @@ class _Search:
 
 def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
     """A correlation beside a standard deviation of zero has no curvature, and must not move."""
-    return np.linalg.lstsq(hessian, right, rcond=1e-13)[0]
+    return np.linalg.lstsq(np.nan_to_num(hessian), right, rcond=1e-13)[0]
