@@ -359,6 +359,20 @@ def is_large_path(n_rows: int, size: int) -> bool:
     return n_rows * size > 1e5
 
 
+def curves_at_once(n_rows: int, rarest_share: float) -> int:
+    """How many terms get their splines in one refit, when each is tested for linearity.
+
+    One at a time is R's test, and takes a refit for each term. In a large table they share a refit,
+    as long as the rarest outcome has 50 rows for each added coefficient.
+    """
+    return 1 if n_rows < 20_000 else int(np.clip(n_rows * rarest_share // 100, 1, 50))
+
+
+def can_refit_for_curves(n_refits: int, n_rows: int, size: int) -> bool:
+    """Whether that many refits take only a few times as long as the fit, or under a minute."""
+    return n_refits <= 10 or n_refits * n_rows * size**2 < 3e10
+
+
 def knot_spacing(method: Method) -> float:
     """The factor by which a penalty falls between the strengths that are solved in turn."""
     return 2 if method.route is Route.MATRIX_FREE else 4

@@ -79,7 +79,7 @@ class Dispersion(NamedTuple):
 
 def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
     """As R's quasibinomial and quasipoisson."""
-    found = _pearson(solved, data, least_trials=1, least_variance=0)
+    found = pearson_test(solved, data, least_trials=1, least_variance=0)
     if found is None or not found.chi2 > 0:
         raise DataError(
             "cov='quasi' needs more rows than coefficients, and some residual variation. "
@@ -90,12 +90,15 @@ def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
 
 def if_overdispersed(solved: Solved, data: Dataset) -> PearsonTest | None:
     """By the rows that can show it: a single trial cannot, nor can a tiny expected count."""
-    found = _pearson(solved, data, _LEAST_TRIALS, _LEAST_VARIANCE)
+    found = pearson_test(solved, data)
     return found if found is not None and _is_overdispersed(*found) else None
 
 
-def _pearson(
-    solved: Solved, data: Dataset, least_trials: int, least_variance: float
+def pearson_test(
+    solved: Solved,
+    data: Dataset,
+    least_trials: int = _LEAST_TRIALS,
+    least_variance: float = _LEAST_VARIANCE,
 ) -> PearsonTest | None:
     model, coef = solved.problem.model, solved.coef
 

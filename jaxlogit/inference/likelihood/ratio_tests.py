@@ -67,7 +67,7 @@ def term_tests(fitted: Fitted) -> pd.DataFrame:
     require_plain_likelihood(fitted, "likelihood-ratio test")
     by_term = term_hypotheses(fitted)
     bounded = [term for term, rows in by_term.items() if rows[:, fitted.model.layout.bounded].any()]
-    table = _linear_tests(fitted, {k: rows for k, rows in by_term.items() if k not in bounded})
+    table = linear_tests(fitted, {k: rows for k, rows in by_term.items() if k not in bounded})
     for term in bounded:
         table.loc[term] = _bounded_test(fitted, by_term[term])
     return table.loc[list(by_term)].astype({"df": int})
@@ -94,7 +94,7 @@ def _bounded_test(fitted: Fitted, contrasts: np.ndarray) -> pd.Series:
     return compare(fitted, Fitted.of(solved, fitted.dataset("A likelihood-ratio test"), "model"))
 
 
-def _linear_tests(fitted: Fitted, by_term: dict[str, np.ndarray]) -> pd.DataFrame:
+def linear_tests(fitted: Fitted, by_term: dict[str, np.ndarray]) -> pd.DataFrame:
     terms, hypotheses = list(by_term), list(by_term.values())
     df = np.array([len(rows) for rows in hypotheses], int)
     chi2, points = _restricted(fitted, hypotheses)
