@@ -25,7 +25,7 @@ SPEED = [
     "stream",
     "waits",
 ]
-SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage"]
+SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage", "checks"]
 
 
 def run_case(suite, case):

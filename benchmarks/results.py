@@ -84,6 +84,7 @@ def results(data, population):
         "risks": lambda fit: fit.risks("arm"),
         "marginal_effects": lambda fit: fit.marginal_effects(),
         "influence": lambda fit: fit.influence(),
+        "checks": lambda fit: str(fit.checks()),
         "evaluate": lambda fit: str(jl.evaluate(fit, data)),
         "pickle": lambda fit: pickle.loads(pickle.dumps(fit)),
     }

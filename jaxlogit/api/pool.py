@@ -7,6 +7,7 @@ from typing import Any
 from jaxlogit.api.result import Fit
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.source import Source
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.pooling import PooledIntervals, pooled
 from jaxlogit.runtime.precision import in_float64
 
@@ -24,7 +25,11 @@ class Pooled(Fit, tag="pooled"):
 
     @property
     def _source(self) -> Source:
-        return PooledIntervals(self._fitted, tuple(fit._fitted for fit in self.fits))
+        return PooledIntervals(self._fitted, self._members)
+
+    @property
+    def _members(self) -> tuple[Fitted, ...]:
+        return tuple(fit._fitted for fit in self.fits)
 
 
 @in_float64

@@ -13,13 +13,15 @@ from jaxlogit.api.diagnostics import Influence
 from jaxlogit.api.effects import Effects
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import optimism
-from jaxlogit.inference import prediction, wald_tests
+from jaxlogit.inference import prediction, splines, wald_tests
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import warn_of_impossible_risks
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.influence import row_influence
 from jaxlogit.inference.likelihood import deviance, nesting, ratio_tests
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.resamples import plans
+from jaxlogit.reports.checks import Checks, check
 from jaxlogit.reports.report import Report
 from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
@@ -256,6 +258,21 @@ class Fit(Effects, tag="fit"):
         return nesting.compare(self._fitted, other._fitted)
 
     @in_float64
+    def checks(
+        self, *, labels: Mapping[str, str] | None = None, terms: str | Sequence[str] | None = None
+    ) -> Checks:
+        """A report on the fit: R², goodness of fit, collinearity, linearity and influential rows.
+
+        It says what looks wrong and what to try. `labels` and `terms` are those of `summary`.
+        """
+        return check(self._fitted, self._members, labels, terms)
+
+    @property
+    def knots(self) -> dict[str, tuple[float, ...]]:
+        """Of each spline. The first and the last are its boundary knots."""
+        return splines.knots(self._fitted.model.design)
+
+    @in_float64
     def influence(self, *, leave_one_out: bool = False) -> Influence:
         """Leverage, residuals, Cook's distance, and each row's effect on each coefficient."""
         return Influence(*row_influence(self._fitted, leave_one_out))
@@ -284,6 +301,11 @@ class Fit(Effects, tag="fit"):
     @property
     def _source(self) -> Source:
         return OwnIntervals(self._fitted)
+
+    @property
+    def _members(self) -> tuple[Fitted, ...]:
+        """The fits that hold its rows: this one, unless it is pooled."""
+        return (self._fitted,)
 
 
 def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) -> Fit:

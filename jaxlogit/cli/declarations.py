@@ -56,6 +56,7 @@ class TermOptions(Record):
 
 
 class EffectOptions(Record):
+    checks: bool = option("Add checks of the fit: R2, goodness of fit, VIF, linearity, influence.")
     tests: bool = option("Add a Wald test of each term.")
     joint_test: list[str] = option("Repeat it to test several terms together.", "TERM")
     of: str | None = option("Add its odds ratios, through interactions and splines.", COLUMN)
@@ -156,6 +157,7 @@ class OutputOptions(Record):
         default="text",
     )
     plot: str | None = option("Save a forest plot as .png, .svg or .pdf.", "FILE")
+    residual_plot: str | None = option("Save binned residuals as .png, .svg or .pdf.", "FILE")
     save: str | None = option("Save the model as JSON, for jaxlogit predict.", "FILE")
     save_groups: bool = option("Save each group's label and random effects too.")
     predict: str | None = option("Predict the outcome for each row of this file.", "NEW")

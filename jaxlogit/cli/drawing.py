@@ -1,4 +1,4 @@
-"""--plot: checked before the fit, and drawn after it."""
+"""Plots: checked before the fit, and drawn after it."""
 
 import io
 import os
@@ -8,25 +8,57 @@ from typing import Any
 
 from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.invocation import Invocation, UsageError
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 
 _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff")
+_MOST_PANELS = 24
 
 
 def check_plot(asked: Invocation) -> None:
-    plot, loss = asked.output.plot, asked.likelihood.loss
-    if plot is None:
-        return
-    path = Path(os.path.expanduser(plot))
-    require_writable(asked, "--plot", plot)
-    if path.suffix[1:].lower() not in _FORMATS:
-        raise UsageError(f"--plot needs a name that ends in one of .{', .'.join(_FORMATS)}.")
-    if loss in ("probit", "cloglog", "ordinal_probit"):
+    output, loss = asked.output, asked.likelihood.loss
+    if output.plot is not None and loss in ("probit", "cloglog", "ordinal_probit"):
         raise UsageError(f"--plot draws odds ratios, which --loss {loss} does not have.")
+    for flag, plot in (("--plot", output.plot), ("--residual-plot", output.residual_plot)):
+        if plot is not None:
+            _require_drawable(asked, flag, plot)
+
+
+def _require_drawable(asked: Invocation, flag: str, plot: str) -> None:
+    require_writable(asked, flag, plot)
+    if Path(plot).suffix[1:].lower() not in _FORMATS:
+        raise UsageError(f"{flag} needs a name that ends in one of .{', .'.join(_FORMATS)}.")
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise UsageError("--plot needs matplotlib: python -m pip install matplotlib") from None
+        raise UsageError(f"{flag} needs matplotlib: python -m pip install matplotlib") from None
+
+
+def draw_residuals(asked: Invocation, fit: Any, wording: dict[str, Any]) -> None:
+    """Against the prediction and each numeric predictor. Several classes get a row each."""
+    from jaxlogit.inference.effects.counterfactuals import FittedRows
+    from jaxlogit.plots.residuals import residuals
+    from jaxlogit.reports.labels import Labels
+
+    model = fit._fitted.model
+    terms = list(model.design.terms)
+    shown = (terms[j] for j in Labels(model).chosen(terms, wording["terms"]))
+    read = dict.fromkeys(name for term in shown for name in model.design.variables[term])
+    # Where the model has a coefficient for each level, their residuals are zero.
+    columns = [None, *filter(FittedRows(fit._fitted, "--residual-plot").is_continuous, read)]
+    outcomes = [None] if model.family.has_event else fit.classes
+    panels = [(outcome, column) for outcome in outcomes for column in columns][:_MOST_PANELS]
+    if len(panels) < len(outcomes) * len(columns):
+        warn(
+            f"--residual-plot draws only its first {_MOST_PANELS} panels. Choose some with --term."
+        )
+    width = min(len(columns), 3 if model.family.has_event else 6)
+    height = -(-len(panels) // width)
+    figure = _pyplot().figure(figsize=(4.4 * width, 3.4 * height), layout="constrained")
+    for place, (outcome, column) in enumerate(panels, 1):
+        ax = figure.add_subplot(height, width, place)
+        options = {"level": asked.intervals.level, "labels": wording["labels"]}
+        residuals(fit, column, outcome=outcome, ax=ax, **options)
+    _save(figure, asked, "--residual-plot")
 
 
 def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
@@ -59,12 +91,13 @@ def _pyplot() -> Any:
     return pyplot
 
 
-def _save(figure: Any, asked: Invocation) -> None:
-    path = Path(os.path.expanduser(str(asked.output.plot)))
+def _save(figure: Any, asked: Invocation, flag: str = "--plot") -> None:
+    name = asked.output.plot if flag == "--plot" else asked.output.residual_plot
+    path = Path(os.path.expanduser(str(name)))
     picture = io.BytesIO()  # A failure to draw leaves an earlier plot as it was.
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
     _pyplot().close(figure)
     try:
         path.write_bytes(picture.getvalue())
     except OSError as error:
-        raise DataError(f"Cannot write the --plot file {path}: {error.strerror}.") from None
+        raise DataError(f"Cannot write the {flag} file {path}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""The tables that follow a fit's own on request: tests, odds ratios between values, and risks."""
+"""The tables that follow a fit's own on request: checks, tests, odds ratios by value, risks."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,13 @@ from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.result import Fit
 from jaxlogit.cli import inputs
 from jaxlogit.cli.invocation import Invocation, UsageError
+from jaxlogit.cli.output import records
 from jaxlogit.cli.streams import decoded
+from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.counterfactuals import FittedRows
 from jaxlogit.names import listing, match_case
+from jaxlogit.reports.checks import Checks
 from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.report import Report, number, p_value
 
@@ -23,6 +26,8 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     effects, intervals = asked.effects, asked.intervals
     fit = source if isinstance(source, Fit) else source.fit
     found, tested = {}, "wald" if intervals.fit_method else None
+    if effects.checks:
+        found["checks"] = fit.checks(**inputs.wording(asked, data)).reworded(as_typed)
     if effects.tests:
         table = fit.wald_tests(tested).rename_axis("term")
         named = Labels(fit._fitted.model, inputs.wording(asked, data)["labels"])
@@ -58,6 +63,19 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
         ):
             found[key] = _report(table, key.replace("_", " ").capitalize() + title)
     return found
+
+
+def document(report: Report) -> Any:
+    """One of `tables`, as JSON holds it."""
+    if not isinstance(report, Checks):
+        return records(report.table)
+    return {
+        "overall": report.overall.to_dict("index"),
+        "terms": report.terms.to_dict("index"),
+        "influential": records(report.influential),
+        "findings": report.findings,
+        "left_out": report.left_out,
+    }
 
 
 def of_many(fits: Fits, level: float) -> Report:

@@ -151,12 +151,12 @@ def _check_effects(asked: Invocation) -> None:
         and (intervals.bootstrap or intervals.fit_method == "profile" or asked.penalty.is_shrunk),
         "--imputation pools Wald errors. Leave out --bootstrap, --interval profile and --alpha.",
     )
-    tests = (effects.tests, asked.likelihood.parallel_tests, effects.joint_test)
+    tests = (effects.checks, effects.tests, asked.likelihood.parallel_tests, effects.joint_test)
     count = sum(map(bool, (*tests, effects.of, effects.risks)))
     _refuse(
         count and asked.output.format == "csv" and (count > 1 or asked.output.predict),
-        "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks and "
-        "--predict. Or use --format json.",
+        "--format csv holds one table, so give one of --checks, --tests, --joint-test, --of, "
+        "--risks and --predict. Or use --format json.",
     )
 
 
@@ -174,6 +174,16 @@ def _check_outputs(asked: Invocation) -> None:
         terms.label and output.format in ("csv", "json") and output.plot is None,
         f"--format {output.format} keeps the model's own names. Leave out --label.",
     )
+    if output.residual_plot is not None:
+        others = (os.path.realpath(name) for name in (output.plot, output.save) if name)
+        _refuse(
+            os.path.realpath(output.residual_plot) in others,
+            "--residual-plot names the same file as --plot or --save. Choose another name.",
+        )
+        _refuse(
+            asked.source.imputation or asked.likelihood.loss == "conditional",
+            "--residual-plot needs each row's own risk, so neither --imputation nor matched sets.",
+        )
     if output.save is not None:
         _refuse(output.save == "-", "--save needs the name of a file.")
         _refuse(

@@ -13,7 +13,7 @@ from jaxlogit.api.result import Fit
 from jaxlogit.api.table import odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output
 from jaxlogit.cli.declarations import PenaltyOptions
-from jaxlogit.cli.drawing import draw, draw_evaluation
+from jaxlogit.cli.drawing import draw, draw_evaluation, draw_residuals
 from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import write
@@ -65,7 +65,7 @@ def run_fit(asked: Invocation) -> None:
 
     if asked.output.format == "json":
         document = output.fit_document(asked, formula, model, resamples, report, per)
-        document |= {key: output.records(each.table) for key, each in further.items()}
+        document |= {key: further_tables.document(each) for key, each in further.items()}
         if predictions is not None:
             document["predictions"] = output.records(predictions)
         text = output.as_json(document)
@@ -80,6 +80,8 @@ def run_fit(asked: Invocation) -> None:
     write(text, as_file=asked.output.format != "text")
     if asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
+    if asked.output.residual_plot is not None:
+        draw_residuals(asked, model, wording)
 
 
 def run_many(asked: Invocation) -> None:

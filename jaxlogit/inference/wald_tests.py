@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.inference import wald
+from jaxlogit.inference import splines, wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
@@ -43,6 +43,23 @@ def joint_tests_of(fitted: Fitted, terms: list[str], method: str | None = None) 
     # They are kept, since a saved model may have too little to find their df again.
     tests = [fitted.cached(f"{prefix}joint test of {term}", partial(find, term)) for term in terms]
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
+
+
+@in_float64
+def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
+    """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
+    model, bends = fitted.model, splines.bends(fitted.model.design).get(term)
+    if bends is None or fitted.estimate.root is None:
+        return np.nan
+    if bends[:, fitted.estimate.aliased | model.fixed_columns].any():
+        return np.nan
+    is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
+
+    def find() -> float:
+        rows, tested = model.on_each_predictor(bends), _tested(fitted, method and "wald")
+        return float(_test(tested, rows @ tested.estimate.coef, rows)[2])
+
+    return fitted.cached(f"{'plain ' * is_plain}non-linearity of {term}", find)
 
 
 def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:

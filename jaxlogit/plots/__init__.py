@@ -4,6 +4,7 @@ from jaxlogit.plots.odds_curve import odds_ratio_curve
 from jaxlogit.plots.paths import cross_validation, penalty_path
 from jaxlogit.plots.performance import calibration, decision_curve, precision_recall, roc
 from jaxlogit.plots.predictions import decision_boundary, probability_curve
+from jaxlogit.plots.residuals import residuals
 from jaxlogit.plots.solvers import convergence
 from jaxlogit.plots.uncertainty import bootstrap_distribution, forest
 
@@ -19,5 +20,6 @@ __all__ = [
     "penalty_path",
     "precision_recall",
     "probability_curve",
+    "residuals",
     "roc",
 ]

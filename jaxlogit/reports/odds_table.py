@@ -21,6 +21,7 @@ from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing, nearest
+from jaxlogit.reports.curves import describe_knots, with_nonlinearity
 from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.report import Report, interval, number, p_value
 from jaxlogit.reports.summary import describe_errors, describe_outcome, describe_rows
@@ -56,6 +57,8 @@ def odds_table(
     heading = (f"Odds ratios for {named.outcome}", describe_outcome(fitted), describe_rows(fitted))
     left_out = {term: named.of(term) for term in design.terms if term not in shown}
     notes = _notes(fitted, table, left_out, tests, method)
+    tests = with_nonlinearity(fitted, tests, method)
+    notes += tuple(describe_knots(fitted, named, order))
     cells = _cells(table, tests, order, named, level)
     return Report(table, heading, cells, notes, n_labels=2, joint_tests=tests)
 
@@ -217,9 +220,11 @@ def _cells(
     for model in _MODELS:
         header += [f"{model} OR [{100 * level:g}% CI]", "p"]
     rows: dict[str, list[tuple[str, ...]]] = {term: [] for term in order}
-    for term, df, crude, adjusted in tests.itertuples():
+    for term, df, crude, adjusted, *curved in tests.itertuples():
         test = f"joint test, {df:g} df"
         rows[term].append((named.of(term), test, *blank, p_value(crude), "", p_value(adjusted)))
+        if curved and not np.isnan(curved[0]):
+            rows[term].append(("", "non-linearity", *blank, "", "", p_value(curved[0])))
     for line in table.reset_index().to_dict("records"):
         term, is_level = line["term"], np.isnan(line["per"])
         cells = [

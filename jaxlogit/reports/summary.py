@@ -22,6 +22,7 @@ from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing
+from jaxlogit.reports.curves import describe_curves, with_nonlinearity
 from jaxlogit.reports.labels import Labels, chosen_coefficients
 from jaxlogit.reports.report import Report, interval, number, p_value
 
@@ -70,6 +71,8 @@ def summarise(
     present = {named.term_of(key) for key in table.index}
     tests = joint_tests_of(fitted, [term for term in named.bases if term in present], method)
     notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
+    tests = with_nonlinearity(fitted, tests, method)
+    notes += describe_curves(fitted, named, tests)
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
@@ -315,5 +318,8 @@ def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
     terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
     ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
     ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
-    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
+    tests = with_nonlinearity(fitted, joint_tests_of(fitted, labels.bases), None)
+    tests = tests.filter(["p", "nonlinear_p"]).rename(columns={"p": "joint_p"})
+    tests = tests.reindex(ratios.index.get_level_values(-1))
+    ratios = ratios.assign(**{name: tests[name].to_numpy(float) for name in tests})
+    return ratios.loc[~ratios.index.duplicated()]

@@ -1,0 +1,133 @@
+"""How much better a fit is than the null model, which has none of its slopes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from jaxlogit.errors import DataError
+from jaxlogit.inference import wald
+from jaxlogit.inference.bias import for_inference
+from jaxlogit.inference.checks import A_CHECK
+from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood import deviance
+from jaxlogit.inference.likelihood.ratio_tests import linear_tests
+from jaxlogit.inference.likelihood.restricted import restricted_fits
+from jaxlogit.inference.likelihood.skovgaard import needs_adjusting
+
+
+class Figure(NamedTuple):
+    value: float
+    df: float = np.nan
+    p: float = np.nan
+
+
+def is_loss_alone(fitted: Fitted) -> bool:
+    """Whether the estimate minimises the loss, with nothing added to it."""
+    return fitted.model.penalty is None
+
+
+def has_ratio_tests(fitted: Fitted) -> bool:
+    """Whether the rise in deviance can test its slopes. If not, Wald's test does."""
+    structure = fitted.model.family.structure
+    if structure.parameters or structure.bounds:
+        return False  # without the slopes, a parameter such as a ceiling may have no meaning
+    try:
+        deviance.require_plain_likelihood(fitted, "likelihood-ratio test")
+    except DataError:
+        return False
+    return True
+
+
+def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
+    """That the coefficients of the marked columns are all zero."""
+    rows = _hypothesis(fitted, columns)
+    if by_ratio:
+        return Figure(*linear_tests(fitted, {"": rows}).loc["", ["chi2", "df", "p"]])
+    if fitted.estimate.root is None:
+        raise DataError("A penalised fit has no valid tests.")
+    if rows[:, fitted.on_bound].any():
+        raise DataError("A slope is on its bound, and so has no error.")
+    tested = for_inference(fitted)
+    found = wald.joint_test(tested.estimate, tested.root, rows @ tested.estimate.coef, rows)
+    if np.isnan(found.p):
+        raise DataError("Too few clusters or rows inform so many coefficients.")
+    return Figure(found.statistic, found.df, found.p)
+
+
+def overall_test(fitted: Fitted) -> Figure:
+    by_ratio, slopes = has_ratio_tests(fitted), _slopes(fitted)
+    is_plain = is_loss_alone(fitted) and fitted.estimate.satterthwaite is None
+    if by_ratio and is_plain and not needs_adjusting(fitted):  # then it seldom needs a refit
+        chi2, df = max(_gain(fitted), 0), len(_hypothesis(fitted, slopes))
+        return Figure(chi2, df, chdtrc(df, chi2))
+    return columns_test(fitted, slopes, by_ratio)
+
+
+def mcfadden(fitted: Fitted) -> Figure:
+    """The share of the null model's log-likelihood that the slopes remove."""
+    gain, null = _gain_and_null(fitted)
+    return Figure(gain / null)
+
+
+def nagelkerke(fitted: Fitted) -> Figure:
+    """Cox and Snell's R², as a share of the most that it can be."""
+    if fitted.model.family.structure.within:
+        raise DataError("It takes the rows as independent, and these come in groups.")
+    gain, null = _gain_and_null(fitted)
+    n = fitted.estimate.total
+    return Figure(np.expm1(-gain / n) / np.expm1(-null / n))
+
+
+def has_baseline(fitted: Fitted) -> bool:
+    """Whether an intercept is fitted or, as in matched sets, conditioned away."""
+    return fitted.model.intercept or fitted.model.family.predicts_by_group
+
+
+def _gain_and_null(fitted: Fitted) -> tuple[float, float]:
+    """The fall in deviance, and −2 times the null model's log-likelihood.
+
+    That is of single trials, so R² is the same however they are grouped into rows.
+    """
+    family = fitted.model.family
+    if not (family.is_likelihood or (family.constants and fitted.is_likelihood)):
+        raise DataError(
+            "It needs a likelihood of events, classes or counts, and this fit's errors do not rest "
+            "on one."
+        )
+    if family.structure.effects or family.structure.parameters or family.structure.bounds:
+        raise DataError("With random effects, parameters or bounds there is no one null model.")
+    if not has_baseline(fitted):
+        raise DataError("Without an intercept, the null model is so poor that it would flatter.")
+    gain, loss = _gain(fitted), fitted.estimate.mean_loss * fitted.estimate.total
+    return gain, gain + 2 * (-deviance.loglik(fitted) if family.constants else loss)
+
+
+def _gain(fitted: Fitted) -> float:
+    model, rows = fitted.model, _hypothesis(fitted, _slopes(fitted))
+    if model.family.has_null_model(model.has_offset):
+        return deviance.null_deviance(fitted) - deviance.deviance(fitted)
+    if not is_loss_alone(fitted):
+        raise DataError("With a penalty, this model has no null deviance.")
+
+    def by_refit() -> float:
+        (rise,), _ = restricted_fits(fitted.solution(A_CHECK), [rows])
+        if np.isnan(rise):
+            raise DataError("The null model did not converge.")
+        return float(rise)
+
+    return fitted.cached("rise to the null model", by_refit)
+
+
+def _slopes(fitted: Fitted) -> np.ndarray:
+    columns = np.arange(fitted.model.width)
+    return (columns >= fitted.model.intercept) & (columns < fitted.model.family.n_main)
+
+
+def _hypothesis(fitted: Fitted, columns: np.ndarray) -> np.ndarray:
+    """A contrast for each estimated coefficient of those columns."""
+    model = fitted.model
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased) & ~fitted.is_fixed
+    if not chosen.any():
+        raise DataError("The model has no slope to test.")
+    return model.functionals[chosen]
