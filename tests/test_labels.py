@@ -70,7 +70,8 @@ def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
     assert summary.table.iloc[-3:][["odds_ratio", "lower", "upper"]].isna().all(axis=None)
     assert f"on 3 df, p {p:.3f}" in summary.notes[0]
     assert list(ratios.index[-2:]) == ["smoke", "ns(lwt, df=3)"]
-    assert ratios.iloc[-1].tolist() == pytest.approx([np.nan] * 3 + [p], nan_ok=True)
+    joint = ratios.drop(columns="nonlinear_p").iloc[-1]
+    assert joint.tolist() == pytest.approx([np.nan] * 3 + [p], nan_ok=True)
     beside = jl.plots.forest(fit, ax=Figure().subplots()).child_axes[0]
     assert beside.get_yticklabels()[-1].get_text() == f"joint test: p = {p:.3f}"
     report, crude = jl.odds_ratio_table(FORMULA, BIRTHS), jl.fit("low ~ ns(lwt, df=3)", BIRTHS)

@@ -70,7 +70,7 @@ def residuals(
         codes, levels = pd.factorize(values, sort=True)
         table = binned_residuals(fitted, predicted, codes, k, level)
         x = np.arange(len(table))
-        ticks = [own.get(f"{column}[{each}]", str(each)) for each in levels.take(table.index)]
+        ticks = [own.get(f"{column}[{each}]", str(each)) for each in levels[table.index]]
     else:
         numbers = frames.as_numbers(values, str(column))
         codes = _bins(numbers, counts, bins or _usual_bins(fitted, counts))

@@ -194,7 +194,8 @@ def _sections(
         found = rows[["cooks_distance", "coefficient", "shift"]]
         found = found.assign(coefficient=list(map(named.of, found["coefficient"])))
         parts.append((rows, ("The most influential rows",), _cells(found, "row", str)))
-    return tuple(Report(*part, notes if part is parts[-1] else ()) for part in parts)
+    *earlier, last = (Report(table, heading, cells, ()) for table, heading, cells in parts)
+    return (*earlier, replace(last, notes=notes))
 
 
 _HEADERS = {

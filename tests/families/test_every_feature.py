@@ -243,6 +243,20 @@ def plots(family):
     if family != "conditional":
         jl.plots.probability_curve(fit, "x", ax=right)
         assert right.lines
+        outcome = 1 if FAMILIES[family][0].startswith("grade") else None
+        assert jl.plots.residuals(fit, "w", outcome=outcome, ax=Figure().subplots()).lines
+
+
+def checks(family):
+    """The test of linearity is the one that a user would make by hand."""
+    fit, curved = usual(family), fit_of(family, terms="x + ns(w, 3) + arm")
+    found = fit.checks()
+    if "lr_chi2" in found.left_out:
+        expected = curved.summary().joint_tests.loc["ns(w, 3)", "nonlinear_p"]
+    else:
+        expected = curved.compare(fit)["p"]
+    assert agree(found.terms.loc["w", "linearity_p"], expected, fit)
+    assert {*found.overall.index[found.overall["value"].isna()]} <= {*found.left_out}
 
 
 def lasso(family):
@@ -292,6 +306,7 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
+    checks: set(),
     lasso: set(),
     debiased_ridge: {"levels"},
     firth: EVERY - {"counts"},
