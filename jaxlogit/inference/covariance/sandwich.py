@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxlogit.core.control import each
+from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.likelihood import expected_information, row_information
 from jaxlogit.core.objective import Kernel, Objective
 from jaxlogit.core.solvers import newton
@@ -37,10 +38,15 @@ Observations = Iterable[tuple[Block, np.ndarray]]  # chunks of single trials, an
 
 
 def model_root(family: Family, objective: Objective, end: newton.State) -> np.ndarray:
-    """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry."""
+    """A with AᵀA the inverse information over θ: the bread. It has a row for each free entry.
+
+    Under a prior it is Laplace's approximation: the inverse of the log posterior's own curvature.
+    """
     free, theta, observed = objective.free, end.coef, as_operator(end.here.hessian)
-    differs = family.uses_expected_information and family.shares_columns
-    if not differs and objective.penalty is None:
+    is_firth = isinstance(objective.penalty, Jeffreys)
+    has_prior = objective.penalty is not None and not is_firth
+    differs = family.uses_expected_information and family.shares_columns and not has_prior
+    if not (differs or is_firth):
         information = jax.tree.map(lambda part: part * each(each(objective.total)), observed)
     elif isinstance(observed, Bordered):
         (rows,) = objective.blocks
@@ -63,10 +69,15 @@ def model_root(family: Family, objective: Objective, end: newton.State) -> np.nd
 def root_at(solved: Solved) -> np.ndarray:
     """`model_root` of a solution. This gives the expected information with any kernel."""
     problem, end, family = solved.problem, solved.end, solved.problem.model.family
-    if family.uses_expected_information and not family.shares_columns:
+    if family.uses_expected_information and not family.shares_columns and not problem.model.prior:
         model = replace(problem.model, family=family.with_expected_curvature())
         end = end._replace(here=replace(problem, model=model).expand(solved.theta))
     return model_root(family, problem.objective, end)
+
+
+def prior_root(solved: Solved, bread: np.ndarray) -> np.ndarray:
+    """Of a prior's information along the rows of `bread`, less any that is negative."""
+    return _root(bread @ solved.prior_information @ bread.T)
 
 
 def _expected_weights(objective: Objective, rows: Rows, theta: np.ndarray) -> np.ndarray:
@@ -144,6 +155,8 @@ def corrected(
     if not family.has_expected_information or family.structure.information == "observed":
         # Units that curve downwards have no leverage, so the others' information is whitened anew.
         total = sum(chunk.information() for chunk in along(bread))
+        if problem.model.prior is not None:
+            total = total + (own := prior_root(solved, bread)).T @ own
         lower = np.linalg.cholesky(total)
         axes, back = np.linalg.solve(lower, bread), lower.T @ bread
     units = along(axes)
