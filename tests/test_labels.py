@@ -75,7 +75,7 @@ def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
     beside = jl.plots.forest(fit, ax=Figure().subplots()).child_axes[0]
     assert beside.get_yticklabels()[-1].get_text() == f"joint test: p = {p:.3f}"
     report, crude = jl.odds_ratio_table(FORMULA, BIRTHS), jl.fit("low ~ ns(lwt, df=3)", BIRTHS)
-    assert report.joint_tests.iloc[0].tolist() == pytest.approx([3, wald_p(crude), p])
+    assert report.joint_tests.iloc[0, :3].tolist() == pytest.approx([3, wald_p(crude), p])
     assert report.cells[-1][1] == "joint test, 3 df" and report.cells[-1][-1] == f"{p:.3f}"
 
 

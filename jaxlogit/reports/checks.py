@@ -127,7 +127,7 @@ def check(
     )
     findings = evidence.findings()
     notes = (
-        *(findings or ["Nothing looks wrong in the checks that were made."]),
+        *(findings or [evidence.all_clear()]),
         *evidence.remarks(),
         *describe_knots(fitted, named, names),
         *_reasons(left_out, lines, named),

@@ -57,6 +57,12 @@ class Evidence:
             *self._of_collinearity(),
         )
 
+    def all_clear(self) -> str:
+        """What to say if there is no finding."""
+        if self.n_tests or self.inflation is not None or self.rows is not None:
+            return "Nothing looks wrong in the checks that were made."
+        return "None of the checks that could find a fault applies to this fit."
+
     def remarks(self) -> Iterator[str]:
         """Why a figure that may alarm is no finding, and how some were found."""
         if self.n_tests > 1:
@@ -72,6 +78,8 @@ class Evidence:
                 yield "A large GVIF from a column's own powers or interactions does no harm."
         if self.lines.at_once > 1:
             yield "Linearity: with so many rows, Wald's tests in a refit where the others bend too."
+        if self.fitted.model.has_prior_function:
+            yield "The prior enters Wald's test and the GVIF. Linearity is tested without it."
         if count := self.fitted.estimate.n_imputations:
             yield f"Tests are pooled over {count:,} imputations. R-squared and GVIF are means."
 

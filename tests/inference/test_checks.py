@@ -174,6 +174,20 @@ def test_following_the_advice_on_imputed_data():
     assert logs[0] == approx(logs[1], rel=1e-3)
 
 
+@pytest.mark.slow
+def test_what_a_prior_shrinks_does_not_pass_for_a_bend():
+    data = simulated(lambda d: 2 * d.x)
+    found = jl.fit("y ~ x + w", data, prior=lambda b: -100 * b["x"] ** 2).checks()
+    plain = jl.fit("y ~ x + w", data).checks()
+    assert found.terms["linearity_p"].tolist() == approx(plain.terms["linearity_p"].tolist())
+    assert found.findings == ()
+    assert {*found.left_out} == {"lr_chi2", "hosmer_lemeshow", "dispersion"}
+
+
+def test_a_fit_that_cannot_be_checked_is_not_cleared():
+    assert "Nothing looks wrong" not in str(jl.fit(FORMULA, BIRTHS, penalty=jl.L2(0.1)).checks())
+
+
 def test_collinearity_is_told_from_a_columns_own_powers():
     data = simulated(lambda d: d.x).assign(year=lambda d: 2000 + 5 * d.w)
     harmless = jl.fit("y ~ x + year * arm + I(year**2)", data).checks()

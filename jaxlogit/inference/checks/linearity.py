@@ -18,12 +18,8 @@ from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import splines
 from jaxlogit.inference.checks import A_CHECK
-from jaxlogit.inference.checks.null_model import (
-    Figure,
-    columns_test,
-    has_ratio_tests,
-    is_loss_alone,
-)
+from jaxlogit.inference.checks.null_model import Figure, columns_test, has_ratio_tests
+from jaxlogit.inference.covariance.between_groups import FEW_GROUPS
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.pooling import pooled
 
@@ -49,7 +45,7 @@ def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
     first, tests = members[0], {}
     if not (columns := _single_columns(first, terms)):
         return Linearity({}, {}, {})
-    if not (is_loss_alone(first) or first.model.is_firth):
+    if first.model.is_shrunk:
         raise DataError("A penalised fit has no valid tests.")
     curves, left_out = _curves(first, columns), {}
     at_once = method.curves_at_once(first.estimate.sample.n_rows, _rarest_share(first))
@@ -152,7 +148,10 @@ def _bent_columns(x: np.ndarray, knots: np.ndarray) -> list[np.ndarray]:
 
 
 def _with_curves(fitted: Fitted, curves: list[_Curve]) -> Fitted:
-    """The same fit with two more columns for each curve, which follow the formula's own."""
+    """The same fit with two more columns for each curve, which follow the formula's own.
+
+    It has no user's prior: those columns would make up for what that shrinks, and pass for a bend.
+    """
     model, block, n_added = fitted.model, fitted.rows(A_CHECK), 2 * len(curves)
     main, first, n_main = main_design(model.design), int(model.intercept), model.family.n_main
     names = (*main.names[first:], *(f"<curve {i}>" for i in range(n_added)))
@@ -168,8 +167,12 @@ def _with_curves(fitted: Fitted, curves: list[_Curve]) -> Fitted:
     start[moved[own >= 0]] = fitted.estimate.coef[own[own >= 0]]
     solved = solve(set_up(wider, single_trials(blocks)), init=start)
     if solved.status:
-        raise DataError("With a spline the model has no finite estimate, as in separated data.")
-    return Fitted.of(solved, data, fitted.estimate.kind_for_refits)
+        how = "With a spline" + " and no prior" * model.has_prior_function
+        raise DataError(f"{how} the model has no finite estimate, as in separated data.")
+    kind = fitted.estimate.kind_for_refits
+    if kind == "model" and model.has_prior_function and model.family.structure.effects:
+        kind = FEW_GROUPS  # for which the prior had allowed
+    return Fitted.of(solved, data, kind)
 
 
 def _widened(X: Any, place: int, curves: list[_Curve]) -> Any:

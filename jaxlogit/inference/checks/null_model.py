@@ -22,18 +22,15 @@ class Figure(NamedTuple):
     p: float = np.nan
 
 
-def is_loss_alone(fitted: Fitted) -> bool:
-    """Whether the estimate minimises the loss, with nothing added to it."""
-    return fitted.model.penalty is None
-
-
 def has_ratio_tests(fitted: Fitted) -> bool:
     """Whether the rise in deviance can test its slopes. If not, Wald's test does."""
     structure = fitted.model.family.structure
     if structure.parameters or structure.bounds:
         return False  # without the slopes, a parameter such as a ceiling may have no meaning
+    if fitted.model.prior is not None:
+        return False
     try:
-        deviance.require_plain_likelihood(fitted, "likelihood-ratio test")
+        deviance.require_ratio_tests(fitted)
     except DataError:
         return False
     return True
@@ -57,7 +54,7 @@ def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
 
 def overall_test(fitted: Fitted) -> Figure:
     by_ratio, slopes = has_ratio_tests(fitted), _slopes(fitted)
-    is_plain = is_loss_alone(fitted) and fitted.estimate.satterthwaite is None
+    is_plain = fitted.model.is_loss_alone and fitted.estimate.satterthwaite is None
     if by_ratio and is_plain and not needs_adjusting(fitted):  # then it seldom needs a refit
         chi2, df = max(_gain(fitted), 0), len(_hypothesis(fitted, slopes))
         return Figure(chi2, df, chdtrc(df, chi2))
@@ -107,8 +104,8 @@ def _gain(fitted: Fitted) -> float:
     model, rows = fitted.model, _hypothesis(fitted, _slopes(fitted))
     if model.family.has_null_model(model.has_offset):
         return deviance.null_deviance(fitted) - deviance.deviance(fitted)
-    if not is_loss_alone(fitted):
-        raise DataError("With a penalty, this model has no null deviance.")
+    if not model.is_loss_alone:
+        raise DataError("With a penalty, a prior or a smooth, this model has no null deviance.")
 
     def by_refit() -> float:
         (rise,), _ = restricted_fits(fitted.solution(A_CHECK), [rows])

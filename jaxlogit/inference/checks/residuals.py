@@ -12,7 +12,7 @@ from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.errors import DataError
 from jaxlogit.inference import wald
 from jaxlogit.inference.checks import A_CHECK
-from jaxlogit.inference.checks.null_model import Figure, is_loss_alone
+from jaxlogit.inference.checks.null_model import Figure
 from jaxlogit.inference.covariance import dispersion
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.prediction import predicted_logs
@@ -115,8 +115,8 @@ def _require_independent_outcomes(fitted: Fitted) -> None:
         raise DataError("It needs predictions that come from a likelihood.")
     if structure.nonparallel or (structure.parameters and not family.has_event):
         raise DataError("Its df are not known for this model of levels.")
-    if not is_loss_alone(fitted):
-        raise DataError("A penalty moves the predictions away from the outcomes on purpose.")
+    if fitted.model.penalty is not None or fitted.model.has_prior_function:
+        raise DataError("A penalty or a prior moves the predictions from the outcomes on purpose.")
     _require_independent_rows(fitted)
     if fitted.estimate.sample.has_trials and family.has_residuals:
         found = fitted.solution(A_CHECK), fitted.dataset(A_CHECK)
@@ -156,7 +156,7 @@ def pearson_dispersion(fitted: Fitted) -> Figure:
     _require_independent_rows(fitted)
     if not family.has_residuals:
         raise DataError("This loss does not say how much the outcome should vary.")
-    if not (is_loss_alone(fitted) or fitted.model.is_firth):
+    if fitted.model.is_shrunk:
         raise DataError("A penalised fit has no residual df.")
     data, solved = fitted.dataset(A_CHECK), fitted.solved or fitted.optimum
     most = max((b.y if b.trials is None else b.trials).max(initial=0) for b in data.blocks)
