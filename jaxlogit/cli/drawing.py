@@ -2,13 +2,16 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlogit.cli.destinations import require_writable
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.errors import DataError, warn
+
+if TYPE_CHECKING:  # The options are checked before pandas is loaded.
+    from jaxlogit.reports.report import Report
 
 _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff")
 _MOST_PANELS = 24
@@ -16,7 +19,8 @@ _MOST_PANELS = 24
 
 def check_plot(asked: Invocation) -> None:
     output, loss = asked.output, asked.likelihood.loss
-    if output.plot is not None and loss in ("probit", "cloglog", "ordinal_probit"):
+    draws_ratios = output.plot and not (asked.effects.has_intervals or asked.source.formulas)
+    if draws_ratios and loss in ("probit", "cloglog", "ordinal_probit"):
         raise UsageError(f"--plot draws odds ratios, which --loss {loss} does not have.")
     for flag, plot in (("--plot", output.plot), ("--residual-plot", output.residual_plot)):
         if plot is not None:
@@ -62,7 +66,7 @@ def draw_residuals(asked: Invocation, fit: Any, wording: dict[str, Any]) -> None
 
 
 def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict[str, Any]) -> None:
-    from jaxlogit.plots.uncertainty import forest
+    from jaxlogit.plots.forest_plot import forest
 
     _pyplot()
     intervals = asked.intervals
@@ -71,6 +75,21 @@ def draw(asked: Invocation, result: Any, per: Mapping[str, float], wording: dict
         methods = {"method": intervals.bootstrap_method, "fit_method": intervals.fit_method}
     ax = forest(result, level=intervals.level, per=per or None, **methods, **wording)
     _save(ax.figure, asked)
+
+
+def draw_reports(asked: Invocation, reports: Iterable["Report"]) -> None:
+    """A forest plot of each one that has intervals."""
+    from jaxlogit.plots.forest_plot import forest, size_of
+
+    drawn = {report: size_of(report.chart) for report in reports if report.chart}
+    widths, heights = zip(*drawn.values(), strict=True)
+    size = max(widths), min(sum(heights), 100)
+    figure, axes = _pyplot().subplots(
+        len(drawn), figsize=size, height_ratios=heights, layout="constrained", squeeze=False
+    )
+    for report, ax in zip(drawn, axes[:, 0], strict=True):
+        forest(report, ax=ax)
+    _save(figure, asked)
 
 
 def draw_evaluation(asked: Invocation, results: list[Any]) -> None:

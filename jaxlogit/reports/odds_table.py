@@ -1,288 +1,333 @@
 """Crude and adjusted odds ratios side by side, as a paper prints them."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.chunks import single_trials
-from jaxlogit.data.further import MultiPredictorDesign, further_of, main_design
-from jaxlogit.data.matrices import ArrayDesign
+from jaxlogit.data.further import main_design
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.problem import set_up
-from jaxlogit.fitting.solve import solve
-from jaxlogit.fitting.specification import specify
-from jaxlogit.inference import wald_tests
 from jaxlogit.inference.bias import REDUCED
+from jaxlogit.inference.crude import crude_fit, crude_terms
+from jaxlogit.inference.effects.subgroups import levels_of
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
-from jaxlogit.inference.wald_tests import joint_tests_of
-from jaxlogit.names import listing, nearest
-from jaxlogit.reports.curves import describe_knots, with_nonlinearity
-from jaxlogit.reports.labels import Labels
-from jaxlogit.reports.report import Report, interval, number, p_value
+from jaxlogit.inference.pooling import PooledIntervals, pooled
+from jaxlogit.names import nearest
+from jaxlogit.reports.counts import Counts
+from jaxlogit.reports.curves import describe_knots, nonlinear_p_values, with_nonlinearity
+from jaxlogit.reports.labels import Labels, Names
+from jaxlogit.reports.lines import Line, as_chart, joint_lines, model_lines
+from jaxlogit.reports.report import Report, count, p_value, with_interval
 from jaxlogit.reports.summary import describe_errors, describe_outcome, describe_rows
 
-_FIGURES = ("odds_ratio", "lower", "upper", "p")
-
-
 _MODELS = ("crude", "adjusted")
+_INITIALS = {"odds_ratio": "OR", "risk_ratio": "RR", "mean_ratio": "ratio"}
 
 
-class _Line(NamedTuple):
-    level: str  # empty for a quantity
-    rows: np.ndarray  # which of the fitted rows it counts
-    column: int | None  # among its term's columns; None for the reference level
+class _Row(NamedTuple):
+    crude: Line | None
+    adjusted: Line
+    events: float
+    total: float
+    weighted_percent: float
 
 
 def odds_table(
-    fitted: Fitted,
+    copies: Sequence[Fitted],
     per: Mapping[str, float],
     labels: Any,
     terms: Any,
     method: str | None,
     level: float,
 ) -> Report:
-    named, design = Labels(fitted.model, labels), main_design(fitted.model.design)
-    if not design.terms or not (design.intercept or fitted.model.family.given == "conditional"):
+    """`copies` holds the whole model's fit, or one for each imputation."""
+    source = _source(copies)
+    fitted, model = source.fitted, source.fitted.model
+    design: Any = main_design(model.design)
+    if not design.terms or not (design.intercept or model.family.given == "conditional"):
         raise DataError("The table needs an intercept and a predictor, as in 'y ~ age + sex'.")
-    order = [list(design.terms)[j] for j in named.chosen(list(design.terms), terms)]
-    shown = _lines_by_term(fitted, order, per, named)
-    table = pd.DataFrame(_records(fitted, shown, per, method, level), columns=_columns(fitted))
-    table = table.set_index(["term", "level"])
-    tests = _joint_tests(fitted, [term for term in order if term not in shown], method)
-    heading = (f"Odds ratios for {named.outcome}", describe_outcome(fitted), describe_rows(fitted))
-    left_out = {term: named.of(term) for term in design.terms if term not in shown}
-    notes = _notes(fitted, table, left_out, tests, method)
-    tests = with_nonlinearity(fitted, tests, method)
-    notes += tuple(describe_knots(fitted, named, order))
-    cells = _cells(table, tests, order, named, level)
-    return Report(table, heading, cells, notes, n_labels=2, joint_tests=tests)
+    named, counts = Labels(model, labels), list(map(Counts, copies))
+    _require_quantities(per, named)
+    chosen = [j for j in named.chosen(list(model.index), terms) if model.is_effect[j]]
+    if not chosen:
+        raise DataError("Only the formula's terms have ratios. Name one of those in terms.")
+    in_every_copy = set.intersection(*({*each.flags().items()} for each in counts))
+    flags = {term: levels for term, levels in in_every_copy if term not in per}
+    lines_of = functools.partial(_lines, labels, flags, method, level, per)
 
-
-def _lines_by_term(
-    fitted: Fitted, terms: list[str], per: Mapping[str, float], named: Labels
-) -> dict[str, list[_Line]]:
-    """Those of `terms` that have odds ratios of their own."""
-    X = fitted.rows("The table").X
-    found = {
-        term: [] if named.is_basis(term) else _lines(fitted, X, term, term in per) for term in terms
+    adjusted = lines_of(source, chosen)
+    crude = _crude_lines(copies, named, [line.term for line in adjusted], lines_of)
+    rows = [
+        _Row(crude.get(line.key), line, *np.mean([each.of(line) for each in counts], axis=0))
+        for line in adjusted
+    ]
+    table, ratio = _numbers(fitted, rows, named, per), str(model.family.ratio)
+    title = f"{ratio.replace('_', ' ').capitalize()}s for {named.outcome}"
+    # A subgroup's line says what it is compared with, so the plot needs no row for that.
+    drawn = [row for row in rows if not (row.adjusted.at and row.adjusted.kind == "reference")]
+    series = {
+        "Crude": [row.crude for row in drawn if row.crude is not None],
+        "Adjusted": [row.adjusted for row in drawn],
     }
-    shown = {term: lines for term, lines in found.items() if lines}
-    if not shown and not any(map(named.is_basis, terms)):
+    tests = with_nonlinearity(fitted, _tests(rows), method)
+    notes = list(_notes(source, table, adjusted, named, method))
+    if "nonlinear_p" in tests:
+        notes.append("Non-linearity: Wald's test that the adjusted curve is a straight line.")
+    notes += describe_knots(fitted, named, list(tests.index))
+    return Report(
+        table,
+        (title, describe_outcome(fitted), describe_rows(fitted)),
+        tuple(_cells(fitted, table, rows, nonlinear_p_values(tests), named, per, level)),
+        tuple(notes),
+        n_labels=table.index.nlevels,
+        joint_tests=tests,
+        chart=as_chart(series, ratio, level),
+    )
+
+
+def _source(copies: Sequence[Fitted]) -> OwnIntervals:
+    if len(copies) == 1:
+        return OwnIntervals(copies[0])
+    return PooledIntervals(pooled(list(copies)), tuple(copies))
+
+
+def _require_quantities(per: Mapping[str, float], named: Labels) -> None:
+    design = main_design(named.design)
+    quantities = [
+        name
+        for name in design.names
+        if name in design.terms and not (design.parts[name] & named.entangled)
+    ]
+    for name in (name for name in per if name not in quantities or named.is_basis(name)):
         raise DataError(
-            f"None of {listing(list(found))} has a single odds ratio: each is in an interaction "
-            "or a polynomial, or has no reference level. Use fit.odds_ratios(of=…), make a table "
-            "for each subgroup, or combine the values into one column of categories."
+            f"Units (per) are for the table's quantities, and {name!r} is not one."
+            + (nearest(name, quantities) if name not in design.terms else "")
         )
-    quantities = [term for term, lines in shown.items() if len(lines) == 1]
-    for name in per:
-        if name not in quantities:
-            raise DataError(
-                f"Units (per) are for the table's quantities, and {name!r} is not one."
-                + (nearest(name, quantities) if name not in found else "")
-            )
-    return shown
 
 
-def _joint_tests(fitted: Fitted, terms: list[str], method: str | None) -> pd.DataFrame:
-    """Wald's tests of those of `terms` that no interaction contains."""
-    design = main_design(fitted.model.design)
-    parts = design.parts
-    tests = joint_tests_of(
-        fitted, [t for t in terms if not any(parts[t] < p for p in parts.values())], method
-    )
-
-    def crude(term: str) -> Any:
-        # x**2 without x, or an interaction without its main effects, is another model altogether.
-        read = set(design.variables[term])
-        if len(parts[term]) > 1 or any(
-            read & {*v} for t, v in design.variables.items() if t != term
-        ):
-            return np.nan
-        alone = _crude_fit(fitted, list(design.terms[term]))
-        names = [design.names[j] for j in design.terms[term]]
-        return wald_tests.joint_test(alone, names, method and "wald")["p"]
-
-    return pd.DataFrame(
-        {"df": tests["df"], "crude_p": list(map(crude, tests.index)), "adjusted_p": tests["p"]}
-    )
-
-
-def _columns(fitted: Fitted) -> pd.Index:
-    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
-    share = ["weighted_percent"] * (is_sampled and fitted.model.family.n_outcomes == 2)
-    figures = [f"{model}_{name}" for model in _MODELS for name in _FIGURES]
-    return pd.Index(["term", "level", "reference", "per", "events", "total", *share, *figures])
-
-
-def _lines(fitted: Fitted, X: np.ndarray, term: str, has_unit: bool) -> list[_Line]:
-    design: Any = main_design(fitted.model.design)
-    others = {name for other, names in design.variables.items() if other != term for name in names}
-    if len(design.parts[term]) > 1 or others.intersection(design.variables[term]):
-        return []  # The term cannot change while all the others stay as they are.
-    frame: Any = fitted.dataset("The table").frame
-    columns = X[:, np.array(design.terms[term]) - design.intercept]
-    factor = next(each for each in design.factors if each.expression.name == term)
-    if hasattr(factor, "levels"):
-        labels, codes = factor.levels.labels, factor.values(frame)
-        reference = labels.index(factor.reference)
-        compared = [k for k in range(len(labels)) if k != reference]
-        if not np.array_equal(columns, codes[:, None] == np.array(compared)):
-            return []  # Only treatment coding compares each level with a reference.
-        places = [(reference, None), *((k, j) for j, k in enumerate(compared))]
-        return [_Line(str(labels[k]), codes == k, j) for k, j in places]
-    if columns.shape[1] != 1:
-        return []
-    x = columns[:, 0]
-    if has_unit or set(np.unique(x)) != {0, 1}:
-        return [_Line("", np.ones(len(x), bool), 0)]
-    no, yes = ("False", "True") if term in frame and frame[term].dtype.kind == "b" else "01"
-    return [_Line(no, x == 0, None), _Line(yes, x == 1, 0)]
-
-
-def _records(
-    fitted: Fitted,
-    shown: dict[str, list[_Line]],
-    per: Mapping[str, float],
+def _lines(
+    labels: Any,
+    flags: dict[str, tuple[str, str]],
     method: str | None,
     level: float,
-) -> Iterator[dict[str, Any]]:
-    block = fitted.rows("The table")
-    weights = np.ones(len(block.y)) if block.weights is None else block.weights
-    counts = np.column_stack(
-        [block.y, np.ones(len(block.y)) if block.trials is None else block.trials]
-    )
-    is_sampled = fitted.estimate.sample.weight_kind == "sampling"
-    events, totals = counts.T * (weights > 0 if is_sampled else weights)
-    events = events if fitted.model.family.n_outcomes == 2 else events * np.nan
-    for term, lines in shown.items():
-        positions, unit = list(fitted.model.design.terms[term]), per.get(term, 1)
-        names = [fitted.model.design.names[j] for j in positions]
-        crude = _log_figures(_crude_fit(fitted, positions), names, method, level)
-        adjusted = _log_figures(fitted, names, method, level)
-        for line in lines:
-            record = {
-                "term": term,
-                "level": line.level,
-                "reference": line.column is None,
-                "per": unit if len(lines) == 1 else np.nan,
-                "events": events[line.rows].sum(),
-                "total": totals[line.rows].sum(),
-            }
-            if is_sampled:
-                cases, everyone = weights[line.rows] @ counts[line.rows]
-                record["weighted_percent"] = 100 * cases / everyone if everyone else np.nan
-            for model, logs in zip(_MODELS, (crude, adjusted), strict=True):
-                figures = [1.0, np.nan, np.nan, np.nan]
-                if line.column is not None:
-                    with np.errstate(over="ignore"):
-                        ratio, *limits = np.exp(unit * logs[line.column, :3])
-                    figures = [ratio, *sorted(limits), logs[line.column, 3]]
-                record |= {f"{model}_{k}": v for k, v in zip(_FIGURES, figures, strict=True)}
-            yield record
-
-
-def _crude_fit(fitted: Fitted, positions: list[int]) -> Fitted:
-    """From the whole model's own columns, so that rows, levels and the design stay the same."""
-    block, whole = fitted.rows("The table"), fitted.model
-    names, first = tuple(whole.design.names[j] for j in positions), int(whole.intercept)
-    design: Any = ArrayDesign(len(positions), whole.intercept, names)
-    if further := further_of(whole.design):
-        design = MultiPredictorDesign(design, further)
-        positions = [*positions, *range(whole.family.n_main, whole.width)]
-    blocks = (block._replace(X=block.X[:, np.array(positions) - first]),)
-    data = replace(fitted.dataset("The table"), design=design, blocks=blocks, formula=None)
-    problem = set_up(specify(data, whole.family, whole.penalty), single_trials(blocks))
-    return Fitted.checked(solve(problem), data, fitted.estimate.kind_for_refits)
-
-
-def _log_figures(fitted: Fitted, names: list[str], method: str | None, level: float) -> np.ndarray:
-    chosen = fitted.model.index.isin(names)
-    source, p = OwnIntervals(fitted), coefficient_p_values(fitted, method)
-    limits = source.limits(method, level, chosen)
-    figures = np.column_stack([source.centre(method).coef[chosen], limits, p[chosen]])
+    per: Mapping[str, float],
+    source: OwnIntervals,
+    chosen: list[int],
+) -> list[Line]:
+    """`model_lines`, with a reference in each subgroup, and a test for whatever has no levels."""
+    fitted, model = source.fitted, source.fitted.model
+    named = Labels(model, labels, shared=True)
+    named.flags = flags
+    units = {name: size for name, size in per.items() if name in model.design.names}
+    p = coefficient_p_values(fitted, method)
     # The column that is kept in place of a redundant one has absorbed that one's effect.
-    columns = np.array([np.equal(fitted.model.design.names, name) for name in names], float)
-    figures[~fitted.estimate.is_estimable(columns)] = np.nan
-    return figures
+    is_known = model.by_reported(fitted.estimate.is_estimable(np.eye(model.width)))
+    unknown = {name for name, known in zip(model.labels, is_known, strict=True) if not known}
+
+    lines = []
+    for line in model_lines(source, named, chosen, method, level, units, p):
+        if line.name in unknown and not line.is_test:
+            line = line._replace(estimate=np.nan, lower=np.nan, upper=np.nan, p=np.nan)
+        if line.is_test or line.term not in named.factors:
+            lines.append(line)
+        elif line.at:
+            lines += [_reference_of(line, named), line] if line.level else [line]
+        elif named.crossings(line.term):
+            continue  # It has too many subgroups to list, and its interaction has a test.
+        elif line.term in named.entangled or not (line.level or line.term in model.design.names):
+            lines += joint_lines(source, named, [line.term], method and "wald")
+        else:
+            lines.append(line)
+    return list({line.key: line for line in lines}.values())
+
+
+def _reference_of(line: Line, named: Labels) -> Line:
+    """Of a level in a subgroup."""
+    level = str(named.flags.get(line.term, levels_of(named.factors[line.term]))[0])
+    name = f"{line.outcome}:{line.term}[{level}] at {line.at}"
+    return Line("reference", line.term, name, "", line.outcome, level, line.at, estimate=1.0)
+
+
+def _crude_lines(
+    copies: Sequence[Fitted], named: Labels, terms: list[str], lines_of: Callable[..., list[Line]]
+) -> dict[tuple[str, str], Line]:
+    design: Any = main_design(named.design)
+    served: dict[tuple[str, ...], list[str]] = {}  # by the terms of each crude model
+    for term in dict.fromkeys(terms):
+        if needed := crude_terms(design, named.members(term)[0]):
+            served.setdefault(needed, []).append(term)
+    found = {}
+    for needed, own in served.items():
+        source = _source([crude_fit(each, needed) for each in copies])
+        model = source.fitted.model
+        places = Labels(model).places(list(model.index))
+        chosen = sorted({j for term in own for j in places.get(term, ()) if model.is_effect[j]})
+        found |= {line.key: line for line in lines_of(source, chosen) if line.term in own}
+    return found
+
+
+def _tests(rows: list[_Row]) -> pd.DataFrame:
+    tests = {
+        line.term: (line.df, np.nan if crude is None else crude.p, line.p)
+        for crude, line, *_ in rows
+        if line.is_test
+    }
+    columns = pd.Index(["df", "crude_p", "adjusted_p"])
+    return pd.DataFrame(list(tests.values()), pd.Index(list(tests), name="term"), columns)
+
+
+def _numbers(
+    fitted: Fitted, rows: list[_Row], named: Labels, per: Mapping[str, float]
+) -> pd.DataFrame:
+    family, has_classes = fitted.model.family, fitted.model.index.nlevels > 1
+    fields = {str(family.ratio): "estimate", "lower": "lower", "upper": "upper", "p": "p"}
+
+    def record(row: _Row) -> dict[str, Any]:
+        line, is_product = row.adjusted, row.adjusted.term not in named.factors
+        level = f"{line.level} at {Names().setting(line.at)}".lstrip() if line.at else line.level
+        has_unit = line.term in per or not (line.level or is_product)
+        found = {
+            "class": line.outcome,
+            "term": line.term,
+            "level": line.column if is_product else level,
+            "reference": line.kind == "reference",
+            "per": per.get(line.term, 1) if has_unit else np.nan,
+            **row._asdict(),
+        }
+        for model, (name, field) in itertools.product(_MODELS, fields.items()):
+            found[f"{model}_{name}"] = getattr(found[model], field, np.nan)
+        return found
+
+    has_share = fitted.estimate.sample.weight_kind == "sampling" and _has_events(fitted)
+    keys = [*["class"] * has_classes, "term", "level"]
+    counts = [
+        "events",
+        "total",
+        *["weighted_percent"] * (has_share and not family.outcome.is_number),
+    ]
+    figures = [f"{model}_{name}" for model in _MODELS for name in fields]
+    records = [record(row) for row in rows if not row.adjusted.is_test]
+    columns = pd.Index([*keys, "reference", "per", *counts, *figures])
+    return pd.DataFrame(records, columns=columns).set_index(keys)
+
+
+def _has_events(fitted: Fitted) -> bool:
+    """An ordinal outcome has none to count."""
+    return fitted.model.family.n_outcomes == 2 or fitted.model.index.nlevels > 1
 
 
 def _cells(
-    table: pd.DataFrame, tests: pd.DataFrame, order: list[str], named: Labels, level: float
-) -> tuple[tuple[str, ...], ...]:
-    counts = ["total"] if table["events"].isna().to_numpy().any() else ["events", "total"]
-    header = ["term", "level", "/".join(counts), *["weighted %"] * ("weighted_percent" in table)]
-    blank = [""] * (len(header) - 1)
+    fitted: Fitted,
+    table: pd.DataFrame,
+    rows: list[_Row],
+    nonlinear_p: Mapping[str, float],
+    named: Labels,
+    per: Mapping[str, float],
+    level: float,
+) -> Iterator[tuple[str, ...]]:
+    family, has_share = fitted.model.family, "weighted_percent" in table
+    counts = ["events", "total"] if _has_events(fitted) else ["total"]
+    header = [*map(str, table.index.names), "/".join(counts), *["weighted %"] * has_share]
     for model in _MODELS:
-        header += [f"{model} OR [{100 * level:g}% CI]", "p"]
-    rows: dict[str, list[tuple[str, ...]]] = {term: [] for term in order}
-    for term, df, crude, adjusted, *curved in tests.itertuples():
-        test = f"joint test, {df:g} df"
-        rows[term].append((named.of(term), test, *blank, p_value(crude), "", p_value(adjusted)))
-        if curved and not np.isnan(curved[0]):
-            rows[term].append(("", "non-linearity", *blank, "", "", p_value(curved[0])))
-    for line in table.reset_index().to_dict("records"):
-        term, is_level = line["term"], np.isnan(line["per"])
-        cells = [
-            "" if rows[term] else named.of(term),
-            named.level(term, line["level"]) if is_level else f"per {line['per']:g}",
-            "/".join(f"{line[k]:,.1f}".removesuffix(".0") for k in counts),
-            *(f"{line[k]:.1f}" for k in line.keys() & {"weighted_percent"}),
-        ]
-        for model in _MODELS:
-            ratio, lower, upper, p = (line[f"{model}_{name}"] for name in _FIGURES)
-            # An odds ratio for one gram or one dollar would otherwise print as 1.00 [1.00, 1.00].
-            digits = next((d for d in range(2, 7) if not upper - lower < 3 * 10.0**-d), 7)
-            text = f"{number(ratio, digits)} {interval(lower, upper, digits)}"
-            text = "not estimable" if np.isnan(ratio) else text
-            cells += ["reference" if line["reference"] else text, p_value(p)]
-        rows[term].append(tuple(cells))
-    return (tuple(header), *itertools.chain(*rows.values()))
+        header += [f"{model} {_INITIALS[str(family.ratio)]} [{100 * level:g}% CI]", "p"]
+    yield tuple(header)
+
+    above = ("", "")  # A class or a term is named only on its first line.
+    for row in rows:
+        line, cells, is_counted = row.adjusted, [], not np.isnan(row.total)
+        outcome = "all" if line.is_test else named.level(family.outcome.name, line.outcome)
+        if "class" in table.index.names:
+            cells.append(outcome if outcome != above[0] else "")
+        else:
+            outcome = ""
+        cells.append(named.terms[line.term] if (outcome, line.term) != above else "")
+        cells.append(_level_in_words(line, named, per))
+        cells.append("/".join(count(getattr(row, k)) for k in counts) if is_counted else "")
+        cells += [f"{row.weighted_percent:.1f}" if is_counted else ""] * has_share
+        above = (outcome, line.term)
+        yield (*cells, *_figures(row.crude), *_figures(line))
+        if line.is_test and line.term in nonlinear_p:
+            cells = [""] * len(header)
+            cells[table.index.nlevels - 1] = "non-linearity"
+            cells[-1] = p_value(nonlinear_p[line.term])
+            yield tuple(cells)
+
+
+def _figures(line: Line | None) -> tuple[str, str]:
+    if line is None:
+        return "", ""
+    ratio = line.remark or with_interval(line.estimate, line.lower, line.upper)
+    return "" if line.is_test else ratio, p_value(line.p)
+
+
+def _level_in_words(line: Line, named: Labels, per: Mapping[str, float]) -> str:
+    if line.is_test:
+        parts = [line.kind, f"{line.df:g} df", named.where(line.term)]
+    elif line.term not in named.factors:  # a product
+        qualifier = named.qualifier(line.column) + named.unit(line.column, per)
+        parts = [named.columns[line.column].which, qualifier.lstrip()]
+    else:
+        unit = f"per {per.get(line.term, 1):g}"
+        parts = [named.level(line.term, line.level) if line.level else unit]
+        parts += [f"at {named.setting(line.at)}"] if line.at else []
+    return ", ".join(filter(None, parts))
 
 
 def _notes(
-    fitted: Fitted,
-    table: pd.DataFrame,
-    left_out: dict[str, str],
-    tests: pd.DataFrame,
-    method: str | None,
+    source: OwnIntervals, table: pd.DataFrame, lines: list[Line], named: Labels, method: str | None
 ) -> tuple[str, ...]:
-    sample = fitted.estimate.sample
-    method = method or OwnIntervals(fitted).default
+    fitted, family = source.fitted, source.fitted.model.family
+    sample, method = fitted.estimate.sample, method or source.default
     how = "Wald intervals" if method != "profile" else "Profile-likelihood intervals"
     if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
         how += " Both allow for overdispersion." * (fitted.estimate.dispersion is not None)
     elif fitted.estimate.cov_kind != "model":
         how += " and p-values, from {} errors ({}).".format(*describe_errors(fitted))
+    elif method == "profile":
+        in_subgroups = ", but likelihood-ratio ones in subgroups" * any(line.at for line in lines)
+        how += f"; Wald p-values{in_subgroups}."
     else:
-        how += " and p-values." if method != "profile" else "; Wald p-values."
+        how += " and p-values."
     notes = ["Crude: the term alone. Adjusted: the whole model. Both use the same rows.", how]
+    if any(line.at for line in lines):
+        notes.append("The crude model of a term in an interaction holds that interaction too.")
+    if copies := fitted.estimate.n_imputations:
+        firth = " of Firth's fits" * (fitted.model.penalty_note is not None)
+        notes.append(
+            f"Pooled over {copies:,} imputations{firth}, by Rubin's rules. Counts are means."
+        )
     if method == REDUCED:
         notes.append("With so many terms for these rows, adjusted estimates are bias-reduced.")
-    family = fitted.model.family
     if (name := "mixed" if family.structure.effects else family.name) != "logistic":
         within = family.structure.within
+        name = {"softmax": "multinomial", "poisson": "Poisson"}.get(name, name)
         notes.append(f"Every model is {name}{f', with groups by {within}' if within else ''}.")
+    if table.index.nlevels > 2:
+        notes.append("Events are the rows in that class, and totals are those in any class.")
+    elif family.outcome.is_number:
+        notes.append("Events are the sum of the counts.")
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
     if sample.weight_kind == "sampling":
-        weighted = " The percentage with the event is weighted." * fitted.model.family.has_event
+        weighted = " The percentage with the event is weighted." * ("weighted_percent" in table)
         notes.append(f"Events and totals are unweighted.{weighted}")
     elif sample.weight_kind:
         notes.append("Events and totals are sums of weights.")
-    if len(tests):
-        notes.append("Joint test: Wald's, that all of a term's coefficients are zero.")
-    if left_out:
-        notes.append(f"Also adjusted for, with no odds ratio here: {', '.join(left_out.values())}")
-    if table["adjusted_odds_ratio"].isna().to_numpy().any():
+    if any(line.is_test for line in lines):
+        notes.append("The tests are Wald's, that all of a term's coefficients are zero.")
+    shown = {line.term for line in lines if not line.is_test}
+    terms = dict.fromkeys(map(named.term_of, fitted.model.index[fitted.model.is_effect]))
+    if others := [named.terms[term] for term in terms if term not in shown]:
+        ratio = str(family.ratio).replace("_", " ")
+        notes.append(f"Also adjusted for, with no {ratio} here: {', '.join(others)}")
+    is_known = table[f"adjusted_{family.ratio}"].notna()
+    if not is_known.to_numpy().all():
         notes.append("Not estimable: the data cannot tell this effect from that of other columns.")
-    if np.any(
-        table["adjusted_odds_ratio"].notna() & table["adjusted_p"].isna() & ~table["reference"]
-    ):
+    if np.any(is_known & table["adjusted_p"].isna() & ~table["reference"]):
         notes.append("No interval: single clusters determine this effect, so it has no error.")
     return tuple(notes)
