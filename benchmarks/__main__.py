@@ -34,6 +34,7 @@ SUITES = [
     "coverage",
     "family_coverage",
     "smooth_coverage",
+    "checks",
 ]
 
 

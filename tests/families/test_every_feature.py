@@ -199,7 +199,7 @@ def log_density(family):
 
 def smooths(family):
     """A curve makes up for most of the harm of a wavy offset, whatever the units of x."""
-    wave, terms = 1.5 * np.sin(DATA.x), "s(x) + w + arm"
+    wave, terms = 2 * np.sin(1.5 * DATA.x), "s(x) + w + arm"
     line, fit = fit_of(family, offset=wave), fit_of(family, terms=terms, offset=wave)
     assert usual(family).loglik - fit.loglik < (usual(family).loglik - line.loglik) / 4
     assert fit.compare(line)["df"] == 1
@@ -275,6 +275,20 @@ def plots(family):
     if family != "conditional":
         jl.plots.probability_curve(fit, "x", ax=right)
         assert right.lines
+        outcome = 1 if FAMILIES[family][0].startswith("grade") else None
+        assert jl.plots.residuals(fit, "w", outcome=outcome, ax=Figure().subplots()).lines
+
+
+def checks(family):
+    """The test of linearity is the one that a user would make by hand."""
+    fit, curved = usual(family), fit_of(family, terms="x + ns(w, 3) + arm")
+    found = fit.checks()
+    if "lr_chi2" in found.left_out:
+        expected = curved.summary().joint_tests.loc["ns(w, 3)", "nonlinear_p"]
+    else:
+        expected = curved.compare(fit)["p"]
+    assert agree(found.terms.loc["w", "linearity_p"], expected, fit)
+    assert {*found.overall.index[found.overall["value"].isna()]} <= {*found.left_out}
 
 
 def lasso(family):
@@ -327,6 +341,7 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
+    checks: set(),
     lasso: set(),
     debiased_ridge: {"levels"},
     firth: EVERY - {"counts"},
