@@ -62,6 +62,14 @@ def _check_model(asked: Invocation) -> None:
         source.model is None and "~" in source.file[1:] and "~" not in (source.formula or ""),
         "The file comes first, and then the formula in quotes.",
     )
+    _refuse(
+        source.name and not len(set(source.name)) == len(source.name) == len(source.formulas),
+        "Give each formula its own --name, in the same order, or give none.",
+    )
+    _refuse(
+        source.formulas and asked.intervals.bootstrap and asked.intervals.fit_method,
+        "With --bootstrap the table has only the bootstrap's intervals. Leave out --interval.",
+    )
     shrinks = penalty.penalty in ("l1", "l2", "elasticnet")
     if not shrinks:
         _refuse(penalty.alpha is not None, "--alpha needs --penalty l1, l2 or elasticnet.")
@@ -71,6 +79,9 @@ def _check_model(asked: Invocation) -> None:
         f"--penalty {penalty.penalty} needs its strength, as in --alpha 0.01.",
     )
     _refuse(not 0 <= (penalty.alpha or 0) < math.inf, "--alpha must be finite and not negative.")
+    _refuse(penalty.prior and penalty.penalty, "Give only one of --prior and --penalty.")
+    _refuse("prior_scale" in penalty.given and not penalty.prior, "--prior-scale needs --prior.")
+    _refuse(not 0 < penalty.prior_scale < math.inf, "--prior-scale must be finite and positive.")
     if "l1_ratio" in penalty.given:
         _refuse(penalty.penalty != "elasticnet", "--l1-ratio needs --penalty elasticnet.")
         _refuse(not 0 <= penalty.l1_ratio <= 1, "--l1-ratio must be between 0 and 1.")
@@ -142,21 +153,21 @@ def _check_effects(asked: Invocation) -> None:
     effects, intervals = asked.effects, asked.intervals
     _refuse(effects.against is not None and not effects.of, "--against needs --of COLUMN.")
     _refuse(
-        (effects.by or effects.at) and not (effects.of or effects.risks),
-        "--by and --at need --of or --risks.",
+        effects.by and not effects.has_intervals, "--by needs --of, --risks or --marginal-effects."
     )
+    _refuse(effects.at and not (effects.of or effects.risks), "--at needs --of or --risks.")
     _refuse(any("=" not in text for text in effects.at), "--at takes values, as in --at age=20,30.")
     _refuse(
         asked.source.imputation
         and (intervals.bootstrap or intervals.fit_method == "profile" or asked.penalty.is_shrunk),
         "--imputation pools Wald errors. Leave out --bootstrap, --interval profile and --alpha.",
     )
-    tests = (effects.tests, asked.likelihood.parallel_tests, effects.joint_test)
-    count = sum(map(bool, (*tests, effects.of, effects.risks)))
+    tests = (effects.checks, effects.tests, asked.likelihood.parallel_tests, effects.joint_test)
+    count = sum(map(bool, (*tests, effects.of, effects.risks, effects.marginal_effects)))
     _refuse(
         count and asked.output.format == "csv" and (count > 1 or asked.output.predict),
-        "--format csv holds one table, so give one of --tests, --joint-test, --of, --risks and "
-        "--predict. Or use --format json.",
+        "--format csv holds one table, so give one of --checks, --tests, --joint-test, --of, "
+        "--risks, --marginal-effects and --predict. Or use --format json.",
     )
 
 
@@ -171,9 +182,21 @@ def _check_outputs(asked: Invocation) -> None:
             "=" not in text, f"--label takes a name and its text, as in lwt=Weight, not {text!r}."
         )
     _refuse(
-        terms.label and output.format in ("csv", "json") and output.plot is None,
+        terms.label
+        and output.format in ("csv", "json")
+        and not (output.plot or output.residual_plot),
         f"--format {output.format} keeps the model's own names. Leave out --label.",
     )
+    if output.residual_plot is not None:
+        others = (os.path.realpath(name) for name in (output.plot, output.save) if name)
+        _refuse(
+            os.path.realpath(output.residual_plot) in others,
+            "--residual-plot names the same file as --plot or --save. Choose another name.",
+        )
+        _refuse(
+            asked.source.imputation or asked.likelihood.loss == "conditional",
+            "--residual-plot needs each row's own risk, so neither --imputation nor matched sets.",
+        )
     if output.save is not None:
         _refuse(output.save == "-", "--save needs the name of a file.")
         _refuse(

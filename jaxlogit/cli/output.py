@@ -14,8 +14,8 @@ from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.evaluation import TITLES, Evaluation
-from jaxlogit.inference.likelihood.deviance import has_null_deviance
-from jaxlogit.reports.report import Report, as_csv, interval, number, p_value
+from jaxlogit.inference.likelihood.deviance import has_criteria, has_null_deviance
+from jaxlogit.reports.report import Report, as_csv, interval, number, p_value, stacked
 
 
 def render(report: Report, format: str) -> str:
@@ -28,12 +28,7 @@ def render_all(report: Report, further: Mapping[str, Report], format: str) -> st
         return "\n".join(render(each, format) for each in (report, *further.values()))
     if len(further) == 1:  # A CSV file holds one table.
         return render(next(iter(further.values())), format)
-    # Risks, ratios and differences each have their estimate first.
-    tables = {
-        key: each.table.rename(columns={each.table.columns[0]: "estimate"})
-        for key, each in further.items()
-    }
-    return as_csv(pd.concat(tables, names=["measure"]).reset_index())
+    return as_csv(stacked({key: each.table for key, each in further.items()}).reset_index())
 
 
 def prediction_report(predictions: pd.DataFrame, asked: Invocation) -> Report:
@@ -82,7 +77,7 @@ def fit_document(
         ),
         "per": per,
         "level": intervals.level,
-        "interval": None if is_shrunk else intervals.fit_method or fit._source.default,
+        "interval": None if is_shrunk else fit._source.name_of(intervals.fit_method).lower(),
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
@@ -96,7 +91,7 @@ def fit_document(
     if is_plain and fitted.is_likelihood:
         names = ["loglik", "deviance"]
         names += ["null_deviance"] if has_null_deviance(fitted) else []
-        names += [] if is_shrunk else ["aic", "bic"]
+        names += ["aic", "bic"] if has_criteria(fitted) else []
         document |= {name: getattr(fit, name) for name in names}
     if resamples is not None:
         document["bootstrap"] = {
@@ -111,6 +106,8 @@ def fit_document(
         }
     if report.joint_tests is not None and len(report.joint_tests):
         document["joint_tests"] = records(report.joint_tests)
+    if report.subgroups is not None:
+        document["subgroups"] = records(report.subgroups)
     return document | {"heading": report.heading, "notes": report.notes}
 
 

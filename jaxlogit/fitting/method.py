@@ -25,6 +25,10 @@ PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
+SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by about 0.01 errors
+# Of two optimal scales this near in log-likelihood, the larger is taken, since its bands are the
+# safer. mgcv, which descends from a wiggly start, mostly finds that one too.
+NEAR_TIE = 3.0
 
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
@@ -115,7 +119,8 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
         can_rotate=has_hessian,
         tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
         starts_at_discriminant=is_formed and is_small and has_discriminant(model),
-        pilot_rows=_pilot_rows(n_rows, size) if is_formed else 0,
+        # A sample says so little of a smooth's tails that a head start would lose time.
+        pilot_rows=_pilot_rows(n_rows, size) if is_formed and not model.smooths else 0,
         uses_secants=has_hessian and _secants_pay(model, n_rows),
         refits_in_tiles=X is not None and _tiles_pay(model, X, route),
     )
@@ -139,7 +144,7 @@ def _working_set_from(model: Model, n_rows: int) -> int:
 
 
 def _large_factor(model: Model, X: Any) -> Split | None:
-    if model.family.n_predictors > 1 or not (model.penalty is None or model.is_ridge):
+    if model.family.n_predictors > 1 or not (model.is_loss_alone or model.is_ridge):
         return None
     is_level = np.zeros(model.width, bool)
     is_level[int(model.intercept) :][longest_run(X)] = True
@@ -163,7 +168,7 @@ def _may_need_no_hessian(model: Model, X: Any) -> bool:
 def has_discriminant(model: Model) -> bool:
     """Whether Fisher's discriminant is a start. It saves two of six steps, and gains 1.3 times."""
     is_logistic = model.family.loss is LOGISTIC and model.intercept and not model.has_offset
-    return is_logistic and (model.penalty is None or model.is_ridge)
+    return is_logistic and (model.is_loss_alone or model.is_ridge)
 
 
 def _pilot_rows(n_rows: int, size: int) -> int:
@@ -194,7 +199,7 @@ def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     family, n_rows, size = model.family, X.shape[0], model.size
     has_unit = not family.outcome.is_number or family.is_log_linear or family.has_odds
     follows_weights = model.is_firth or model.is_standardised or model.penalises_by_trial
-    if not has_unit or model.has_l1 or follows_weights:
+    if not has_unit or model.has_l1 or follows_weights or model.prior is not None:
         return False
     if is_too_wide(model) or has_many_classes(model) or model.is_fixed.all():
         return False
@@ -381,6 +386,20 @@ def path_tolerance(method: Method, is_fold: bool, by_secants: bool) -> float | N
 def is_large_path(n_rows: int, size: int) -> bool:
     """Whether it pays to solve the folds less exactly than the path, in batches of their own."""
     return n_rows * size > 1e5
+
+
+def curves_at_once(n_rows: int, rarest_share: float) -> int:
+    """How many terms get their splines in one refit, when each is tested for linearity.
+
+    One at a time is R's test, and takes a refit for each term. In a large table they share a refit,
+    as long as the rarest outcome has 50 rows for each added coefficient.
+    """
+    return 1 if n_rows < 20_000 else int(np.clip(n_rows * rarest_share // 100, 1, 50))
+
+
+def can_refit_for_curves(n_refits: int, n_rows: int, size: int) -> bool:
+    """Whether that many refits take only a few times as long as the fit, or under a minute."""
+    return n_refits <= 10 or n_refits * n_rows * size**2 < 3e10
 
 
 def knot_spacing(method: Method) -> float:

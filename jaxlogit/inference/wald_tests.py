@@ -1,5 +1,6 @@
 """Joint tests of terms and of contrasts, under the fit's own covariance."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.inference import wald
+from jaxlogit.inference import splines, wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
+from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
@@ -29,20 +31,46 @@ def term_tests(fitted: Fitted, method: str | None) -> pd.DataFrame:
 
 
 @in_float64
-def joint_tests_of(fitted: Fitted, terms: list[str], method: str | None = None) -> pd.DataFrame:
-    """As `term_tests`, for these terms. A penalised fit has none."""
+def joint_tests_of(
+    fitted: Fitted,
+    terms: list[str],
+    method: str | None = None,
+    joined: Mapping[str, list[str]] | None = None,
+) -> pd.DataFrame:
+    """As `term_tests`, for these terms. A penalised fit has none.
+
+    `joined` lists the terms behind any name that stands for several.
+    """
     terms = terms if fitted.estimate.root is not None else []
     is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
     method, prefix = ("wald", "plain ") if is_plain else (None, "")
 
     def find(term: str) -> np.ndarray:
-        if not _combinations(fitted, term):
+        members = (joined or {}).get(term, [term])
+        if not any(_combinations(fitted, member) for member in members):
             return np.full(len(_columns(fitted)), np.nan)
-        return joint_test(fitted, term, method).to_numpy()
+        return joint_test(fitted, members, method).to_numpy()
 
     # They are kept, since a saved model may have too little to find their df again.
     tests = [fitted.cached(f"{prefix}joint test of {term}", partial(find, term)) for term in terms]
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
+
+
+@in_float64
+def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
+    """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
+    model, bends = fitted.model, splines.bends(fitted.model.design).get(term)
+    if bends is None or fitted.estimate.root is None:
+        return np.nan
+    if bends[:, fitted.estimate.aliased | model.fixed_columns].any():
+        return np.nan
+    is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
+
+    def find() -> float:
+        rows, tested = model.on_each_predictor(bends), _tested(fitted, method and "wald")
+        return float(_test(tested, rows @ tested.estimate.coef, rows)[2])
+
+    return fitted.cached(f"{'plain ' * is_plain}non-linearity of {term}", find)
 
 
 def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:
@@ -70,8 +98,11 @@ def _combinations(fitted: Fitted, part: Any) -> list[Any]:
     if part not in model.design.terms:
         return [{part: 1}]
     columns = np.isin(np.arange(model.width), model.design.terms[part])
-    chosen = model.by_reported(columns & ~fitted.estimate.aliased)
-    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)]
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased & ~model.wiggly_columns)
+    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)] + [
+        {model.design.names[j]: row[j] for j in np.flatnonzero(row)}
+        for row in tested_wiggles(model, part)
+    ]
 
 
 def _test(fitted: Fitted, values: np.ndarray, slopes: np.ndarray) -> tuple:

@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import jax
 import jax.numpy as jnp
 import likelihoods
 import numpy as np
@@ -175,6 +176,37 @@ def smooth_penalties(family):
     assert ridge.coef["x"] < usual(family).coef["x"]
 
 
+def prior(family):
+    """At the mode, the log-likelihood's slope and curvature are those of fits that hold x still."""
+    fit, step = fit_of(family, prior=lambda b: -((b["x"] / 0.1) ** 2) / 2, cov="model"), 1e-2
+    mode = fit.coef["x"]
+    below, here, above = (fit_of(family, fixed={"x": mode + h}).loglik for h in (-step, 0, step))
+    assert fit.loglik == approx(here)
+    assert (above - below) / (2 * step) == approx(mode / 0.1**2, rel=1e-3)
+    assert fit.se["x"] ** -2 == approx((2 * here - above - below) / step**2 + 100, rel=1e-3)
+
+
+def log_density(family):
+    fit = usual(family)
+    held = fit_of(family, fixed={"x": fit.coef["x"] + 0.2})
+    assert float(fit.log_density(fit.coef)) == approx(fit.loglik)
+    value, slopes = jax.jit(jax.value_and_grad(fit.log_density))(held.coef.to_numpy())
+    assert float(value) == approx(held.loglik)
+    assert (slopes * fit.se.to_numpy())[fit.coef.index != "x"].tolist() == approx(
+        [0] * (len(slopes) - 1), abs=2e-3
+    )
+
+
+def smooths(family):
+    """A curve makes up for most of the harm of a wavy offset, whatever the units of x."""
+    wave, terms = 2 * np.sin(1.5 * DATA.x), "s(x) + w + arm"
+    line, fit = fit_of(family, offset=wave), fit_of(family, terms=terms, offset=wave)
+    assert usual(family).loglik - fit.loglik < (usual(family).loglik - line.loglik) / 4
+    assert fit.compare(line)["df"] == 1
+    moved = fit_of(family, DATA.assign(x=1e3 * DATA.x + 1e7), terms, offset=wave)
+    assert moved.edf["s(x)"] == approx(fit.edf["s(x)"], abs=0.01)
+
+
 def redundant_columns(family):
     with pytest.warns(jl.DataWarning, match="Redundant"):
         wider = fit_of(family, terms="x + w + arm + I(x + w)")
@@ -243,6 +275,20 @@ def plots(family):
     if family != "conditional":
         jl.plots.probability_curve(fit, "x", ax=right)
         assert right.lines
+        outcome = 1 if FAMILIES[family][0].startswith("grade") else None
+        assert jl.plots.residuals(fit, "w", outcome=outcome, ax=Figure().subplots()).lines
+
+
+def checks(family):
+    """The test of linearity is the one that a user would make by hand."""
+    fit, curved = usual(family), fit_of(family, terms="x + ns(w, 3) + arm")
+    found = fit.checks()
+    if "lr_chi2" in found.left_out:
+        expected = curved.summary().joint_tests.loc["ns(w, 3)", "nonlinear_p"]
+    else:
+        expected = curved.compare(fit)["p"]
+    assert agree(found.terms.loc["w", "linearity_p"], expected, fit)
+    assert {*found.overall.index[found.overall["value"].isna()]} <= {*found.left_out}
 
 
 def lasso(family):
@@ -284,6 +330,9 @@ REFUSED = {
     sampling_weights: GROUPED,
     offsets: set(),
     smooth_penalties: set(),
+    prior: set(),
+    log_density: set(),
+    smooths: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
@@ -292,6 +341,7 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
+    checks: set(),
     lasso: set(),
     debiased_ridge: {"levels"},
     firth: EVERY - {"counts"},

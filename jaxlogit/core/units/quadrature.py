@@ -34,7 +34,7 @@ _NODES_FOR_INFORMATION = 7  # with fewer, the Hessian at nodes held still is too
 # with the trials, and its rounding grows with their square: to 1e-4 here.
 HUGE = 3e6
 _MAX_MODE_STEPS = 100
-_LEAST_CURVATURE = 0.5  # of h, for placing nodes. With a convex loss it is at least 1
+LEAST_CURVATURE = 0.5  # of h, for placing nodes. With a convex loss it is at least 1
 MOST_HERMITE = 300  # nodes. More are spaced by the trapezoid rule
 MOST_HERMITE_IN_GRID = 40  # the same along each of several effects
 
@@ -302,7 +302,7 @@ class Posterior:
             z = self.fixed + np.einsum("nbc,nbc->nb", loadings, trial[part.group])
             rows = self._derivatives(z)
             M = part.total(rows.hessian[..., None, None] * outer_products) + np.eye(q)
-            C = np.maximum(M, _LEAST_CURVATURE) ** -0.5 if q == 1 else linear.inverse_root(M)
+            C = np.maximum(M, LEAST_CURVATURE) ** -0.5 if q == 1 else linear.inverse_root(M)
             if n_steps and not np.any(np.abs(step) > tolerance):
                 return trial, C, rows
             if n_steps == _MAX_MODE_STEPS:
