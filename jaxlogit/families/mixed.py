@@ -41,7 +41,7 @@ _NODES = {  # for each effect, by their number
     2: (3, 5, 8, 12, 18, 27, 41, 61, 91, 135),
     3: (3, 5, 7, 10, 14, 20, 28),
 }
-_NODES_BESIDE_OTHERS = {1: _NODES[1][1:9], 2: _NODES[2][1:6], 3: _NODES[3][1:5]}  # held still
+_NODES_BESIDE_OTHERS = {1: _NODES[1][1:10], 2: _NODES[2][1:6], 3: _NODES[3][1:5]}  # held still
 _LATENT_VARIANCE = {"logistic": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 
 
