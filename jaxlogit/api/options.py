@@ -23,10 +23,11 @@ from jaxlogit.names import listing, position
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_WEIGHTS = (
+_KINDS_OF_WEIGHT = (
     "Say which kind they are: freq_weights= for counts of repeated rows, or sampling_weights= for "
-    "survey or inverse-probability weights. For R's weights beside a proportion, use trials=."
+    "survey or inverse-probability weights."
 )
+_WEIGHTS = f"{_KINDS_OF_WEIGHT} For R's weights beside a proportion, use trials=."
 _GEE = (
     'For GEE, give the groups as cluster="id". That is the independence working correlation with '
     "robust errors, which hold whatever the true correlation; there is no other. For effects "
@@ -44,15 +45,31 @@ _HABITS = {
     ),
 }
 _OF_ONE_FIT = {"cluster", "sampling_weights", "strata", "fpc", "cov", "prior"}
+EVALUATION_HABITS = {
+    "trials": (
+        "For counts of events out of trials, give each row twice, as its events and then as its "
+        "non-events: jl.evaluate(np.repeat([1, 0], len(p)), np.tile(p, 2), "
+        "freq_weights=np.concatenate([events, trials - events]))."
+    ),
+    "sample_weight": _KINDS_OF_WEIGHT,
+    "pos_label": "Name the outcome that the probabilities are of with event=.",
+    "threshold": "For sensitivity and specificity, call the result's at_threshold().",
+    **dict.fromkeys(
+        ("strata", "fpc", "cov", "prior"),
+        "An evaluation's intervals allow for weights and cluster=, and for nothing else.",
+    ),
+}
 
 
-def explaining_habits(function: Callable[P, R]) -> Callable[P, R]:
+def explaining_habits(
+    function: Callable[P, R], habits: Mapping[str, str] = _HABITS
+) -> Callable[P, R]:
     """Other libraries' keywords get their counterparts here, in place of a bare TypeError."""
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in sorted(kwargs.keys() & (_HABITS.keys() - taken)):
-            raise DataError(f"There is no {name}= option. {_HABITS[name]}")
+        for name in sorted(kwargs.keys() & (habits.keys() - taken)):
+            raise DataError(f"There is no {name}= option. {habits[name]}")
         for name in kwargs.keys() & (_OF_ONE_FIT - taken):
             raise DataError(f"{function.__name__} takes no {name}=. Call jl.fit for each model.")
         return function(*args, **kwargs)

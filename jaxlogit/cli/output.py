@@ -13,9 +13,9 @@ from jaxlogit.api.bootstrap import Bootstrap
 from jaxlogit.api.result import Fit
 from jaxlogit.cli.invocation import Invocation
 from jaxlogit.errors import DataError
-from jaxlogit.evaluation.evaluation import TITLES, Evaluation
+from jaxlogit.evaluation.evaluation import Evaluation
 from jaxlogit.inference.likelihood.deviance import has_criteria, has_null_deviance
-from jaxlogit.reports.report import Report, as_csv, interval, number, p_value, stacked
+from jaxlogit.reports.report import Report, as_csv, number, stacked
 
 
 def render(report: Report, format: str) -> str:
@@ -119,32 +119,6 @@ def table_document(asked: Invocation, report: Report) -> dict[str, Any]:
         "joint_tests": [] if report.joint_tests is None else records(report.joint_tests),
         "notes": report.notes,
     }
-
-
-def evaluation_report(result: Evaluation) -> Report:
-    cells = tuple(row[:3] for row in result._cells())
-    return Report(result.table, (result._heading(),), cells, result.notes)
-
-
-def threshold_report(result: Evaluation, threshold: float) -> Report:
-    table = result.at_threshold(threshold)
-    cells = [("", "estimate", f"{100 * result.level:g}% interval")]
-    for name, estimate, lower, upper in table.itertuples():
-        title = name.replace("_", " ").capitalize()
-        cells.append((title, number(estimate), interval(lower, upper)))
-    heading = f"When a probability of {threshold:g} or more predicts {result.event!r}"
-    return Report(table, (heading,), tuple(cells))
-
-
-def comparison_report(result: Evaluation, other: Evaluation, asked: Invocation) -> Report:
-    table = result.compare(other)
-    cells = [("", "difference", f"{100 * result.level:g}% interval", "p")]
-    for name, difference, lower, upper, p in table.itertuples():
-        shown = number(difference, 4), interval(lower, upper, 4), p_value(p)
-        cells.append((TITLES[name][0], *shown))
-    heading = f"{asked.source.model} minus {asked.source.compare}, paired by row"
-    note = "The better model has the higher AUC, and the lower Brier score and log loss."
-    return Report(table, (heading,), tuple(cells), (note,))
 
 
 def evaluation_document(result: Evaluation) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the commands do, with everything that can be refused done before the bootstrap."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -123,15 +124,16 @@ def run_evaluate(asked: Invocation) -> None:
     result, *others = scoring.evaluations(asked, fits, File.open(source.file))
     further = {}
     if "threshold" in asked.output.given:
-        further["at_threshold"] = output.threshold_report(result, asked.output.threshold)
+        further["at_threshold"] = result.at_threshold(asked.output.threshold).report()
     for other in others:
-        further["comparison"] = output.comparison_report(result, other, asked)
+        report, which = result.compare(other).report(), f"{source.model} minus {source.compare}"
+        further["comparison"] = replace(report, heading=(*report.heading, which))
     if asked.output.format == "json":
         document = output.evaluation_document(result)
         document |= {key: each.table.to_dict("index") for key, each in further.items()}
         text = output.as_json(document)
     else:
-        scores = output.evaluation_report(result)
+        scores = result.report()
         if further and asked.output.format == "csv":  # which would hold the further tables alone
             further = {"scores": scores, **further}
         text = output.render_all(scores, further, asked.output.format)

@@ -15,6 +15,7 @@ from jaxlogit.evaluation.recalibration import recalibrate, total_information
 from jaxlogit.evaluation.shares import shares_of
 from jaxlogit.evaluation.tally import Tally
 from jaxlogit.inference.wald import critical_value
+from jaxlogit.reports.estimates import Caption, Estimates
 
 MAX_BINS = 1_000_000
 _BINS = 4000
@@ -158,7 +159,7 @@ def _measure(name: str, value: float, se: float) -> Measure:
     return Measure(float(value), reason if np.isnan(value) else None, float(se))
 
 
-def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
+def table(tally: Tally, bins: int, strategy: str, level: float) -> Estimates:
     """A row for each bin that holds cases. A bin includes its upper edge, as in scikit-learn."""
     if not isinstance(bins, Integral) or not 1 <= bins <= MAX_BINS:
         raise DataError(f"bins must be a whole number from 1 to {MAX_BINS:,}, not {bins!r}.")
@@ -167,8 +168,8 @@ def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
     edges = np.arange(bins + 1) / bins if strategy == "width" else _quantiles(tally, bins)
     filled, group = np.unique(np.searchsorted(edges[1:-1], tally.probability), return_inverse=True)
     n, shares = np.bincount(group, tally.cases), shares_of(tally, group)
-    lower, upper = shares.wilson(level)
-    return pd.DataFrame(
+    lower, upper = shares.limits(level)
+    by_bin = pd.DataFrame(
         {
             "bin_start": edges[filled],
             "bin_end": edges[filled + 1],
@@ -179,6 +180,8 @@ def table(tally: Tally, bins: int, strategy: str, level: float) -> pd.DataFrame:
             "upper": upper,
         }
     )
+    title, keys = "Events in each bin of predictions", ("bin_start", "bin_end", "n", "predicted")
+    return Caption(title, level, shares.method, measure="proportion", keys=keys)(by_bin)
 
 
 def _quantiles(tally: Tally, bins: int) -> np.ndarray:

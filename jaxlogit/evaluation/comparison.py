@@ -15,11 +15,15 @@ from jaxlogit.evaluation.scored_rows import Predictions
 from jaxlogit.evaluation.tally import Tally
 from jaxlogit.inference.wald import critical_value
 from jaxlogit.names import listing
+from jaxlogit.reports.estimates import Caption, Estimates
 
 Scored = tuple[Predictions, Tally]
 
+_TEXTS = {"auc": "AUC", "brier": "Brier score", "log_loss": "Log loss"}
+_DIRECTIONS = "The better model has the higher AUC, and the lower Brier score and log loss."
 
-def compare(first: Scored, second: Scored, level: float) -> pd.DataFrame:
+
+def compare(first: Scored, second: Scored, level: float) -> Estimates:
     _require_same_rows(first, second)
     rows, tally = first
     used = rows.weights > 0
@@ -65,7 +69,8 @@ def compare(first: Scored, second: Scored, level: float) -> pd.DataFrame:
             f"The difference in {listing(unknown)} has no interval or p-value. Those need finite "
             "scores that vary between rows, and more than one case, or cluster, of each outcome."
         )
-    return table
+    title = "The first model's scores minus the second's"
+    return Caption(title, level, "paired", texts=_TEXTS, notes=(_DIRECTIONS,))(table)
 
 
 def _area_parts(tally: Tally, y: np.ndarray, ranks: np.ndarray) -> np.ndarray:

@@ -15,8 +15,10 @@ from jaxlogit.evaluation import thresholds as rules
 from jaxlogit.evaluation.delong import METHODS
 from jaxlogit.evaluation.scored_rows import Predictions
 from jaxlogit.evaluation.tally import Tally
+from jaxlogit.reports.estimates import Estimates
+from jaxlogit.reports.report import Report, Reported
 
-TITLES = {  # each figure's title, and a remark on it
+_TITLES = {  # each figure's title, and a remark on it
     "log_loss": ("Log loss", ""),
     "brier": ("Brier score", ""),
     "accuracy": ("Accuracy", "at a threshold of 0.5"),
@@ -29,7 +31,7 @@ TITLES = {  # each figure's title, and a remark on it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
+class Evaluation(Reported):
     """How good some predicted probabilities are. `notes` says why any figure is not finite."""
 
     log_loss: float
@@ -68,6 +70,11 @@ class Evaluation:
         table = pd.DataFrame(self._figures, pd.Index(["estimate", "lower", "upper"])).T
         return table.rename_axis("figure")
 
+    def report(self) -> Report:
+        """`table`, rounded and in words, for a paper."""
+        cells = tuple(row[:3] for row in self._cells())
+        return Report(self.table, (self._heading(),), cells, self.notes)
+
     def calibration_curve(self, knots: int | None = None) -> pd.DataFrame:
         """Observed against predicted risk as a smooth curve, with a pointwise band.
 
@@ -82,9 +89,10 @@ class Evaluation:
 
     def calibration(
         self, bins: int = 10, strategy: Literal["width", "count"] = "width"
-    ) -> pd.DataFrame:
-        """Predicted against observed risk, with Wilson's interval, in bins of equal width or count.
+    ) -> Estimates:
+        """Predicted against observed risk, in bins of equal width or count.
 
+        Each bin has Wilson's interval or, with sampling weights or clusters, Korn and Graubard's.
         Empty bins are left out, and tied probabilities share a bin, so there may be fewer rows.
         """
         return calibration.table(self._tally, bins, strategy, self.level)
@@ -101,14 +109,14 @@ class Evaluation:
         """Counts of actual (rows) by predicted (columns) outcomes, with the event second."""
         return rules.confusion(self._tally, threshold, self.labels)
 
-    def at_threshold(self, threshold: float = 0.5) -> pd.DataFrame:
+    def at_threshold(self, threshold: float = 0.5) -> Estimates:
         """Sensitivity, specificity and the predictive values of the rule probability ≥ threshold.
 
         Each has Wilson's interval or, with sampling weights or clusters, Korn and Graubard's.
         """
-        return rules.at_threshold(self._tally, threshold, self.level)
+        return rules.at_threshold(self._tally, threshold, self.level, self.event)
 
-    def compare(self, other: "Evaluation") -> pd.DataFrame:
+    def compare(self, other: "Evaluation") -> Estimates:
         """This model's AUC, Brier score and log loss minus those of another, on the same rows.
 
         The intervals and p-values are paired. That of the AUC is DeLong's test, as in R's pROC.
@@ -200,7 +208,7 @@ class Evaluation:
         """Each row's title, estimate, interval and remark, under a row of headings."""
         rows = [("", "estimate", f"{100 * self.level:g}% interval", "")]
         for name, (value, lower, upper) in self._figures.items():
-            title, remark = TITLES[name]
+            title, remark = _TITLES[name]
             value = 0.0 if abs(value) < 1e-6 * (upper - lower) else value  # as on the fitted rows
             limits = "" if np.isnan(lower) else f"{lower:#.4g} to {upper:#.4g}"
             rows.append((title, f"{value:#.4g}", limits, remark.format(METHODS[self.auc_method])))

@@ -13,6 +13,15 @@ class Shares(NamedTuple):
     observed: np.ndarray
     size: np.ndarray  # how many plain rows would give a share its variance: for counts, their sum
     n_units: np.ndarray  # Kish's effective number of the group's rows, or of its clusters
+    are_counts: bool  # of independent cases
+
+    @property
+    def method(self) -> str:
+        return "Wilson" if self.are_counts else "Korn-Graubard"
+
+    def limits(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        # With uneven weights or few clusters, Wilson's 95% limits covered as little as 90%.
+        return self.wilson(level) if self.are_counts else self.korn_graubard(level)
 
     def wilson(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         """Unlike share ± z·se, Wilson's interval keeps a width when a group has no events."""
@@ -45,11 +54,11 @@ def shares_of(tally: Tally, group: np.ndarray) -> Shares:
     # A group with one outcome shows no variance, and takes Kish's size.
     size = np.where(binomial > 0, n**2 * binomial / residuals, n_rows)
     if tally.by_cluster is None:
-        return Shares(observed, size, n_rows)
+        return Shares(observed, size, n_rows, tally.are_counts)
     in_group = csr_array((np.ones(len(group)), (np.arange(len(group)), group)))
     events, others = (each @ in_group for each in tally.by_cluster)
     n_clusters = n**2 / ((events + others) ** 2).sum(axis=0)
     residuals = ((events * (1 - observed) - others * observed) ** 2).sum(axis=0)
     clustered = n**2 * binomial / residuals * (1 - 1 / n_clusters)
     # However few the clusters, a group is worth at least one row of each, and at most its rows.
-    return Shares(observed, np.fmin(np.fmax(clustered, n_clusters), size), n_clusters)
+    return Shares(observed, np.fmin(np.fmax(clustered, n_clusters), size), n_clusters, False)

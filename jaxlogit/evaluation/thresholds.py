@@ -9,6 +9,7 @@ import pandas as pd
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation.shares import shares_of
 from jaxlogit.evaluation.tally import Tally
+from jaxlogit.reports.estimates import Caption, Estimates
 
 _SHARES = ("sensitivity", "specificity", "positive_predictive_value", "negative_predictive_value")
 
@@ -70,7 +71,7 @@ def confusion(tally: Tally, threshold: float, labels: tuple[Any, ...]) -> pd.Dat
     )
 
 
-def at_threshold(tally: Tally, threshold: float, level: float) -> pd.DataFrame:
+def at_threshold(tally: Tally, threshold: float, level: float, event: Any) -> Estimates:
     flagged = _flagged(tally, threshold)
     sides = 1.0 * np.column_stack([flagged, ~flagged])
 
@@ -91,10 +92,12 @@ def at_threshold(tally: Tally, threshold: float, level: float) -> pd.DataFrame:
         tally.by_cluster and right_and_wrong(*tally.by_cluster),
     )
     shares = shares_of(calls, columns)
-    # With uneven weights or few clusters, Wilson's 95% limits covered as little as 90%.
-    lower, upper = shares.wilson(level) if tally.are_counts else shares.korn_graubard(level)
+    lower, upper = shares.limits(level)
     table = {"estimate": shares.observed, "lower": lower, "upper": upper}
-    return pd.DataFrame(table, pd.Index(_SHARES, name="figure"))
+    title = f"When a probability of {threshold:g} or more predicts {event!r}"
+    texts = {name: name.replace("_", " ").capitalize() for name in _SHARES}
+    caption = Caption(title, level, shares.method, measure="proportion", texts=texts)
+    return caption(pd.DataFrame(table, pd.Index(_SHARES, name="figure")))
 
 
 def _flagged(tally: Tally, threshold: float) -> np.ndarray:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FARTHEST = 1e12  # a limit beyond this gets an arrow, so that it cannot squash the other terms
-_MEANS = ("risk", "probability", "mean")  # which compare nothing, so zero is no landmark
+_MEANS = ("risk", "probability", "mean", "proportion")  # which compare nothing with zero
 _LETTERS = 45  # of a row's name, before it is wrapped
 _APART = 0.6  # the intervals within a row
 _MEASURES = {"effect": "Average marginal effect", "coef": "Coefficient"}

@@ -25,7 +25,7 @@ def calibration(
 ) -> Axes:
     """Observed against predicted risk: a smooth curve with its band, over the predictions.
 
-    With `bins` or `strategy`, or where no curve exists, each bin gets Wilson's interval instead.
+    With `bins` or `strategy`, or where no curve exists, each bin gets its own interval instead.
     """
     canvas.require(evaluation, Evaluation, "jl.evaluate")
     curve = None

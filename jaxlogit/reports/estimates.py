@@ -16,7 +16,9 @@ from jaxlogit.reports.labels import Labels, Names, require_known
 from jaxlogit.reports.report import (
     Chart,
     Report,
+    count,
     for_spreadsheet,
+    number,
     p_equals,
     p_value,
     paragraph,
@@ -39,6 +41,10 @@ class Caption(Stored, tag="caption"):
     # For a line that is a change of level: the column, that level and the reference.
     changes: dict[str, tuple[str, Any, Any]] = field(default_factory=dict)
     centres: Any = None  # the estimates, for a table that holds only their limits
+    measure: str | None = None  # what the estimates are, if their column's name does not say
+    keys: tuple[str, ...] = ()  # columns that say which line is which, in place of the index
+    texts: dict[str, str] = field(default_factory=dict)  # each line in words, by its name
+    notes: tuple[str, ...] = ()
 
     def __call__(self, table: pd.DataFrame, model: Model | None = None) -> "Estimates":
         estimates = Estimates(table)
@@ -129,11 +135,17 @@ class Rows:
         self.caption = table._caption if isinstance(table, Estimates) else Caption()
         model = table._model if isinstance(table, Estimates) else None
         self.named = Names(labels) if model is None else Labels(model, labels, shared=True)
+        if self.caption.keys:
+            table = table.set_index(list(self.caption.keys))
         self.table = _with_estimates(table, self.caption.centres)
-        self.measure = str(self.table.columns[0])
+        self.measure = self.caption.measure or str(self.table.columns[0])
         self.title = f"{self.measure.replace('_', ' ')} [{self.caption.percent}CI]"
         self.keys = list(self.table.index.to_frame().itertuples(index=False, name=None))
-        self.names = [None if name == "term" else name for name in self.table.index.names]
+        # The data column of each level of the index, if it has one.
+        self.names = [
+            None if name == "term" or self.caption.texts else name
+            for name in self.table.index.names
+        ]
         self.are_coefficients = self.caption.per is not None and model is not None
 
     def check_labels(self) -> None:
@@ -151,8 +163,12 @@ class Rows:
         return [list(map(self._word, self.names, key)) for key in self.keys]
 
     def _word(self, name: Any, value: Any) -> str:
+        if name in self.caption.keys:  # a probability or a count
+            return number(value) if value < 1 else count(value)
         if name is not None:
             return self.named.level(str(name), value)
+        if value in self.caption.texts:
+            return self.named.given.get(value, self.caption.texts[value])
         if value not in self.caption.changes:
             return self.named.variable(str(value))
         column, *levels = self.caption.changes[value]
@@ -160,7 +176,7 @@ class Rows:
         return f"{self.named.variable(column)}: {compared}"
 
     def points(self) -> list[tuple[float, float, float, str]]:
-        figures = self.table[[self.measure, "lower", "upper"]].to_numpy(float).tolist()
+        figures = self.table[[self.table.columns[0], "lower", "upper"]].to_numpy(float).tolist()
         remarks = [""] * len(figures)
         if "joint_p" in self.table:
             tests = self.table["joint_p"]
@@ -187,7 +203,7 @@ class Rows:
         return f"{caption.title}{against}, with {kind}"
 
     def notes(self) -> tuple[str, ...]:
-        notes = self.interactions()
+        notes = [*self.interactions(), *self.caption.notes]
         if self.caption.changes:
             notes.append("A level is compared with its reference. Any other effect is per unit.")
         return tuple(notes)

@@ -16,7 +16,7 @@ from jaxlogit.names import listing
 from jaxlogit.reports.labels import Labels, listed_terms, require_known
 from jaxlogit.reports.lines import Line, as_chart, merged, model_lines
 from jaxlogit.reports.report import Report, count, with_interval
-from jaxlogit.reports.summary import describe_errors, method_name
+from jaxlogit.reports.summary import describe_errors, describe_groups, method_name
 
 
 def side_by_side(
@@ -158,12 +158,11 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
     """How one model was fitted, and where its intervals come from."""
     fitted, model = source.fitted, source.fitted.model
     parts = [model.family.name + (f" ({measure.replace('_', ' ')}s)" if measure else "")]
-    if within := model.family.structure.within:
-        parts.append(f"with groups by {within}")
+    parts[0] += describe_groups(fitted)
     if model.penalty_note is not None:
         parts.append(f"penalty {model.penalty_note}")
     if model.prior is not None and model.has_prior_function:
-        parts.append(f"posterior mode under the prior {model.prior.name}")
+        parts.append(f"posterior mode (prior: {model.prior.name})")
     if fitted.estimate.n_imputations:
         parts.append(f"pooled over {fitted.estimate.n_imputations:,} imputations")
     if fitted.estimate.sample.weight_kind == "sampling":

@@ -21,7 +21,12 @@ from jaxlogit.reports.counts import Counts
 from jaxlogit.reports.labels import Labels, Names
 from jaxlogit.reports.lines import Line, as_chart, joint_lines, model_lines
 from jaxlogit.reports.report import Report, count, p_value, with_interval
-from jaxlogit.reports.summary import describe_errors, describe_outcome, describe_rows
+from jaxlogit.reports.summary import (
+    describe_errors,
+    describe_groups,
+    describe_outcome,
+    describe_rows,
+)
 
 _MODELS = ("crude", "adjusted")
 _INITIALS = {"odds_ratio": "OR", "risk_ratio": "RR", "mean_ratio": "ratio"}
@@ -292,9 +297,8 @@ def _notes(
     if method == REDUCED:
         notes.append("With so many terms for these rows, adjusted estimates are bias-reduced.")
     if (name := "mixed" if family.structure.effects else family.name) != "logistic":
-        within = family.structure.within
         name = {"softmax": "multinomial", "poisson": "Poisson"}.get(name, name)
-        notes.append(f"Every model is {name}{f', with groups by {within}' if within else ''}.")
+        notes.append(f"Every model is {name}{describe_groups(fitted)}.")
     if table.index.nlevels > 2:
         notes.append("Events are the rows in that class, and totals are those in any class.")
     elif family.outcome.is_number:

@@ -1,5 +1,6 @@
 """A table with a heading and notes, in every format. Users' text stays text in each."""
 
+import abc
 import csv
 import html
 import io
@@ -112,6 +113,25 @@ class Report(Stored, tag="report"):
     def to_csv(self) -> str:
         """The unrounded numbers."""
         return as_csv(self.table.reset_index())
+
+
+class Reported(abc.ABC):
+    """A result that exports its own `report()`."""
+
+    @abc.abstractmethod
+    def report(self) -> Report: ...
+
+    def to_markdown(self) -> str:
+        return self.report().to_markdown()
+
+    def to_latex(self) -> str:
+        return self.report().to_latex()
+
+    def to_html(self) -> str:
+        return self.report().to_html()
+
+    def to_csv(self) -> str:
+        return self.report().to_csv()
 
 
 def paragraph(lines: Sequence[str]) -> str:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from jaxlogit.reports.estimates import Caption, Estimates, Rows
-from jaxlogit.reports.report import Report, stacked
+from jaxlogit.reports.report import Report, Reported, stacked
 from jaxlogit.storage import Stored
 
 _PARTS = ("risks", "ratios", "differences")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Risks(Stored, tag="risks"):
+class Risks(Reported, Stored, tag="risks"):
     """Risks if everyone had each level of the exposure, and comparisons with the first level."""
 
     risks: Estimates
@@ -42,18 +42,6 @@ class Risks(Stored, tag="risks"):
         risks.check_labels()
         table, n_labels = stacked(self._tables), len(risks.names)
         return Report(table, (risks.heading(),), tuple(cells), (), n_labels, chart=risks.chart())
-
-    def to_markdown(self) -> str:
-        return self.report().to_markdown()
-
-    def to_latex(self) -> str:
-        return self.report().to_latex()
-
-    def to_html(self) -> str:
-        return self.report().to_html()
-
-    def to_csv(self) -> str:
-        return self.report().to_csv()
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self._tables.values()))

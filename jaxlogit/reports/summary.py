@@ -71,7 +71,9 @@ def summarise(
     cells = (header, *_rows(texts, table, figures, list(titles)))
     subgroups, texts = _subgroups(fitted, sources, named, present, level, per)
     if subgroups is not None:
-        cells += (("",) * len(header), *_rows(texts, subgroups, figures, list(titles)))
+        blanks = ("",) * (len(header) - 1)
+        cells += (("", *blanks), ("By subgroup", *blanks))
+        cells += tuple(_rows(texts, subgroups, figures, list(titles)))
     products = interaction_terms(named, present)
     tested = list(dict.fromkeys([*(term for term in named.bases if term in present), *products]))
     tests = joint_tests_of(fitted, tested, method, named.joined)
@@ -178,6 +180,8 @@ def _cell(name: str, value: float, ratio_digits: int) -> str:
         return ""
     if name == "p":
         return p_value(value)
+    if name == "df" and value >= 1e4:  # as good as infinite
+        return ">9999"
     if name in ("df", "selected", "missing_information"):
         return format(value, ".1f" if name == "df" else ".0%")
     return number(value, ratio_digits if name.endswith("_ratio") else 4)
@@ -186,6 +190,13 @@ def _cell(name: str, value: float, ratio_digits: int) -> str:
 def describe_outcome(fitted: Fitted) -> str:
     totals, sample = fitted.estimate.outcomes, fitted.estimate.sample
     return fitted.model.family.describe(totals, sample.has_trials, sample.weight_kind == "sampling")
+
+
+def describe_groups(fitted: Fitted) -> str:
+    """Its grouping factors or matched sets, as a clause. It is empty if there are none."""
+    structure = fitted.model.family.structure
+    names = [factor.name for factor in structure.grouping] or [structure.within]
+    return f", with groups by {' and by '.join(map(str, names))}" if structure.within else ""
 
 
 def describe_rows(fitted: Fitted) -> str:
