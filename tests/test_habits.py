@@ -61,3 +61,14 @@ def test_standardize_belongs_to_the_penalty():
     sd = BIRTHS["lwt"].std(ddof=0)
     scaled = jl.fit("low ~ lwt", BIRTHS.assign(lwt=BIRTHS["lwt"] / sd), penalty=jl.L1(0.01))
     assert fit.coef["lwt"] * sd == pytest.approx(scaled.coef["lwt"])
+
+
+def test_counts_out_of_trials_are_evaluated_as_advised():
+    events, trials, p = np.array([29, 30]), np.array([115, 74]), np.array([0.2, 0.45])
+    with pytest.raises(jl.DataError, match="no trials= option") as caught:
+        jl.evaluate(events, p, trials=trials)
+    advice = re.search(r"jl\.evaluate.*\)", str(caught.value))[0]
+    advised = eval(advice, {"jl": jl, "np": np, "events": events, "trials": trials, "p": p})
+    assert_allclose(advised.table, jl.evaluate(BIRTHS["low"], p[BIRTHS["smoke"]]).table)
+    with pytest.raises(jl.DataError, match="freq_weights= for counts"):
+        jl.evaluate([0, 1], p, sample_weight=trials)

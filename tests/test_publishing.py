@@ -100,7 +100,14 @@ def test_a_fits_forest_has_subgroups_references_and_enough_digits(fit):
     assert figures == ["reference", "2.02 (1.08 to 3.78)"]
 
 
+def scored(fit):
+    return jl.evaluate(BIRTHS["low"], fit.predict_proba(BIRTHS))
+
+
 RESULTS = {
+    "at a threshold": lambda fit: scored(fit).at_threshold(0.3),
+    "paired": lambda fit: scored(fit).compare(scored(jl.fit("low ~ age", BIRTHS))),
+    "bins": lambda fit: scored(fit).calibration(3),
     "odds ratios": lambda fit: fit.odds_ratios(),
     "by value": lambda fit: fit.odds_ratios(of="smoke"),
     "contrast": lambda fit: fit.contrast({"smoke": 1, "ht": -1}),
@@ -123,6 +130,40 @@ def test_a_result_is_a_data_frame_a_report_and_a_plot(fit, name):
     assert thawed.equals(table) and thawed.report().heading == report.heading
     table.insert(0, "model", "A")  # and then it is only a data frame
     assert table.to_html() == pd.DataFrame(table).to_html()
+
+
+def test_an_evaluations_tables_are_in_words():
+    result = scored(jl.fit("low ~ smoke", BIRTHS))
+    report = result.at_threshold(0.3).report({"sensitivity": "Recall"})
+    assert [row[0] for row in report.cells[1:3]] == ["Recall", "Specificity"]
+    assert report.cells[1][1].startswith(f"{30 / 59:.3f} [") and "0.3 or more" in report.heading[0]
+    assert forest(result.calibration(3))[0].lines[-1].get_xdata() == approx([29 / 115, 30 / 74])
+    assert "| AUC |" in result.to_markdown()
+
+
+@pytest.mark.parametrize("groups", ["(1 | a) + (1 | b)", "(1 | a/b)"])
+def test_tables_keep_every_grouping_factor(groups):
+    rng = np.random.default_rng(0)
+    a, b, x, w = (rng.integers(0, k, 600) for k in (12, 6, 2, 3))
+    z = x + rng.normal(size=12)[a] + rng.normal(size=6)[b] + rng.normal(size=(12, 6))[a, b]
+    data = {"a": a, "b": b, "x": x, "w": w, "y": z + rng.logistic(size=600) > 0.5}
+    crude, report = (
+        jl.fit(f"y ~ x + {groups}", data),
+        jl.odds_ratio_table(f"y ~ x + w + {groups}", data),
+    )
+    found = report.table.loc[("x", "1"), ["crude_odds_ratio", "crude_lower", "crude_upper"]]
+    assert found.tolist() == approx(crude.odds_ratios().iloc[0].tolist()[:3], 1e-5)
+    models = jl.model_table([crude], method="wald")
+    assert sum(row[0].startswith("sd(") for row in models.cells) == 2
+    assert " and by " in report.notes[-1] and " and by " in models.notes[0]
+
+
+def test_a_prior_is_named_in_tables_and_plots():
+    fit = jl.fit("low ~ smoke", BIRTHS, prior=lambda b: -(b["smoke"] ** 2))
+    report = jl.model_table([fit])
+    assert "posterior mode" in report.notes[0] and "Laplace intervals" in report.notes[0]
+    assert np.isnan(report.table.loc[("AIC", "")].item())
+    assert "Laplace" in forest(fit)[0].get_xlabel() and "Laplace" in fit.risks("smoke").to_html()
 
 
 def test_risks_are_one_table_with_their_comparisons():

@@ -169,6 +169,8 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
         parts.append("with sampling weights, which N and events leave out")
     if not isinstance(source, OwnIntervals):
         parts.append(f"{method_name(method or source.default)} bootstrap intervals")
+        if model.prior is not None and (method or source.default) == "bca":
+            parts.append("no narrower than Laplace's")
     elif fitted.estimate.root is None:
         parts.append("no intervals without a bootstrap")
     else:

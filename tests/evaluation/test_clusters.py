@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, logit
-from scipy.stats import t
+from scipy.stats import beta, norm, t
 
 import jaxlogit as jl
 
@@ -43,10 +43,24 @@ def test_copies_of_a_row_in_one_cluster_add_nothing():
     copied = jl.evaluate(*(each.repeat(4) for each in (Y, P)), cluster=rows.repeat(4))
     counted = jl.evaluate(Y, P, freq_weights=np.full(300, 4), cluster=rows)
     assert_allclose(once.auc_interval, jl.evaluate(Y, P).auc_interval)
+    # Korn and Graubard's limits for independent rows: Clopper and Pearson's, at a smaller n.
+    n, share = jl.evaluate(Y, P).calibration(3)[["n", "observed"]].to_numpy().T
+    n = n * (norm.ppf(0.975) / t.ppf(0.975, n - 1)) ** 2
+    k = n * share
+    limits = np.transpose([beta.ppf(0.025, k, n - k + 1), beta.ppf(0.975, k + 1, n - k)])
     for result in (copied, counted):
         assert_allclose(result.table, once.table)
         assert_allclose(result.calibration_curve(), once.calibration_curve())
-        assert_allclose(result.calibration(3)["lower"], jl.evaluate(Y, P).calibration(3)["lower"])
+        assert_allclose(result.calibration(3)[["lower", "upper"]], limits)
+
+
+def test_a_bins_interval_covers_with_few_clusters():
+    rng, site, covered = np.random.default_rng(0), np.arange(240) // 20, 0
+    for _ in range(300):  # By symmetry the true share is a half.
+        y = rng.random(240) < expit(rng.normal(size=12)[site])
+        bins = jl.evaluate(y, np.full(240, 0.5), cluster=site).calibration(1)
+        covered += bins["lower"].item() < 0.5 < bins["upper"].item()
+    assert covered / 300 > 0.94
 
 
 def test_nested_clusters_are_the_wider_and_crossed_ones_are_refused():

@@ -165,6 +165,6 @@ def test_sensitivity_covers_with_few_clusters():
     for _ in range(1000):
         p = np.where(rng.random(160) < rng.beta(4.5, 1.5, 8)[site], 0.8, 0.2)
         counts = with_clusters(tally(y, p, np.ones(160), False), y, p, np.ones(160), site)
-        _, lower, upper = at_threshold(counts, 0.5, 0.95).loc["sensitivity"]
+        _, lower, upper = at_threshold(counts, 0.5, 0.95, 1).loc["sensitivity"]
         covered.append(lower <= 0.75 <= upper)
     assert 0.935 < np.mean(covered) < 0.985

@@ -38,7 +38,8 @@ def test_the_unit_of_the_weights_changes_nothing():
     assert_allclose(large.calibration_curve(), small.calibration_curve())
     equal, plain = jl.evaluate(Y, P, sampling_weights=np.full(200, 1e4)), jl.evaluate(Y, P)
     assert_allclose(equal.auc_interval, plain.auc_interval)
-    assert_allclose(equal.calibration().drop(columns="n"), plain.calibration().drop(columns="n"))
+    assert_allclose(large.calibration().drop(columns="n"), small.calibration().drop(columns="n"))
+    assert_allclose(equal.calibration()["observed"], plain.calibration()["observed"])
 
 
 def test_weights_of_no_stated_kind(recwarn):
