@@ -14,7 +14,7 @@ from jaxlogit.api.result import Fit, load
 from jaxlogit.api.table import model_table, odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output, predicting, scoring
 from jaxlogit.cli.declarations import PenaltyOptions
-from jaxlogit.cli.drawing import draw, draw_evaluation, draw_reports
+from jaxlogit.cli.drawing import draw, draw_evaluation, draw_reports, draw_residuals
 from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import decoded, write
@@ -63,7 +63,7 @@ def run_fit(asked: Invocation) -> None:
 
     if asked.output.format == "json":
         document = output.fit_document(asked, formula, model, resamples, report, per)
-        document |= {key: output.records(each.table) for key, each in further.items()}
+        document |= {key: further_tables.document(each) for key, each in further.items()}
         if (
             "odds_ratios_of" in further
             and (tests := further["odds_ratios_of"].joint_tests) is not None
@@ -85,6 +85,8 @@ def run_fit(asked: Invocation) -> None:
         draw_reports(asked, further.values())
     elif asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
+    if asked.output.residual_plot is not None:
+        draw_residuals(asked, model, wording)
 
 
 def _imputed(asked: Invocation, data: pd.DataFrame) -> list[pd.DataFrame] | None:

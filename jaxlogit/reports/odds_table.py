@@ -18,6 +18,7 @@ from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.pooling import PooledIntervals, pooled
 from jaxlogit.names import nearest
 from jaxlogit.reports.counts import Counts
+from jaxlogit.reports.curves import describe_knots, nonlinear_p_values, with_nonlinearity
 from jaxlogit.reports.labels import Labels, Names
 from jaxlogit.reports.lines import Line, as_chart, joint_lines, model_lines
 from jaxlogit.reports.report import Report, count, p_value, with_interval
@@ -77,13 +78,18 @@ def odds_table(
         "Crude": [row.crude for row in drawn if row.crude is not None],
         "Adjusted": [row.adjusted for row in drawn],
     }
+    tests = with_nonlinearity(fitted, _tests(rows), method)
+    notes = list(_notes(source, table, adjusted, named, method))
+    if "nonlinear_p" in tests:
+        notes.append("Non-linearity: Wald's test that the adjusted curve is a straight line.")
+    notes += describe_knots(fitted, named, list(tests.index))
     return Report(
         table,
         (title, describe_outcome(fitted), describe_rows(fitted)),
-        tuple(_cells(fitted, table, rows, named, per, level)),
-        _notes(source, table, adjusted, named, method),
+        tuple(_cells(fitted, table, rows, nonlinear_p_values(tests), named, per, level)),
+        tuple(notes),
         n_labels=table.index.nlevels,
-        joint_tests=_tests(rows),
+        joint_tests=tests,
         chart=as_chart(series, ratio, level),
     )
 
@@ -223,6 +229,7 @@ def _cells(
     fitted: Fitted,
     table: pd.DataFrame,
     rows: list[_Row],
+    nonlinear_p: Mapping[str, float],
     named: Labels,
     per: Mapping[str, float],
     level: float,
@@ -248,6 +255,11 @@ def _cells(
         cells += [f"{row.weighted_percent:.1f}" if is_counted else ""] * has_share
         above = (outcome, line.term)
         yield (*cells, *_figures(row.crude), *_figures(line))
+        if line.is_test and line.term in nonlinear_p:
+            cells = [""] * len(header)
+            cells[table.index.nlevels - 1] = "non-linearity"
+            cells[-1] = p_value(nonlinear_p[line.term])
+            yield tuple(cells)
 
 
 def _figures(line: Line | None) -> tuple[str, str]:
