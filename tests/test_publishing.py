@@ -194,6 +194,8 @@ def test_marginal_effects_of_categories_match_r(fit):
     assert approx(np.array([effects, errors]), 1e-4) == found[["effect", "se"]].to_numpy().T
     within = fit.marginal_effects("race", by="ht", fixed_covariates=True).loc[1, "effect"]
     assert within.tolist() == approx([-0.0989442264, -0.3025415382])
+    by_race = fit.marginal_effects(by="race").report().table.reset_index()
+    assert by_race["term"].unique().tolist() == ["smoke", "lwt", "ht"]
 
 
 def test_marginal_effects_of_a_category_on_each_class():

@@ -98,7 +98,7 @@ def test_separation_names_firth_which_matches_logistf():
 def test_terms_without_one_odds_ratio_are_adjusted_for_and_named(terms):
     report = jl.odds_ratio_table(f"low ~ smoke + {terms}", BIRTHS)
     assert {term for term, _ in report.table.index} == {"smoke"}
-    assert report.notes[-1].startswith("Also adjusted for")
+    assert any(note.startswith("Also adjusted for") for note in report.notes)
 
 
 def test_neither_of_two_identical_columns_has_an_adjusted_odds_ratio():

@@ -146,6 +146,7 @@ class Rows:
             None if name == "term" or self.caption.texts else name
             for name in self.table.index.names
         ]
+        self.table = self.table.rename_axis(_level_names(self.table.index))
         self.are_coefficients = self.caption.per is not None and model is not None
 
     def check_labels(self) -> None:
@@ -154,7 +155,7 @@ class Rows:
 
     def headers(self) -> list[str]:
         names = ["term"] if self.are_coefficients else self.table.index.names
-        return ["" if name is None else self.named.variable(str(name)) for name in names]
+        return [self.named.variable(str(name)) for name in names]
 
     def words(self) -> list[list[str]]:
         """For each line, under the `headers`."""
@@ -261,6 +262,17 @@ class Rows:
             points.append((np.nan, np.nan, np.nan, _test_in_brief(test)))
         series = {self.caption.method: dict(enumerate(points))}
         return Chart(tuple(texts), series, self.measure, self.caption.level, subject)
+
+
+def _level_names(index: pd.Index) -> list[Any]:
+    """CSV and JSON need a name for each level, and pandas' own would be such as level_1."""
+    names = list(index.names)
+    for j in (j for j, name in enumerate(names) if name is None):
+        name = "term" if index.get_level_values(j).inferred_type == "string" else "row"
+        while name in names:
+            name += "_"
+        names[j] = name
+    return names
 
 
 def _test_in_brief(test: Any) -> str:

@@ -147,6 +147,13 @@ def marginal_effects(
     if columns is not None and (given := [name for name in asked if name in as_data]):
         raise DataError(f"The loss takes {given[0]!r} as data, with no slope. Use risks().")
     asked = [name for name in dict.fromkeys(asked) if name not in as_data]
+    if columns is None:  # Within one of its own levels, a category has no effect to show.
+        dividing = [
+            each for each in (by if isinstance(by, list | tuple) else [by]) if isinstance(each, str)
+        ]
+        asked = [
+            name for name in asked if name not in dividing or rows.is_continuous(name)
+        ] or asked
     slopes = [name for name in asked if rows.is_continuous(name)]
     levels = {name: rows.levels_of(name) for name in asked if name not in slopes}
     lines = {name: _effect_names(name, levels.get(name), rows.model) for name in asked}
