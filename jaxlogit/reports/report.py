@@ -1,6 +1,5 @@
 """A table with a heading and notes, in every format. Users' text stays text in each."""
 
-import abc
 import csv
 import html
 import io
@@ -115,11 +114,12 @@ class Report(Stored, tag="report"):
         return as_csv(self.table.reset_index())
 
 
-class Reported(abc.ABC):
+class Reported:
     """A result that exports its own `report()`."""
 
-    @abc.abstractmethod
-    def report(self) -> Report: ...
+    # Not an ABC, whose layout would stop an old pickle's object from taking on its class.
+    def report(self) -> Report:
+        raise NotImplementedError
 
     def to_markdown(self) -> str:
         return self.report().to_markdown()
