@@ -21,11 +21,21 @@ SPEED = [
     "process",
     "reading",
     "scaling",
+    "smooths",
     "sparse",
     "stream",
     "waits",
 ]
-SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage", "checks"]
+SUITES = [
+    *SPEED,
+    "features",
+    "results",
+    "scoreboard",
+    "coverage",
+    "family_coverage",
+    "smooth_coverage",
+    "checks",
+]
 
 
 def run_case(suite, case):

@@ -25,6 +25,10 @@ PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
+SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by about 0.01 errors
+# Of two optimal scales this near in log-likelihood, the larger is taken, since its bands are the
+# safer. mgcv, which descends from a wiggly start, mostly finds that one too.
+NEAR_TIE = 3.0
 
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
@@ -115,7 +119,8 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
         can_rotate=has_hessian,
         tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
         starts_at_discriminant=is_formed and is_small and has_discriminant(model),
-        pilot_rows=_pilot_rows(n_rows, size) if is_formed else 0,
+        # A sample says so little of a smooth's tails that a head start would lose time.
+        pilot_rows=_pilot_rows(n_rows, size) if is_formed and not model.smooths else 0,
         uses_secants=has_hessian and _secants_pay(model, n_rows),
         refits_in_tiles=X is not None and _tiles_pay(model, X, route),
     )

@@ -16,7 +16,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.inference.effects.subgroups import Setting, curves, entangled, levels_of
 from jaxlogit.names import listing, nearest
 
-_BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+_BASIS = re.compile(r"(?<![\w.])(?:(?:s|bs|ns|cr|cs|cc)|(poly))\(")
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 _WRAPPED = re.compile(r"(?:I|C|factor)\((.*?)(?:, (?:contr\.|Treatment|levels=).*)?\)")
 
@@ -306,7 +306,7 @@ class Labels(Names):
             if is_reduced and level.startswith("T."):
                 return f"{named(level[2:])} against {named(factor.reference)}"
             return named(level)
-        return f"column {suffix[1:-1]}"
+        return "linear part" if suffix == "[linear]" else f"column {suffix[1:-1]}"
 
     def _compared(self, flag: str) -> str:
         no, yes = (self.level(flag, level) for level in self.flags[flag])
@@ -330,7 +330,7 @@ def listed_terms(terms: str | Sequence[str]) -> list[str]:
 def _variable(factor: Factor) -> str:
     """The column that a factor recodes, such as x in C(x) and bs(x, df=4), or else its name."""
     expression = factor.expression
-    recoded = re.match(r"(?:bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
+    recoded = re.match(r"(?:s|bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
     column = expression.aliases.get(recoded[1]) if recoded else expression.category_column
     return expression.name if column is None else column
 

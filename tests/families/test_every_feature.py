@@ -197,6 +197,16 @@ def log_density(family):
     )
 
 
+def smooths(family):
+    """A curve makes up for most of the harm of a wavy offset, whatever the units of x."""
+    wave, terms = 2 * np.sin(1.5 * DATA.x), "s(x) + w + arm"
+    line, fit = fit_of(family, offset=wave), fit_of(family, terms=terms, offset=wave)
+    assert usual(family).loglik - fit.loglik < (usual(family).loglik - line.loglik) / 4
+    assert fit.compare(line)["df"] == 1
+    moved = fit_of(family, DATA.assign(x=1e3 * DATA.x + 1e7), terms, offset=wave)
+    assert moved.edf["s(x)"] == approx(fit.edf["s(x)"], abs=0.01)
+
+
 def redundant_columns(family):
     with pytest.warns(jl.DataWarning, match="Redundant"):
         wider = fit_of(family, terms="x + w + arm + I(x + w)")
@@ -322,6 +332,7 @@ REFUSED = {
     smooth_penalties: set(),
     prior: set(),
     log_density: set(),
+    smooths: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
