@@ -36,6 +36,7 @@ def test_a_summary_gives_each_subgroups_ratio_and_keeps_it_when_saved(fit, tmp_p
     names = [row[0] for row in summary.cells]
     assert "smoke" not in names and "race: white against black, at smoke = 1" in names
     assert "smoke: at race = black" in str(fit.odds_ratios())
+    assert fit.conf_int().report().cells[-1][0].endswith("log of a ratio of odds ratios")
     fit.save(tmp_path / "model.json")
     loaded = jl.load(tmp_path / "model.json").summary("wald", 0.9)
     pd.testing.assert_frame_equal(loaded.subgroups, fit.summary("wald", 0.9).subgroups)

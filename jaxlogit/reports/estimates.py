@@ -139,6 +139,7 @@ class Rows:
             table = table.set_index(list(self.caption.keys))
         self.table = _with_estimates(table, self.caption.centres)
         self.measure = self.caption.measure or str(self.table.columns[0])
+        self.is_ratio = self.measure.endswith("_ratio")
         self.title = f"{self.measure.replace('_', ' ')} [{self.caption.percent}CI]"
         self.keys = list(self.table.index.to_frame().itertuples(index=False, name=None))
         # The data column of each level of the index, if it has one.
@@ -160,7 +161,8 @@ class Rows:
     def words(self) -> list[list[str]]:
         """For each line, under the `headers`."""
         if self.are_coefficients and isinstance(self.named, Labels):
-            return [[self.named.of_ratio(key, self.caption.per)] for key in self.table.index]
+            per, is_log = self.caption.per, not self.is_ratio
+            return [[self.named.of_ratio(key, per, is_log)] for key in self.table.index]
         return [list(map(self._word, self.names, key)) for key in self.keys]
 
     def _word(self, name: Any, value: Any) -> str:
@@ -194,8 +196,9 @@ class Rows:
         ]
 
     def cells(self) -> list[str]:
-        is_ratio = self.measure.endswith("_ratio")
-        return [remark or with_interval(a, b, c, is_ratio) for a, b, c, remark in self.points()]
+        return [
+            remark or with_interval(a, b, c, self.is_ratio) for a, b, c, remark in self.points()
+        ]
 
     def heading(self) -> str:
         caption = self.caption
@@ -215,7 +218,7 @@ class Rows:
         names = dict.fromkeys(key[-1] for key in self.keys)
         found: dict[str, list[str]] = {}
         for name in names:
-            if text := self.named.qualifier(name):
+            if text := self.named.qualifier(name, not self.is_ratio):
                 found.setdefault(text, []).append(name)
         return [f"{listing(names, str)}: {text}" for text, names in list(found.items())[:20]]
 
@@ -256,7 +259,7 @@ class Rows:
         texts = list(map(text, words))
         if against and self.names == list(against) and not any(self._is_reference()):
             texts.insert(0, self.named.setting(self.caption.against))
-            points.insert(0, (float(self.measure.endswith("_ratio")), np.nan, np.nan, "reference"))
+            points.insert(0, (float(self.is_ratio), np.nan, np.nan, "reference"))
         for title, test in self._tests():
             texts.append(title)
             points.append((np.nan, np.nan, np.nan, _test_in_brief(test)))

@@ -112,18 +112,21 @@ class Labels(Names):
             return f" (per {per.get(name, 1):g})"
         return ""
 
-    def of_ratio(self, key: Any, per: Mapping[str, float] | None = None) -> str:
+    def of_ratio(
+        self, key: Any, per: Mapping[str, float] | None = None, is_log: bool = False
+    ) -> str:
         """`of`, with what an interaction makes of the coefficient's meaning."""
-        return ", ".join(filter(None, [self.of(key, per), self.qualifier(key)]))
+        return ", ".join(filter(None, [self.of(key, per), self.qualifier(key, is_log)]))
 
-    def qualifier(self, key: Any) -> str:
+    def qualifier(self, key: Any, is_log: bool = False) -> str:
         """Whether a coefficient compares ratios, and where it holds if that is not everywhere."""
         column = self.columns.get(key[-1] if isinstance(key, tuple) else key)
         if column is None or column.is_basis or not column.factors:
             return ""
         own, words = {factor.expression.name for factor in column.factors}, []
         if len(own) > 1 and self._ratio:
-            words.append("ratio of " * (len(own) - 1) + f"{self._ratio.replace('_', ' ')}s")
+            compared = "ratio of " * (len(own) - 1) + f"{self._ratio.replace('_', ' ')}s"
+            words.append(f"log of a {compared}" if is_log else compared)
         words.append(self.where(column.term))
         read = {name for factor in column.factors for name in factor.expression.columns}
         if sharing := [name for name, columns in self._mixtures if read < columns]:

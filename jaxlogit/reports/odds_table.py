@@ -27,6 +27,7 @@ from jaxlogit.reports.summary import (
     describe_groups,
     describe_outcome,
     describe_rows,
+    method_name,
 )
 
 _MODELS = ("crude", "adjusted")
@@ -287,7 +288,8 @@ def _notes(
 ) -> tuple[str, ...]:
     fitted, family = source.fitted, source.fitted.model.family
     sample, method = fitted.estimate.sample, method or source.default
-    how = "Wald intervals" if method != "profile" else "Profile-likelihood intervals"
+    name = "Profile-likelihood" if method == "profile" else method_name(source.name_of("wald"))
+    how = f"{name} intervals"
     if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
         how += " Both allow for overdispersion." * (fitted.estimate.dispersion is not None)
