@@ -167,6 +167,15 @@ def test_a_prior_is_named_in_tables_and_plots():
     assert "Laplace" in forest(fit)[0].get_xlabel() and "Laplace" in fit.risks("smoke").to_html()
 
 
+def test_a_smooths_crude_model_chooses_its_own_smoothness():
+    pima = jl.datasets.pima_test()
+    tests = jl.odds_ratio_table("type ~ s(age) + glu", pima).joint_tests
+    alone = jl.fit("type ~ s(age)", pima)
+    assert tests.loc["s(age)", "crude_p"] == approx(alone.wald_tests()["p"].item(), 1e-4)
+    assert jl.model_table([alone]).cells[1][1].startswith("joint test")
+    assert forest(alone)[1] == ["age (spline)"]
+
+
 def test_risks_are_one_table_with_their_comparisons():
     risks = jl.fit("low ~ smoke", BIRTHS).risks("smoke")
     for each in (risks, pickle.loads(pickle.dumps(risks))):
