@@ -21,6 +21,7 @@ SPEED = [
     "process",
     "reading",
     "scaling",
+    "several_factors",
     "smooths",
     "sparse",
     "stream",

@@ -156,7 +156,7 @@ def test_tables_keep_every_grouping_factor(groups):
     assert found.tolist() == approx(crude.odds_ratios().iloc[0].tolist()[:3], 1e-5)
     models = jl.model_table([crude], method="wald")
     assert sum(row[0].startswith("sd(") for row in models.cells) == 2
-    assert " and by " in report.notes[-1] and " and by " in models.notes[0]
+    assert " and " in report.notes[-1] and " and " in models.notes[0]
 
 
 def test_a_prior_is_named_in_tables_and_plots():

@@ -16,7 +16,7 @@ from jaxlogit.names import listing
 from jaxlogit.reports.labels import Labels, listed_terms, require_known
 from jaxlogit.reports.lines import Line, as_chart, merged, model_lines
 from jaxlogit.reports.report import Report, count, with_interval
-from jaxlogit.reports.summary import describe_errors, describe_groups, method_name
+from jaxlogit.reports.summary import describe_errors, method_name
 
 
 def side_by_side(
@@ -158,7 +158,8 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
     """How one model was fitted, and where its intervals come from."""
     fitted, model = source.fitted, source.fitted.model
     parts = [model.family.name + (f" ({measure.replace('_', ' ')}s)" if measure else "")]
-    parts[0] += describe_groups(fitted)
+    if within := model.family.structure.groups_in_words:
+        parts.append(f"with groups by {within}")
     if model.penalty_note is not None:
         parts.append(f"penalty {model.penalty_note}")
     if model.prior is not None and model.has_prior_function:

@@ -195,13 +195,6 @@ def describe_outcome(fitted: Fitted) -> str:
     return fitted.model.family.describe(totals, sample.has_trials, sample.weight_kind == "sampling")
 
 
-def describe_groups(fitted: Fitted) -> str:
-    """Its grouping factors or matched sets, as a clause. It is empty if there are none."""
-    structure = fitted.model.family.structure
-    names = [factor.name for factor in structure.grouping] or [structure.within]
-    return f", with groups by {' and by '.join(map(str, names))}" if structure.within else ""
-
-
 def describe_rows(fitted: Fitted) -> str:
     sample = fitted.estimate.sample
     text = f"Rows used: {sample.n_rows:,}"
