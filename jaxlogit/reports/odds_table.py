@@ -22,7 +22,12 @@ from jaxlogit.reports.curves import describe_knots, nonlinear_p_values, with_non
 from jaxlogit.reports.labels import Labels, Names
 from jaxlogit.reports.lines import Line, as_chart, joint_lines, model_lines
 from jaxlogit.reports.report import Report, count, p_value, with_interval
-from jaxlogit.reports.summary import describe_errors, describe_outcome, describe_rows
+from jaxlogit.reports.summary import (
+    describe_errors,
+    describe_outcome,
+    describe_rows,
+    method_name,
+)
 
 _MODELS = ("crude", "adjusted")
 _INITIALS = {"odds_ratio": "OR", "risk_ratio": "RR", "mean_ratio": "ratio"}
@@ -282,7 +287,8 @@ def _notes(
 ) -> tuple[str, ...]:
     fitted, family = source.fitted, source.fitted.model.family
     sample, method = fitted.estimate.sample, method or source.default
-    how = "Wald intervals" if method != "profile" else "Profile-likelihood intervals"
+    name = "Profile-likelihood" if method == "profile" else method_name(source.name_of("wald"))
+    how = f"{name} intervals"
     if fitted.model.is_firth:
         how += " with Firth's penalty; penalised likelihood-ratio p-values."
         how += " Both allow for overdispersion." * (fitted.estimate.dispersion is not None)

@@ -279,6 +279,17 @@ def plots(family):
         assert jl.plots.residuals(fit, "w", outcome=outcome, ax=Figure().subplots()).lines
 
 
+def table_of_models(family):
+    """A subgroup's line adds its product term to the main effect."""
+    crossed = fit_of(family, terms="x + w * arm")
+    table = jl.model_table({"plain": usual(family), "crossed": crossed}, method="wald").table
+    scale = np.array if family in NO_ODDS - {"counts"} else np.exp
+    assert agree(table.loc[("x", "estimate")], scale([usual(family).coef["x"], crossed.coef["x"]]))
+    slope = crossed.coef["w"] + crossed.coef["w:arm[T.b]"]
+    assert agree(table.loc[("w at arm = b", "estimate"), "crossed"], scale(slope))
+    assert agree(table.loc[("AIC", "")], [usual(family).aic, crossed.aic])
+
+
 def checks(family):
     """The test of linearity is the one that a user would make by hand."""
     fit, curved = usual(family), fit_of(family, terms="x + ns(w, 3) + arm")
@@ -341,6 +352,7 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
+    table_of_models: set(),
     checks: set(),
     lasso: set(),
     debiased_ridge: {"levels"},
