@@ -31,7 +31,7 @@ def first_column(report):
     [
         ("relevel(factor(race), 'other')", "race: white against other"),
         ("0 + race", "race: white"),
-        ("race * age", "race (white against black) × age"),
+        ("race * age", "race (white against black) × age, ratio of odds ratios"),
         ("cut(age, c(0, 20, 99))", "age: (20,99] against (0,20]"),
         ("C(ftv > 0)", "ftv > 0: True against False"),
         ("I(age ** 2)", "age ** 2"),
@@ -40,16 +40,18 @@ def first_column(report):
     ],
 )
 def test_coefficients_in_words(right, last):
-    assert first_column(jl.fit(f"low ~ {right}", BIRTHS).summary())[-1] == last
+    fit = jl.fit(f"low ~ {right}", BIRTHS)
+    assert first_column(fit.summary())[len(fit.coef) - 1] == last
 
 
 def test_labels_and_terms_in_a_summary_a_table_and_a_forest(fit):
     options = {"labels": LABELS, "terms": ["smoke", "race"]}
-    expected = ["smoke", "Race: black against White", "Race: other against White"]
+    expected = ["smoke: yes against 0", "Race: black against White", "Race: other against White"]
+    rows = ["smoke: 0", "smoke: yes", "Race: White", "Race: black", "Race: other"]
     for result in (fit, fit.bootstrap(50)):
         assert first_column(result.summary(**options)) == expected
         ax = jl.plots.forest(result, ax=Figure().subplots(), **options)
-        assert [label.get_text() for label in ax.get_yticklabels()] == expected
+        assert [label.get_text() for label in ax.get_yticklabels()] == rows
     report = jl.odds_ratio_table(FORMULA, BIRTHS, **options)
     lines = [row[:2] for row in report.cells[1:4]]
     assert lines == [("smoke", "0"), ("", "yes"), ("Race", "White")]
@@ -70,12 +72,14 @@ def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
     assert summary.table.iloc[-3:][["odds_ratio", "lower", "upper"]].isna().all(axis=None)
     assert f"on 3 df, p {p:.3f}" in summary.notes[0]
     assert list(ratios.index[-2:]) == ["smoke", "ns(lwt, df=3)"]
-    assert ratios.iloc[-1].tolist() == pytest.approx([np.nan] * 3 + [p], nan_ok=True)
+    joint = ratios.drop(columns="nonlinear_p").iloc[-1]
+    assert joint.tolist() == pytest.approx([np.nan] * 3 + [p], nan_ok=True)
     beside = jl.plots.forest(fit, ax=Figure().subplots()).child_axes[0]
     assert beside.get_yticklabels()[-1].get_text() == f"joint test: p = {p:.3f}"
     report, crude = jl.odds_ratio_table(FORMULA, BIRTHS), jl.fit("low ~ ns(lwt, df=3)", BIRTHS)
-    assert report.joint_tests.iloc[0].tolist() == pytest.approx([3, wald_p(crude), p])
-    assert report.cells[-1][1] == "joint test, 3 df" and report.cells[-1][-1] == f"{p:.3f}"
+    assert report.joint_tests.iloc[0, :3].tolist() == pytest.approx([3, wald_p(crude), p])
+    assert report.cells[-2][1] == "joint test, 3 df" and report.cells[-2][-1] == f"{p:.3f}"
+    assert report.cells[-1][1] == "non-linearity"
 
 
 @pytest.mark.parametrize(

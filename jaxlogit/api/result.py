@@ -1,7 +1,8 @@
 """`Fit`: a fitted model, and all that can be asked of it."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,16 @@ from jaxlogit.api.diagnostics import Influence
 from jaxlogit.api.effects import Effects
 from jaxlogit.errors import DataError
 from jaxlogit.evaluation import optimism
-from jaxlogit.inference import prediction, wald_tests
+from jaxlogit.inference import density, prediction, splines, wald_tests
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.tables import warn_of_impossible_risks
+from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.influence import row_influence
 from jaxlogit.inference.likelihood import deviance, nesting, ratio_tests
 from jaxlogit.inference.own_intervals import OwnIntervals, coefficient_p_values
 from jaxlogit.inference.resamples import plans
+from jaxlogit.reports.checks import Checks, check
+from jaxlogit.reports.estimates import Estimates
 from jaxlogit.reports.report import Report
 from jaxlogit.reports.summary import summarise
 from jaxlogit.runtime.precision import in_float64
@@ -45,6 +49,12 @@ class Fit(Effects, tag="fit"):
         """The degrees of freedom of each error, shaped as `coef`: infinite for the normal."""
         fitted = self._fitted
         return fitted.labelled(fitted.df + 0 * fitted.se, "df")
+
+    @property
+    def edf(self) -> pd.Series:
+        """The effective degrees of freedom of each s(x): 1 for a straight line."""
+        edf = {smooth.term: smooth.edf for smooth in self._fitted.model.smooths}
+        return pd.Series(edf, dtype=float, name="edf")
 
     @property
     def cov(self) -> pd.DataFrame:
@@ -80,8 +90,17 @@ class Fit(Effects, tag="fit"):
 
     @property
     def loglik(self) -> float:
-        """The log-likelihood at the estimate, without any penalty."""
+        """The log-likelihood at the estimate, without any penalty or prior."""
         return deviance.loglik(self._fitted)
+
+    @functools.cached_property
+    @in_float64
+    def log_density(self) -> Callable[[Any], Any]:
+        """The log-likelihood plus any log prior, as a JAX function of an array shaped as `coef`.
+
+        It is −inf outside any bounds. `jit`, `grad` and `vmap` work on it, with or without x64.
+        """
+        return density.log_density(self._fitted)
 
     @property
     def deviance(self) -> float:
@@ -102,7 +121,7 @@ class Fit(Effects, tag="fit"):
 
     def conf_int(
         self, method: str | None = None, level: float = 0.95, *, terms: Any = None
-    ) -> pd.DataFrame:
+    ) -> Estimates:
         """Intervals for the coefficients, or for some `terms`: "wald" or "profile".
 
         The default is the profile for a Firth fit and for a bounded parameter, and otherwise Wald.
@@ -257,6 +276,21 @@ class Fit(Effects, tag="fit"):
         return nesting.compare(self._fitted, other._fitted)
 
     @in_float64
+    def checks(
+        self, *, labels: Mapping[str, str] | None = None, terms: str | Sequence[str] | None = None
+    ) -> Checks:
+        """A report on the fit: R², goodness of fit, collinearity, linearity and influential rows.
+
+        It says what looks wrong and what to try. `labels` and `terms` are those of `summary`.
+        """
+        return check(self._fitted, self._members, labels, terms)
+
+    @property
+    def knots(self) -> dict[str, tuple[float, ...]]:
+        """Of each spline. The first and the last are its boundary knots."""
+        return splines.knots(self._fitted.model.design)
+
+    @in_float64
     def influence(self, *, leave_one_out: bool = False) -> Influence:
         """Leverage, residuals, Cook's distance, and each row's effect on each coefficient."""
         return Influence(*row_influence(self._fitted, leave_one_out))
@@ -285,6 +319,11 @@ class Fit(Effects, tag="fit"):
     @property
     def _source(self) -> Source:
         return OwnIntervals(self._fitted)
+
+    @property
+    def _members(self) -> tuple[Fitted, ...]:
+        """The fits that hold its rows: this one, unless it is pooled."""
+        return (self._fitted,)
 
 
 def load(path: str | os.PathLike[str], *, loss: Any = None, mean: Any = None) -> Fit:

@@ -19,6 +19,8 @@ class SourceOptions(Record):
     formula: str | None = option(
         'In quotes, as in "low ~ age + race".', "FORMULA", is_argument=True
     )
+    formulas: list[str] = option("One for each model, in quotes.", "FORMULA...", is_argument=True)
+    name: list[str] = option("The heading of a model's column. Give one for each.", "TEXT")
     model: str | None = option("A file that jaxlogit fit --save wrote.", "MODEL", is_argument=True)
     groups: str | None = option("Each of its groups gets a fit.", COLUMN, is_argument=True)
     imputation: str | None = option("Numbers the stacked copies of imputed data, to pool.", COLUMN)
@@ -57,6 +59,7 @@ class TermOptions(Record):
 
 
 class EffectOptions(Record):
+    checks: bool = option("Add checks of the fit: R2, goodness of fit, VIF, linearity, influence.")
     tests: bool = option("Add a Wald test of each term.")
     joint_test: list[str] = option("Repeat it to test several terms together.", "TERM")
     of: str | None = option("Add its odds ratios, through interactions and splines.", COLUMN)
@@ -64,8 +67,16 @@ class EffectOptions(Record):
     risks: list[str] = option(
         "Add risks at its values, with their ratios. May be repeated.", COLUMN
     )
-    by: list[str] = option("Subgroups for --of and --risks. May be repeated.", COLUMN)
+    marginal_effects: bool = option("Add the mean change in probability with each column.")
+    by: list[str] = option(
+        "Subgroups for --of, --risks and --marginal-effects. May be repeated.", COLUMN
+    )
     at: list[str] = option("Values for --of, --by or --risks, as in age=20,30.", "COLUMN=VALUES")
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether a table was asked for that --plot then draws, in place of the model's own."""
+        return bool(self.of or self.risks or self.marginal_effects)
 
 
 class LikelihoodOptions(Record):
@@ -140,6 +151,11 @@ class PenaltyOptions(Record):
     alpha: float | None = option("The strength of l1, l2 or elasticnet.", "A")
     l1_ratio: float = option("The share of l1 in elasticnet.", "R", default=0.5)
     standardize: bool = option("Penalise each slope per standard deviation of its column.")
+    prior: str | None = option(
+        "For each slope, about zero. It gives finite estimates for separated data, with errors.",
+        choices="normal cauchy",
+    )
+    prior_scale: float = option("The scale of --prior, per unit of a column.", "S", default=2.5)
 
     @property
     def is_shrunk(self) -> bool:
@@ -157,6 +173,7 @@ class OutputOptions(Record):
         default="text",
     )
     plot: str | None = option("Save a forest plot as .png, .svg or .pdf.", "FILE")
+    residual_plot: str | None = option("Save binned residuals as .png, .svg or .pdf.", "FILE")
     save: str | None = option("Save the model as JSON, for jaxlogit predict.", "FILE")
     save_groups: bool = option("Save each group's label and random effects too.")
     predict: str | None = option("Predict the outcome for each row of this file.", "NEW")
@@ -189,8 +206,9 @@ class Variants(Record):
         alias="--method",
     )
     loss: str = option(
-        "ordinal for ordered classes, conditional for matched sets.",
-        choices="logistic ordinal conditional",
+        "softmax for several classes, ordinal for ordered ones, conditional for matched sets, "
+        "poisson for risk ratios.",
+        choices="logistic softmax poisson ordinal conditional",
         default="logistic",
     )
     penalty: str | None = option("Finite estimates for separated data.", choices="firth")

@@ -1,4 +1,4 @@
-"""The tables that follow a fit's own on request: tests, odds ratios between values, and risks."""
+"""The tables that follow a fit's own on request: checks, tests, odds ratios by value, risks."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,13 @@ from jaxlogit.api.fit_many import Fits
 from jaxlogit.api.result import Fit
 from jaxlogit.cli import inputs
 from jaxlogit.cli.invocation import Invocation, UsageError
+from jaxlogit.cli.output import records
 from jaxlogit.cli.streams import decoded
+from jaxlogit.cli.wording import as_typed
 from jaxlogit.errors import DataError
 from jaxlogit.inference.effects.counterfactuals import FittedRows
 from jaxlogit.names import listing, match_case
+from jaxlogit.reports.checks import Checks
 from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.report import Report, number, p_value
 
@@ -23,6 +26,8 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     effects, intervals = asked.effects, asked.intervals
     fit = source if isinstance(source, Fit) else source.fit
     found, tested = {}, "wald" if intervals.fit_method else None
+    if effects.checks:
+        found["checks"] = fit.checks(**inputs.wording(asked, data)).reworded(as_typed)
     if effects.tests:
         table = fit.wald_tests(tested).rename_axis("term")
         named = Labels(fit._fitted.model, inputs.wording(asked, data)["labels"])
@@ -33,31 +38,45 @@ def tables(asked: Invocation, source: Fit | Bootstrap, data: pd.DataFrame) -> di
     if names := [match_case(decoded(name), data.columns) for name in effects.joint_test]:
         table = fit.joint_test(names, tested).to_frame(", ".join(names)).T.rename_axis("terms")
         found["joint_test"] = _report(table, "Joint Wald test")
-    if not (effects.of or effects.risks):
+    if not effects.has_intervals:
         return found
 
-    rows = FittedRows(fit._source.with_rows, "--of and --risks")
+    rows = FittedRows(fit._source.with_rows, "This table")
     of = inputs.column(effects.of, "of", data)
     by = [inputs.named(typed, "by", data) for typed in effects.by]
     exposures = [inputs.named(typed, "risks", data) for typed in effects.risks]
     at = _values(asked, rows, data, [*exposures, *([of, *by] if of else [])])
     method = intervals.bootstrap_method if intervals.bootstrap else intervals.fit_method
     interval: dict[str, Any] = {"method": method, "level": intervals.level}
-    kind = "bootstrap intervals" if intervals.bootstrap else "intervals"
-    title = f", with {100 * intervals.level:g}% {kind}"
+    results = {}
     if of is not None:
         reference = None if effects.against is None else _value(rows, of, decoded(effects.against))
         groups = {name: at.get(name) for name in by}
-        table = source.odds_ratios(of=of, by=groups, at=at.get(of), reference=reference, **interval)
-        found["odds_ratios_of"] = _report(table, f"Odds ratios of {of}{title}")
+        is_log_linear = fit._fitted.model.family.is_log_linear
+        ratios = source.risk_ratios if is_log_linear else source.odds_ratios
+        results["odds_ratios_of"] = ratios(
+            of=of, by=groups, at=at.get(of), reference=reference, **interval
+        )
     if exposures:
         values = {name: at[name] for name in exposures if name in at}
-        risks = source.risks(exposures, values, by=by or None, **interval)
-        for key, table in zip(
-            ("risks", "risk_ratios", "risk_differences"), vars(risks).values(), strict=True
-        ):
-            found[key] = _report(table, key.replace("_", " ").capitalize() + title)
-    return found
+        results |= source.risks(exposures, values, by=by or None, **interval)._tables
+    if effects.marginal_effects:
+        results["marginal_effects"] = source.marginal_effects(by=by or None, **interval)
+    labels = inputs.wording(asked, data)["labels"]
+    return found | {key: table.report(labels) for key, table in results.items()}
+
+
+def document(report: Report) -> Any:
+    """One of `tables`, as JSON holds it."""
+    if not isinstance(report, Checks):
+        return records(report.table)
+    return {
+        "overall": report.overall.to_dict("index"),
+        "terms": report.terms.to_dict("index"),
+        "influential": records(report.influential),
+        "findings": report.findings,
+        "left_out": report.left_out,
+    }
 
 
 def of_many(fits: Fits, level: float) -> Report:
@@ -101,8 +120,6 @@ def _value(rows: FittedRows, name: str, written: str) -> Any:
 
 def _report(table: pd.DataFrame, heading: str) -> Report:
     def cell(name: str, value: Any) -> str:
-        if name == "reference":
-            return label(value)
         if name == "p" or pd.isna(value):
             return p_value(value)
         return f"{round(value, 1):g}" if name.endswith("df") else number(value)
@@ -110,11 +127,7 @@ def _report(table: pd.DataFrame, heading: str) -> Report:
     def label(value: Any) -> str:
         return f"{value:g}" if isinstance(value, float) else str(value)
 
-    shown = [
-        name
-        for name in table
-        if not name.endswith(("_se", "_error")) and name not in ("se", "n_resamples")
-    ]
+    shown = [name for name in table if name != "se"]
     cells = [(*map(str, table.index.names), *(name.replace("_", " ") for name in shown))]
     keys = table.index.to_frame().itertuples(index=False)
     for key, line in zip(keys, table.to_dict("records"), strict=True):

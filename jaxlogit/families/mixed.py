@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxlogit.core.several_factors import SeveralFactors
+from jaxlogit.core.units import traced
 from jaxlogit.core.units.quadrature import HUGE, AdaptiveQuadrature
-from jaxlogit.core.units.several_factors import SeveralFactors
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import offset_of, sum_by, weights_of, with_intercept
 from jaxlogit.data.sets import by_factor, group_numbers
@@ -40,7 +41,7 @@ _NODES = {  # for each effect, by their number
     2: (3, 5, 8, 12, 18, 27, 41, 61, 91, 135),
     3: (3, 5, 7, 10, 14, 20, 28),
 }
-_NODES_BESIDE_OTHERS = {1: _NODES[1][1:9], 2: _NODES[2][1:6], 3: _NODES[3][1:5]}  # held still
+_NODES_BESIDE_OTHERS = {1: _NODES[1][1:10], 2: _NODES[2][1:6], 3: _NODES[3][1:5]}  # held still
 _LATENT_VARIANCE = {"logistic": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 
 
@@ -142,7 +143,8 @@ class Mixed(Binary):
         if block.other_groups is None:
             return units._replace(whitens=self.structure.whitens_groups)
         levels = np.column_stack([group_numbers(each) for each in by_factor(block)[1:]])
-        several = SeveralFactors.of(units, group, levels, self.structure.outer_nodes)
+        rules = self.node_counts(), self.structure.outer_nodes
+        several = SeveralFactors.of(units, group, levels, *rules)
         self._require_room(several)
         return several
 
@@ -158,6 +160,17 @@ class Mixed(Binary):
             )
         held = _BYTES_FOR_A_NODE * units.first.repeats.size * units.nodes**self.structure.effects
         require_memory(held, "the quadrature of these rows", "Use fewer rows or random slopes.")
+
+    def summed_loss(self, columns: np.ndarray, block: Block, nodes: int | None) -> Callable:
+        p, q, units = self.n_main, self.structure.effects, self.units(columns, block, nodes)
+
+        def of_coefficients(coef: jax.Array) -> jax.Array:
+            lower = jnp.zeros((q, q)).at[np.tril_indices(q, -1)].set(coef[p + q :])
+            correlations = lower + lower.T + (1 + 1e-13) * np.eye(q)  # an estimate may be ±1
+            root = coef[p : p + q, None] * jnp.linalg.cholesky(correlations)
+            return traced.of_groups(units, coef[:p], root)
+
+        return of_coefficients
 
     def natural(self, axes: np.ndarray) -> Partial:
         return Partial(_deviations_and_correlations, self._own(axes))

@@ -43,6 +43,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.proof import is_proven, unless_singular
 from jaxlogit.fitting.separation import Cone, cone_of_single_classes, find_cone
+from jaxlogit.fitting.smoothing import with_chosen_scales
 from jaxlogit.fitting.starts import (
     discriminant,
     first_guess,
@@ -53,6 +54,7 @@ from jaxlogit.fitting.starts import (
 )
 from jaxlogit.fitting.wide_effects import WIDE, WIDE_STEP
 from jaxlogit.runtime.devices import fetch
+from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import run_whole
 
 _NEWTON = Solver()
@@ -75,6 +77,24 @@ class Solved(NamedTuple):
     def changes(self, directions: np.ndarray) -> np.ndarray:
         """How the coefficients move as θ does, along each of the directions (rows)."""
         return self.problem.basis.changes(self.theta, directions)
+
+    @property
+    def prior_information(self) -> np.ndarray:
+        """The curvature of minus the log prior, over θ."""
+        objective = self.problem.objective
+        assert objective.penalty is not None
+        return objective.total * objective.penalty.expand(objective, self.theta, 2).hessian
+
+    @property
+    def effective_size(self) -> float:
+        """How many coefficients the rows determine. A prior takes over a share of each."""
+        free = self.problem.free
+        if self.problem.model.prior is None:
+            return float(free.sum())
+        among = np.ix_(free, free)
+        posterior = self.problem.total * self.end.here.hessian[among]
+        taken = np.trace(np.linalg.solve(posterior, self.prior_information[among]))
+        return float(free.sum() - max(taken, 0))
 
     @property
     def status(self) -> Status:
@@ -106,6 +126,8 @@ def solve(
     devices: Sequence[Any] | None = None,
 ) -> Solved:
     """Solve, and examine the data only if the solution is not its own proof."""
+    if any(smooth.scale is None for smooth in problem.model.smooths):
+        return _smoothed(problem, solver, init)
     budget = newton.MAX_STEPS if solver.max_steps is None else solver.max_steps
     start = first_guess(problem) if init is None else problem.start_at(init)
     if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
@@ -139,6 +161,17 @@ def solve(
     # The last step was not negligible, so the objective has not been seen where it ended.
     here, theta = solved.problem.expand(solved.theta), solved.theta
     return solved._replace(end=solved.end._replace(point=theta, here=here, step=0 * theta))
+
+
+def _smoothed(problem: Problem, solver: Solver, init: np.ndarray | None) -> Solved:
+    """Whether there is an estimate does not depend on the scales, so any will do to find out."""
+    smooths = tuple(smooth._replace(scale=1.0) for smooth in problem.model.smooths)
+    pilot = solve(replace(problem, model=replace(problem.model, smooths=smooths)), solver, init)
+    if pilot.status:
+        return pilot
+    with serial_blas():
+        model, coef = with_chosen_scales(pilot.problem, pilot.theta)
+    return solve(set_up(model, problem.blocks), solver, coef)
 
 
 def _first_steps(
@@ -188,7 +221,7 @@ def _at_the_best_optimum(solved: Solved, tolerance: float | None) -> Solved:
 def _exact_test(solved: Solved) -> Cone | Recession | None:
     problem, model = solved.problem, solved.problem.model
     # A level with one outcome proves separation, where the whole test would take minutes.
-    if problem.method.levels and model.penalty is None:
+    if problem.method.levels and model.is_loss_alone:
         direction = diverging_levels(problem.block, problem.method.levels, model.intercept)
         if direction.any() and not direction[model.is_fixed].any():
             return Recession.along(solved.coef, direction)
@@ -296,11 +329,14 @@ def _with_several_factors(
 ) -> Solved:
     """Newton's method takes the last step, and so leaves the true Hessian for the errors."""
     problem, near = several_factors.approach(problem, start, budget)
-    if near.status and _width(problem, near.point) > WIDE:
+    if several_factors.is_too_wide(problem, near.point):
+        if wide_effects.is_separated_within_groups(problem):
+            return Solved(problem, near, along_ray(problem, near.point))
         raise ConvergenceError(
-            f"A standard deviation has reached {_width(problem, near.point):.0f} and still moves, "
-            "since hardly any group has both outcomes. Fit without the random terms, and allow "
-            "for the groups by listing their columns in cluster=."
+            f"A standard deviation has reached {_width(problem, near.point):.0f}, which is too "
+            "wide to integrate beside other factors: the groups and the terms all but decide "
+            "every outcome. Fit without the random terms, and allow for the groups by listing "
+            "their columns in cluster=."
         )
     tolerance = tolerance or 0.1 / problem.total**0.5
     end = problem.minimize(near.coef, min(budget - int(near.n_steps), FIRST_STEPS), tolerance)

@@ -22,8 +22,10 @@ from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing
+from jaxlogit.reports.curves import describe_curves, with_nonlinearity
 from jaxlogit.reports.labels import Labels, chosen_coefficients
-from jaxlogit.reports.report import Report, interval, number, p_value
+from jaxlogit.reports.lines import interaction_terms, subgroup_lines
+from jaxlogit.reports.report import Report, decimals, interval, number, p_value
 
 _METHODS = {"wald": "Wald", "bca": "BCa"}
 _MOST_ROWS = 200
@@ -50,7 +52,7 @@ def summarise(
     named = Labels(fitted.model, labels)
     table = _figures(fitted, method, named, per, resamples)
     table = table.iloc[named.chosen(list(table.index), terms)].copy()
-    columns = [[name.replace("_", " "), *_cells(table, name)] for name in table]
+    figures, present = list(table), list(dict.fromkeys(map(named.term_of, table.index)))
 
     sources: dict[str, tuple[Source, str | None]] = {}  # by the prefix of their columns
     if fitted.estimate.root is not None or method is not None:
@@ -58,23 +60,73 @@ def summarise(
     remarks = [] if resamples is None else _bootstrap_notes(resamples, resampled_method, level)
     if resamples is not None and (resampled_method is not None or not resamples.refusal):
         sources["bootstrap_"] = resamples, resampled_method
+    titles = {}
     for prefix, (source, asked) in sources.items():
         limits = _shown_limits(source, asked, level, per, named).reindex(table.index).to_numpy()
         table[[f"{prefix}lower", f"{prefix}upper"]] = limits
-        title = f"{100 * level:g}% {_method_name(asked or source.default)}"
-        columns.append([title, *(interval(*pair) for pair in limits[:_MOST_ROWS])])
+        titles[prefix] = f"{100 * level:g}% {method_name(source.name_of(asked))}"
         remarks = _parameter_notes(source, asked, level) + remarks
 
-    texts = [named.of(key, per) for key in table.index[:_MOST_ROWS]]
-    cells = tuple(zip(["term", *texts], *columns, strict=True))
-    present = {named.term_of(key) for key in table.index}
-    tests = joint_tests_of(fitted, [term for term in named.bases if term in present], method)
-    notes = [describe_test(named.of(term), test) for term, test in tests.iterrows()]
+    header = ("term", *(name.replace("_", " ") for name in figures), *titles.values())
+    texts = [named.of_ratio(key, per) for key in table.index[:_MOST_ROWS]]
+    cells = (header, *_rows(texts, table, figures, list(titles)))
+    subgroups, texts = _subgroups(fitted, sources, named, present, level, per)
+    if subgroups is not None:
+        blanks = ("",) * (len(header) - 1)
+        cells += (("", *blanks), ("By subgroup", *blanks))
+        cells += tuple(_rows(texts, subgroups, figures, list(titles)))
+    products = interaction_terms(named, present)
+    tested = list(dict.fromkeys([*(term for term in named.bases if term in present), *products]))
+    tests = joint_tests_of(fitted, tested, method, named.joined)
+    notes = [describe_test(named.of_test(str(term)), test) for term, test in tests.iterrows()]
+    tests = with_nonlinearity(fitted, tests, method)
+    notes += describe_curves(fitted, named, tests)
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     notes += _notes(fitted, len(table)) + list(dict.fromkeys(remarks))
     table = table if table.index.nlevels > 1 else table.rename_axis("term")
-    return Report(table, tuple(_heading(fitted)), cells, tuple(notes), joint_tests=tests)
+    heading = tuple(_heading(fitted))
+    return Report(table, heading, cells, tuple(notes), joint_tests=tests, subgroups=subgroups)
+
+
+def _subgroups(
+    fitted: Fitted,
+    sources: Mapping[str, tuple[Source, str | None]],
+    named: Labels,
+    terms: list[str],
+    level: float,
+    per: Any,
+) -> tuple[pd.DataFrame | None, list[str]]:
+    """The ratios of the terms that interact, at each level of the others, and their texts."""
+    ratio, parts, texts = fitted.model.family.ratio, [], []
+    for prefix, (source, method) in (sources or {"": (OwnIntervals(fitted), None)}).items():
+        lines = [
+            line
+            for term in (terms if ratio else ())
+            for line in subgroup_lines(source, named, term, method, level, per)
+        ]
+        if not lines:
+            return None, []
+        columns = {ratio: "estimate", "p": "p"} if not parts else {}
+        columns |= {f"{prefix}{side}": side for side in ("lower", "upper")}
+        values = {k: [getattr(line, field) for line in lines] for k, field in columns.items()}
+        parts.append(pd.DataFrame(values, pd.Index([line.name for line in lines], name="term")))
+        texts = [line.text for line in lines]
+    return pd.concat(parts, axis=1), texts
+
+
+def _rows(
+    texts: list[str], table: pd.DataFrame, figures: list[str], prefixes: list[str]
+) -> list[tuple[str, ...]]:
+    """As they are printed. `prefixes` are those of the intervals."""
+    rows = []
+    for text, row in zip(texts, table.iloc[: len(texts)].to_dict("records"), strict=True):
+        limits = [(row[f"{prefix}lower"], row[f"{prefix}upper"]) for prefix in prefixes]
+        centre = row[next((name for name in figures if name.endswith("_ratio")), "coef")]
+        digits = max([3, *(decimals(centre, a, b, 3) for a, b in limits if b > a)])
+        cells = [_cell(name, row[name], digits) if name in row else "" for name in figures]
+        rows.append((text, *cells, *(interval(*pair, digits) for pair in limits)))
+    return rows
 
 
 def _figures(
@@ -100,7 +152,7 @@ def _figures(
         table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
     if resamples is not None and fitted.model.has_l1:
         table["selected"] = resamples.selection_frequency
-    return table
+    return table.loc[~fitted.model.by_reported(fitted.model.wiggly_columns)]
 
 
 def _shown_limits(
@@ -115,7 +167,7 @@ def _shown_limits(
     return ratios.loc[[not named.is_basis(key) for key in ratios.index], ["lower", "upper"]]
 
 
-def _method_name(method: str) -> str:
+def method_name(method: str) -> str:
     return _METHODS.get(method, method)
 
 
@@ -126,14 +178,16 @@ def describe_test(name: str, test: Any) -> str:
     return f"Joint test of {name}: Wald {figures}"
 
 
-def _cells(table: pd.DataFrame, name: str) -> list[str]:
-    values = table[name].to_numpy()[:_MOST_ROWS]
+def _cell(name: str, value: float, ratio_digits: int) -> str:
+    if np.isnan(value) and name != "coef":
+        return ""
     if name == "p":
-        return [p_value(p) for p in values]
+        return p_value(value)
+    if name == "df" and value >= 1e4:  # as good as infinite
+        return ">9999"
     if name in ("df", "selected", "missing_information"):
-        return ["" if np.isnan(v) else format(v, ".1f" if name == "df" else ".0%") for v in values]
-    digits = 3 if name.endswith("_ratio") else 4
-    return ["" if np.isnan(v) and name != "coef" else number(v, digits) for v in values]
+        return format(value, ".1f" if name == "df" else ".0%")
+    return number(value, ratio_digits if name.endswith("_ratio") else 4)
 
 
 def describe_outcome(fitted: Fitted) -> str:
@@ -182,7 +236,7 @@ def _describe_loss(fitted: Fitted) -> str:
 
 def _parameter_notes(source: Source, method: str | None, level: float) -> list[str]:
     """Intervals that the table lacks, since it is of ratios, or that have another method."""
-    fitted, model, name = source.fitted, source.fitted.model, method or source.default
+    fitted, model, name = source.fitted, source.fitted.model, source.name_of(method)
     is_parameter = model.by_reported(np.arange(model.width) >= model.family.n_main)
     is_parameter |= np.isfinite(model.bounds).any(axis=1)
     is_profile = (
@@ -191,7 +245,7 @@ def _parameter_notes(source: Source, method: str | None, level: float) -> list[s
     shown = (is_parameter & bool(model.family.ratio) | is_profile) & ~fitted.is_fixed
     if not shown.any():
         return []
-    kinds = np.where(is_profile[shown], "profile", _method_name(name))
+    kinds = np.where(is_profile[shown], "profile", method_name(name))
     rows = zip(
         np.array(model.labels)[shown], kinds, source.limits(method, level, shown), strict=True
     )
@@ -222,6 +276,10 @@ def _heading(fitted: Fitted) -> list[str]:
         lines.append(f"Pooled over {count:,} imputations, by Rubin's rules")
     if fitted.model.penalty_note is not None:
         lines.append(f"Penalty: {fitted.model.penalty_note}")
+    if (prior := fitted.model.prior) is not None and prior.curvatures is not None:
+        held = np.array(fitted.model.labels)[fitted.model.by_reported(prior.curvatures > 0)]
+        lines.append(f"Prior: {prior.name}, on {listing(held.tolist(), str) or 'nothing'}")
+        lines.append("Estimates are the posterior mode, with errors by Laplace's approximation")
     if fitted.estimate.cov_kind not in (None, "model"):
         lines.append("Standard errors: {} ({})".format(*describe_errors(fitted)))
     return lines
@@ -241,7 +299,10 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
     if fitted.cache and not estimate.n_imputations:
         notes += model.family.notes(fitted.coef, fitted.cache)
     labels = model.labels
-    name_any("Fixed", labels, fitted.is_fixed)
+    for smooth in model.smooths:
+        shape = ", a straight line" * (smooth.edf == 1)
+        notes.append(f"Smooth {smooth.term}: {smooth.edf:.2f} effective degrees of freedom{shape}")
+    name_any("Fixed", labels, fitted.is_fixed & ~model.by_reported(model.wiggly_columns))
     name_any("On a bound, and so with no error", labels, fitted.is_held & ~fitted.is_fixed)
     has_likelihood = fitted.is_likelihood and not estimate.n_imputations
     if has_likelihood and estimate.sample.weight_kind != "sampling":
@@ -276,7 +337,7 @@ def _describe_likelihood(fitted: Fitted) -> str:
     text = f"Log-likelihood {deviance.loglik(fitted):.2f}, deviance {deviance.deviance(fitted):.2f}"
     if deviance.has_null_deviance(fitted):
         text += f" (null {deviance.null_deviance(fitted):.2f})"
-    if not fitted.model.is_shrunk:
+    if deviance.has_criteria(fitted):
         text += "".join(
             f", {name} {deviance.criterion(fitted, name):.2f}" for name in ("AIC", "BIC")
         )
@@ -315,5 +376,9 @@ def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
     terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
     ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
     ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = joint_tests_of(fitted, labels.bases)["p"].reindex(ratios.index.get_level_values(-1))
-    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
+    tests = joint_tests_of(fitted, labels.bases, joined=labels.joined)
+    tests = with_nonlinearity(fitted, tests, None)
+    tests = tests.filter(["p", "nonlinear_p"]).rename(columns={"p": "joint_p"})
+    tests = tests.reindex(ratios.index.get_level_values(-1))
+    ratios = ratios.assign(**{name: tests[name].to_numpy(float) for name in tests})
+    return ratios.loc[~ratios.index.duplicated()]

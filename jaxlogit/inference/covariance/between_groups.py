@@ -31,7 +31,10 @@ class BetweenGroups(NamedTuple):
         cls, solved: Solved, bread: np.ndarray, factor: Factor, own: np.ndarray
     ) -> "BetweenGroups":
         """`own` holds the places of the factor's standard deviations and correlations."""
-        within = curvature_roots(factor.within_information[..., None])[..., 0]
+        known = factor.within_information
+        if solved.problem.model.prior is not None:  # nor does what a prior says rest on the groups
+            known = known + solved.prior_information[: len(known), : len(known)]
+        within = curvature_roots(known[..., None])[..., 0]
         # The variances of other factors do not rest on these groups either.
         is_counted = solved.problem.free & ~np.isin(range(bread.shape[1]), own)
         others = bread.T[len(within) :][is_counted[len(within) :]]
@@ -186,3 +189,13 @@ def for_few_groups(solved: Solved) -> FewGroups:
     whitening = np.linalg.pinv(unenlarged, rtol=1e-15)
     largest = functools.reduce(root_of_larger, (factor.root @ whitening for factor in each))
     return FewestGroups(largest @ unenlarged, tuple(each))
+
+
+def inflation(
+    few: FewGroups, solved: Solved, contrasts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many times the model's own error each contrast's is, and its degrees of freedom."""
+    problem = solved.problem
+    own = solved.changes(model_root(problem.model.family, problem.objective, solved.end))
+    enlarged, plain = (np.linalg.norm(contrasts @ root.T, axis=1) for root in (few.root, own))
+    return np.divide(enlarged, plain, out=np.ones(len(plain)), where=plain > 0), few.df(contrasts)

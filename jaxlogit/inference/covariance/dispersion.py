@@ -80,7 +80,7 @@ class Dispersion(NamedTuple):
 
 def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
     """As R's quasibinomial and quasipoisson."""
-    found = _pearson(solved, data, least_trials=1, least_variance=0)
+    found = pearson_test(solved, data, least_trials=1, least_variance=0)
     if found is None or not found.chi2 > 0:
         raise DataError(
             "cov='quasi' needs more rows than coefficients, and some residual variation. "
@@ -91,12 +91,15 @@ def of_all_rows(solved: Solved, data: Dataset) -> PearsonTest:
 
 def if_overdispersed(solved: Solved, data: Dataset) -> PearsonTest | None:
     """By the rows that can show it: a single trial cannot, nor can a tiny expected count."""
-    found = _pearson(solved, data, _LEAST_TRIALS, _LEAST_VARIANCE)
+    found = pearson_test(solved, data)
     return found if found is not None and _is_overdispersed(*found) else None
 
 
-def _pearson(
-    solved: Solved, data: Dataset, least_trials: int, least_variance: float
+def pearson_test(
+    solved: Solved,
+    data: Dataset,
+    least_trials: int = _LEAST_TRIALS,
+    least_variance: float = _LEAST_VARIANCE,
 ) -> PearsonTest | None:
     model, coef = solved.problem.model, solved.coef
 
@@ -106,7 +109,7 @@ def _pearson(
         return _sums(model.family, z, block, least_trials, least_variance)
 
     sums = np.sum([of_chunk(block) for block in chunks(data.blocks)], axis=0)
-    chi2, df, p = map(float, _test(sums, int(solved.problem.free.sum())))
+    chi2, df, p = map(float, _test(sums, solved.effective_size))
     return None if np.isnan(p) else PearsonTest(chi2, df, p)
 
 
@@ -206,7 +209,7 @@ def _sums(
     return np.stack([*np.sum(parts, axis=-1, where=counts > 0), all_variance])
 
 
-def _test(sums: np.ndarray, n_free: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _test(sums: np.ndarray, n_free: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The statistic, its df and p, from the multiple of χ² that has its mean and variance."""
     chi2, spread, n_rows, variance, all_variance = sums
     with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """The likelihood-ratio test between two fits, and the checks that one is nested in the other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,17 @@ from jaxlogit.inference.covariance.between_groups import FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
+from jaxlogit.inference.likelihood.deviance import require_ratio_tests
 from jaxlogit.inference.likelihood.skovgaard import ADJUSTED, adjusted_rise, needs_adjusting
 from jaxlogit.runtime.memory import require_memory
 
 
 def compare(first: Fitted, second: Fitted) -> pd.Series:
-    small, large = sorted((first, second), key=lambda fitted: fitted.estimate.n_free)
+    small, large = sorted((first, second), key=_n_parameters)
     for fitted in (small, large):
         # The smaller model may be overdispersed only for want of the terms that are tested.
         is_excused = fitted is small and fitted.estimate.cov_kind == OVERDISPERSED
-        require_plain_likelihood(fitted, "likelihood-ratio test", robust_too=not is_excused)
+        require_ratio_tests(fitted, robust_too=not is_excused)
         if fitted.model.is_firth:
             raise DataError(
                 "Two Firth fits have different penalties. Use lr_tests() of the larger."
@@ -38,9 +39,9 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
             f"The fits use different rows or outcomes ({len(a.y):,} and {len(b.y):,} rows). "
             "If values are missing, fit both to the rows that are complete for the larger model."
         )
+    names = small.model.layout.names
     if not (a.group is None or b.group is None):
-        if not _has_every_grouping(large, b, small, a):
-            raise DataError("The fits group their rows differently, so neither is nested.")
+        names = _by_grouping(small, a, large, b)
         if len({each.model.family.structure.nodes for each in (small, large)}) > 1:
             raise DataError(
                 "The fits use different quadratures. Give both the same nodes=, or none."
@@ -49,20 +50,30 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
         raise DataError("The fits use different losses, so neither is nested in the other.")
     if not np.array_equal(_data(small, a), _data(large, b)):
         raise DataError("The fits' losses read different columns, so neither is nested.")
-    df = large.estimate.n_free - small.estimate.n_free
-    (a, a_intercept, few), (b, b_intercept, many) = _parts(small, a), _parts(large, b)
-    is_inside, is_on_bound = _against_bounds(small, large)
+    df = _n_parameters(large) - _n_parameters(small)
+    a, a_intercept, few = _parts(small, a, names)
+    b, b_intercept, many = _parts(large, b, large.model.layout.names)
+    is_inside, is_on_bound = _against_bounds(small, names, large)
+    smooths, all_smooths = ({s.term for s in each.model.smooths} for each in (small, large))
+    is_inside &= smooths <= all_smooths
+    is_on_bound |= smooths < all_smooths
     if not (df and is_inside and _spans(b, b_intercept, a, a_intercept) and _holds(many, few)):
         raise DataError(
             "The fits are not nested, or use different rows: one must have all that the other "
             "has, and more. Compare other fits to the same rows by their AIC."
         )
-    chi2 = max(2 * large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss), 0)
+    rise = large.estimate.total * (small.estimate.mean_loss - large.estimate.mean_loss)
+    chi2 = max(2 * (rise + small.model.cost_of_wiggles - large.model.cost_of_wiggles), 0)
     test, source = pd.Series({"chi2": chi2, "df": df, "p": np.nan}), large.estimate.satterthwaite
     if needs_adjusting(large):
         test[ADJUSTED] = chi2 = adjusted_rise(large.optimum, _embedded(small, large), df)
-    n_terms = df - (_n_estimated(many) - _n_estimated(few))
+    n_terms = df - (_n_estimated(many) - _n_estimated(few)) - len(all_smooths - smooths)
     corrected, denominator = chi2, np.inf
+    if isinstance(source, Dispersion) and all_smooths:
+        raise DataError(
+            "With overdispersion, smooths have no likelihood to compare. Use wald_tests(), or "
+            "compare fits that have ns(x, df=4) in place of s(x)."
+        )
     if isinstance(source, Dispersion):
         terms = _dropped(large, with_intercept(a.X, a_intercept), n_terms)
         contrasts = np.vstack([terms, _freed(large, few)])
@@ -89,15 +100,32 @@ def compare(first: Fitted, second: Fitted) -> pd.Series:
     return test
 
 
-def _has_every_grouping(large: Fitted, b: Block, small: Fitted, a: Block) -> bool:
-    """Those of random effects must have the same name too."""
+def _n_parameters(fitted: Fitted) -> int:
+    """A smooth's wiggles are integrated out, as random effects are, and leave only their scale."""
+    model = fitted.model
+    wiggles = model.by_coefficient(model.wiggly_columns) & ~model.is_fixed
+    return fitted.estimate.n_free - int(wiggles.sum()) + len(model.smooths)
+
+
+def _by_grouping(small: Fitted, a: Block, large: Fitted, b: Block) -> Sequence[str]:
+    """The small model's coefficients, with each factor named as the large one names its groups."""
 
     def groups(fitted: Fitted, block: Block) -> dict[str, Any]:
         names = [factor.name for factor in fitted.model.family.structure.grouping] or [""]
         return {name: rows.group for name, rows in zip(names, by_factor(block), strict=True)}
 
-    few, many = groups(small, a), groups(large, b)
-    return all(name in many and is_same_grouping(own, many[name]) for name, own in few.items())
+    many, endings = groups(large, b), {}
+    for name, own in groups(small, a).items():
+        same = next((other for other in many if is_same_grouping(own, many[other])), None)
+        if same is None:
+            raise DataError("The fits group their rows differently, so neither is nested.")
+        endings[f"|{name})"] = f"|{same})"
+
+    def renamed(term: str) -> str:
+        ending = next((each for each in endings if term.endswith(each)), None)
+        return term if ending is None else term.removesuffix(ending) + endings[ending]
+
+    return [renamed(term) for term in small.model.layout.names]
 
 
 def _freed(large: Fitted, few: dict[str, tuple]) -> np.ndarray:
@@ -130,13 +158,13 @@ def _data(fitted: Fitted, block: Block) -> np.ndarray:
     return block.X[:, -n_data:] if n_data else np.zeros(0)
 
 
-def _against_bounds(small: Fitted, large: Fitted) -> tuple[bool, bool]:
+def _against_bounds(small: Fitted, names: Sequence[str], large: Fitted) -> tuple[bool, bool]:
     """Whether the small model keeps within the large one's bounds, and is held on one of them."""
     layout, is_inside, is_on_bound = large.model.layout, True, False
     for place, (lower, upper) in zip(layout.bounded, layout.bounds, strict=True):
         name, least, most = layout.names[place], 0.0, 0.0
-        if name in small.model.layout.names:
-            own = small.model.layout.names.index(name)
+        if name in names:
+            own = names.index(name)
             least, most = small.model.bounds[own]
             if small.is_fixed[own]:
                 least = most = small.model.fixed[own]
@@ -177,7 +205,8 @@ def _wald(large: Fitted, small: Fitted, contrasts: np.ndarray) -> float:
 def _free_columns(fitted: Fitted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The places of the formula's estimated terms, their columns at length 1, and the lengths."""
     model, n_main = fitted.model, fitted.model.family.n_main
-    free = np.flatnonzero(~(model.is_fixed[:n_main] | fitted.estimate.aliased[:n_main]))
+    is_left_out = fitted.estimate.aliased | model.wiggly_columns
+    free = np.flatnonzero(~(model.is_fixed[:n_main] | is_left_out[:n_main]))
     X = with_intercept(fitted.rows("Comparing fits").X, model.intercept)[:, free]
     sizes = np.linalg.norm(X, axis=0)
     return free, X / sizes, sizes
@@ -209,7 +238,9 @@ def _spans(large: Block, intercept: bool, small: Block, small_intercept: bool) -
     )
 
 
-def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]:
+def _parts(
+    fitted: Fitted, block: Block, names: Sequence[str]
+) -> tuple[Block, bool, dict[str, tuple]]:
     """The formula's own free columns, with the fixed ones as an offset, and whether they have an
     intercept. Then each other coefficient's fixed value or NaN, and its column."""
     model, columns = fitted.model, fitted.model.layout.columns
@@ -218,11 +249,10 @@ def _parts(fitted: Fitted, block: Block) -> tuple[Block, bool, dict[str, tuple]]
         return chosen_columns(block.X, model.intercept, np.isin(range(model.width), chosen))
 
     special = np.flatnonzero(model.is_special)
-    others = {model.layout.names[i]: (model.fixed[i], values(columns[i])) for i in special}
+    others = {names[i]: (model.fixed[i], values(columns[i])) for i in special}
     held = model.is_fixed & ~model.is_special
     offset = values(columns[held]) @ model.fixed[held] + offset_of(block)
-    slopes = np.unique(
-        columns[~held & (columns >= model.intercept) & (columns < model.family.n_main)]
-    )
+    is_slope = (columns >= model.intercept) & (columns < model.family.n_main)
+    slopes = np.unique(columns[is_slope & ~held & ~model.wiggly_columns[columns]])
     intercept = model.intercept and 0 not in columns[held]
     return block._replace(X=block.X[:, slopes - model.intercept], offset=offset), intercept, others
