@@ -178,10 +178,15 @@ def _whitened(
         tiled.X[some, :width], tiled.z[:, some], tiled.y[:, some] = X, z, rows.y
         tiled.weights[some] = rows.weights
 
+        # Scaled to the largest variance, so that tiny weights do not underflow in float32.
         varying = (residuals * np.sqrt(variances[some] / largest)).astype(dtype)
         scores = np.einsum("kn,nj->nkj", varying, tiled.X[some, :width]).reshape(len(X), -1)
-        sizes = np.abs(z), residuals**2, np.abs(curvatures).sum(axis=0)
-        by_row = _ByRow(*(size.sum(axis=0) for size in sizes), np.einsum("nj,nj->n", X, X))
+        by_row = _ByRow(
+            z=np.abs(z).sum(axis=0),
+            squared_residual=(residuals**2).sum(axis=0),
+            curvature=np.abs(curvatures).sum(axis=(0, 1)),
+            squared_length=np.einsum("nj,nj->n", X, X),
+        )
         return sums.ravel(), (scores.T @ scores).astype(float), by_row
 
     chunks = batches(problem.n_rows, 8 * max(len(theta), len(like.offset) ** 2), 2**20)

@@ -42,7 +42,7 @@ def row_influence(fitted: Fitted, leave_one_out: bool) -> tuple[Any, Any, Any]:
 
     def without(numbers: range) -> np.ndarray:
         left_out = np.arange(n) == np.array(numbers)[:, None]
-        return group.weights(np.maximum(group.counts - left_out, 0))
+        return group.unit_rows.weights(np.maximum(group.counts - left_out, 0))
 
     refitted = table = None
     if leave_one_out:
