@@ -21,11 +21,22 @@ SPEED = [
     "process",
     "reading",
     "scaling",
+    "several_factors",
+    "smooths",
     "sparse",
     "stream",
     "waits",
 ]
-SUITES = [*SPEED, "features", "results", "scoreboard", "coverage", "family_coverage"]
+SUITES = [
+    *SPEED,
+    "features",
+    "results",
+    "scoreboard",
+    "coverage",
+    "family_coverage",
+    "smooth_coverage",
+    "checks",
+]
 
 
 def run_case(suite, case):

@@ -1,6 +1,7 @@
 """What the commands do, with everything that can be refused done before the bootstrap."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,7 @@ from jaxlogit.api.result import Fit, load
 from jaxlogit.api.table import model_table, odds_ratio_table
 from jaxlogit.cli import further_tables, inputs, output, predicting, scoring
 from jaxlogit.cli.declarations import PenaltyOptions
-from jaxlogit.cli.drawing import draw, draw_evaluation, draw_reports
+from jaxlogit.cli.drawing import draw, draw_evaluation, draw_reports, draw_residuals
 from jaxlogit.cli.imputations import copies
 from jaxlogit.cli.invocation import Invocation, UsageError
 from jaxlogit.cli.streams import decoded, write
@@ -62,7 +63,7 @@ def run_fit(asked: Invocation) -> None:
 
     if asked.output.format == "json":
         document = output.fit_document(asked, formula, model, resamples, report, per)
-        document |= {key: output.records(each.table) for key, each in further.items()}
+        document |= {key: further_tables.document(each) for key, each in further.items()}
         if (
             "odds_ratios_of" in further
             and (tests := further["odds_ratios_of"].joint_tests) is not None
@@ -84,6 +85,8 @@ def run_fit(asked: Invocation) -> None:
         draw_reports(asked, further.values())
     elif asked.output.plot is not None:
         draw(asked, model if resamples is None else resamples, per, wording)
+    if asked.output.residual_plot is not None:
+        draw_residuals(asked, model, wording)
 
 
 def _imputed(asked: Invocation, data: pd.DataFrame) -> list[pd.DataFrame] | None:
@@ -123,15 +126,16 @@ def run_evaluate(asked: Invocation) -> None:
     result, *others = scoring.evaluations(asked, fits, File.open(source.file))
     further = {}
     if "threshold" in asked.output.given:
-        further["at_threshold"] = output.threshold_report(result, asked.output.threshold)
+        further["at_threshold"] = result.at_threshold(asked.output.threshold).report()
     for other in others:
-        further["comparison"] = output.comparison_report(result, other, asked)
+        report, which = result.compare(other).report(), f"{source.model} minus {source.compare}"
+        further["comparison"] = replace(report, heading=(*report.heading, which))
     if asked.output.format == "json":
         document = output.evaluation_document(result)
         document |= {key: each.table.to_dict("index") for key, each in further.items()}
         text = output.as_json(document)
     else:
-        scores = output.evaluation_report(result)
+        scores = result.report()
         if further and asked.output.format == "csv":  # which would hold the further tables alone
             further = {"scores": scores, **further}
         text = output.render_all(scores, further, asked.output.format)

@@ -25,6 +25,10 @@ PATIENCE = 100  # by now, a loss that levels off has done so
 CONFIRMED = 1e-7  # leaves standard errors right to seven digits
 WITHOUT_ERRORS = 1e-6  # for a fit that has none. A last step leaves under a fiftieth of itself
 QUADRATURE_ERROR = 1e-3  # in standard errors: the move at which more nodes are not worth having
+SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by about 0.01 errors
+# Of two optimal scales this near in log-likelihood, the larger is taken, since its bands are the
+# safer. mgcv, which descends from a wiggly start, mostly finds that one too.
+NEAR_TIE = 3.0
 
 # Under a prior. An exponential one on a standard deviation would have a kink at zero, often a mode.
 DEVIATION_ROUNDING = 1e-3  # in units of z. With 1e-4, up to 8% of refits zigzag across it
@@ -120,7 +124,8 @@ def choose(model: Model, blocks: Blocks, n_rows: int, is_mild_ridge: bool = Fals
         can_rotate=has_hessian,
         tries_matrix_free=X is not None and _may_need_no_hessian(model, X),
         starts_at_discriminant=is_formed and is_small and has_discriminant(model),
-        pilot_rows=_pilot_rows(n_rows, size) if is_formed else 0,
+        # A sample says so little of a smooth's tails that a head start would lose time.
+        pilot_rows=_pilot_rows(n_rows, size) if is_formed and not model.smooths else 0,
         uses_secants=has_hessian and _secants_pay(model, n_rows),
         refits_in_tiles=X is not None and _tiles_pay(model, X, route),
     )
@@ -245,6 +250,7 @@ MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of
 # With several factors: how far a more exact integral may move any estimate, in standard errors.
 LAPLACE_MAY_MOVE = 0.09
 NODES_MAY_MOVE = 0.01
+STEPS_BETWEEN_RULES = 15  # of BFGS, after which it is asked whether any rule could be enough
 OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral
 
 
@@ -385,6 +391,20 @@ def path_tolerance(method: Method, is_fold: bool, by_secants: bool) -> float | N
 def is_large_path(n_rows: int, size: int) -> bool:
     """Whether it pays to solve the folds less exactly than the path, in batches of their own."""
     return n_rows * size > 1e5
+
+
+def curves_at_once(n_rows: int, rarest_share: float) -> int:
+    """How many terms get their splines in one refit, when each is tested for linearity.
+
+    One at a time is R's test, and takes a refit for each term. In a large table they share a refit,
+    as long as the rarest outcome has 50 rows for each added coefficient.
+    """
+    return 1 if n_rows < 20_000 else int(np.clip(n_rows * rarest_share // 100, 1, 50))
+
+
+def can_refit_for_curves(n_refits: int, n_rows: int, size: int) -> bool:
+    """Whether that many refits take only a few times as long as the fit, or under a minute."""
+    return n_refits <= 10 or n_refits * n_rows * size**2 < 3e10
 
 
 def knot_spacing(method: Method) -> float:

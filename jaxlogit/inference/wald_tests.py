@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.errors import DataError
-from jaxlogit.inference import wald
+from jaxlogit.inference import splines, wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
+from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
 
@@ -55,6 +56,23 @@ def joint_tests_of(
     return pd.DataFrame(tests, pd.Index(terms, name="term"), _columns(fitted), copy=True)
 
 
+@in_float64
+def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
+    """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
+    model, bends = fitted.model, splines.bends(fitted.model.design).get(term)
+    if bends is None or fitted.estimate.root is None:
+        return np.nan
+    if bends[:, fitted.estimate.aliased | model.fixed_columns].any():
+        return np.nan
+    is_plain = method is not None and (fitted.estimate.may_be_biased or REDUCED in fitted.cache)
+
+    def find() -> float:
+        rows, tested = model.on_each_predictor(bends), _tested(fitted, method and "wald")
+        return float(_test(tested, rows @ tested.estimate.coef, rows)[2])
+
+    return fitted.cached(f"{'plain ' * is_plain}non-linearity of {term}", find)
+
+
 def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:
     fitted = _tested(fitted, method)
     if isinstance(what, str | list | tuple):
@@ -80,8 +98,11 @@ def _combinations(fitted: Fitted, part: Any) -> list[Any]:
     if part not in model.design.terms:
         return [{part: 1}]
     columns = np.isin(np.arange(model.width), model.design.terms[part])
-    chosen = model.by_reported(columns & ~fitted.estimate.aliased)
-    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)]
+    chosen = model.by_reported(columns & ~fitted.estimate.aliased & ~model.wiggly_columns)
+    return [{model.labels[j]: 1} for j in np.flatnonzero(chosen)] + [
+        {model.design.names[j]: row[j] for j in np.flatnonzero(row)}
+        for row in tested_wiggles(model, part)
+    ]
 
 
 def _test(fitted: Fitted, values: np.ndarray, slopes: np.ndarray) -> tuple:

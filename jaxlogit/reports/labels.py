@@ -16,7 +16,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.inference.effects.subgroups import Setting, curves, entangled, levels_of
 from jaxlogit.names import listing, nearest
 
-_BASIS = re.compile(r"(?<![\w.])(?:(?:bs|ns|cr|cs|cc)|(poly))\(")
+_BASIS = re.compile(r"(?<![\w.])(?:(?:s|bs|ns|cr|cs|cc)|(poly))\(")
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 _WRAPPED = re.compile(r"(?:I|C|factor)\((.*?)(?:, (?:contr\.|Treatment|levels=).*)?\)")
 
@@ -112,18 +112,21 @@ class Labels(Names):
             return f" (per {per.get(name, 1):g})"
         return ""
 
-    def of_ratio(self, key: Any, per: Mapping[str, float] | None = None) -> str:
+    def of_ratio(
+        self, key: Any, per: Mapping[str, float] | None = None, is_log: bool = False
+    ) -> str:
         """`of`, with what an interaction makes of the coefficient's meaning."""
-        return ", ".join(filter(None, [self.of(key, per), self.qualifier(key)]))
+        return ", ".join(filter(None, [self.of(key, per), self.qualifier(key, is_log)]))
 
-    def qualifier(self, key: Any) -> str:
+    def qualifier(self, key: Any, is_log: bool = False) -> str:
         """Whether a coefficient compares ratios, and where it holds if that is not everywhere."""
         column = self.columns.get(key[-1] if isinstance(key, tuple) else key)
         if column is None or column.is_basis or not column.factors:
             return ""
         own, words = {factor.expression.name for factor in column.factors}, []
         if len(own) > 1 and self._ratio:
-            words.append("ratio of " * (len(own) - 1) + f"{self._ratio.replace('_', ' ')}s")
+            compared = "ratio of " * (len(own) - 1) + f"{self._ratio.replace('_', ' ')}s"
+            words.append(f"log of a {compared}" if is_log else compared)
         words.append(self.where(column.term))
         read = {name for factor in column.factors for name in factor.expression.columns}
         if sharing := [name for name, columns in self._mixtures if read < columns]:
@@ -306,7 +309,7 @@ class Labels(Names):
             if is_reduced and level.startswith("T."):
                 return f"{named(level[2:])} against {named(factor.reference)}"
             return named(level)
-        return f"column {suffix[1:-1]}"
+        return "linear part" if suffix == "[linear]" else f"column {suffix[1:-1]}"
 
     def _compared(self, flag: str) -> str:
         no, yes = (self.level(flag, level) for level in self.flags[flag])
@@ -330,7 +333,7 @@ def listed_terms(terms: str | Sequence[str]) -> list[str]:
 def _variable(factor: Factor) -> str:
     """The column that a factor recodes, such as x in C(x) and bs(x, df=4), or else its name."""
     expression = factor.expression
-    recoded = re.match(r"(?:bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
+    recoded = re.match(r"(?:s|bs|ns|cr|cs|cc|poly|cut|(?:\w+\()+?cut)\((\w+)[,)]", expression.code)
     column = expression.aliases.get(recoded[1]) if recoded else expression.category_column
     return expression.name if column is None else column
 

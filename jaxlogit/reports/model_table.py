@@ -158,18 +158,20 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
     """How one model was fitted, and where its intervals come from."""
     fitted, model = source.fitted, source.fitted.model
     parts = [model.family.name + (f" ({measure.replace('_', ' ')}s)" if measure else "")]
-    if within := model.family.structure.within:
+    if within := model.family.structure.groups_in_words:
         parts.append(f"with groups by {within}")
     if model.penalty_note is not None:
         parts.append(f"penalty {model.penalty_note}")
     if model.prior is not None and model.has_prior_function:
-        parts.append(f"posterior mode under the prior {model.prior.name}")
+        parts.append(f"posterior mode (prior: {model.prior.name})")
     if fitted.estimate.n_imputations:
         parts.append(f"pooled over {fitted.estimate.n_imputations:,} imputations")
     if fitted.estimate.sample.weight_kind == "sampling":
         parts.append("with sampling weights, which N and events leave out")
     if not isinstance(source, OwnIntervals):
         parts.append(f"{method_name(method or source.default)} bootstrap intervals")
+        if model.prior is not None and (method or source.default) == "bca":
+            parts.append("no narrower than Laplace's")
     elif fitted.estimate.root is None:
         parts.append("no intervals without a bootstrap")
     else:

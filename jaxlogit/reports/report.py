@@ -114,6 +114,26 @@ class Report(Stored, tag="report"):
         return as_csv(self.table.reset_index())
 
 
+class Reported:
+    """A result that exports its own `report()`."""
+
+    # Not an ABC, whose layout would stop an old pickle's object from taking on its class.
+    def report(self) -> Report:
+        raise NotImplementedError
+
+    def to_markdown(self) -> str:
+        return self.report().to_markdown()
+
+    def to_latex(self) -> str:
+        return self.report().to_latex()
+
+    def to_html(self) -> str:
+        return self.report().to_html()
+
+    def to_csv(self) -> str:
+        return self.report().to_csv()
+
+
 def paragraph(lines: Sequence[str]) -> str:
     """In HTML."""
     return f"<p>{'<br>'.join(map(_as_html, lines))}</p>"

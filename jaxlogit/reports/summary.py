@@ -22,6 +22,7 @@ from jaxlogit.inference.resamples.plans import count_endings
 from jaxlogit.inference.resamples.refitted import Refitted
 from jaxlogit.inference.wald_tests import joint_tests_of
 from jaxlogit.names import listing
+from jaxlogit.reports.curves import describe_curves, with_nonlinearity
 from jaxlogit.reports.labels import Labels, chosen_coefficients
 from jaxlogit.reports.lines import interaction_terms, subgroup_lines
 from jaxlogit.reports.report import Report, decimals, interval, number, p_value
@@ -75,11 +76,15 @@ def summarise(
     cells = (header, *_rows(texts, table, figures, list(titles)))
     subgroups, texts = _subgroups(fitted, sources, named, present, level, per)
     if subgroups is not None:
-        cells += (("",) * len(header), *_rows(texts, subgroups, figures, list(titles)))
+        blanks = ("",) * (len(header) - 1)
+        cells += (("", *blanks), ("By subgroup", *blanks))
+        cells += tuple(_rows(texts, subgroups, figures, list(titles)))
     products = interaction_terms(named, present)
     tested = list(dict.fromkeys([*(term for term in named.bases if term in present), *products]))
     tests = joint_tests_of(fitted, tested, method, named.joined)
     notes = [describe_test(named.of_test(str(term)), test) for term, test in tests.iterrows()]
+    tests = with_nonlinearity(fitted, tests, method)
+    notes += describe_curves(fitted, named, tests)
     notes += [_REDUCED] * ("reduced_coef" in table)
     notes += [_BIASED_PROFILE] * (method == "profile" and is_biased(fitted))
     if LONG_TAILED in fitted.cache and method != "profile":
@@ -153,7 +158,7 @@ def _figures(
         table.loc[[named.is_basis(key) for key in table.index], ratio] = np.nan
     if resamples is not None and fitted.model.has_l1:
         table["selected"] = resamples.selection_frequency
-    return table
+    return table.loc[~fitted.model.by_reported(fitted.model.wiggly_columns)]
 
 
 def _shown_limits(
@@ -184,6 +189,8 @@ def _cell(name: str, value: float, ratio_digits: int) -> str:
         return ""
     if name == "p":
         return p_value(value)
+    if name == "df" and value >= 1e4:  # as good as infinite
+        return ">9999"
     if name in ("df", "selected", "missing_information"):
         return format(value, ".1f" if name == "df" else ".0%")
     return number(value, ratio_digits if name.endswith("_ratio") else 4)
@@ -298,7 +305,10 @@ def _notes(fitted: Fitted, n_coefficients: int) -> list[str]:
     if fitted.cache and not estimate.n_imputations:
         notes += model.family.notes(fitted.coef, fitted.cache)
     labels = model.labels
-    name_any("Fixed", labels, fitted.is_fixed)
+    for smooth in model.smooths:
+        shape = ", a straight line" * (smooth.edf == 1)
+        notes.append(f"Smooth {smooth.term}: {smooth.edf:.2f} effective degrees of freedom{shape}")
+    name_any("Fixed", labels, fitted.is_fixed & ~model.by_reported(model.wiggly_columns))
     name_any("On a bound, and so with no error", labels, fitted.is_held & ~fitted.is_fixed)
     has_likelihood = fitted.is_likelihood and not estimate.n_imputations
     if has_likelihood and estimate.sample.weight_kind != "sampling":
@@ -372,6 +382,9 @@ def with_bases_joined(fitted: Fitted, ratios: pd.DataFrame) -> pd.DataFrame:
     terms = {name: each.term for name, each in labels.columns.items() if each.is_basis}
     ratios = ratios.mask(np.broadcast_to(is_basis[:, None], ratios.shape))
     ratios = ratios.rename(index=terms, level=ratios.index.nlevels - 1)
-    p = joint_tests_of(fitted, labels.bases, joined=labels.joined)["p"]
-    p = p.reindex(ratios.index.get_level_values(-1))
-    return ratios.assign(joint_p=p.to_numpy(float)).loc[~ratios.index.duplicated()]
+    tests = joint_tests_of(fitted, labels.bases, joined=labels.joined)
+    tests = with_nonlinearity(fitted, tests, None)
+    tests = tests.filter(["p", "nonlinear_p"]).rename(columns={"p": "joint_p"})
+    tests = tests.reindex(ratios.index.get_level_values(-1))
+    ratios = ratios.assign(**{name: tests[name].to_numpy(float) for name in tests})
+    return ratios.loc[~ratios.index.duplicated()]

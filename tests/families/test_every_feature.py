@@ -197,6 +197,16 @@ def log_density(family):
     )
 
 
+def smooths(family):
+    """A curve makes up for most of the harm of a wavy offset, whatever the units of x."""
+    wave, terms = 2 * np.sin(1.5 * DATA.x), "s(x) + w + arm"
+    line, fit = fit_of(family, offset=wave), fit_of(family, terms=terms, offset=wave)
+    assert usual(family).loglik - fit.loglik < (usual(family).loglik - line.loglik) / 4
+    assert fit.compare(line)["df"] == 1
+    moved = fit_of(family, DATA.assign(x=1e3 * DATA.x + 1e7), terms, offset=wave)
+    assert moved.edf["s(x)"] == approx(fit.edf["s(x)"], abs=0.01)
+
+
 def redundant_columns(family):
     with pytest.warns(jl.DataWarning, match="Redundant"):
         wider = fit_of(family, terms="x + w + arm + I(x + w)")
@@ -265,6 +275,31 @@ def plots(family):
     if family != "conditional":
         jl.plots.probability_curve(fit, "x", ax=right)
         assert right.lines
+        outcome = 1 if FAMILIES[family][0].startswith("grade") else None
+        assert jl.plots.residuals(fit, "w", outcome=outcome, ax=Figure().subplots()).lines
+
+
+def table_of_models(family):
+    """A subgroup's line adds its product term to the main effect."""
+    crossed = fit_of(family, terms="x + w * arm")
+    table = jl.model_table({"plain": usual(family), "crossed": crossed}, method="wald").table
+    scale = np.array if family in NO_ODDS - {"counts"} else np.exp
+    assert agree(table.loc[("x", "estimate")], scale([usual(family).coef["x"], crossed.coef["x"]]))
+    slope = crossed.coef["w"] + crossed.coef["w:arm[T.b]"]
+    assert agree(table.loc[("w at arm = b", "estimate"), "crossed"], scale(slope))
+    assert agree(table.loc[("AIC", "")], [usual(family).aic, crossed.aic])
+
+
+def checks(family):
+    """The test of linearity is the one that a user would make by hand."""
+    fit, curved = usual(family), fit_of(family, terms="x + ns(w, 3) + arm")
+    found = fit.checks()
+    if "lr_chi2" in found.left_out:
+        expected = curved.summary().joint_tests.loc["ns(w, 3)", "nonlinear_p"]
+    else:
+        expected = curved.compare(fit)["p"]
+    assert agree(found.terms.loc["w", "linearity_p"], expected, fit)
+    assert {*found.overall.index[found.overall["value"].isna()]} <= {*found.left_out}
 
 
 def lasso(family):
@@ -308,6 +343,7 @@ REFUSED = {
     smooth_penalties: set(),
     prior: set(),
     log_density: set(),
+    smooths: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
@@ -316,6 +352,8 @@ REFUSED = {
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
+    table_of_models: set(),
+    checks: set(),
     lasso: set(),
     debiased_ridge: {"levels"},
     firth: EVERY - {"counts"},

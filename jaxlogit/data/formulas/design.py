@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,13 @@ class FormulaDesign:
     def columns(self) -> list[str]:
         """The data columns that the terms read."""
         return list(dict.fromkeys(itertools.chain(*self.variables.values())))
+
+    @property
+    def smooths(self) -> Mapping[str, tuple[int, ...]]:
+        """The penalised columns of each s(x), which are those that it numbers."""
+        terms = (factor.expression.name for factor in self.factors if factor.expression.is_smooth)
+        is_numbered = re.compile(r".*\[\d+\]").fullmatch
+        return {t: tuple(j for j in self.terms[t] if is_numbered(self.names[j])) for t in terms}
 
     @property
     def levels(self) -> Mapping[str, tuple[Any, ...]]:
@@ -141,6 +149,12 @@ def learn_design(
     from_formula: bool = True,
     sparse: bool = False,
 ) -> FormulaDesign:
+    for term in terms:
+        if len(term) > 1 and any(factor.is_smooth for factor in term):
+            raise DataError(
+                f"A smooth cannot be in an interaction, as in {':'.join(f.name for f in term)}. "
+                "For a curve that differs by group, use ns(x, df=4) * group."
+            )
     expressions = {factor.name: factor for term in terms for factor in term}
     position = {name: i for i, name in enumerate(expressions)}
     factors = learn_factors(list(expressions.values()), rows, n_observations)
@@ -150,6 +164,7 @@ def learn_design(
         layout = of_numbers  # In X, and where the model is the same, a boolean keeps one column.
     products, width = tuple(itertools.chain(*layout)), _width(layout, factors)
     n_rows = max(rows.chunk_sizes)
+    sparse = sparse and not any(each.is_smooth for each in expressions.values())
     if sparse := sparse and width >= _SPARSE_COLUMNS and n_rows * width >= _SPARSE_ENTRIES:
         filled = sum(math.prod(factors[i].filled(cut) for i, cut in each) for each in products)
         sparse = 5 * filled < width

@@ -12,7 +12,7 @@ from jaxlogit.checks import require_choice, require_level
 from jaxlogit.errors import DataError, without_data_warnings
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference import wald
-from jaxlogit.inference.covariance import sandwich
+from jaxlogit.inference.covariance import between_groups, sandwich
 from jaxlogit.inference.effects import estimands
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.own_intervals import OwnIntervals
@@ -144,6 +144,13 @@ class Refitted(Source):
             return None
         return expansion.sandwiches(on_population(fitted.optimum, group), group, is_sampled)
 
+    @functools.cached_property
+    def _few_groups(self) -> between_groups.FewGroups | None:
+        """Effects are drawn with the fitted variances, which are too small, and as if known."""
+        source = self.fitted.estimate.satterthwaite
+        is_drawn = self.scheme.startswith("parametric")
+        return source if is_drawn and isinstance(source, between_groups.FewGroups) else None
+
     def _method(self, method: str | None, level: float) -> str:
         require_level(level)
         choices = intervals.METHODS + ("debiased",) * self._needs_debiasing
@@ -224,9 +231,13 @@ class Refitted(Source):
         found = intervals.interval(draws, estimates, level, "bca", accelerations, is_bayesian)
         if self.fitted.model.prior is not None:
             found = self._as_wide_as_posterior(found, estimates, slopes, level)
-        if self._sandwiches is None:
+        if self._few_groups is not None:
+            inflation, df = between_groups.inflation(self._few_groups, self.fitted.optimum, slopes)
+        elif self._sandwiches is not None:
+            sandwiches = self._sandwiches
+            inflation, df = expansion.inflation(sandwiches, slopes, rescaling, group, is_bayesian)
+        else:
             return found, np.ones(len(estimates))
-        inflation, df = expansion.inflation(self._sandwiches, slopes, rescaling, group, is_bayesian)
         return intervals.expanded(found, estimates, inflation, df, level), inflation
 
     def _as_wide_as_posterior(
