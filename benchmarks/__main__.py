@@ -18,6 +18,7 @@ SPEED = [
     "lasso",
     "many",
     "mixed_waits",
+    "priors",
     "process",
     "reading",
     "scaling",
@@ -34,6 +35,7 @@ SUITES = [
     "scoreboard",
     "coverage",
     "family_coverage",
+    "prior_coverage",
     "smooth_coverage",
     "checks",
 ]

@@ -5,7 +5,7 @@ centre and another near the rows' own estimate. Newton's method finds whichever 
 """
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jaxlogit.errors import warn
 from jaxlogit.fitting.method import LEAST_FALL, PATIENCE, PRIOR_MATTERS
 from jaxlogit.fitting.solve import Solved, solve
 from jaxlogit.names import listing
+from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import compiled
 
 _OUTWARDS = np.geomspace(0.1, 1e6, 255)  # in standard errors, which are tiny at a narrow spike
@@ -28,6 +29,7 @@ _MOST_BELOW = 10  # in log density. A rival that seems lower than this is not wo
 _NOTABLE = 0.05  # a rival's probability, as a share of the mode's
 _LEAST_RISE = 1e-3  # in log density. Less may be the error of a quadrature
 _AT_ONCE = 4  # starts
+_MOST_STARTS = 32  # under a narrow prior, each of hundreds of coefficients may have two peaks
 _ROUGH = 1e-5  # the last step from each, in units of z
 
 _at_points = jax.vmap(lambda function, point: function(point), (None, 0))
@@ -36,7 +38,8 @@ _at_points = jax.vmap(lambda function, point: function(point), (None, 0))
 def at_the_highest_mode(solved: Solved) -> Solved:
     """With a warning if another mode holds much of the posterior too."""
     while solved.problem.model.has_prior_function and not solved.status:
-        higher = _higher_mode(solved)
+        with serial_blas():  # its many small products would only wait for other threads
+            higher = _higher_mode(solved)
         if higher is None:
             break
         solved = higher
@@ -44,14 +47,14 @@ def at_the_highest_mode(solved: Solved) -> Solved:
 
 
 def _higher_mode(solved: Solved) -> Solved | None:
-    """From the most promising starts first. Only if none is higher must all be tried."""
+    """From the most promising starts first. The others are tried only if none is higher."""
     problem, rivals = solved.problem, []
     starts = [start for _, start in sorted(_rival_starts(solved), key=lambda found: -found[0])]
 
     def rise(end: newton.State) -> np.ndarray:
         return np.nan_to_num(problem.total * (solved.end.here.value - end.here.value), nan=-np.inf)
 
-    for first in range(0, len(starts), _AT_ONCE):
+    for first in range(0, min(len(starts), _MOST_STARTS), _AT_ONCE):
         some = np.array(starts[first : first + _AT_ONCE])
         ends = problem.minimize_batch(problem.objective, some, PATIENCE, _ROUGH)
         if rise(ends).max() > _LEAST_RISE:
@@ -88,13 +91,13 @@ def _rival_starts(solved: Solved) -> Iterator[tuple[float, np.ndarray]]:
     # One whole step along each of these ends at zero, where a spike is likeliest.
     reaches = np.where(values == 0, 1, -values) / np.vecdot(lines, held)
     lines = [*(lines * reaches[:, None]), to_zero, covariance @ (slope * free)]
-    log_prior = compiled(_at_points, prior.function, len(theta))
+    of_loss = here.hessian - bend
     for line in lines:
         if not (length := np.sqrt(problem.total * abs(line @ here.hessian @ line))):
             continue
         steps = np.sort(np.concatenate([-_OUTWARDS / length, [0, 1], _OUTWARDS / length]))
-        priors = np.asarray(log_prior(prior.axes @ theta + np.outer(steps, prior.axes @ line)))
-        pull, curvature = slope @ line, max(line @ (here.hessian - bend) @ line, 0)
+        priors = _log_priors(prior, theta, line, steps)
+        pull, curvature = slope @ line, max(line @ of_loss @ line, 0)
         for flattening in _FLATTENINGS:
             heights = priors + problem.total * steps * (pull - steps * curvature / flattening / 2)
             is_peak = (heights[1:-1] > heights[:-2]) & (heights[1:-1] >= heights[2:])
@@ -102,6 +105,12 @@ def _rival_starts(solved: Solved) -> Iterator[tuple[float, np.ndarray]]:
                 rise = heights[peak] - heights[np.searchsorted(steps, 0)]
                 if rise > -_MOST_BELOW and abs(steps[peak]) * length > 0.5:
                     yield rise, theta + steps[peak] * line
+
+
+def _log_priors(prior: Smooth, theta: np.ndarray, line: np.ndarray, steps: Any) -> np.ndarray:
+    """Along a line, and without the Hessian that `expand` would form at each point."""
+    points = prior.axes @ theta + np.outer(steps, prior.axes @ line)
+    return np.asarray(compiled(_at_points, prior.function, points.size)(points))
 
 
 def _rival_terms(solved: Solved, ends: newton.State, rises: np.ndarray) -> list[str]:
@@ -117,11 +126,13 @@ def _rival_terms(solved: Solved, ends: newton.State, rises: np.ndarray) -> list[
     return np.array(model.labels)[differs[is_rival].any(axis=0)].tolist()
 
 
+@serial_blas()
 def long_tailed(solved: Solved) -> tuple[str, ...]:
     """The coefficients whose posterior is still high at one of Laplace's 95% limits."""
-    problem, here, model = solved.problem, solved.end.here, solved.problem.model
-    objective = problem.objective
-    _, slope, bend = cast(Smooth, objective.penalty).expand(objective, solved.theta, 2)
+    problem, theta, here = solved.problem, solved.theta, solved.end.here
+    model, prior = problem.model, cast(Smooth, problem.objective.penalty)
+    _, slope, bend = prior.expand(problem.objective, theta, 2)
+    loss = problem.objective._replace(penalty=None)
     root = linear.inverse_root(restrict(here.hessian, problem.free) * problem.total).T
     root = root * problem.free
     is_unbounded = np.isinf(model.bounds).all(axis=1)
@@ -134,7 +145,8 @@ def long_tailed(solved: Solved) -> tuple[str, ...]:
         step = 1.96 * changes @ root / np.linalg.norm(changes)  # the others adjust
         if problem.total * (abs(slope @ step) + abs(step @ bend @ step)) < PRIOR_MATTERS:
             continue
-        ends = [expand_at(objective, solved.theta + side * step, 0).value for side in (-1, 1)]
-        if problem.total * (min(ends) - here.value) < LEAST_FALL:
+        losses = np.array([expand_at(loss, theta + side * step, 0).value for side in (-1, 1)])
+        falls = problem.total * (losses - here.value) - _log_priors(prior, theta, step, (-1, 1))
+        if falls.min() < LEAST_FALL:
             found.append(label)
     return tuple(found)
