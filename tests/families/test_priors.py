@@ -63,7 +63,7 @@ def test_a_cauchy_prior_makes_separated_data_estimable(fit):
     assert fit.coef.to_numpy() == approx(mode, abs=1e-5)
     assert fit.cov.to_numpy() == approx(cov, rel=1e-4)
     half = norm.ppf(0.975) * np.sqrt(np.diag(cov))
-    assert fit.conf_int().to_numpy().T == approx(np.array([mode - half, mode + half]), abs=1e-4)
+    assert fit.conf_int().to_numpy() == approx(np.c_[mode - half, mode + half], abs=1e-4)
     upper = expit(X @ mode + norm.ppf(0.975) * np.sqrt(np.vecdot(X @ cov, X)))
     assert fit.predict_interval(PATIENTS)["upper"].to_numpy() == approx(upper, abs=1e-5)
 
@@ -136,6 +136,20 @@ def test_an_exponential_prior_may_put_a_deviation_at_zero():
     fit = jl.fit("y ~ x + (1 | g)", data, prior=lambda b: -10 * b[SD])
     assert fit.coef.tolist() == approx([*jl.fit("y ~ x", data).coef, 0], abs=1e-6)
     assert fit.bootstrap(20).counts["failed"] == 0
+
+
+@pytest.mark.slow
+def test_a_prior_on_a_correlation_needs_deviations_that_stay_off_zero():
+    data, formula = in_groups(1.0), "y ~ x + (1 + x | g)"
+
+    def prior(b):
+        return jnp.log1p(-(b["cor(Intercept,x|g)"] ** 2)) - b[SD] - 5 * b["sd(x|g)"]
+
+    with pytest.raises(jl.ConvergenceError, match="adding its logarithm"):
+        jl.fit(formula, data, prior=prior)
+    fit = jl.fit(formula, data, prior=lambda b: prior(b) + jnp.log(b[SD] * b["sd(x|g)"]))
+    slopes = jax.grad(fit.log_density)(fit.coef.to_numpy()) * fit.se.to_numpy()
+    assert slopes.tolist() == approx([0] * 5, abs=2e-3)
 
 
 def test_crossed_effects():
@@ -249,7 +263,7 @@ def test_command_line(fit, capsys):
         ({"penalty": jl.Firth()}, "cannot go with a penalty"),
         ({"penalty": jl.L2(0.1)}, "cannot go with a penalty"),
         ({"sampling_weights": "EH"}, "Leave out prior="),
-        ({"information": "expected"}, "Leave out information="),
+        ({"loss": "probit", "information": "expected"}, "Leave out information="),
     ],
 )
 def test_refusals(options, message):
