@@ -20,11 +20,11 @@ _MAY_BE_STRAIGHT = ("ns", "bs", "cr", "cs", "poly")  # unlike the cyclic cc
 
 
 def knots(design: Design) -> dict[str, tuple[float, ...]]:
-    """Of each spline, in order. The first and the last are its boundary knots."""
+    """Of each spline, in order, with its boundary knots. A smooth's say nothing of its shape."""
     return {
         factor.expression.name: tuple(np.unique(state["knots"]).tolist())
         for factor, _, state in _bases(design)
-        if "knots" in state
+        if "knots" in state and not factor.expression.is_smooth
     }
 
 

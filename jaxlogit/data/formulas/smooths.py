@@ -54,9 +54,7 @@ def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]
     require_sane_size(x, k)
     distinct = np.unique(x)
     if len(distinct) < 3:
-        raise DataError(
-            "s() needs three or more distinct finite values. Use the column itself."
-        )
+        raise DataError("s() needs three or more distinct finite values. Use the column itself.")
     knots = np.quantile(distinct, np.linspace(0, 1, min(int(k), len(distinct))))
     shares = np.full(len(x), 1 / len(x)) if counts is None else counts / counts.sum()
     mean = knots[0] + shares @ (x - knots[0])

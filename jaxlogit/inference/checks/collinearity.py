@@ -26,6 +26,7 @@ def variance_inflation(members: Sequence[Fitted]) -> pd.DataFrame:
     if first.estimate.root is None:
         raise DataError("A penalty holds the variances down, however collinear the terms are.")
     is_slope = model.is_effect & ~np.isnan(first.nan_if_aliased)
+    is_slope &= ~model.by_reported(model.wiggly_columns)  # their errors are mostly their prior's
     is_slope &= ~np.any([each.is_held for each in members], axis=0)
     columns = model.by_reported(np.arange(model.width))[is_slope]
     places = {term: np.isin(columns, own) for term, own in model.design.terms.items()}

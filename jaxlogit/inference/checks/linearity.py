@@ -13,6 +13,7 @@ from jaxlogit.data.further import MultiPredictorDesign, further_of, main_design
 from jaxlogit.data.matrices import ArrayDesign, empty_matrix, require_room
 from jaxlogit.errors import ConvergenceError, DataError
 from jaxlogit.fitting import method
+from jaxlogit.fitting.model import Prior
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
@@ -161,6 +162,9 @@ def _with_curves(fitted: Fitted, curves: list[_Curve]) -> Fitted:
     blocks = (block._replace(X=_widened(block.X, n_main - first, curves)),)
     data = replace(fitted.dataset(A_CHECK), design=design, blocks=blocks, formula=None)
     wider = specify(data, model.family, model.penalty)
+    if model.smooths and model.prior:  # they keep the wiggliness that they have
+        precisions = np.insert(model.prior.precisions * model.wiggly_columns, n_main, [0] * n_added)
+        wider = replace(wider, smooths=model.smooths, prior=Prior(precisions))
 
     own, start = model.layout.places, np.zeros(wider.size)
     moved = np.delete(wider.layout.places, slice(n_main, n_main + n_added), axis=1)

@@ -14,6 +14,7 @@ from jaxlogit.inference.likelihood import deviance
 from jaxlogit.inference.likelihood.ratio_tests import linear_tests
 from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import needs_adjusting
+from jaxlogit.inference.smooths import tested_wiggles
 
 
 class Figure(NamedTuple):
@@ -27,8 +28,6 @@ def has_ratio_tests(fitted: Fitted) -> bool:
     structure = fitted.model.family.structure
     if structure.parameters or structure.bounds:
         return False  # without the slopes, a parameter such as a ceiling may have no meaning
-    if fitted.model.prior is not None:
-        return False
     try:
         deviance.require_ratio_tests(fitted)
     except DataError:
@@ -122,9 +121,12 @@ def _slopes(fitted: Fitted) -> np.ndarray:
 
 
 def _hypothesis(fitted: Fitted, columns: np.ndarray) -> np.ndarray:
-    """A contrast for each estimated coefficient of those columns."""
+    """A contrast for each estimated coefficient of those columns, but only some for a smooth."""
     model = fitted.model
-    chosen = model.by_reported(columns & ~fitted.estimate.aliased) & ~fitted.is_fixed
+    is_left_out = fitted.estimate.aliased | model.wiggly_columns
+    chosen = model.by_reported(columns & ~is_left_out) & ~fitted.is_fixed
     if not chosen.any():
         raise DataError("The model has no slope to test.")
-    return model.functionals[chosen]
+    smooths = [each.term for each in model.smooths if columns[each.wiggles].all()]
+    wiggles = [model.on_each_predictor(tested_wiggles(model, term)) for term in smooths]
+    return np.vstack([model.functionals[chosen], *wiggles])
