@@ -64,6 +64,10 @@ class Structure(NamedTuple):
         return list(dict.fromkeys(name for factor in self.grouping for name in factor.columns))
 
     @property
+    def groups_in_words(self) -> str | None:
+        return " and ".join(factor.name for factor in self.factors) or self.within
+
+    @property
     def has_several_factors(self) -> bool:
         return len(self.factors) > 1
 

@@ -158,7 +158,7 @@ def _account(source: Source, method: str | None, measure: str | None) -> str:
     """How one model was fitted, and where its intervals come from."""
     fitted, model = source.fitted, source.fitted.model
     parts = [model.family.name + (f" ({measure.replace('_', ' ')}s)" if measure else "")]
-    if within := model.family.structure.within:
+    if within := model.family.structure.groups_in_words:
         parts.append(f"with groups by {within}")
     if model.penalty_note is not None:
         parts.append(f"penalty {model.penalty_note}")

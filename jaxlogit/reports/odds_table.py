@@ -304,7 +304,7 @@ def _notes(
     if method == REDUCED:
         notes.append("With so many terms for these rows, adjusted estimates are bias-reduced.")
     if (name := "mixed" if family.structure.effects else family.name) != "logistic":
-        within = family.structure.within
+        within = family.structure.groups_in_words
         name = {"softmax": "multinomial", "poisson": "Poisson"}.get(name, name)
         notes.append(f"Every model is {name}{f', with groups by {within}' if within else ''}.")
     if table.index.nlevels > 2:
