@@ -13,15 +13,17 @@ import numpy as np
 
 from jaxlogit.core import laplace
 from jaxlogit.core.autodiff import Quadratic
-from jaxlogit.core.objective import Objective
+from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.status import Status
-from jaxlogit.errors import ConvergenceError
+from jaxlogit.errors import ConvergenceError, SeparationError
 from jaxlogit.fitting.method import NEAR_TIE, PATIENCE, SCALE_TOLERANCE
 from jaxlogit.fitting.model import Model, Prior, Smooth
 from jaxlogit.fitting.problem import Problem
+from jaxlogit.runtime.threads import batches
 
 _NUDGE = 1e-3  # the relative change of a scale, for a finite difference
+_REMEDY = "Use ns(x, df=4) in place of s(x), with a prior= or penalty=jl.Firth()."
 _CRITERION = operator.attrgetter("criterion")
 
 
@@ -53,6 +55,7 @@ def with_chosen_scales(problem: Problem, theta: np.ndarray) -> tuple[Model, np.n
         limit = min(map(_CRITERION, optima)) + NEAR_TIE
         tied = [each for each in optima if each.criterion <= limit]
         best = tied[np.argmax([abs(each.scales[j]) for each in tied])]
+    search.require_overlap(best)
     return search.model_at(best), problem.basis.to_user(best.theta)
 
 
@@ -95,7 +98,7 @@ class _Search:
         if end.status in (Status.MAX_STEPS, Status.NOT_FINITE):
             raise ConvergenceError(
                 "The smooths' wiggliness did not settle, as happens when a curve separates the "
-                "outcomes. Use ns(x, df=4) in place of s(x), with penalty=jl.Firth()."
+                f"outcomes. {_REMEDY}"
             )
         return min(seen[1:], key=_CRITERION)
 
@@ -104,13 +107,27 @@ class _Search:
         ends = np.log2(0.1 / self.most[j]) / 2, np.log2(1e3 / self.least[j]) / 2
         grid = np.append(0, 2 ** np.arange(*ends, 0.5))
         trials = np.where(np.arange(len(point.scales)) == j, grid[:, None], point.scales)
-        values = self._wiggles(point, trials)[1] - self._wiggles(point, point.scales)[1]
+        runs = batches(len(trials), 3 * point.information.nbytes)
+        values = np.concatenate([self._wiggles(point, trials[run])[1] for run in runs])
+        values -= self._wiggles(point, point.scales)[1]
         around = [np.inf, *values, np.inf]
         present = np.searchsorted(grid, abs(point.scales[j]))
         for i, value in enumerate(values):
             is_least = value < np.min([around[i], around[i + 2], 2 * NEAR_TIE])
             if is_least and i not in (present - 1, present):
                 yield trials[i]
+
+    def require_overlap(self, point: _Point) -> None:
+        """A curve that fits every row keeps a finite scale, but its tests would find no effect."""
+        model, loss = self.problem.model, point.loss.in_coef.value / self.problem.total
+        if model.family.is_likelihood and not self.problem.nodes:
+            when_steeper = expand_at(self.without_prior.objective, 1e3 * point.theta, 1).value
+            if when_steeper < loss / 2:
+                raise SeparationError(
+                    "The data are separated: the smooths bend until every row's outcome is "
+                    f"predicted perfectly, so the rows cannot say how wiggly they are. {_REMEDY}",
+                    [each.term for each in model.smooths],
+                )
 
     def model_at(self, point: _Point) -> Model:
         """With the precisions of these scales, and with what each smooth has learned."""

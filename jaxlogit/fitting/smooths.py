@@ -7,6 +7,7 @@ import numpy as np
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.further import further_of, main_design
 from jaxlogit.errors import DataError
+from jaxlogit.fitting.method import MOST_FORMED
 from jaxlogit.fitting.model import Model, Prior, Smooth
 
 
@@ -37,6 +38,11 @@ def _obstacle(model: Model, dataset: Dataset) -> str | None:
         )
     if not (family.is_taken_for_likelihood or family.constants is not None):
         return "chooses its wiggliness by a likelihood. If the loss is one, pass likelihood=True"
+    if model.size > MOST_FORMED:
+        return (
+            f"is for models of up to {MOST_FORMED:,} coefficients, and this has {model.size:,}. "
+            "Lower k, write (1 | group) for a factor with many levels"
+        )
     is_wiggle = model.by_coefficient(model.wiggly_columns)
     if is_wiggle.sum() > model.wiggly_columns.sum():
         return "has one curve, so it is neither for softmax nor nonparallel. Fit a binary outcome"

@@ -214,6 +214,52 @@ def test_refusals(formula, options, message):
         jl.fit(formula, DATA, **options)
 
 
+def test_a_curve_that_separates_the_outcomes_is_refused():
+    data = DATA.assign(y=DATA.x.between(0.3, 0.7))
+    with pytest.raises(jl.SeparationError, match="Use ns"):
+        jl.fit("y ~ s(x)", data)
+    assert jl.fit("y ~ ns(x, df=4)", data, penalty=jl.Firth()).lr_tests()["p"].iloc[0] < 1e-10
+
+
+def test_too_many_coefficients_are_refused():
+    with pytest.raises(jl.DataError, match="up to 1,500 coefficients"):
+        jl.fit("y ~ " + " + ".join(f"s(x + {j} * w, k=100)" for j in range(16)), DATA)
+
+
+def test_checks_of_a_straight_smooth_are_those_of_the_line():
+    smooth, line = (jl.fit(f"y ~ {term} + x", DATA).checks() for term in ("s(w)", "w"))
+    np.testing.assert_allclose(smooth.overall, line.overall, 1e-5)
+    np.testing.assert_allclose(smooth.terms.loc["x"], line.terms.loc["x"], 1e-5)
+
+
+def test_checks_test_a_curve_as_the_fit_does():
+    fit = jl.fit("y ~ s(x)", DATA)
+    np.testing.assert_allclose(fit.checks().overall.loc["lr_chi2"], fit.lr_tests().iloc[0])
+    assert jl.fit("both ~ s(x) + v", DATA).checks().terms.loc["v", "linearity_p"] < 1e-3
+
+
+def test_a_crude_smooth_chooses_its_own_wiggliness(fit):
+    tests = jl.odds_ratio_table("y ~ s(x) + s(w) + v", DATA).joint_tests.loc["s(x)"]
+    expected = [each.wald_tests().loc["s(x)", "p"] for each in (jl.fit("y ~ s(x)", DATA), fit)]
+    np.testing.assert_allclose(tests[["crude_p", "adjusted_p"]], expected, 1e-4)
+
+
+def test_bootstrap_bands_are_no_narrower_than_the_fits(fit):
+    own, drawn = (each.predict_interval(DATA[:20]) for each in (fit, fit.bootstrap(100)))
+    assert (drawn["lower"] <= own["lower"] + 1e-9).all()
+    assert (drawn["upper"] >= own["upper"] - 1e-9).all()
+
+
+@slow
+def test_a_second_factor_of_no_variance_changes_nothing():
+    """Each row has a copy at every level of that factor."""
+    data = pd.concat([DATA.assign(side=side) for side in range(3)])
+    one, two = (jl.fit(f"grouped ~ s(x) + (1 | g){more}", data) for more in ("", " + (1 | side)"))
+    assert two.coef["sd(Intercept|side)"] == 0
+    np.testing.assert_allclose(two.edf, one.edf, atol=0.02)
+    np.testing.assert_allclose(two.coef[one.coef.index], one.coef, atol=0.01)
+
+
 def test_rows_that_it_cannot_compute_are_named():
     new = pd.DataFrame({"x": [0.5, 0, -1, np.nan]}, list("abcd"))
     with pytest.raises(jl.DataError, match="in row b") as caught:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlogit.data.formulas.splines import require_sane_size
 from jaxlogit.errors import DataError
+from jaxlogit.runtime.threads import batches
 
 _MOST_KNOTS = 100
 # A wiggle with this share of the roughest one's penalty is left free, as in mgcv. Only the long
@@ -43,9 +44,11 @@ def s(
         finite = np.isfinite(x)  # other rows are refused by name when the columns are computed
         _state.update(_learned(x[finite], k, None if _counts is None else _counts[finite]))
         return {}  # the call that learns has no use for the columns
-    wiggles = _interpolation(x, _state["knots"]) @ _state["wiggles"]
-    names = [f"free {j + 1}" if j < _state["n_free"] else j + 1 for j in range(wiggles.shape[1])]
-    return {"linear": x - _state["mean"], **dict(zip(names, wiggles.T, strict=True))}
+    wiggles = np.empty((_state["wiggles"].shape[1], len(x)))
+    for rows in _runs(x):
+        wiggles[:, rows] = (_interpolation(x[rows], _state["knots"]) @ _state["wiggles"]).T
+    names = [f"free {j + 1}" if j < _state["n_free"] else j + 1 for j in range(len(wiggles))]
+    return {"linear": x - _state["mean"], **dict(zip(names, wiggles, strict=True))}
 
 
 def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]:
@@ -63,8 +66,8 @@ def _learned(x: np.ndarray, k: Any, counts: np.ndarray | None) -> dict[str, Any]
     # part. Those conditions complete a root of the penalty to a square matrix.
     curvatures, root = _roughness(knots)
     with_curvatures = np.vstack([np.eye(len(knots)), curvatures])
-    means = shares @ _interpolation(x, knots) @ with_curvatures
-    conditions = np.vstack([means, (knots - mean) / np.ptp(knots), root])
+    means = sum(shares[rows] @ _interpolation(x[rows], knots) for rows in _runs(x))
+    conditions = np.vstack([means @ with_curvatures, (knots - mean) / np.ptp(knots), root])
     wiggles = np.linalg.inv(conditions)[:, 2:]
 
     # Turning them leaves the penalty as it is. This puts the smoothest first, with a size of 1.
@@ -82,6 +85,11 @@ def _roughness(knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     overlaps += (np.diag(gaps[1:-1], 1) + np.diag(gaps[1:-1], -1)) / 6
     curvatures = np.pad(np.linalg.solve(overlaps, bends), [(1, 1), (0, 0)])
     return curvatures, np.linalg.solve(np.linalg.cholesky(overlaps), bends)
+
+
+def _runs(x: np.ndarray) -> list[slice]:
+    """Of rows that are few enough to stay in the processor's cache."""
+    return batches(len(x), 8, budget=2**17)
 
 
 def _interpolation(x: np.ndarray, knots: np.ndarray) -> Any:
