@@ -81,6 +81,8 @@ def fit_document(
         "interval_of": ratio if ratio in table else "coef",
         **{name: _by_term(table, name) for name in (ratio, "lower", "upper")},
     }
+    if fitted.model.smooths:
+        document["edf"] = fit.edf.to_dict()
     if "icc" in fitted.cache:
         document |= {"icc": fit.icc, "random_effects": records(fit.random_effects)}
         if not is_shrunk:

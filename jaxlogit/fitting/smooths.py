@@ -30,7 +30,7 @@ def _obstacle(model: Model, dataset: Dataset) -> str | None:
     """Why these smooths cannot be fitted, with a remedy."""
     family, layout = model.family, model.layout
     if model.penalty is not None:
-        return "has its own penalty, and takes no other, nor a path. Call jl.fit with no penalty="
+        return "has its own penalty, and takes no other, nor a path. Fit without a penalty"
     if dataset.n_clusters or dataset.weight_kind == "sampling" or dataset.strata is not None:
         return (
             "chooses its wiggliness by a likelihood, which would ignore cluster, sampling_weights "

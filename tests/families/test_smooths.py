@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -74,6 +76,16 @@ def test_curves_and_errors_are_mgcvs(case):
     np.testing.assert_array_less(abs(found["estimate"] - expected["z"]) / expected["se"], allowed)
     np.testing.assert_allclose(found["se"], expected["se"], rtol=0.07)
     np.testing.assert_allclose(fit.edf, expected["edf"], atol=0.1)
+
+
+def test_pimas_curve_is_mgcvs():
+    fit = jl.fit("type ~ s(age) + glu", jl.datasets.pima_test())
+    new = pd.DataFrame({"age": [22, 30, 40, 50, 60], "glu": 148})
+    z, lower, upper = logit(fit.predict_interval(new).to_numpy()[:, [0, -2, -1]]).T
+    np.testing.assert_allclose(z, [-0.7713, 0.5817, 1.1664, 1.1576, 0.3418], atol=0.005)
+    se = [0.3051, 0.2556, 0.3038, 0.3788, 0.5718]
+    np.testing.assert_allclose((upper - lower) / 3.92, se, rtol=0.005)
+    assert fit.edf["s(age)"] == pytest.approx(3.18, abs=0.01)
 
 
 def test_the_scale_maximises_laplaces_integral(fit):
@@ -258,6 +270,14 @@ def test_a_second_factor_of_no_variance_changes_nothing():
     assert two.coef["sd(Intercept|side)"] == 0
     np.testing.assert_allclose(two.edf, one.edf, atol=0.02)
     np.testing.assert_allclose(two.coef[one.coef.index], one.coef, atol=0.01)
+
+
+@slow
+def test_the_command_gives_effective_df(fit, tmp_path):
+    DATA.to_csv(tmp_path / "rows.csv")
+    arguments = ["fit", tmp_path / "rows.csv", "y ~ s(x) + s(w) + v", "--format", "json"]
+    printed = subprocess.check_output([sys.executable, "-m", "jaxlogit", *arguments])
+    assert json.loads(printed)["edf"] == pytest.approx(fit.edf.to_dict(), 1e-4)
 
 
 def test_rows_that_it_cannot_compute_are_named():
