@@ -388,13 +388,21 @@ def is_large_path(n_rows: int, size: int) -> bool:
     return n_rows * size > 1e5
 
 
-def curves_at_once(n_rows: int, rarest_share: float) -> int:
+# Tests of linearity that all step by the fit's own Hessian are 2 to 50 times as fast as refits.
+# With few rows that Hessian changes too much, and refits are quick. A strong bend may need one.
+LEAST_ROWS_FOR_ADDED_COLUMNS, STEPS_FOR_ADDED_COLUMNS = 1000, 12
+ADDED_COLUMNS_TOLERANCE = 1e-6  # the relative error of each χ²
+
+
+def curves_at_once(n_terms: int, n_rows: int, size: int, rarest_share: float) -> int:
     """How many terms get their splines in one refit, when each is tested for linearity.
 
-    One at a time is R's test, and takes a refit for each term. In a large table they share a refit,
-    as long as the rarest outcome has 50 rows for each added coefficient.
+    One at a time is R's test, and takes a refit for each term. If that would take over a second or
+    so they share a refit, as long as the rarest outcome has 50 rows for each added coefficient.
     """
-    return 1 if n_rows < 20_000 else int(np.clip(n_rows * rarest_share // 100, 1, 50))
+    if n_rows < 20_000 and n_terms * n_rows * size < 2e6:
+        return 1
+    return int(np.clip(n_rows * rarest_share // 100, 1, 50))
 
 
 def can_refit_for_curves(n_refits: int, n_rows: int, size: int) -> bool:

@@ -1,6 +1,6 @@
 """A model's splines and polynomials: their knots, and which of their coefficients bend them.
 
-Both come from the design alone, so a saved or a pooled fit has them too.
+Both come from the model alone, so a saved or a pooled fit has them too.
 """
 
 import ast
@@ -15,6 +15,8 @@ from jaxlogit.data.blocks import Design
 from jaxlogit.data.formulas.expressions import Expression
 from jaxlogit.data.formulas.factors import NumericFactor
 from jaxlogit.data.further import main_design
+from jaxlogit.fitting.model import Model
+from jaxlogit.inference.smooths import tested_wiggles
 
 _MAY_BE_STRAIGHT = ("ns", "bs", "cr", "cs", "poly")  # unlike the cyclic cc
 
@@ -34,12 +36,13 @@ def as_text(knots: Any) -> list[str]:
     return [f"{knot:.{max(digits, 4)}g}" for knot in knots]
 
 
-def bends(design: Design) -> dict[str, np.ndarray]:
+def bends(model: Model) -> dict[str, np.ndarray]:
     """By term, the combinations (rows) of coefficients that are zero if it is a straight line.
 
-    That is for a spline or a polynomial, but not in an interaction. Terms such as x + I(x ** 2)
-    are found under that name, and under x.
+    That is for a spline, a smooth or a polynomial, but not in an interaction. Terms such as
+    x + I(x ** 2) are found under that name, and under x.
     """
+    design = model.design
     main, found = main_design(design), {}
     terms, parts, variables = main.terms, main.parts, main.variables
     readers: dict[str, list[str]] = {}
@@ -60,6 +63,12 @@ def bends(design: Design) -> dict[str, np.ndarray]:
             rows = _off_the_line(factor, call, _trial_points(state, n_columns), n_columns)
             if 0 < len(rows) < n_columns:
                 found[term] = spread(rows, terms[term])
+    for smooth in model.smooths:
+        _, *curved = terms[smooth.term]
+        free = [j for j in curved if j not in smooth.wiggles]
+        rows = np.vstack([spread(np.eye(len(free)), free), tested_wiggles(model, smooth.term)])
+        if len(rows):  # or else it has become a straight line
+            found[smooth.term] = rows
     for name, own in readers.items():
         is_alone = all(variables[term] == (name,) and len(parts[term]) == 1 for term in own)
         if is_alone and len(own) > 1 and name in own and name not in main.levels:

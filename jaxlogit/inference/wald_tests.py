@@ -59,7 +59,7 @@ def joint_tests_of(
 @in_float64
 def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
     """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
-    model, bends = fitted.model, splines.bends(fitted.model.design).get(term)
+    model, bends = fitted.model, splines.bends(fitted.model).get(term)
     if bends is None or fitted.estimate.root is None:
         return np.nan
     if bends[:, fitted.estimate.aliased | model.fixed_columns].any():

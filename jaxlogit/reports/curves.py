@@ -13,7 +13,7 @@ from jaxlogit.reports.report import p_value
 
 def with_nonlinearity(fitted: Fitted, tests: pd.DataFrame, method: str | None) -> pd.DataFrame:
     """A table by term, with the column `nonlinear_p` if any of those terms can bend."""
-    bends = splines.bends(fitted.model.design)
+    bends = splines.bends(fitted.model)
     found = [nonlinearity_p(fitted, t, method) if t in bends else np.nan for t in tests.index]
     return tests if np.isnan(found).all() else tests.assign(nonlinear_p=found)
 
@@ -31,8 +31,10 @@ def describe_curves(fitted: Fitted, named: Labels, tests: pd.DataFrame) -> list[
 
 
 def describe_knots(fitted: Fitted, named: Labels, terms: list[str]) -> list[str]:
+    """Not of a smooth, whose penalty sets its shape."""
+    shown = {*terms} - {smooth.term for smooth in fitted.model.smooths}
     return [
         f"Knots of {named.of(term)}: {listing(splines.as_text(knots), str, limit=12)}"
         for term, knots in splines.knots(fitted.model.design).items()
-        if term in terms and len(knots) > 2
+        if term in shown and len(knots) > 2
     ]

@@ -76,8 +76,11 @@ class Evidence:
             large = self.inflation.loc[self.inflation["se_inflation"] ** 2 > LARGE_VIF]
             if large["collinear_with"].isna().any():
                 yield "A large GVIF from a column's own powers or interactions does no harm."
-        if self.lines.at_once > 1:
-            yield "Linearity: with so many rows, Wald's tests in a refit where the others bend too."
+        if shared := self.lines.shared:
+            yield (
+                f"Linearity of {listing(shared, self.named.of)}: with so many rows, these are "
+                "Wald's tests, from a refit in which several of them bend at once."
+            )
         if self.fitted.model.has_prior_function:
             yield "The prior enters Wald's test and the GVIF. Linearity is tested without it."
         if count := self.fitted.estimate.n_imputations:

@@ -216,6 +216,49 @@ def test_hosmer_lemeshow_finds_an_interaction_but_not_a_stray_event():
     assert chi2.sf(value, df) < 0.01 and np.isnan(p)
 
 
+@pytest.mark.parametrize(
+    "options",
+    quick_first(
+        {},
+        {"loss": "probit", "offset": "dose", "fixed": {"arm[T.b]": 0.2}},
+        {"loss": "cloglog", "freq_weights": "grade"},
+        {"loss": "poisson", "cov": "model"},
+    ),
+)
+def test_a_long_table_gets_the_same_linearity_as_from_refits(options):
+    data = simulated(lambda d: d.x + np.sin(3 * d.w) - 1, 5000)
+    data["skewed"] = np.exp(2 * data.w + data.x)  # which bends too much for the short cut
+    terms = ["x", "w", "skewed"]
+    fit = jl.fit(f"y ~ arm + {' + '.join(terms)}", data, **options)
+    found = fit.checks().table.xs("linearity")
+    for term in terms:
+        curved = " + ".join(f"ns({each}, 3)" if each == term else each for each in terms)
+        expected = 2 * (jl.fit(f"y ~ arm + {curved}", data, **options).loglik - fit.loglik)
+        assert found.loc[term, ["value", "df"]].tolist() == approx([expected, 2], rel=1e-5)
+
+
+def test_a_smooth_is_a_curve_already():
+    """The other term's test is Wald's, in a refit that keeps the smooth's wiggliness."""
+    data = simulated(lambda d: 2 * np.sin(2 * d.x) + 0.4 * d.w**2)
+    fit = jl.fit("y ~ s(x) + w", data)
+    found, curved = fit.checks(), jl.fit("y ~ s(x) + ns(w, 3)", data)
+    assert [re.findall(r"Try (.*) in its place", each) for each in found.findings] == [["ns(w, 3)"]]
+    expected = curved.summary().joint_tests.loc["ns(w, 3)", "nonlinear_p"]
+    assert np.log(found.terms.loc["w", "linearity_p"]) == approx(np.log(expected), rel=0.02)
+    assert found.terms.loc["s(x)", "nonlinear_p"] < 1e-10 and "Knots" not in str(found)
+    overall = found.overall.loc["wald_chi2", ["value", "df"]].tolist()
+    assert overall == approx(fit.joint_test(["s(x)", "w"])[["statistic", "df"]].tolist())
+    assert curved.checks().findings == ()
+
+
+def test_a_smooth_that_is_straight_is_checked_as_a_line():
+    data = simulated(lambda d: d.x + d.w)
+    smooth, line = (jl.fit(f"y ~ {x} + w", data).checks() for x in ("s(x)", "x"))
+    rows = ["mcfadden", "nagelkerke", "hosmer_lemeshow"]
+    pd.testing.assert_frame_equal(smooth.overall.loc[rows], line.overall.loc[rows])
+    assert smooth.terms["gvif"].tolist() == approx(line.terms["gvif"].tolist())
+
+
 @pytest.mark.slow
 def test_a_large_table_shares_one_refit_and_screens_its_rows():
     data = simulated(lambda d: 0.1 * d.x**2 + d.w, 24_000).assign(site=np.arange(24_000) % 150)

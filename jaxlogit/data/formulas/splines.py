@@ -98,7 +98,7 @@ def ns(
     x = np.asarray(x, np.float64)
     if not _state:
         require_sane_size(x, df)
-        _state["knots"] = _natural_knots(Repeated(x, _counts), df, knots, intercept, Boundary_knots)
+        _state["knots"] = natural_knots(Repeated(x, _counts), df, knots, intercept, Boundary_knots)
     low, *_, high = _state["knots"]
     padded = np.pad(_state["knots"], 3, mode="edge")
     splines = BSpline(padded, np.eye(len(padded) - 4)[:, not intercept :], 3)
@@ -109,7 +109,7 @@ def ns(
     return (SplineColumns if intercept else dict)(enumerate((basis @ natural).T, 1))
 
 
-def _natural_knots(rows: Repeated, df: Any, knots: Any, intercept: bool, boundary: Any) -> Any:
+def natural_knots(rows: Repeated, df: Any, knots: Any, intercept: bool, boundary: Any) -> Any:
     x = rows.values
     low, high = (x.min(), x.max()) if boundary is None else sorted(boundary)
     if knots is not None and df is not None:

@@ -32,11 +32,13 @@ class Repeated:
         return np.sqrt(self.var(ddof))
 
     def quantile(self, q: Any = 0.5) -> Any:
-        order, place = np.argsort(self.values), np.asarray(q) * (self.count() - 1)
-        starts = np.cumsum(self.counts[order])[:-1]
-        below, above = (
-            self.values[order[starts.searchsorted(np.floor(place) + k, "right")]] for k in (0, 1)
-        )
+        if np.all(self.counts == 1):  # sorting is several times as fast as finding the order
+            values, counts = np.sort(self.values), self.counts
+        else:
+            order = np.argsort(self.values)
+            values, counts = self.values[order], self.counts[order]
+        starts, place = np.cumsum(counts)[:-1], np.asarray(q) * (self.count() - 1)
+        below, above = (values[starts.searchsorted(np.floor(place) + k, "right")] for k in (0, 1))
         return below + (above - below) * (place % 1)
 
     def percentile(self, q: Any) -> Any:

@@ -18,7 +18,7 @@ def variance_inflation(members: Sequence[Fitted]) -> pd.DataFrame:
     """For each term: its `df`, its `gvif`, and the factor by which that widens its errors.
 
     `collinear_with` names the term that is most to blame for a large one. For several imputed
-    copies, the factors are their geometric means.
+    copies, the factors are their geometric means. A smooth's `df` are its effective ones.
     """
     model, first = members[0].model, members[0]
     if not has_baseline(first):
@@ -39,7 +39,9 @@ def variance_inflation(members: Sequence[Fitted]) -> pd.DataFrame:
         [_log_volume(root[:, own]) + _log_volume(inverse[:, own]) for own in places.values()]
         for root, inverse in zip(roots, inverses, strict=True)
     ]
-    logs, df = np.maximum(np.mean(logs, axis=0), 0), np.sum(list(places.values()), axis=1)
+    logs = np.maximum(np.mean(logs, axis=0), 0)
+    effective = {smooth.term: smooth.edf for smooth in model.smooths}
+    df = np.array([effective.get(term, own.sum()) for term, own in places.items()])
     partners = [
         _partner(term, places, model.design.variables, inverses[0]) if is_large else None
         for term, is_large in zip(places, logs > df * np.log(LARGE_VIF), strict=True)

@@ -6,52 +6,63 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.data.blocks import Block
-from jaxlogit.data.chunks import is_sparse, single_trials, spaced_rows, weights_of
-from jaxlogit.data.formulas.splines import ns
+from jaxlogit.data.chunks import is_sparse, single_trials, weights_of
+from jaxlogit.data.formulas.splines import natural_knots
+from jaxlogit.data.formulas.summaries import Repeated
 from jaxlogit.data.further import MultiPredictorDesign, further_of, main_design
 from jaxlogit.data.matrices import ArrayDesign, empty_matrix, require_room
 from jaxlogit.errors import ConvergenceError, DataError
 from jaxlogit.fitting import method
+from jaxlogit.fitting.model import Prior
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference import splines
 from jaxlogit.inference.checks import A_CHECK
-from jaxlogit.inference.checks.null_model import Figure, columns_test, has_ratio_tests
+from jaxlogit.inference.checks.added_columns import falls_in_deviance
+from jaxlogit.inference.checks.null_model import (
+    Figure,
+    columns_test,
+    has_plain_ratio_tests,
+    has_ratio_tests,
+    ratio_test,
+)
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.pooling import pooled
-
-_ROWS_FOR_KNOTS = 20_000  # sorting more would take longer than the refit
 
 
 class Linearity(NamedTuple):
     tests: dict[str, Figure]  # by term
     left_out: dict[str, str]  # the reason, by term
     remedies: dict[str, str]  # what to write in a term's place, if it is not straight
-    at_once: int = 1  # how many terms got their splines in one refit
+    shared: tuple[str, ...] = ()  # the terms that got their splines in a refit with others
 
 
 class _Curve(NamedTuple):
     column: int  # of X
     knots: np.ndarray
-    n_values: int
+    has_three_values: bool  # too few to determine the spline
     has_usual_knots: bool  # those of ns(x, 3)
 
 
 def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
     """Of those `terms` that are numeric. Several imputed copies get one pooled test."""
-    first, tests = members[0], {}
+    first = members[0]
     if not (columns := _single_columns(first, terms)):
         return Linearity({}, {}, {})
     if first.model.is_shrunk:
         raise DataError("A penalised fit has no valid tests.")
-    curves, left_out = _curves(first, columns), {}
-    at_once = method.curves_at_once(first.estimate.sample.n_rows, _rarest_share(first))
-    batches = [list(curves)[i : i + at_once] for i in range(0, len(curves), at_once)]
-    if not method.can_refit_for_curves(len(batches), first.problem.n_rows, first.model.size):
-        raise DataError(f"It would take {len(batches):,} long refits. Choose some with terms=.")
+    curves, left_out, size = _curves(first, columns), {}, first.model.size
+    tests = _without_refits(first, curves) if len(members) == 1 else {}
+    rest, n_rows = [term for term in curves if term not in tests], first.estimate.sample.n_rows
+    at_once = method.curves_at_once(len(rest), n_rows, size, _rarest_share(first))
+    batches = [rest[i : i + at_once] for i in range(0, len(rest), at_once)]
+    if not method.can_refit_for_curves(len(batches), first.problem.n_rows, size):
+        reason = f"It would take {len(batches):,} long refits. Choose some with terms=."
+        if not tests:
+            raise DataError(reason)
+        left_out, batches = dict.fromkeys(rest, reason), []
 
     for batch in batches:
         try:
@@ -60,24 +71,58 @@ def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
         except (DataError, ConvergenceError) as error:
             left_out |= dict.fromkeys(batch, str(error))
             continue
-        # After a shared refit the rows are many, so Wald's test is as good, and needs no other.
-        by_ratio = len(batch) == 1 and has_ratio_tests(wider)
         pair_of = (np.arange(wider.model.width) - first.model.family.n_main) // 2
         for i, term in enumerate(batch):
             try:
-                if wider.estimate.aliased[pair_of == i].all():
-                    raise DataError("The other terms can already bend it.")
-                tests[term] = columns_test(wider, pair_of == i, by_ratio)
+                tests[term] = _test(first, wider, pair_of == i, is_alone=len(batch) == 1)
             except DataError as error:
                 left_out[term] = str(error)
+    tests = {term: tests[term] for term in curves if term in tests}
     remedies = {term: _remedy(term, curves[term], first, len(members) > 1) for term in tests}
-    return Linearity(tests, left_out, remedies, max(map(len, batches), default=1))
+    shared = tuple(term for batch in batches if len(batch) > 1 for term in batch if term in tests)
+    return Linearity(tests, left_out, remedies, shared)
+
+
+def _test(fitted: Fitted, wider: Fitted, columns: np.ndarray, is_alone: bool) -> Figure:
+    """Of those columns of the refit, which may have others for other terms."""
+    if wider.estimate.aliased[columns].all():
+        raise DataError("The other terms can already bend it.")
+    # After a shared refit the rows are many, so Wald's test is as good, and needs no other.
+    by_ratio = is_alone and has_ratio_tests(wider)
+    # With random effects, the two fits may differ in their quadrature too.
+    if by_ratio and has_plain_ratio_tests(fitted) and not fitted.model.family.structure.effects:
+        straight, curved = fitted.estimate, wider.estimate
+        chi2 = 2 * straight.total * (straight.mean_loss - curved.mean_loss)
+        return ratio_test(chi2, curved.n_free - straight.n_free)
+    return columns_test(wider, columns, by_ratio)
+
+
+def _without_refits(fitted: Fitted, curves: dict[str, _Curve]) -> dict[str, Figure]:
+    """The tests that a long table allows from the fit's own Hessian, if they need no correction."""
+    model, X = fitted.model, fitted.rows(A_CHECK).X
+    chosen = {term: curve for term, curve in curves.items() if not curve.has_three_values}
+    has_one_predictor = model.family.has_leverages and model.is_convex
+    is_dense = not (is_sparse(X) or fitted.problem.method.levels)
+    is_long = X.shape[0] >= method.LEAST_ROWS_FOR_ADDED_COLUMNS
+    if not (
+        chosen and has_one_predictor and is_dense and is_long and has_plain_ratio_tests(fitted)
+    ):
+        return {}
+    require_room(X.shape[0], X.shape[1] + 2 * len(chosen))
+    columns = [curve.column for curve in chosen.values()]
+    knots = np.array([curve.knots for curve in chosen.values()])
+    with np.errstate(over="ignore", invalid="ignore"):  # a step that overshoots is abandoned
+        falls = falls_in_deviance(
+            fitted.solved or fitted.optimum, lambda X: _bent_columns(X.T[columns], knots)
+        )
+    found = zip(chosen, falls, strict=True)
+    return {term: ratio_test(chi2, 2) for term, chi2 in found if not np.isnan(chi2)}
 
 
 def _remedy(term: str, curve: _Curve, fitted: Fitted, is_pooled: bool) -> str:
     is_column = fitted.model.design.variables[term] == (term,)
     x = f"`{term}`" if is_column and not term.isidentifier() else term
-    if curve.n_values < len(curve.knots):  # too few to determine the spline
+    if curve.has_three_values:
         return f"C({x})"
     if is_pooled or not curve.has_usual_knots:  # each imputed copy would learn its own
         low, *inner, high = splines.as_text(curve.knots)
@@ -106,26 +151,24 @@ def _curves(fitted: Fitted, columns: dict[str, int]) -> dict[str, _Curve]:
     used = slice(None) if block.weights is None else block.weights > 0
     is_repeated = fitted.estimate.sample.weight_kind == "frequency"
     for term, j in columns.items():
-        x, counts = _column(X, j)[used], weights_of(block)[used]
-        ends = [x.min(), x.max()]
-        if not np.any((ends[0] < x) & (x < ends[1])):
+        x = _column(X, j)[used]
+        inner = x[(x.min() < x) & (x < x.max())]
+        if not len(inner):
             continue
-        some = spaced_rows(Block(x[:, None], x, weights=counts), _ROWS_FOR_KNOTS)
+        has_three_values = bool(inner.min() == inner.max())
         try:
-            knots = _knots(some.y, some.weights if is_repeated else None, ends)
-            curves[term] = _Curve(j, knots, len(np.unique(some.y)), True)
+            knots = _knots(x, weights_of(block)[used] if is_repeated else None)
+            curves[term] = _Curve(j, knots, has_three_values, True)
         except ValueError:  # most rows are tied, as at a dose of zero
-            values = np.unique(x)
-            curves[term] = _Curve(j, _knots(values, None, ends), len(values), False)
+            curves[term] = _Curve(j, _knots(np.unique(x), None), has_three_values, False)
     return curves
 
 
-def _knots(x: np.ndarray, counts: np.ndarray | None, ends: list[float]) -> np.ndarray:
-    state = {}
-    ns(x, 3, Boundary_knots=ends, _state=state, _counts=counts)
-    if len(set(state["knots"])) < len(state["knots"]):
+def _knots(x: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+    knots = np.array(natural_knots(Repeated(x, counts), 3, None, False, None))
+    if len(set(knots)) < len(knots):
         raise ValueError("the knots are tied")
-    return np.array(state["knots"])
+    return knots
 
 
 def _column(X: Any, j: int) -> np.ndarray:
@@ -137,14 +180,19 @@ def _rarest_share(fitted: Fitted) -> float:
     return float(min(abs(totals[1]), 1) if fitted.model.family.outcome.is_number else totals.min())
 
 
-def _bent_columns(x: np.ndarray, knots: np.ndarray) -> list[np.ndarray]:
-    """The two that, with x and a constant, span the natural cubic splines of four knots."""
-    span = knots[-1] - knots[0]
-    x, cubes = (x - knots[0]) / span, []
-    for knot in (knots[:-1] - knots[0]) / span:
+def _bent_columns(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """The two that, with x and a constant, span the natural cubic splines of four knots.
+
+    Both arguments may have a first axis for several terms.
+    """
+    low, first, second, high = np.moveaxis(knots, -1, 0)[..., None]
+
+    def cube(knot: np.ndarray) -> np.ndarray:
         beyond = np.maximum(x - knot, 0)
-        cubes.append(beyond * beyond * beyond / (1 - knot))
-    return [cubes[0] - cubes[2], cubes[1] - cubes[2]]
+        return beyond * beyond * beyond * (1 / ((high - knot) * (high - low) ** 2))
+
+    last = cube(second)
+    return np.stack([cube(low) - last, cube(first) - last], axis=-2)
 
 
 def _with_curves(fitted: Fitted, curves: list[_Curve]) -> Fitted:
@@ -161,6 +209,9 @@ def _with_curves(fitted: Fitted, curves: list[_Curve]) -> Fitted:
     blocks = (block._replace(X=_widened(block.X, n_main - first, curves)),)
     data = replace(fitted.dataset(A_CHECK), design=design, blocks=blocks, formula=None)
     wider = specify(data, model.family, model.penalty)
+    if model.prior is not None and model.smooths:  # each keeps its wiggliness
+        precisions = np.insert(model.prior.precisions, n_main, np.zeros(n_added))
+        wider = replace(wider, prior=Prior(precisions), smooths=model.smooths)
 
     own, start = model.layout.places, np.zeros(wider.size)
     moved = np.delete(wider.layout.places, slice(n_main, n_main + n_added), axis=1)

@@ -14,6 +14,7 @@ from jaxlogit.inference.likelihood import deviance
 from jaxlogit.inference.likelihood.ratio_tests import linear_tests
 from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import needs_adjusting
+from jaxlogit.inference.smooths import tested_wiggles
 
 
 class Figure(NamedTuple):
@@ -36,6 +37,17 @@ def has_ratio_tests(fitted: Fitted) -> bool:
     return True
 
 
+def has_plain_ratio_tests(fitted: Fitted) -> bool:
+    """Whether a rise in deviance follows its χ² as it stands, with no correction."""
+    is_plain = fitted.model.is_loss_alone and fitted.estimate.satterthwaite is None
+    return is_plain and has_ratio_tests(fitted) and not needs_adjusting(fitted)
+
+
+def ratio_test(chi2: float, df: int) -> Figure:
+    chi2 = max(float(chi2), 0)
+    return Figure(chi2, df, chdtrc(df, chi2))
+
+
 def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
     """That the coefficients of the marked columns are all zero."""
     rows = _hypothesis(fitted, columns)
@@ -53,12 +65,10 @@ def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
 
 
 def overall_test(fitted: Fitted) -> Figure:
-    by_ratio, slopes = has_ratio_tests(fitted), _slopes(fitted)
-    is_plain = fitted.model.is_loss_alone and fitted.estimate.satterthwaite is None
-    if by_ratio and is_plain and not needs_adjusting(fitted):  # then it seldom needs a refit
-        chi2, df = max(_gain(fitted), 0), len(_hypothesis(fitted, slopes))
-        return Figure(chi2, df, chdtrc(df, chi2))
-    return columns_test(fitted, slopes, by_ratio)
+    slopes = _slopes(fitted)
+    if has_plain_ratio_tests(fitted):  # then it seldom needs a refit
+        return ratio_test(_gain(fitted), len(_hypothesis(fitted, slopes)))
+    return columns_test(fitted, slopes, has_ratio_tests(fitted))
 
 
 def mcfadden(fitted: Fitted) -> Figure:
@@ -122,9 +132,15 @@ def _slopes(fitted: Fitted) -> np.ndarray:
 
 
 def _hypothesis(fitted: Fitted, columns: np.ndarray) -> np.ndarray:
-    """A contrast for each estimated coefficient of those columns."""
+    """A contrast for each estimated coefficient of those columns. A smooth has fewer."""
     model = fitted.model
-    chosen = model.by_reported(columns & ~fitted.estimate.aliased) & ~fitted.is_fixed
-    if not chosen.any():
+    is_plain = columns & ~fitted.estimate.aliased & ~model.wiggly_columns
+    wiggles = [
+        model.on_each_predictor(tested_wiggles(model, smooth.term))
+        for smooth in model.smooths
+        if columns[smooth.wiggles].all()
+    ]
+    rows = np.vstack([model.functionals[model.by_reported(is_plain) & ~fitted.is_fixed], *wiggles])
+    if not len(rows):
         raise DataError("The model has no slope to test.")
-    return model.functionals[chosen]
+    return rows

@@ -104,7 +104,7 @@ def hosmer_lemeshow(fitted: Fitted) -> GoodnessOfFit:
 
 
 def _is_shifted(fitted: Fitted) -> bool:
-    return fitted.model.has_offset or bool(fitted.model.is_fixed.any())
+    return fitted.model.has_offset or bool(fitted.model.family.structure.fixed)
 
 
 def _require_independent_outcomes(fitted: Fitted) -> None:
