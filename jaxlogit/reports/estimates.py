@@ -16,7 +16,9 @@ from jaxlogit.reports.labels import Labels, Names, require_known
 from jaxlogit.reports.report import (
     Chart,
     Report,
+    count,
     for_spreadsheet,
+    number,
     p_equals,
     p_value,
     paragraph,
@@ -39,6 +41,10 @@ class Caption(Stored, tag="caption"):
     # For a line that is a change of level: the column, that level and the reference.
     changes: dict[str, tuple[str, Any, Any]] = field(default_factory=dict)
     centres: Any = None  # the estimates, for a table that holds only their limits
+    measure: str | None = None  # what the estimates are, if their column's name does not say
+    keys: tuple[str, ...] = ()  # columns that say which line is which, in place of the index
+    texts: dict[str, str] = field(default_factory=dict)  # each line in words, by its name
+    notes: tuple[str, ...] = ()
 
     def __call__(self, table: pd.DataFrame, model: Model | None = None) -> "Estimates":
         estimates = Estimates(table)
@@ -129,11 +135,19 @@ class Rows:
         self.caption = table._caption if isinstance(table, Estimates) else Caption()
         model = table._model if isinstance(table, Estimates) else None
         self.named = Names(labels) if model is None else Labels(model, labels, shared=True)
+        if self.caption.keys:
+            table = table.set_index(list(self.caption.keys))
         self.table = _with_estimates(table, self.caption.centres)
-        self.measure = str(self.table.columns[0])
+        self.measure = self.caption.measure or str(self.table.columns[0])
+        self.is_ratio = self.measure.endswith("_ratio")
         self.title = f"{self.measure.replace('_', ' ')} [{self.caption.percent}CI]"
         self.keys = list(self.table.index.to_frame().itertuples(index=False, name=None))
-        self.names = [None if name == "term" else name for name in self.table.index.names]
+        # The data column of each level of the index, if it has one.
+        self.names = [
+            None if name == "term" or self.caption.texts else name
+            for name in self.table.index.names
+        ]
+        self.table = self.table.rename_axis(_level_names(self.table.index))
         self.are_coefficients = self.caption.per is not None and model is not None
 
     def check_labels(self) -> None:
@@ -142,17 +156,22 @@ class Rows:
 
     def headers(self) -> list[str]:
         names = ["term"] if self.are_coefficients else self.table.index.names
-        return ["" if name is None else self.named.variable(str(name)) for name in names]
+        return [self.named.variable(str(name)) for name in names]
 
     def words(self) -> list[list[str]]:
         """For each line, under the `headers`."""
         if self.are_coefficients and isinstance(self.named, Labels):
-            return [[self.named.of_ratio(key, self.caption.per)] for key in self.table.index]
+            per, is_log = self.caption.per, not self.is_ratio
+            return [[self.named.of_ratio(key, per, is_log)] for key in self.table.index]
         return [list(map(self._word, self.names, key)) for key in self.keys]
 
     def _word(self, name: Any, value: Any) -> str:
+        if name in self.caption.keys:  # a probability or a count
+            return number(value) if value < 1 else count(value)
         if name is not None:
             return self.named.level(str(name), value)
+        if value in self.caption.texts:
+            return self.named.given.get(value, self.caption.texts[value])
         if value not in self.caption.changes:
             return self.named.variable(str(value))
         column, *levels = self.caption.changes[value]
@@ -160,7 +179,7 @@ class Rows:
         return f"{self.named.variable(column)}: {compared}"
 
     def points(self) -> list[tuple[float, float, float, str]]:
-        figures = self.table[[self.measure, "lower", "upper"]].to_numpy(float).tolist()
+        figures = self.table[[self.table.columns[0], "lower", "upper"]].to_numpy(float).tolist()
         remarks = [""] * len(figures)
         if "joint_p" in self.table:
             tests = self.table["joint_p"]
@@ -177,8 +196,9 @@ class Rows:
         ]
 
     def cells(self) -> list[str]:
-        is_ratio = self.measure.endswith("_ratio")
-        return [remark or with_interval(a, b, c, is_ratio) for a, b, c, remark in self.points()]
+        return [
+            remark or with_interval(a, b, c, self.is_ratio) for a, b, c, remark in self.points()
+        ]
 
     def heading(self) -> str:
         caption = self.caption
@@ -187,7 +207,7 @@ class Rows:
         return f"{caption.title}{against}, with {kind}"
 
     def notes(self) -> tuple[str, ...]:
-        notes = self.interactions()
+        notes = [*self.interactions(), *self.caption.notes]
         if self.caption.changes:
             notes.append("A level is compared with its reference. Any other effect is per unit.")
         return tuple(notes)
@@ -198,7 +218,7 @@ class Rows:
         names = dict.fromkeys(key[-1] for key in self.keys)
         found: dict[str, list[str]] = {}
         for name in names:
-            if text := self.named.qualifier(name):
+            if text := self.named.qualifier(name, not self.is_ratio):
                 found.setdefault(text, []).append(name)
         return [f"{listing(names, str)}: {text}" for text, names in list(found.items())[:20]]
 
@@ -239,12 +259,23 @@ class Rows:
         texts = list(map(text, words))
         if against and self.names == list(against) and not any(self._is_reference()):
             texts.insert(0, self.named.setting(self.caption.against))
-            points.insert(0, (float(self.measure.endswith("_ratio")), np.nan, np.nan, "reference"))
+            points.insert(0, (float(self.is_ratio), np.nan, np.nan, "reference"))
         for title, test in self._tests():
             texts.append(title)
             points.append((np.nan, np.nan, np.nan, _test_in_brief(test)))
         series = {self.caption.method: dict(enumerate(points))}
         return Chart(tuple(texts), series, self.measure, self.caption.level, subject)
+
+
+def _level_names(index: pd.Index) -> list[Any]:
+    """CSV and JSON need a name for each level, and pandas' own would be such as level_1."""
+    names = list(index.names)
+    for j in (j for j, name in enumerate(names) if name is None):
+        name = "term" if index.get_level_values(j).inferred_type == "string" else "row"
+        while name in names:
+            name += "_"
+        names[j] = name
+    return names
 
 
 def _test_in_brief(test: Any) -> str:
