@@ -12,11 +12,11 @@ from benchmarks.measure import duration, once
 N_DATA_SETS = 300
 
 
-def simulated(rng, n, p, outcome="binary", intercept=-0.5, **options):
+def simulated(rng, n, p, outcome="binary", intercept=-0.5, strength=1, **options):
     """A function that fits the true model."""
     data = pd.DataFrame(rng.normal(size=(n, p))).add_prefix("x")
     formula, site = "y ~ " + " + ".join(data.columns), np.arange(n) % 25
-    z = intercept + data.to_numpy().sum(axis=1) / np.sqrt(p)
+    z = intercept + strength * data.to_numpy().sum(axis=1) / np.sqrt(p)
     z = z + rng.normal(size=25)[site] * ("cluster" in options)
     draw = {
         "binary": lambda: rng.binomial(1, expit(z)),
@@ -29,8 +29,8 @@ def simulated(rng, n, p, outcome="binary", intercept=-0.5, **options):
     return functools.partial(jl.fit, formula, data, **options)
 
 
-def timed(p):
-    fit = simulated(np.random.default_rng(0), 200_000, p)
+def timed(*arguments, **options):
+    fit = simulated(np.random.default_rng(0), *arguments, **options)
 
     def run():
         seconds, found = once(fit)
@@ -62,10 +62,23 @@ _MODELS = {
     "3% of events": functools.partial(false_alarms, 1000, 2, intercept=-4),
     "25 clusters": functools.partial(false_alarms, 500, 2, cluster="site"),
     "sampling weights": functools.partial(false_alarms, 400, 2, sampling_weights="w"),
+    "sampling weights, a strong term": functools.partial(
+        false_alarms, 400, 1, strength=2.5, sampling_weights="w"
+    ),
     "30 rows of 10 trials": functools.partial(false_alarms, 30, 2, "trials", trials="n"),
     "Poisson": functools.partial(false_alarms, 200, 2, "counts", 0, loss="poisson", cov="model"),
     "ordinal": functools.partial(false_alarms, 400, 2, "levels", loss="ordinal"),
     "multinomial": functools.partial(false_alarms, 400, 2, "classes", loss="softmax"),
 }
-CASES = {f"time, 200,000 × {p}": functools.partial(timed, p) for p in (5, 30)}
+_TIMED = {
+    "5": {"p": 5},
+    "30": {"p": 30},
+    "10, clustered": {"p": 10, "cluster": "site"},
+    "10, ordinal": {"p": 10, "outcome": "levels", "loss": "ordinal"},
+}
+CASES = {
+    f"time, {n:,} × {name}": functools.partial(timed, n, **options)
+    for n in (20_000, 200_000)
+    for name, options in _TIMED.items()
+}
 CASES |= {f"false alarms, {name}": run for name, run in _MODELS.items()}

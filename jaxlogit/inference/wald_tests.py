@@ -13,6 +13,7 @@ from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
+from jaxlogit.inference.sandwich_floor import lacks_floor, with_floor
 from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
 from jaxlogit.runtime.precision import in_float64
@@ -60,7 +61,7 @@ def joint_tests_of(
 def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
     """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
     model, bends = fitted.model, splines.bends(fitted.model).get(term)
-    if bends is None or fitted.estimate.root is None:
+    if bends is None or fitted.estimate.root is None or lacks_floor(fitted):
         return np.nan
     if bends[:, fitted.estimate.aliased | model.fixed_columns].any():
         return np.nan
@@ -68,7 +69,8 @@ def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> floa
 
     def find() -> float:
         rows, tested = model.on_each_predictor(bends), _tested(fitted, method and "wald")
-        return float(_test(tested, rows @ tested.estimate.coef, rows)[2])
+        test = wald.joint_test(tested.estimate, tested.root, rows @ tested.estimate.coef, rows)
+        return float(with_floor(test, [fitted], rows).p)
 
     return fitted.cached(f"{'plain ' * is_plain}non-linearity of {term}", find)
 

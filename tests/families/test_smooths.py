@@ -127,7 +127,8 @@ def test_summary_has_effective_df_and_joint_tests(fit):
     assert f"s(x): {fit.edf['s(x)']:.2f} effective degrees of freedom" in str(summary)
     assert list(summary.table["odds_ratio"].dropna().index) == ["v"]
     assert list(fit.odds_ratios()["odds_ratio"].dropna().index) == ["v"]
-    np.testing.assert_allclose(summary.joint_tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
+    tests = summary.joint_tests.drop(columns="nonlinear_p")
+    np.testing.assert_allclose(tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
     assert list(fit.lr_tests()["df"]) == list(fit.wald_tests()["df"])
     assert fit.edf["s(x)"] < fit.wald_tests().loc["s(x)", "df"] < 9
     assert fit.aic == pytest.approx(fit.deviance + 2 * (2 + fit.edf.sum()), abs=1e-3)

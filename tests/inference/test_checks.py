@@ -5,18 +5,21 @@ import json
 import pickle
 import re
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from pytest import approx
 from scipy import sparse
+from scipy.linalg import null_space
 from scipy.special import expit
 from scipy.stats import chi2, t
 from support import quick_first
 
 import jaxlogit as jl
 from jaxlogit.cli import main
+from jaxlogit.data.formulas.splines import ns
 
 ROW = np.arange(189)
 BIRTHS = jl.datasets.birthwt().assign(set=ROW % 20, w=1 + ROW % 4, v=lambda d: d.ftv.clip(0, 2))
@@ -92,6 +95,28 @@ def test_a_survey_gets_walds_tests():
     assert found.terms.loc["age", "linearity_p"] == approx(curved["nonlinear_p"].iloc[0])
 
 
+@pytest.mark.parametrize("options", quick_first({"cov": "HC0"}, {"sampling_weights": "w"}))
+def test_a_sandwich_that_collapses_in_the_tails_finds_no_bend(options):
+    rng = np.random.default_rng(24)
+    data = pd.DataFrame({"x": 2 * rng.normal(size=400), "w": rng.uniform(1, 3, 400)})
+    data["y"] = rng.binomial(1, expit(1.5 * data.x))
+    curved = jl.fit("y ~ ns(x, 3)", data, **options)
+    X = np.column_stack([np.ones(400), *ns(data.x, 3, _state={}).values()])
+    bends = null_space(np.linalg.lstsq(X, np.column_stack([X[:, 0], data.x]))[0].T).T
+
+    def p_value(covariance):
+        values = bends @ curved.coef
+        return chi2.sf(values @ np.linalg.solve(bends @ covariance @ bends.T, values), 2)
+
+    risk, w = expit(X @ curved.coef), data.w if "sampling_weights" in options else 1
+    information = np.array(w * risk * (1 - risk))
+    bread = np.linalg.inv(X.T * information @ X)
+    floor = p_value(bread @ (X.T * np.array(w * information) @ X) @ bread)
+    assert p_value(curved.cov.to_numpy()) < 0.01 and floor > 0.05
+    assert curved.summary("wald").joint_tests["nonlinear_p"].iloc[0] == approx(floor, rel=1e-4)
+    assert jl.fit("y ~ x", data, **options).checks().terms.loc["x", "linearity_p"] > 0.05
+
+
 def test_weights_and_trials_are_repeated_rows():
     counts = BIRTHS.assign(copies=ROW % 3)
     repeated = counts.loc[counts.index.repeat(counts["copies"])]
@@ -135,6 +160,12 @@ def test_arrays_streams_and_saved_models(tmp_path):
             "lr_chi2 hosmer_lemeshow gvif linearity_p influential",
         ),
         (FORMULA, {"loss": "poisson"}, "lr_chi2 mcfadden nagelkerke hosmer_lemeshow"),
+        pytest.param(
+            FORMULA,
+            {"loss": lambda z, y: (jax.nn.sigmoid(z) - y) ** 2},
+            "lr_chi2 mcfadden nagelkerke hosmer_lemeshow linearity_p",
+            marks=pytest.mark.slow,
+        ),
         ("low ~ 0 + race + age", {}, "mcfadden nagelkerke gvif"),
         ("low ~ race * smoke", {}, "hosmer_lemeshow"),
         ("low ~ 1", {}, "lr_chi2 mcfadden nagelkerke hosmer_lemeshow gvif"),

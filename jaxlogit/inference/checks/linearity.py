@@ -30,6 +30,7 @@ from jaxlogit.inference.checks.null_model import (
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.pooling import pooled
+from jaxlogit.inference.sandwich_floor import lacks_floor
 
 
 class Linearity(NamedTuple):
@@ -53,6 +54,8 @@ def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
         return Linearity({}, {}, {})
     if first.model.is_shrunk:
         raise DataError("A penalised fit has no valid tests.")
+    if lacks_floor(first):
+        raise DataError("This loss is no likelihood, and its sandwich would find false bends.")
     curves, left_out, size = _curves(first, columns), {}, first.model.size
     tests = _without_refits(first, curves) if len(members) == 1 else {}
     rest, n_rows = [term for term in curves if term not in tests], first.estimate.sample.n_rows
@@ -74,7 +77,7 @@ def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
         pair_of = (np.arange(wider.model.width) - first.model.family.n_main) // 2
         for i, term in enumerate(batch):
             try:
-                tests[term] = _test(first, wider, pair_of == i, is_alone=len(batch) == 1)
+                tests[term] = _test(first, wider, refits, pair_of == i, is_alone=len(batch) == 1)
             except DataError as error:
                 left_out[term] = str(error)
     tests = {term: tests[term] for term in curves if term in tests}
@@ -83,8 +86,10 @@ def linearity(members: Sequence[Fitted], terms: Sequence[str]) -> Linearity:
     return Linearity(tests, left_out, remedies, shared)
 
 
-def _test(fitted: Fitted, wider: Fitted, columns: np.ndarray, is_alone: bool) -> Figure:
-    """Of those columns of the refit, which may have others for other terms."""
+def _test(
+    fitted: Fitted, wider: Fitted, refits: list[Fitted], columns: np.ndarray, is_alone: bool
+) -> Figure:
+    """Of those columns of `wider`, which is the one refit or their pool. It may bend others too."""
     if wider.estimate.aliased[columns].all():
         raise DataError("The other terms can already bend it.")
     # After a shared refit the rows are many, so Wald's test is as good, and needs no other.
@@ -94,7 +99,7 @@ def _test(fitted: Fitted, wider: Fitted, columns: np.ndarray, is_alone: bool) ->
         straight, curved = fitted.estimate, wider.estimate
         chi2 = 2 * straight.total * (straight.mean_loss - curved.mean_loss)
         return ratio_test(chi2, curved.n_free - straight.n_free)
-    return columns_test(wider, columns, by_ratio)
+    return columns_test(wider, columns, by_ratio, refits)
 
 
 def _without_refits(fitted: Fitted, curves: dict[str, _Curve]) -> dict[str, Figure]:

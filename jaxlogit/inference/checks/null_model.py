@@ -1,5 +1,6 @@
 """How much better a fit is than the null model, which has none of its slopes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxlogit.inference.likelihood import deviance
 from jaxlogit.inference.likelihood.ratio_tests import linear_tests
 from jaxlogit.inference.likelihood.restricted import restricted_fits
 from jaxlogit.inference.likelihood.skovgaard import needs_adjusting
+from jaxlogit.inference.sandwich_floor import with_floor
 from jaxlogit.inference.smooths import tested_wiggles
 
 
@@ -48,8 +50,13 @@ def ratio_test(chi2: float, df: int) -> Figure:
     return Figure(chi2, df, chdtrc(df, chi2))
 
 
-def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
-    """That the coefficients of the marked columns are all zero."""
+def columns_test(
+    fitted: Fitted, columns: np.ndarray, by_ratio: bool, floored_by: Sequence[Fitted] = ()
+) -> Figure:
+    """That the coefficients of the marked columns are all zero.
+
+    `floored_by` are the fits whose rows put a floor under a robust variance, if it needs one.
+    """
     rows = _hypothesis(fitted, columns)
     if by_ratio:
         return Figure(*linear_tests(fitted, {"": rows}).loc["", ["chi2", "df", "p"]])
@@ -61,6 +68,8 @@ def columns_test(fitted: Fitted, columns: np.ndarray, by_ratio: bool) -> Figure:
     found = wald.joint_test(tested.estimate, tested.root, rows @ tested.estimate.coef, rows)
     if np.isnan(found.p):
         raise DataError("Too few clusters or rows inform so many coefficients.")
+    if floored_by:
+        found = with_floor(found, floored_by, rows)
     return Figure(found.statistic, found.df, found.p)
 
 
