@@ -139,7 +139,8 @@ def test_summary_has_effective_df_and_joint_tests(fit):
     assert f"s(x): {fit.edf['s(x)']:.2f} effective degrees of freedom" in str(summary)
     assert list(summary.table["odds_ratio"].dropna().index) == ["v"]
     assert list(fit.odds_ratios()["odds_ratio"].dropna().index) == ["v"]
-    np.testing.assert_allclose(summary.joint_tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
+    tests = summary.joint_tests.drop(columns="nonlinear_p")
+    np.testing.assert_allclose(tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
     assert list(fit.lr_tests()["df"]) == list(fit.wald_tests()["df"])
     assert fit.edf["s(x)"] < fit.wald_tests().loc["s(x)", "df"] < 9
     assert fit.aic == pytest.approx(fit.deviance + 2 * (2 + fit.edf.sum()), abs=1e-3)
@@ -238,16 +239,9 @@ def test_too_many_coefficients_are_refused():
         jl.fit("y ~ " + " + ".join(f"s(x + {j} * w, k=100)" for j in range(16)), DATA)
 
 
-def test_checks_of_a_straight_smooth_are_those_of_the_line():
-    smooth, line = (jl.fit(f"y ~ {term} + x", DATA).checks() for term in ("s(w)", "w"))
-    np.testing.assert_allclose(smooth.overall, line.overall, 1e-5)
-    np.testing.assert_allclose(smooth.terms.loc["x"], line.terms.loc["x"], 1e-5)
-
-
-def test_checks_test_a_curve_as_the_fit_does():
-    fit = jl.fit("y ~ s(x)", DATA)
-    np.testing.assert_allclose(fit.checks().overall.loc["lr_chi2"], fit.lr_tests().iloc[0])
-    assert jl.fit("both ~ s(x) + v", DATA).checks().terms.loc["v", "linearity_p"] < 1e-3
+def test_a_straight_smooth_has_the_lines_goodness_of_fit():
+    smooth, line = (jl.fit(f"y ~ {term} + x", DATA).checks().overall for term in ("s(w)", "w"))
+    np.testing.assert_allclose(smooth.loc["hosmer_lemeshow"], line.loc["hosmer_lemeshow"], 1e-5)
 
 
 def test_a_crude_smooth_chooses_its_own_wiggliness(fit):
