@@ -119,15 +119,18 @@ class _Search:
 
     def require_overlap(self, point: _Point) -> None:
         """A curve that fits every row keeps a finite scale, but its tests would find no effect."""
-        model, loss = self.problem.model, point.loss.in_coef.value / self.problem.total
-        if model.family.is_likelihood and not self.problem.nodes:
-            when_steeper = expand_at(self.without_prior.objective, 1e3 * point.theta, 1).value
-            if when_steeper < loss / 2:
-                raise SeparationError(
-                    "The data are separated: the smooths bend until every row's outcome is "
-                    f"predicted perfectly, so the rows cannot say how wiggly they are. {_REMEDY}",
-                    [each.term for each in model.smooths],
-                )
+        model, steeper = self.problem.model, 1e3 * point.theta
+        if not model.family.is_likelihood:
+            return
+        if model.family.structure.effects:  # such a curve leaves nothing to the groups
+            steeper[model.family.n_main :] = 0
+        loss = self.problem.total * expand_at(self.without_prior.objective, steeper, 1).value
+        if loss < point.loss.in_coef.value / 2:
+            raise SeparationError(
+                "The data are separated: the smooths bend until every row's outcome is predicted "
+                f"perfectly, so the rows cannot say how wiggly they are. {_REMEDY}",
+                [each.term for each in model.smooths],
+            )
 
     def model_at(self, point: _Point) -> Model:
         """With the precisions of these scales, and with what each smooth has learned."""

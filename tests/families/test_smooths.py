@@ -234,6 +234,12 @@ def test_a_curve_that_separates_the_outcomes_is_refused():
     assert jl.fit("y ~ ns(x, df=4)", data, penalty=jl.Firth()).lr_tests()["p"].iloc[0] < 1e-10
 
 
+@slow
+def test_random_effects_do_not_hide_such_a_curve():
+    with pytest.raises(jl.SeparationError, match="smooths bend"):
+        jl.fit("y ~ s(x) + (1 | g)", DATA.assign(y=DATA.x.between(0.3, 0.7)))
+
+
 def test_too_many_coefficients_are_refused():
     with pytest.raises(jl.DataError, match="up to 1,500 coefficients"):
         jl.fit("y ~ " + " + ".join(f"s(x + {j} * w, k=100)" for j in range(16)), DATA)
