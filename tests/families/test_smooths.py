@@ -122,6 +122,11 @@ def test_wiggles_are_natural_splines_of_equal_roughness(fit):
     np.testing.assert_allclose(roughness / roughness[0, 0], np.eye(8), atol=1e-4)
 
 
+def test_many_new_rows_get_the_columns_of_a_few(fit):
+    many = fit.predict_proba(pd.concat([DATA] * 50))
+    np.testing.assert_allclose(many, np.tile(fit.predict_proba(), 50))
+
+
 def test_a_straight_line_is_an_answer():
     smooth, line = jl.fit("y ~ s(w) + x", DATA), jl.fit("y ~ w + x", DATA)
     assert smooth.edf["s(w)"] == 1

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxlogit.data.formulas.splines import require_sane_size
 from jaxlogit.errors import DataError
-from jaxlogit.runtime.threads import batches
 
 _MOST_KNOTS = 100
+_RUN = 2**14  # rows at a time, so that they stay in the processor's cache
 # A wiggle with this share of the roughest one's penalty is left free, as in mgcv. Only the long
 # tail of a very skewed x has any, and their prior would flatten the curve everywhere else.
 _NEGLIGIBLE = np.finfo(float).eps ** 0.66
@@ -88,8 +88,7 @@ def _roughness(knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _runs(x: np.ndarray) -> list[slice]:
-    """Of rows that are few enough to stay in the processor's cache."""
-    return batches(len(x), 8, budget=2**17)
+    return [slice(start, start + _RUN) for start in range(0, len(x), _RUN)]
 
 
 def _interpolation(x: np.ndarray, knots: np.ndarray) -> Any:
