@@ -106,7 +106,7 @@ def odds_ratio_table(
         fits = [fit_to(rows)._fitted for rows in copies]
     except SeparationError as error:  # A crude model is separated only if the whole one is.
         message = str(error).replace(" or penalty=jl.L2(alpha)", "")
-        raise SeparationError(message, error.terms) from None
+        raise SeparationError(message.replace(" or a Cauchy prior=", ""), error.terms) from None
     return in_float64(odds_table)(fits, checked_units(per), labels, terms, method, level)
 
 

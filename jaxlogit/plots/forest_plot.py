@@ -20,6 +20,7 @@ from jaxlogit.reports.lines import as_chart, model_lines
 from jaxlogit.reports.report import Chart, Report, figures
 from jaxlogit.reports.risks import Risks
 from jaxlogit.reports.summary import method_name
+from jaxlogit.runtime.precision import in_float64
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +33,7 @@ _MEASURES = {"effect": "Average marginal effect", "coef": "Coefficient"}
 _MARKS = "osD^vP"
 
 
+@in_float64
 def forest(
     result: Any,
     *,

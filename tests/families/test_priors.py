@@ -12,6 +12,7 @@ import optax
 import pandas as pd
 import pytest
 from jax.scipy import stats
+from matplotlib.figure import Figure
 from pytest import approx
 from scipy import optimize, sparse
 from scipy.special import expit, log_expit, logsumexp
@@ -243,6 +244,12 @@ def test_saving(fit, tmp_path):
     assert float(thawed.log_density(np.ones(3))) == approx(log_posterior(np.ones(3)))
 
 
+def test_forest_plot_names_both_intervals(fit):
+    ax = jl.plots.forest(fit.bootstrap(100), ax=Figure().subplots())
+    legend = ax.get_legend() or ax.figure.legends[0]
+    assert re.search("Laplace.*BCa", " ".join(text.get_text() for text in legend.get_texts()))
+
+
 def test_command_line(fit, capsys):
     command = ["fit", str(Path(jl.__file__).parent / "datasets/endometrial.csv"), SEPARATED]
     assert main(command) != 0 and "--prior cauchy" in capsys.readouterr().err
@@ -250,6 +257,8 @@ def test_command_line(fit, capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["coef"] == approx(fit.coef.to_dict()) and found["interval"] == "laplace"
     assert main([*command, "--prior-scale", "1"]) != 0
+    assert "needs --prior" in capsys.readouterr().err
+    assert main(["table", *command[1:]]) != 0 and "--prior" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
