@@ -135,7 +135,7 @@ def long_tailed(solved: Solved) -> tuple[str, ...]:
     loss = problem.objective._replace(penalty=None)
     root = linear.inverse_root(restrict(here.hessian, problem.free) * problem.total).T
     root = root * problem.free
-    is_unbounded = np.isinf(model.bounds).all(axis=1)
+    is_unbounded = np.asarray(np.isinf(model.bounds).all(axis=1))
     found = []
     for label, changes, is_wald in zip(
         model.labels, model.reported(solved.changes(root)).T, is_unbounded, strict=True

@@ -141,13 +141,14 @@ def test_an_exponential_prior_may_put_a_deviation_at_zero():
 
 @pytest.mark.slow
 def test_a_prior_on_a_correlation_needs_deviations_that_stay_off_zero():
-    data, formula = in_groups(1.0), "y ~ x + (1 + x | g)"
+    """Every group has the same outcomes, so the rows would put both deviations at zero."""
+    data, formula = in_groups(1.0).assign(y=np.arange(400) % 20 // 10), "y ~ x + (1 + x | g)"
 
     def prior(b):
-        return jnp.log1p(-(b["cor(Intercept,x|g)"] ** 2)) - b[SD] - 5 * b["sd(x|g)"]
+        return jnp.log1p(-(b["cor(Intercept,x|g)"] ** 2)) - b[SD]
 
     with pytest.raises(jl.ConvergenceError, match="adding its logarithm"):
-        jl.fit(formula, data, prior=prior)
+        jl.fit(formula, data, prior=prior, max_steps=2)
     fit = jl.fit(formula, data, prior=lambda b: prior(b) + jnp.log(b[SD] * b["sd(x|g)"]))
     slopes = jax.grad(fit.log_density)(fit.coef.to_numpy()) * fit.se.to_numpy()
     assert slopes.tolist() == approx([0] * 5, abs=2e-3)
