@@ -165,7 +165,7 @@ DESIGNS = {
     "crossed, 8 items by 60 subjects": (two_factors, crossed, (8, 60), 1.0, 1.0),
     "crossed, 8 items by 16 subjects": (two_factors, crossed, (8, 16), 0.5, 1.0),
     "crossed, 24 items by 30 subjects": (two_factors, crossed, (24, 30), 0.7, 1.5),
-    "bootstrap of 8 items by 40 subjects": (two_factors, crossed, (8, 40), 1.0, 1.0, 400),
+    "bootstrap of 8 items by 30 subjects": (two_factors, crossed, (8, 30), 1.0, 1.0, 199),
     "lapse rate, 360 trials": (psychometric, 40),
 }
 CASES = {design: functools.partial(cell, design, 1000, DESIGNS) for design in DESIGNS}
