@@ -54,6 +54,7 @@ class Smooth(NamedTuple):
     axes: np.ndarray = np.zeros((0, 0))  # uncorrelated combinations (rows), the best known first
     kept: np.ndarray = np.zeros(0)  # the share of each that the prior does not shrink away
     edf: float = 0.0  # its effective degrees of freedom: those shares, and 1 for the line
+    doubt: np.ndarray = np.zeros((0, 0))  # a root of the variance that the scale's choice adds
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,8 @@ class _Search:
         # The solver's coordinates mix the coefficients. These axes of θ each move one wiggle's
         # coefficient alone, and the others move none of them.
         T, places = problem.basis.matrix(), model.layout.places[0, self.columns]
-        self.from_theta, self.wiggle_axes = T[places], np.linalg.inv(T)[:, places]
+        self.to_coef, self.from_theta = T, T[places]
+        self.wiggle_axes = np.linalg.inv(T)[:, places]
         apart = np.linalg.qr(T[places][:, problem.free].T, mode="complete")[0][:, len(places) :]
         self.other_axes = np.eye(model.size)[:, problem.free] @ apart
 
@@ -102,16 +103,20 @@ class _Search:
             )
         return min(seen[1:], key=_CRITERION)
 
-    def other_optima(self, point: _Point, j: int) -> Iterator[np.ndarray]:
-        """Along one scale, in the working model. A line and a curve can each be one."""
+    def _scan(self, point: _Point, j: int) -> tuple[np.ndarray, np.ndarray]:
+        """The scales as one runs over its whole range, and the working model's rise at each."""
         ends = np.log2(0.1 / self.most[j]) / 2, np.log2(1e3 / self.least[j]) / 2
         grid = np.append(0, 2 ** np.arange(*ends, 0.5))
         trials = np.where(np.arange(len(point.scales)) == j, grid[:, None], point.scales)
         runs = batches(len(trials), 3 * point.information.nbytes)
         values = np.concatenate([self._wiggles(point, trials[run])[1] for run in runs])
-        values -= self._wiggles(point, point.scales)[1]
+        return trials, values - self._wiggles(point, point.scales)[1]
+
+    def other_optima(self, point: _Point, j: int) -> Iterator[np.ndarray]:
+        """Along one scale, in the working model. A line and a curve can each be one."""
+        trials, values = self._scan(point, j)
         around = [np.inf, *values, np.inf]
-        present = np.searchsorted(grid, abs(point.scales[j]))
+        present = np.searchsorted(trials[:, j], abs(point.scales[j]))
         for i, value in enumerate(values):
             is_least = value < np.min([around[i], around[i + 2], 2 * NEAR_TIE])
             if is_least and i not in (present - 1, present):
@@ -139,16 +144,40 @@ class _Search:
         shrinkage = np.linalg.inv(laplace.precision(point.information, deviations))
         is_loose = ~(model.wiggly_columns | model.fixed_columns | self.problem.aliased)
         smooths = []
-        for smooth, scale, own in zip(model.smooths, abs(point.scales), self.owners.T, strict=True):
+        for j, smooth in enumerate(model.smooths):
+            scale, own = float(abs(point.scales[j])), self.owners[:, j]
             lost, axes = np.linalg.eigh(shrinkage[np.ix_(own, own)])
             kept = np.clip(1 - lost, 0, 1) * (scale > 0)
             edf = is_loose[list(model.design.terms[smooth.term])].sum() + kept.sum()
-            smooths.append(
-                Smooth(smooth.term, smooth.wiggles, float(scale), axes.T, kept, float(edf))
-            )
+            learned = axes.T, kept, float(edf), self._root_of_doubt(point, j)
+            smooths.append(Smooth(smooth.term, smooth.wiggles, scale, *learned))
         prior = self._with_precisions(np.where(deviations > 0, deviations, 1) ** -2).model.prior
         cost = point.criterion - float(point.loss.in_coef.value)
         return replace(model, prior=prior, smooths=tuple(smooths), cost_of_wiggles=cost)
+
+    def _root_of_doubt(self, point: _Point, j: int) -> np.ndarray:
+        """Of what a smooth's mean squared error gains if each scale counts by its likelihood."""
+        model, (trials, rises) = self.problem.model, self._scan(point, j)
+        chances = np.nan_to_num(np.exp(np.nanmin(rises) - rises)) * np.gradient(trials[:, j])
+        chances /= chances.sum()
+
+        # From a change of the wiggles to that of this smooth's coefficients. Its line follows them.
+        follow = self.wiggle_axes - self.other_axes @ point.inverse @ point.loss.cross[0].T
+        places = model.layout.places[0, list(model.design.terms[model.smooths[j].term])]
+        to_own, (chosen, _) = self.to_coef[places] @ follow, self._wiggles(point, point.scales)
+
+        def squared_error(scales: np.ndarray) -> np.ndarray:
+            deviations = self.owners @ scales
+            precision, scaled = (
+                laplace.precision(point.information, deviations),
+                to_own * deviations,
+            )
+            shift = to_own @ (self._wiggles(point, scales)[0] - chosen)
+            return scaled @ np.linalg.solve(precision, scaled.T) + np.outer(shift, shift)
+
+        mean = sum(chances[i] * squared_error(trials[i]) for i in np.flatnonzero(chances > 1e-3))
+        sizes, axes = np.linalg.eigh(mean - squared_error(point.scales))
+        return (axes * np.sqrt(sizes.clip(0))).T
 
     def _minimize(
         self, function: Callable[[np.ndarray], Quadratic], scales: np.ndarray

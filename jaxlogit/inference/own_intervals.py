@@ -28,6 +28,7 @@ from jaxlogit.inference.likelihood.profile_intervals import (
     profiled_limits,
 )
 from jaxlogit.inference.likelihood.ratio_tests import coefficient_tests
+from jaxlogit.inference.smooths import widened
 
 
 class OwnIntervals(Source):
@@ -98,7 +99,8 @@ def _by_delta_method(fitted: Fitted, estimand: Estimand, rows_vary: bool) -> tup
         value, se = many_classes.log_odds_and_errors(fitted, estimand.X)
         return value, se, np.full(len(se), np.inf)
     value, slopes, by_row = linearised(estimand, fitted.estimate.coef, rows_vary)
-    se, df = np.linalg.norm(slopes @ fitted.root.T, axis=1), fitted.estimate.df(slopes)
+    se = widened(fitted.model, slopes, np.linalg.norm(slopes @ fitted.root.T, axis=1))
+    df = fitted.estimate.df(slopes)
     if by_row is not None:
         shares, data = estimands.row_shares(estimand), fitted.dataset("This mean")
         se, df = with_sampled_rows(se, df, by_row, shares, data)

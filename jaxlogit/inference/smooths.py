@@ -1,4 +1,4 @@
-"""What tests and pooling must know of a smooth, whose wiggliness was chosen from the same rows."""
+"""What bands, tests and pooling must know of a smooth, whose rows also chose its wiggliness."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,19 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogit.fitting.model import Model, Smooth
+
+# The most that a band is widened. Allowing for all of the doubt would cover 98% where the truth is
+# a line or a simple bend.
+MOST_WIDENING = 1.15
+
+
+def widened(model: Model, contrasts: np.ndarray, se: np.ndarray) -> np.ndarray:
+    """The contrasts' errors, allowing for other wigglinesses than those that were chosen."""
+    variances = se**2
+    for smooth in model.smooths:
+        places = model.layout.places[0, list(model.design.terms[smooth.term])]
+        variances = variances + np.sum((contrasts[:, places] @ smooth.doubt.T) ** 2, axis=1)
+    return np.minimum(np.sqrt(variances), MOST_WIDENING * se) if model.smooths else se
 
 
 def tested_wiggles(model: Model, term: str) -> np.ndarray:

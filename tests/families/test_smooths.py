@@ -74,8 +74,33 @@ def test_curves_and_errors_are_mgcvs(case):
     # With groups, mgcv gives the joint mode, which is nearer zero than the likelihood's maximum.
     allowed = 0.2 if case == "mixed" else 0.05
     np.testing.assert_array_less(abs(found["estimate"] - expected["z"]) / expected["se"], allowed)
-    np.testing.assert_allclose(found["se"], expected["se"], rtol=0.07)
+    changes = (X[1:] - X.loc[0]).reindex(columns=fit.coef.index, fill_value=0).to_numpy()
+    at_chosen_scales = np.sqrt(np.vecdot(changes @ fit.cov.fillna(0).to_numpy(), changes))
+    np.testing.assert_allclose(at_chosen_scales, expected["se"], rtol=0.07)
+    np.testing.assert_allclose(found["se"], expected["se"], rtol=0.2)
     np.testing.assert_allclose(fit.edf, expected["edf"], atol=0.1)
+
+
+def test_bands_allow_for_other_scales_by_their_likelihood():
+    """Against plain fits over a grid of scales, each weighted by Laplace's marginal likelihood."""
+    fit = jl.fit("y ~ s(x)", DATA)
+    X = np.column_stack([np.ones(len(DATA)), fit._fitted.model.design.matrix(DATA)])
+    y, coef, changes, found = DATA.y.to_numpy(), np.zeros(10), X[1:30] - X[0], []
+    for scale in np.linspace(0.02, 12, 300):
+        precisions = np.r_[0, 0, np.full(8, scale**-2)]
+        for _ in range(5):
+            p = expit(X @ coef)
+            hessian = X.T * (p * (1 - p)) @ X + np.diag(precisions)
+            coef = coef + np.linalg.solve(hessian, X.T @ (y - p) - precisions * coef)
+        loss = np.sum(np.logaddexp(0, X @ coef) - y * (X @ coef)) + precisions @ coef**2 / 2
+        loss += np.linalg.slogdet(hessian[2:, 2:] * scale**2)[1] / 2
+        variances = np.vecdot(changes @ np.linalg.inv(hessian), changes)
+        found.append((loss, variances + (changes @ (coef - fit.coef.to_numpy())) ** 2, variances))
+    losses, squared_errors, variances = map(np.array, zip(*found, strict=True))
+    mean = np.average(squared_errors, axis=0, weights=np.exp(losses.min() - losses))
+    expected = np.sqrt(np.minimum(mean, 1.15**2 * variances[losses.argmin()]))
+    contrasts = {i: dict(zip(fit.coef.index, row, strict=True)) for i, row in enumerate(changes)}
+    np.testing.assert_allclose(fit.contrast(contrasts)["se"], expected, rtol=0.02)
 
 
 def test_pimas_curve_is_mgcvs():
@@ -84,7 +109,8 @@ def test_pimas_curve_is_mgcvs():
     z, lower, upper = logit(fit.predict_interval(new).to_numpy()[:, [0, -2, -1]]).T
     np.testing.assert_allclose(z, [-0.7713, 0.5817, 1.1664, 1.1576, 0.3418], atol=0.005)
     se = [0.3051, 0.2556, 0.3038, 0.3788, 0.5718]
-    np.testing.assert_allclose((upper - lower) / 3.92, se, rtol=0.005)
+    widening = (upper - lower) / 3.92 / se
+    assert np.all((widening > 1) & (widening < 1.16))
     assert fit.edf["s(age)"] == pytest.approx(3.18, abs=0.01)
 
 
@@ -131,7 +157,8 @@ def test_a_straight_line_is_an_answer():
     smooth, line = jl.fit("y ~ s(w) + x", DATA), jl.fit("y ~ w + x", DATA)
     assert smooth.edf["s(w)"] == 1
     assert not smooth.coef.filter(regex=r"\[\d\]").any()
-    np.testing.assert_allclose(smooth.predict_interval(DATA), line.predict_interval(DATA), 1e-6)
+    np.testing.assert_allclose(smooth.predict_proba(DATA), line.predict_proba(DATA), 1e-6)
+    np.testing.assert_allclose(smooth.se["x"], line.se["x"], 1e-6)
     np.testing.assert_allclose(smooth.wald_tests(), line.wald_tests(), 1e-6)
     assert (smooth.aic, smooth.null_deviance) == pytest.approx((line.aic, line.null_deviance))
     assert smooth.compare(line)["p"] == 1

@@ -21,6 +21,7 @@ from jaxlogit.inference.resamples.debiased import Debiased, debiased
 from jaxlogit.inference.resamples.jackknife import weight_derivative
 from jaxlogit.inference.resamples.plans import Recipe, on_population
 from jaxlogit.inference.resamples.schemes import Population
+from jaxlogit.inference.smooths import widened
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.threads import batches
 
@@ -242,7 +243,7 @@ class Refitted(Source):
         self, found: intervals.Interval, estimates: np.ndarray, slopes: np.ndarray, level: float
     ) -> intervals.Interval:
         """The more that a prior decides, the less the mode varies, and not because it is known."""
-        se = np.linalg.norm(slopes @ self.fitted.root.T, axis=1)
+        se = widened(self.fitted.model, slopes, np.linalg.norm(slopes @ self.fitted.root.T, axis=1))
         own = wald.limits(estimates, se, self.fitted.estimate.df(slopes), level)
         is_kept = ~np.isnan(found.limits) & ~((own - found.limits) * [-1, 1] > 0)
         return intervals.Interval(
