@@ -51,9 +51,9 @@ def integrate(loss: Expansion, owners: np.ndarray, scales: np.ndarray) -> Integr
     deviations, A = owners @ scales, loss.curvature
     root = linear.inverse_root(precision(A, deviations))
     inverse = root @ root.mT
-    modes = _times(inverse, deviations * (_times(A, loss.effects) - loss.slopes))
+    modes = times(inverse, deviations * (times(A, loss.effects) - loss.slopes))
     move = deviations * modes - loss.effects
-    slopes = loss.slopes + _times(A, move)
+    slopes = loss.slopes + times(A, move)
 
     # f at its minimum. A scale acts as a coefficient would, on the column of its modes.
     value, gradient, hessian = loss.in_coef
@@ -84,7 +84,7 @@ def integrate(loss: Expansion, owners: np.ndarray, scales: np.ndarray) -> Integr
     return Integral(marginal, modes, mode_slopes, deviations * modes, effect_slopes, covariance)
 
 
-def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.vecdot(matrices, vectors[..., None, :])
 
 

@@ -9,16 +9,17 @@ of the derivatives that autodiff gives for one row. docs/methods.md has the form
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import logsumexp
 
-from jaxlogit.core import laplace
+from jaxlogit.core import laplace, linear
 from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, select, select_if_batched
 from jaxlogit.core.laplace import Expansion, Integral
+from jaxlogit.core.laplace_draws import Point, gradient_draws
 from jaxlogit.core.objective import Objective
 from jaxlogit.core.solvers import newton
 from jaxlogit.core.solvers.hessians import BlockDiagonal
@@ -225,6 +226,21 @@ class SeveralFactors(NamedTuple):
             )
             errors[k, [*range(len(own) - 1), k - len(further)]] = exact - rough
         return errors
+
+    def sampled_laplace_errors(self, coef: np.ndarray) -> Iterator[np.ndarray]:
+        """Ever more draws, whose mean is how far the exact integral would change the gradient."""
+        (inner, scales), (at_mode, integral) = self._split(coef), self._at_the_mode(coef)
+        owners, deviations = self.blocks.owners, self.blocks.owners @ scales
+
+        def at(v: np.ndarray) -> Point:
+            given = _Given(self, inner, deviations * v, at_mode.modes)
+            of_inner = sum(part.posterior.mean_scores[:, 0].sum(axis=0) for part in given.parts)
+            in_coef = np.append(of_inner, np.tensordot(given.slopes * v, owners, 2))
+            return Point(v, given.value + np.sum(v**2) / 2, in_coef, deviations * given.slopes + v)
+
+        root = linear.inverse_root(laplace.precision(at_mode.curvature, deviations))
+        rough = at_mode.by_laplace(integral).gradient
+        return (draws - rough for draws in gradient_draws(at, integral, root, owners))
 
     def factors(self, coef: np.ndarray) -> list[Factor]:
         given, _ = self._at_the_mode(coef)

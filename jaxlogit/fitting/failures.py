@@ -11,6 +11,7 @@ from jaxlogit.data.suspects import cause_of_separation, separating_values
 from jaxlogit.errors import ConvergenceError, DataError, SeparationError
 from jaxlogit.fitting.divergence import diverging
 from jaxlogit.fitting.limits import Recession
+from jaxlogit.fitting.method import DEVIATION_ROUNDING
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.separation import Cone
 from jaxlogit.fitting.solve import Solved
@@ -44,6 +45,8 @@ def require_estimate(dataset: Dataset, solved: Solved) -> None:
             f"finite estimate for {listing(terms, limit=12)}. {remedy}",
             terms,
         )
+    if _has_idle_correlation(solved):
+        raise ConvergenceError(f"The posterior has no mode.{_OF_CORRELATIONS}")
     if status != Status.CONVERGED and model.has_prior_function:
         has_correlations = model.family.structure.effects > 1
         raise ConvergenceError(
@@ -67,6 +70,16 @@ def _holding(model: Model, others: str = "") -> str:
     if model.prior is None:
         return f"Fit with {others}penalty=jl.L2(alpha) or a Cauchy prior="
     return "Give each a prior= that falls on both sides, such as a Cauchy"
+
+
+def _has_idle_correlation(solved: Solved) -> bool:
+    """Whether a prior was satisfied only by the rounding of a standard deviation of zero."""
+    model, basis = solved.problem.model, solved.problem.basis
+    if model.prior is None or model.prior.curvatures is None or model.family.structure.effects < 2:
+        return False
+    rounded = basis.natural((basis.matrix() @ solved.theta)[basis.bounded], DEVIATION_ROUNDING)
+    is_read = (model.prior.curvatures[basis.bounded] > 0) & (model.layout.bounds[:, 0] < 0)
+    return bool(np.any(is_read & (np.abs(rounded - solved.coef[basis.bounded]) > 0.05)))
 
 
 def _met_a_kink(solved: Solved) -> bool:

@@ -198,13 +198,13 @@ def _secants_pay(model: Model, n_rows: int) -> bool:
 def _tiles_pay(model: Model, X: Any, route: Route) -> bool:
     """Float32 tiles are 2.5 to 7 times as fast as Newton's refits, where they apply.
 
-    They need one fixed, smooth penalty for every resample, and a dense copy of X. Their bound on
+    They need one smooth penalty or prior for every resample, and a dense copy of X. Their bound on
     the error needs a z whose unit is known, as that of log-odds and of a log mean are.
     """
     family, n_rows, size = model.family, X.shape[0], model.size
     has_unit = not family.outcome.is_number or family.is_log_linear or family.has_odds
     follows_weights = model.is_firth or model.is_standardised or model.penalises_by_trial
-    if not has_unit or model.has_l1 or follows_weights or model.prior is not None:
+    if not has_unit or model.has_l1 or follows_weights:
         return False
     if is_too_wide(model) or has_many_classes(model) or model.is_fixed.all():
         return False
@@ -249,6 +249,13 @@ MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of
 
 # With several factors: how far a more exact integral may move any estimate, in standard errors.
 LAPLACE_MAY_MOVE = 0.09
+# A check of one factor at a time was up to 3 times too low, and 11 times where there were several
+# further factors or the first was wide. Where it is in doubt, draws of the effects decide.
+CHECK_MAY_MISS = 2
+CHECK_OF_HARD_DESIGN_MAY_MISS = 10
+WIDE_FOR_THE_CHECK = 2.0  # a standard deviation
+SURELY_MOVES = 0.3
+MOST_CHECKING_DRAWS = 400
 NODES_MAY_MOVE = 0.01
 STEPS_BETWEEN_RULES = 15  # of BFGS, after which it is asked whether any rule could be enough
 OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral

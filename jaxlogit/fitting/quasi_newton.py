@@ -142,7 +142,7 @@ def _last_step(
     slack = 100 * np.finfo(sample.rows.offset.dtype).eps * linear.diagonal(own).max(axis=-1)
     slope = bend = np.zeros(())  # of the penalty
     if space.penalty is not None:
-        slope, bend = space.penalty_at(u, 2)
+        slope, bend = space.penalty_at(u, total, 2)
         own = own + bend
     factor = _cholesky_less(own + sample.borrowed_hessian, slack, free)
     change = -linear.cho_solve(factor, gradient.T * free).T
@@ -158,7 +158,7 @@ def _last_step(
     error = _error_after(space, length, miss) + blur
     if space.penalty is not None:  # a user's may bend far more sharply than the loss
         foreseen = slope.T + (bend @ change.T[..., None])[..., 0]
-        surprise = (space.penalty_at(u + change, 1)[0].T - foreseen) * free
+        surprise = (space.penalty_at(u + change, total, 1)[0].T - foreseen) * free
         error = error + 2 * _length(linear.cho_solve(factor, surprise).T)
     return Ends(space.coefficients(u + change), is_near, is_near & (error <= TOLERANCE))
 

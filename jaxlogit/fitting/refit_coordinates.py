@@ -41,6 +41,7 @@ class Coordinates(NamedTuple):
     theta: Array
     free: Array
     penalty: Any
+    prior_total: Array  # the full data's weight, if the penalty is a prior. Otherwise None
     unit: Array  # a standard error, along directions in which the mean loss has a curvature of 1
     axes: Array  # those directions
     rows: TiledRows  # with whitened columns, which lose no digits however collinear X is
@@ -64,8 +65,8 @@ class Coordinates(NamedTuple):
         if self.penalty is None:
             return gradient
         if isinstance(gradient, np.ndarray):
-            return gradient + self.penalty_at(u, 1)[0]
-        return gradient + jax.vmap(lambda one: self.penalty_at(one, 1)[0], 1, 1)(u)
+            return gradient + self.penalty_at(u, totals, 1)[0]
+        return gradient + jax.vmap(lambda *one: self.penalty_at(*one, 1)[0], (1, 0), 1)(u, totals)
 
     def sampled_hessian(self, u: Array, weights: Array, totals: Array) -> Array:
         """Of the loss, with the batch first. If it is traced, it is for one refit."""
@@ -74,11 +75,13 @@ class Coordinates(NamedTuple):
             sums = product(product(sums, self.rotation.T).mT, self.rotation.T)
         return sums / each(each(totals))
 
-    def penalty_at(self, u: Array, order: int) -> tuple[Array, Array]:
+    def penalty_at(self, u: Array, totals: Array, order: int) -> tuple[Array, Array]:
         """Its gradient and, with an `order` of 2, its Hessian. If it is traced, for one refit."""
         _, slope, bend = self.penalty.expand(None, self.coefficients(u), order)
-        bend = self.axes.T @ bend @ self.axes if order == 2 else None
-        return (slope @ self.axes).T / self.unit, bend
+        # A prior counts once, so its share of a mean loss falls as the weights rise.
+        share = np.ones(()) if self.prior_total is None else self.prior_total / totals
+        bend = each(each(share)) * (self.axes.T @ bend @ self.axes) if order == 2 else None
+        return share * (slope @ self.axes).T / self.unit, bend
 
     def _shifts(self, u: Array) -> Array:
         return self.unit * (u.T if self.rotation is None else u.T @ self.rotation)
@@ -122,6 +125,7 @@ def coordinates(
         theta=theta,
         free=free,
         penalty=problem.objective.penalty,
+        prior_total=None if model.prior is None else problem.total,
         unit=unit,
         axes=axes,
         rows=rows,
@@ -134,9 +138,9 @@ def coordinates(
     )
     if len(positions) == problem.n_rows:
         return space
-    zero = np.zeros((len(theta), 1))
-    own = space.sampled_hessian(zero, weights[None, positions], np.array([problem.total]))
-    own = own if space.penalty is None else own + space.penalty_at(zero, 2)[1]
+    zero, total = np.zeros((len(theta), 1)), np.array([problem.total])
+    own = space.sampled_hessian(zero, weights[None, positions], total)
+    own = own if space.penalty is None else own + space.penalty_at(zero, total, 2)[1]
     return space._replace(sample=Sample(positions, space.sample.rows, np.eye(len(theta)) - own[0]))
 
 

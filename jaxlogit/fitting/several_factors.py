@@ -105,14 +105,34 @@ def _require_accuracy(problem: Problem, end: newton.State) -> None:
     if end.status:
         return
     (units,), (first, *others) = problem.objective.blocks, problem.model.family.structure.factors
-    moves = [_move(problem, end, each / problem.total) for each in units.laplace_errors(end.point)]
-    if max(moves) > method.LAPLACE_MAY_MOVE:
+    errors = units.laplace_errors(end.point) / problem.total
+    move = _move(problem, end, errors.sum(axis=0))
+    is_hard = others[1:] or wide_effects.width(problem, end.point) > method.WIDE_FOR_THE_CHECK
+    miss = method.CHECK_OF_HARD_DESIGN_MAY_MISS if is_hard else method.CHECK_MAY_MISS
+    if method.LAPLACE_MAY_MOVE / miss < move < method.SURELY_MOVES:
+        move = _sampled_move(problem, end)
+    if move > method.LAPLACE_MAY_MOVE:
+        worst = others[np.argmax([_move(problem, end, each) for each in errors])]
         raise DataError(
-            f"The groups of {others[np.argmax(moves)].name} hold too little information for "
-            f"Laplace's approximation, which would put an estimate out by about {max(moves):.2g} "
+            f"The groups of {worst.name} hold too little information for "
+            f"Laplace's approximation, which would put an estimate out by about {move:.2g} "
             f"standard errors, and those of {first.name} need the quadrature. Fit without the "
             "random terms, and allow for the groups by listing their columns in cluster=."
         )
+
+
+def _sampled_move(problem: Problem, end: newton.State) -> float:
+    """The most that any coefficient moves, from enough draws to tell whether that is allowed."""
+    (units,), moving = problem.objective.blocks, problem.objective.moving(end.coef)
+    covariance = np.linalg.pinv(end.here.hessian[np.ix_(moving, moving)] * problem.total)
+    in_errors = covariance / np.sqrt(np.abs(covariance.diagonal()) + 1e-300)
+    rounds = units.sampled_laplace_errors(end.point)
+    while True:
+        draws = next(rounds)[:, moving] @ in_errors
+        moves, doubts = np.abs(draws.mean(axis=0)), 3 * draws.std(axis=0) / len(draws) ** 0.5
+        least, most = (np.max(moves + side * doubts, initial=0) for side in (-1, 1))
+        if not least < method.LAPLACE_MAY_MOVE < most or len(draws) >= method.MOST_CHECKING_DRAWS:
+            return float(moves.max(initial=0))
 
 
 def _move(problem: Problem, end: newton.State, change: np.ndarray) -> float:

@@ -311,6 +311,9 @@ def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solv
             return solved
         if before and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
             return solved
+        if refined is None and problem.model.has_prior_function and width < WIDE:
+            # The nodes are ample for effects so narrow. It is the prior that has no steady mode.
+            return solved._replace(end=solved.end._replace(status=np.int32(Status.MAX_STEPS)))
         if refined is None or (problem.nodes in grids and width > problem.nodes):
             raise ConvergenceError(
                 f"The estimate still moves with {problem.nodes} nodes for each random effect, "

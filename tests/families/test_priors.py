@@ -154,6 +154,20 @@ def test_a_prior_on_a_correlation_needs_deviations_that_stay_off_zero():
     assert slopes.tolist() == approx([0] * 5, abs=2e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4, 8])
+def test_a_prior_cannot_hold_a_correlation_beside_a_deviation_of_zero(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"g": np.arange(200) // 10, "x": rng.normal(size=200)})
+    data["y"] = rng.binomial(1, expit(data.x))
+
+    def prior(b):
+        return -(((b["cor(Intercept,x|g)"] - 0.5) / 0.3) ** 2) / 2
+
+    with pytest.raises(jl.ConvergenceError, match="adding its logarithm"):
+        jl.fit("y ~ x + (1 + x | g)", data, prior=prior)
+
+
 def test_crossed_effects():
     """The log-likelihood's slope, from fits that hold x still, balances that of the prior."""
     data, formula = in_groups(1.0), "y ~ x + (1 | g) + (1 | h)"
@@ -194,6 +208,16 @@ def test_a_resample_is_the_fit_to_its_rows(fit):
     indices = np.random.default_rng(0).integers(0, 79, (3, 79))
     expected = [jl.fit(SEPARATED, PATIENTS.iloc[rows], prior=cauchy).coef for rows in indices]
     assert fit.bootstrap(indices=indices).coef.to_numpy() == approx(np.array(expected), abs=1e-4)
+
+
+def test_a_prior_counts_once_in_resamples_of_any_size():
+    formula, data = "k ~ x", pd.DataFrame({"x": np.linspace(-1, 1, 40), "k": np.arange(40) % 3})
+    data["n"] = 2 + 30 * (np.arange(40) % 10 == 0)
+    options = {"prior": lambda b: -(((b["x"] - 1) / 0.3) ** 2), "trials": "n", "cov": "model"}
+    indices = np.random.default_rng(0).integers(0, 40, (3, 40))
+    expected = [jl.fit(formula, data.iloc[rows], **options).coef for rows in indices]
+    drawn = jl.fit(formula, data, **options).bootstrap(indices=indices)
+    assert drawn.coef.to_numpy() == approx(np.array(expected), abs=1e-4)
 
 
 def test_other_intervals_keep_what_the_prior_leaves_unknown(fit):

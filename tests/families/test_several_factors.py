@@ -1,10 +1,12 @@
 """Nested and crossed random intercepts, against integrals that are written out plainly."""
 
 import functools
+import itertools
 import json
 import pickle
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -233,6 +235,32 @@ def test_tiny_crossed_groups_are_refused_and_clusters_serve():
         jl.fit(BOTH, data)
     lower, upper = jl.fit("y ~ x", data, cluster=["a", "b"]).conf_int().loc["x"]
     assert 0 < lower < 0.6 / np.sqrt(1 + 0.346 * 2) < upper  # the population's slope, by Zeger
+
+
+def test_draws_give_the_gradient_of_the_exact_integral():
+    """For a nested pair, quadrature over both factors gives that too."""
+    rng, room = np.random.default_rng(0), np.arange(360) // 3
+    data = pd.DataFrame({"school": room // 3, "room": room, "x": rng.normal(size=360)})
+    z = data.x + 1.5 * rng.normal(size=120)[room] + 2 * rng.normal(size=40)[room // 3]
+    data["y"] = rng.binomial(1, expit(z))
+    solved = jl.fit("y ~ x + (1 | school/room)", data)._fitted.optimum
+    (units,) = solved.problem.objective.blocks
+    with jax.enable_x64():
+        rough, exact = (units._replace(outer_nodes=n)._evaluate(solved.theta) for n in (1, 15))
+        *_, draws = itertools.islice(units.sampled_laplace_errors(solved.theta), 4)
+    error = exact.gradient - rough.gradient
+    assert draws.mean(axis=0) == approx(error, abs=0.3 * np.abs(error).max())
+
+
+def test_small_errors_of_several_factors_add_up_to_a_refusal():
+    """No factor alone would be refused."""
+    rng = np.random.default_rng(5)
+    levels = {name: rng.integers(0, 40 if name == "a" else 25, 500) for name in "abcd"}
+    data = pd.DataFrame(levels).assign(x=rng.normal(size=500))
+    z = 0.6 * data.x + sum(rng.normal(size=40)[each] for each in levels.values())
+    data["y"] = rng.binomial(1, expit(z))
+    with pytest.raises(jl.DataError, match="too little information"):
+        jl.fit("y ~ x + (1 | a) + (1 | b) + (1 | c) + (1 | d)", data)
 
 
 def test_overdispersed_counts_are_refused_and_a_term_for_rows_serves():
