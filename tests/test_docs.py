@@ -30,11 +30,29 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(lines_before + example[1], str(page), "exec"), namespace)
 
 
+def links(page):
+    """The file and the anchor, which may be empty, of each link within the repository."""
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.S)
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+    return [(page.parent / file if file else page, anchor) for file, anchor in found]
+
+
+def anchors(page):
+    """The anchors that GitHub makes from a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, flags=re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.S)
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [file for file, _ in links(page) if not file.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_to_headings(page):
+    to_headings = [(file, anchor) for file, anchor in links(page) if anchor]
+    assert [f"{file.name}#{a}" for file, a in to_headings if a not in anchors(file)] == []
 
 
 def test_readme_lists_every_page():
