@@ -26,7 +26,10 @@ _ = jl.fit, jl.evaluate  # names load on first use, which is not what is timed
 def table(n, rng):
     X, home = rng.normal(size=(n, 4)), np.arange(n) // 6
     arm, region, site = (rng.integers(0, size, n) for size in (2, 6, 200))
-    z = X @ [0.9, -0.6, 0.2, 0] + arm / 2 + region / 10 + rng.normal(0, 0.7, n)[home] - 0.5
+    town, item = home // 50, rng.integers(0, 30, n)
+    z = X @ [0.9, -0.6, 0.2, 0] + arm / 2 + region / 10 - 0.5
+    for labels, sd in ((home, 0.7), (town, 0.4), (item, 0.4)):
+        z += rng.normal(0, sd, n)[labels]
     latent = z + rng.logistic(size=n)
     outcomes = {
         "y": 1 * (latent > 0),
@@ -36,14 +39,19 @@ def table(n, rng):
         "successes": rng.binomial(8, expit(X[:, 0])),
         "visits": rng.poisson(np.exp(z / 3)),
     }
-    others = {"arm": arm, "region": pd.Categorical(region), "home": home, "site": site}
+    others = {"arm": arm, "region": pd.Categorical(region)}
+    groups = {"home": home, "site": site, "town": town, "item": item}
     design = {"stratum": site // 10, "w": rng.lognormal(0, 0.5, n), "n": 8}
-    return pd.DataFrame(X).add_prefix("x").assign(**outcomes, **others, **design)
+    return pd.DataFrame(X).add_prefix("x").assign(**outcomes, **others, **groups, **design)
 
 
 def lapsing(z, y, lapse):
     p = (1 - lapse) * jax.nn.sigmoid(z)
     return -jnp.log(jnp.where(y > 0, p, 1 - p))
+
+
+def cauchy(b):
+    return -sum(jnp.log1p((b[name] / 2.5) ** 2) for name in ("x0", "x1", "arm"))
 
 
 LAPSE = {"loss": lapsing, "parameters": {"lapse": jl.Parameter(0.05, (0, 0.5))}}
@@ -65,10 +73,20 @@ FAMILIES = {
     "clustered": (f"y ~ {TERMS}", {"cluster": "site"}),
     "small clusters": (f"y ~ {TERMS}", {"cluster": "home"}),
     "mixed": (f"y ~ {TERMS} + (1 | home)", {}),
+    "nested": (f"y ~ {TERMS} + (1 | town/home)", {}),
+    "crossed": (f"y ~ {TERMS} + (1 | home) + (1 | item)", {}),
+    "a prior": (f"y ~ {TERMS}", {"prior": cauchy}),
+    "smooths": ("y ~ s(x0) + s(x1) + x2 + x3 + arm + region", {}),
+    "an interaction": (f"y ~ {TERMS} + arm:region", {}),
 }
 
 
-def results(data, population):
+def results(formula, data, options):
+    def differences(fit):
+        scores = jl.evaluate(fit, data)
+        return str(scores.compare(scores))
+
+    population = "|" in formula
     return {
         "summary": lambda fit: str(fit.summary()),
         "conf_int": lambda fit: fit.conf_int(),
@@ -86,6 +104,11 @@ def results(data, population):
         "influence": lambda fit: fit.influence(),
         "checks": lambda fit: str(fit.checks()),
         "evaluate": lambda fit: str(jl.evaluate(fit, data)),
+        "at_threshold": lambda fit: str(jl.evaluate(fit, data).at_threshold(0.3)),
+        "evaluation.compare": differences,
+        "a result's report": lambda fit: fit.odds_ratios().to_latex(),
+        "model_table": lambda fit: str(jl.model_table([fit])),
+        "odds_ratio_table": lambda _: str(jl.odds_ratio_table(formula, data, **options)),
         "pickle": lambda fit: pickle.loads(pickle.dumps(fit)),
     }
 
@@ -96,7 +119,7 @@ def survey(formula, options, n):
     fit = functools.partial(jl.fit, formula, data, **options)
     first_fit, warm_fit = once(fit)[0], min(once(fit)[0] for _ in range(2))
     times = {"fit": (first_fit, warm_fit)}
-    for name, result in results(data, "|" in formula).items():
+    for name, result in results(formula, data, options).items():
         try:
             times[name] = [once(functools.partial(result, fit()))[0] for _ in range(2)]
         except jl.DataError:
