@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -76,6 +78,16 @@ def test_curves_and_errors_are_mgcvs(case):
     np.testing.assert_allclose(fit.edf, expected["edf"], atol=0.1)
 
 
+def test_pimas_curve_is_mgcvs():
+    fit = jl.fit("type ~ s(age) + glu", jl.datasets.pima_test())
+    new = pd.DataFrame({"age": [22, 30, 40, 50, 60], "glu": 148})
+    z, lower, upper = logit(fit.predict_interval(new).to_numpy()[:, [0, -2, -1]]).T
+    np.testing.assert_allclose(z, [-0.7713, 0.5817, 1.1664, 1.1576, 0.3418], atol=0.005)
+    se = [0.3051, 0.2556, 0.3038, 0.3788, 0.5718]
+    np.testing.assert_allclose((upper - lower) / 3.92, se, rtol=0.005)
+    assert fit.edf["s(age)"] == pytest.approx(3.18, abs=0.01)
+
+
 def test_the_scale_maximises_laplaces_integral(fit):
     one, line = (jl.fit(f"y ~ {term} + w", DATA) for term in ("s(x)", "x"))
     X = np.column_stack([np.ones(len(DATA)), one._fitted.model.design.matrix(DATA)])
@@ -110,6 +122,11 @@ def test_wiggles_are_natural_splines_of_equal_roughness(fit):
     np.testing.assert_allclose(roughness / roughness[0, 0], np.eye(8), atol=1e-4)
 
 
+def test_many_new_rows_get_the_columns_of_a_few(fit):
+    many = fit.predict_proba(pd.concat([DATA] * 50))
+    np.testing.assert_allclose(many, np.tile(fit.predict_proba(), 50))
+
+
 def test_a_straight_line_is_an_answer():
     smooth, line = jl.fit("y ~ s(w) + x", DATA), jl.fit("y ~ w + x", DATA)
     assert smooth.edf["s(w)"] == 1
@@ -127,7 +144,8 @@ def test_summary_has_effective_df_and_joint_tests(fit):
     assert f"s(x): {fit.edf['s(x)']:.2f} effective degrees of freedom" in str(summary)
     assert list(summary.table["odds_ratio"].dropna().index) == ["v"]
     assert list(fit.odds_ratios()["odds_ratio"].dropna().index) == ["v"]
-    np.testing.assert_allclose(summary.joint_tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
+    tests = summary.joint_tests.drop(columns="nonlinear_p")
+    np.testing.assert_allclose(tests, fit.wald_tests().loc[["s(x)", "s(w)"]])
     assert list(fit.lr_tests()["df"]) == list(fit.wald_tests()["df"])
     assert fit.edf["s(x)"] < fit.wald_tests().loc["s(x)", "df"] < 9
     assert fit.aic == pytest.approx(fit.deviance + 2 * (2 + fit.edf.sum()), abs=1e-3)
@@ -212,6 +230,59 @@ def test_a_far_outlier_does_not_flatten_the_curve():
 def test_refusals(formula, options, message):
     with pytest.raises(jl.DataError, match=message):
         jl.fit(formula, DATA, **options)
+
+
+def test_a_curve_that_separates_the_outcomes_is_refused():
+    data = DATA.assign(y=DATA.x.between(0.3, 0.7))
+    with pytest.raises(jl.SeparationError, match="Use ns"):
+        jl.fit("y ~ s(x)", data)
+    assert jl.fit("y ~ ns(x, df=4)", data, penalty=jl.Firth()).lr_tests()["p"].iloc[0] < 1e-10
+
+
+@slow
+def test_random_effects_do_not_hide_such_a_curve():
+    with pytest.raises(jl.SeparationError, match="smooths bend"):
+        jl.fit("y ~ s(x) + (1 | g)", DATA.assign(y=DATA.x.between(0.3, 0.7)))
+
+
+def test_too_many_coefficients_are_refused():
+    with pytest.raises(jl.DataError, match="up to 1,500 coefficients"):
+        jl.fit("y ~ " + " + ".join(f"s(x + {j} * w, k=100)" for j in range(16)), DATA)
+
+
+def test_a_straight_smooth_has_the_lines_goodness_of_fit():
+    smooth, line = (jl.fit(f"y ~ {term} + x", DATA).checks().overall for term in ("s(w)", "w"))
+    np.testing.assert_allclose(smooth.loc["hosmer_lemeshow"], line.loc["hosmer_lemeshow"], 1e-5)
+
+
+def test_a_crude_smooth_chooses_its_own_wiggliness(fit):
+    tests = jl.odds_ratio_table("y ~ s(x) + s(w) + v", DATA).joint_tests.loc["s(x)"]
+    expected = [each.wald_tests().loc["s(x)", "p"] for each in (jl.fit("y ~ s(x)", DATA), fit)]
+    np.testing.assert_allclose(tests[["crude_p", "adjusted_p"]], expected, 1e-4)
+
+
+def test_bootstrap_bands_are_no_narrower_than_the_fits(fit):
+    own, drawn = (each.predict_interval(DATA[:20]) for each in (fit, fit.bootstrap(100)))
+    assert (drawn["lower"] <= own["lower"] + 1e-9).all()
+    assert (drawn["upper"] >= own["upper"] - 1e-9).all()
+
+
+@slow
+def test_a_second_factor_of_no_variance_changes_nothing():
+    """Each row has a copy at every level of that factor."""
+    data = pd.concat([DATA.assign(side=side) for side in range(3)])
+    one, two = (jl.fit(f"grouped ~ s(x) + (1 | g){more}", data) for more in ("", " + (1 | side)"))
+    assert two.coef["sd(Intercept|side)"] == 0
+    np.testing.assert_allclose(two.edf, one.edf, atol=0.02)
+    np.testing.assert_allclose(two.coef[one.coef.index], one.coef, atol=0.01)
+
+
+@slow
+def test_the_command_gives_effective_df(fit, tmp_path):
+    DATA.to_csv(tmp_path / "rows.csv")
+    arguments = ["fit", tmp_path / "rows.csv", "y ~ s(x) + s(w) + v", "--format", "json"]
+    printed = subprocess.check_output([sys.executable, "-m", "jaxlogit", *arguments])
+    assert json.loads(printed)["edf"] == pytest.approx(fit.edf.to_dict(), 1e-4)
 
 
 def test_rows_that_it_cannot_compute_are_named():
