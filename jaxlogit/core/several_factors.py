@@ -32,6 +32,7 @@ T = TypeVar("T")
 VALUE_ERROR = 0.1
 _MODE_TOLERANCE = 2e-3  # of Newton's last step, which the expansion takes and so squares
 _MOST_MODE_STEPS = 15
+_MOST_REMEMBERED = 12  # points whose modes are kept, since a profile's limits take turns
 _DIFFERENCE_STEP = 1e-4
 _NODES_TO_COMPARE = 9
 # Nodes, over the first factor's variance on the scale of z. With fewer, the curvature that is left
@@ -118,7 +119,7 @@ class SeveralFactors(NamedTuple):
             if order == 2:
                 here = units._with_hessian(point)
             found.append([share * part for part in here[: order + 1]])
-        self.latest[:] = known
+        self.latest[:] = [*self.latest, *known][-max(len(known), _MOST_REMEMBERED) :]
         return Quadratic(*map(np.stack, zip(*found, strict=True)))
 
     def _with_hessian(self, coef: np.ndarray) -> Quadratic:

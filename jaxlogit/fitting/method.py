@@ -255,19 +255,22 @@ def is_better_sparse(X: np.ndarray) -> bool:
 
 
 def profiles_a_stand_in(model: Model, n_rows: int, nodes: int | None) -> bool:
-    """It is 4 to 15 times as fast. Under 100,000 rows × nodes there is no wait to save."""
-    structure = model.family.structure
-    if nodes is None or structure.has_several_factors:  # each series would take a dear Hessian
+    """It is 4 to 15 times as fast. With one factor and under 100,000 rows × nodes, there is no
+    wait to save."""
+    if nodes is None:
         return False
-    return n_rows * nodes**structure.effects >= 100_000
+    structure = model.family.structure
+    return structure.has_several_factors or n_rows * nodes**structure.effects >= 100_000
 
 
-def series_reach(total_weight: float) -> tuple[float, float]:
+def series_reach(total_weight: float, by_secants: bool) -> tuple[float, float]:
     """How far a stand-in trusts a Taylor series: in standard errors, and in any one coordinate.
 
     The second is for a standard deviation near zero, whose likelihood goes as its fourth power.
+    A Hessian from secants may be out by half, which over its reach is 0.001 of the deviance.
     """
-    return 0.3, 0.3 / total_weight**0.25
+    errors = 0.04 if by_secants else 0.3
+    return errors, errors / total_weight**0.25
 
 
 def deviation_reach(least: float, n_groups: int, total_weight: float) -> float:

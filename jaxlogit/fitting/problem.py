@@ -16,7 +16,7 @@ from jaxlogit.core.control import each
 from jaxlogit.core.curvature import MOST_HELD_WHOLE, row_expansions
 from jaxlogit.core.firth import Jeffreys
 from jaxlogit.core.objective import Objective, SmoothPenalty, expand, with_blocks
-from jaxlogit.core.several_factors import VALUE_ERROR
+from jaxlogit.core.several_factors import VALUE_ERROR, SeveralFactors
 from jaxlogit.core.solvers import newton, working_set
 from jaxlogit.core.solvers.matrix_free import expand_by_levels, expand_matrix_free
 from jaxlogit.core.units.designs import UnitDesigns
@@ -97,10 +97,10 @@ class Problem:
     @property
     def has_dear_hessian(self) -> bool:
         """Whether it costs so many gradients that BFGS is quicker, from a Hessian at hand."""
-        if self.method.uses_secants or self.model.family.structure.has_several_factors:
+        if self.method.uses_secants:
             return True
         units = next(iter(self.objective.blocks))
-        return isinstance(units, UnitDesigns) and units.is_wide
+        return isinstance(units, SeveralFactors) or isinstance(units, UnitDesigns) and units.is_wide
 
     # The objective
 

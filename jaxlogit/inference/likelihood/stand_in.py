@@ -2,7 +2,8 @@
 
 The fit's own rule has the nodes that place the estimate to a thousandth of an error. Fewer give the
 likelihood's shape, once it is tilted to have its maximum there too. And a profile ends with many
-small steps, which a Taylor series about the first of them can answer.
+small steps, which a Taylor series about the first of them can answer. With several factors
+a Hessian is dear, so each series has that of the nearest one, updated as in BFGS.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from jaxlogit.core.autodiff import Quadratic
 from jaxlogit.core.control import Array, select
 from jaxlogit.core.objective import expand_at
 from jaxlogit.core.solvers import newton
+from jaxlogit.core.solvers.hessians import secant_update
 from jaxlogit.core.status import Status
 from jaxlogit.core.units.quadrature import MOST_HERMITE
 from jaxlogit.fitting import method, wide_effects
@@ -56,16 +58,27 @@ def _holds_far_out(quick: Solved, fitted: Fitted, cutoffs: np.ndarray) -> bool:
 def stand_in(fitted: Fitted, keeps_nodes: bool = False) -> Solved:
     problem = fitted.problem
     theta = problem.start_at(fitted.estimate.coef, exactly=True)
-    coarse = None if keeps_nodes else _with_few_nodes(problem, theta)
-    problem, here = coarse or (problem, problem.expand(theta))
+    by_secants = problem.model.family.structure.has_several_factors
+    coarse = None if keeps_nodes or by_secants else _with_few_nodes(problem, theta)
+    here = _with_last_hessian(fitted, theta) if by_secants else None
+    problem, here = coarse or (problem, here or problem.expand(theta))
     (units,), level = problem.objective.blocks, here._replace(gradient=0 * theta)
-    series = _Series(units, theta, here.gradient, *method.series_reach(problem.total))
+    reaches = method.series_reach(problem.total, by_secants)
+    series = _Series(units, theta, here.gradient, *reaches, by_secants)
     own, objective = level, problem.objective
     if objective.penalty is not None:  # a prior is no part of the kernel
         own = Quadratic(*map(np.subtract, level, objective.penalty.expand(objective, theta, 2)))
     series.known.append((theta, own))
     end = newton.start(theta)._replace(here=level, status=np.int32(Status.CONVERGED))
     return Solved(problem.with_kernel(series), end)
+
+
+def _with_last_hessian(fitted: Fitted, theta: np.ndarray) -> Quadratic | None:
+    """The objective at θ with the solver's own Hessian, unless that ended at a mirror image."""
+    solved = fitted.solved
+    if solved is None or not np.allclose(solved.theta, theta, rtol=0, atol=1e-4):
+        return None
+    return expand_at(solved.problem.objective, theta, 1)._replace(hessian=solved.end.here.hessian)
 
 
 def _with_few_nodes(problem: Problem, theta: np.ndarray) -> tuple[Problem, Quadratic] | None:
@@ -90,6 +103,7 @@ class _Series:
     tilt: np.ndarray
     errors: float  # how far a series reaches, in the standard errors of its own Hessian
     reach: float  # the same, in any one coordinate
+    by_secants: bool
     known: list[tuple[np.ndarray, Quadratic]] = field(default_factory=list)
 
     @property
@@ -107,9 +121,11 @@ class _Series:
 
     def _reaches(self, point: np.ndarray, total: Array) -> np.ndarray:
         """Along each coordinate. The last ones are the triangular root of the covariance."""
+        reaches = np.full(len(point), self.reach)
+        if self.by_secants:  # whose reach is short already
+            return reaches
         rows, columns = np.tril_indices(self.units.parts[0].Z.shape[1])
         least = np.abs(point[-len(rows) :][rows == columns]).min()
-        reaches = np.full(len(point), self.reach)
         near_zero = method.deviation_reach(least, len(self.units.weights), total)
         reaches[-len(rows) :] = min(self.reach, near_zero)
         return reaches
@@ -129,7 +145,10 @@ class _Series:
             (value, gradient, hessian), move = there, point - centre
             change = hessian @ move
             return Quadratic(value + move @ (gradient + change / 2), gradient + change, hessian)
-        value, gradient, hessian = self.units.expand(loss, point, total, 2)
-        here = Quadratic(value - self.tilt @ (point - self.estimate), gradient - self.tilt, hessian)
+        value, gradient, hessian = self.units.expand(loss, point, total, 2 - self.by_secants)
+        value, gradient = value - self.tilt @ (point - self.estimate), gradient - self.tilt
+        if self.by_secants:
+            hessian = secant_update(there.hessian, point - centre, gradient - there.gradient)
+        here = Quadratic(value, gradient, hessian)
         self.known.append((point.copy(), here))
         return here
