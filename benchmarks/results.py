@@ -6,6 +6,7 @@ a family refuses are left out, as are the bootstrap's, which has its own benchma
 """
 
 import functools
+import inspect
 import pickle
 import warnings
 
@@ -86,6 +87,11 @@ def results(formula, data, options):
         scores = jl.evaluate(fit, data)
         return str(scores.compare(scores))
 
+    def crude_and_adjusted(_):
+        if not options.keys() <= inspect.signature(jl.odds_ratio_table).parameters.keys():
+            raise jl.DataError("The table does not take these options.")
+        return str(jl.odds_ratio_table(formula, data, **options))
+
     population = "|" in formula
     return {
         "summary": lambda fit: str(fit.summary()),
@@ -108,7 +114,7 @@ def results(formula, data, options):
         "evaluation.compare": differences,
         "a result's report": lambda fit: fit.odds_ratios().to_latex(),
         "model_table": lambda fit: str(jl.model_table([fit])),
-        "odds_ratio_table": lambda _: str(jl.odds_ratio_table(formula, data, **options)),
+        "odds_ratio_table": crude_and_adjusted,
         "pickle": lambda fit: pickle.loads(pickle.dumps(fit)),
     }
 

@@ -100,7 +100,8 @@ class Problem:
         if self.method.uses_secants:
             return True
         units = next(iter(self.objective.blocks))
-        return isinstance(units, SeveralFactors) or isinstance(units, UnitDesigns) and units.is_wide
+        is_wide = isinstance(units, UnitDesigns) and units.is_wide
+        return is_wide or isinstance(units, SeveralFactors)
 
     # The objective
 

@@ -11,7 +11,9 @@ import numpy as np
 from jaxlogit.core.objective import expand_at
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import require_dense, require_in_memory, single_trials
+from jaxlogit.data.formulas.design import FormulaDesign
 from jaxlogit.data.frames import COPY_BELOW_ENTRIES
+from jaxlogit.data.further import main_design
 from jaxlogit.data.matrices import require_room
 from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.failures import require_estimate
@@ -191,11 +193,16 @@ class Fitted:
 
     @in_float64
     def data_have_changed(self) -> bool:
-        """A large X is the caller's own memory. Parquet files check themselves as they are read."""
+        """A large X is the caller's own memory, unless a formula built it.
+
+        Parquet files check themselves as they are read.
+        """
         if self.solved is None:
             return CHANGED in self.cache
         problem, end = self.solved.problem, self.solved.end
         if not problem.is_in_memory or problem.block.X.size < COPY_BELOW_ENTRIES:
+            return False
+        if isinstance(main_design(self.model.design), FormulaDesign):
             return False
         afresh = replace(problem).objective  # without any copy that it has cached
         here = expand_at(afresh, end.point, 1)

@@ -15,6 +15,7 @@ from scipy.stats import chi2
 
 import jaxlogit as jl
 from jaxlogit.cli import main
+from jaxlogit.fitting import method
 
 VALUES = json.loads((Path(__file__).parents[1] / "reference/two_factor_values.json").read_text())
 NODES, WEIGHTS = roots_hermitenorm(40)
@@ -139,6 +140,17 @@ def test_a_profile_ends_where_the_deviance_has_risen_enough():
     for limit in usual().conf_int("profile", terms=[name]).loc[name]:
         held = jl.fit(NESTED, SCHOOLS, fixed={name: limit})
         assert 2 * (usual().loglik - held.loglik) == approx(chi2.ppf(0.95, 1), abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_quick_profiles_are_those_of_the_likelihood_itself(monkeypatch):
+    data, formula = crossed(40, 16), "y ~ x + (1 + x | a) + (1 | b)"
+    data["y"] = 1 * (data.z + data.x * np.sin(data.a) > np.random.default_rng(1).logistic(size=640))
+    fit = jl.fit(formula, data)
+    quick = fit.conf_int("profile")
+    monkeypatch.setattr(method, "profiles_a_stand_in", lambda *_: False)
+    own = jl.fit(formula, data).conf_int("profile")
+    assert (quick - own).div(fit.se, axis=0).abs().max(axis=None) < 5e-3
 
 
 def test_a_term_between_schools_has_their_degrees_of_freedom():

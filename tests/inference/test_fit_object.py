@@ -6,6 +6,7 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from support import BIRTHWT, HERE, R, assert_matches, simulate
 
@@ -82,6 +83,16 @@ def test_changes_to_a_large_shared_array_are_noticed():
     for each in (fit, pickle.loads(pickle.dumps(fit))):
         with pytest.raises(jl.DataError, match="changed"):
             each.predict_proba()
+
+
+def test_a_large_table_can_be_edited_after_a_formula_has_read_it():
+    X, y = simulate(700_000, 3)
+    data = pd.DataFrame(np.column_stack([X, y, 1 + y, X[:, 0]]), columns=list("abcywo"))
+    fit = jl.fit("y ~ a + b + c", data, freq_weights="w", offset="o")
+    before = fit.predict_proba(), fit.lr_tests()
+    data.iloc[:, :] = 0.0
+    assert np.array_equal(fit.predict_proba(), before[0])
+    assert np.allclose(pickle.loads(pickle.dumps(fit)).lr_tests(), before[1])
 
 
 def test_the_summary_names_the_event_the_rows_and_the_methods(births):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,13 @@ MOST_SUBGROUPS = 1000
 
 class Undetermined(DataError):
     """The model does not say what would happen if a column alone were changed."""
+
+
+class Scenario(NamedTuple):
+    """Some rows, as X plus a shift that is the same in each of them."""
+
+    X: Any  # dense or sparse, with a column for each coefficient
+    shift: np.ndarray
 
 
 def grid(values: Mapping[Any, Sequence[Any]]) -> pd.Index:
@@ -172,6 +179,24 @@ class FittedRows:
             )
         return X
 
+    def scenarios(self, settings: Sequence[Mapping[Any, Any]]) -> list[Scenario]:
+        """As `had`, for settings that each give one value to each of the same columns.
+
+        Unless a term mixes those columns with others, one row shows all that a setting changes.
+        """
+        names, design = settings[0].keys(), self.model.design
+        terms = {term: set(read) for term, read in self._variables.items() if names & set(read)}
+        is_set = np.zeros(len(design.names), bool)
+        is_set[[j for term in terms for j in design.terms[term]]] = True
+        if self.estimate.aliased.any() or not all(read <= names for read in terms.values()):
+            return [Scenario(compact(self.had(each)), np.zeros(len(is_set))) for each in settings]
+        X = as_stored(self.block.X, self.model.intercept)
+        others = X.multiply(~is_set).tocsr() if is_sparse(X) else compact(X * ~is_set)
+        copies = self.take(np.zeros(len(settings), int))
+        shifts = copies.changed({name: [each[name] for each in settings] for name in names})
+        shifts = shifts.toarray() if is_sparse(shifts) else shifts
+        return [Scenario(others, shift * is_set) for shift in shifts]
+
     def rates(self, name: str) -> Any:
         """∂X/∂column, by central differences: a formula's transforms are not JAX functions."""
         design, aliased = self.model.design, self.estimate.aliased
@@ -196,3 +221,12 @@ class FittedRows:
         if unsteady.any() or any(not (sizes[j].any() or aliased[j].all()) for j in uses.values()):
             raise DataError(f"The model has a step or an infinite slope in {name!r}. Use risks().")
         return fine.tocsr() if is_sparse(fine) else fine
+
+
+def compact(X: Any) -> Any:
+    """Sparse if that saves much, as it does with a factor of many levels."""
+    if is_sparse(X) or X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
+        return X
+    from scipy.sparse import csr_array
+
+    return csr_array(X)

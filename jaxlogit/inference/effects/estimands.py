@@ -17,6 +17,7 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.refit import Refits
 from jaxlogit.inference.effects import many_classes
+from jaxlogit.inference.effects.counterfactuals import Scenario
 from jaxlogit.runtime.threads import batches, in_threads
 from jaxlogit.runtime.tiles import SHORT, by_row, compiled, pad
 
@@ -132,7 +133,7 @@ class StandardisedRisks(NamedTuple):
     """Each scenario's mean risk as log-odds, then log ratios and differences from the first."""
 
     model: Model
-    scenarios: Sequence[Any]  # each an X, dense or sparse
+    scenarios: Sequence[Scenario]
     offset: Any
     shares: np.ndarray
     among: np.ndarray | None = None  # which of the fitted rows these are, if not all
@@ -140,36 +141,50 @@ class StandardisedRisks(NamedTuple):
     def values(self, coefs: np.ndarray, resampled: Shares | None = None) -> np.ndarray:
         def of_batch(some: slice) -> np.ndarray:
             shares = _shares(self, resampled, range(len(coefs))[some])[:, None]
-            zs = (_predictors(self.model, X, coefs[some], self.offset) for X in self.scenarios)
+            zs = self._each_z(coefs[some])
             means = [_log_mean(self.model.family.log_chances(z), shares)[0] for z in zs]
             return self._compared(np.stack(means, axis=-1))[0]
 
         return _in_batches(of_batch, coefs, len(self.shares if self.among is None else self.among))
 
     def with_row_effects(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        zs = (_predictors(self.model, X, coef, self.offset) for X in self.scenarios)
-        logs = np.stack([self.model.family.log_chances(z) for z in zs], axis=1)
-        means, parts = _log_mean(logs, self.shares)
-        return *self.linearised(coef), self._compared(means, parts - self.shares)[1]
+        means, jacobians, parts = self._each_scenario(coef)
+        effects = np.stack(parts, axis=1)
+        effects -= self.shares
+        return *self._compared(means, jacobians), self._compared(means, effects)[1]
 
     def linearised(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        means, jacobians = [], []
-        for X in self.scenarios:
-            z = _predictors(self.model, X, coef, self.offset)
-            mean, by_column = self._log_risks_and_slopes(z, X)
-            means.append(mean)
-            jacobians.append(self.model.layout.from_predictors(by_column))
-        return self._compared(np.stack(means, axis=-1), np.stack(jacobians, axis=1))
+        return self._compared(*self._each_scenario(coef)[:2])
 
-    def _log_risks_and_slopes(self, z: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _each_z(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
+        """Scenarios that share an X share its product too."""
+        last, z = None, None
+        for X, shift in self.scenarios:
+            if X is not last:
+                last, z = X, _predictors(self.model, X, coefs, self.offset)
+            yield z + _predictors(self.model, shift[None], coefs)
+
+    def _each_scenario(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple]:
+        """The log-risks as outcomes × scenarios, their Jacobians, and each row's part in them."""
+        found = map(self._log_risks_and_slopes, self._each_z(coef), self.scenarios)
+        means, slopes, parts = zip(*found, strict=True)
+        jacobians = [self.model.layout.from_predictors(by_column) for by_column in slopes]
+        return np.stack(means, axis=-1), np.stack(jacobians, axis=1), parts
+
+    def _log_risks_and_slopes(self, z: np.ndarray, scenario: Scenario) -> tuple[np.ndarray, ...]:
+        X, shift = scenario
         if many_classes.is_large_softmax(self.model):
             logs = self.model.family.log_chances(z)
+            (mean, parts), chances = _log_mean(logs, self.shares), np.exp(logs)
+            by_column = many_classes.summed_log_slopes(parts, chances, X)
+            by_z = many_classes.summed_log_slopes(parts, chances, np.ones((z.shape[1], 1)))
+        else:
+            logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
             mean, parts = _log_mean(logs, self.shares)
-            return mean, many_classes.summed_log_slopes(parts, np.exp(logs), X)
-        logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
-        mean, parts = _log_mean(logs, self.shares)
-        slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
-        return mean, (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
+            slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
+            by_column = (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
+            by_z = slopes.sum(axis=-1, keepdims=True)
+        return mean, by_column + by_z * shift, parts
 
     def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
         """From the log-risks, as outcomes × scenarios, and any derivatives of those."""

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.data.chunks import as_stored, is_sparse, with_intercept
+from jaxlogit.data.chunks import as_stored, with_intercept
 from jaxlogit.errors import DataError, warn
 from jaxlogit.families.family import Family, text_index
 from jaxlogit.fitting.model import Model
 from jaxlogit.inference import prediction, wald
 from jaxlogit.inference.effects import estimands, scales
-from jaxlogit.inference.effects.counterfactuals import FittedRows, Undetermined, grid
+from jaxlogit.inference.effects.counterfactuals import FittedRows, Undetermined, compact, grid
 from jaxlogit.inference.effects.odds_by_value import Comparisons
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.effects.subgroups import MOST_LINES, Setting
@@ -117,7 +117,7 @@ def _at_settings(
     # Each batch is compared with the first setting, so memory does not grow with them.
     found, n_found = [], 0
     of_risks, of_ratios, of_differences = [], [], []  # places in `found`, as events × settings
-    for some in batches(len(others), bytes_each, 2**26):
+    for some in batches(len(others), bytes_each, 2**28):
         found.append(infer([first, *others[some]]))
         places = n_found + np.arange(len(found[-1]))
         own, compared = np.split(places, [n_events * (1 + len(others[some]))])
@@ -274,7 +274,7 @@ def on_outcomes(model: Model, differences: np.ndarray) -> tuple[np.ndarray, pd.I
 
 def _risks(by: Any, label: Any, settings: list[dict], fitted: Fitted) -> estimands.Estimand:
     rows = FittedRows(fitted, "risks()").within(by, label)
-    scenarios = [_compact(rows.had(changes)) for changes in settings]
+    scenarios = rows.scenarios(settings)
     return estimands.StandardisedRisks(rows.model, scenarios, rows.offset, rows.shares, rows.among)
 
 
@@ -283,7 +283,7 @@ def _slopes(by: Any, label: Any, columns: Sequence[str], fitted: Fitted) -> esti
     rows = everyone.within(by, label)
     X, rates = as_stored(rows.block.X, rows.model.intercept), []
     for own in map(everyone.rates, columns):
-        rates.append(_compact(own if by is None or own.shape[0] == 1 else own[rows.among]))
+        rates.append(compact(own if by is None or own.shape[0] == 1 else own[rows.among]))
     return estimands.MeanSlopes(rows.model, X, rates, rows.offset, rows.shares, rows.among)
 
 
@@ -305,12 +305,3 @@ def _expanded(positions: pd.Index, index: pd.Index) -> pd.Index:
         return chosen
     parts = [positions.to_frame(index=False).iloc[:, :-1], chosen.to_frame(index=False)]
     return pd.MultiIndex.from_frame(pd.concat(parts, axis=1))
-
-
-def _compact(X: Any) -> Any:
-    """Sparse if that saves much, as it does with a factor of many levels."""
-    if is_sparse(X) or X.size < 2**17 or np.count_nonzero(X) > X.size / 8:
-        return X
-    from scipy.sparse import csr_array
-
-    return csr_array(X)
