@@ -30,6 +30,11 @@ SCALE_TOLERANCE = 0.01  # relative, of a smooth's scale. It moves predictions by
 # safer. mgcv, which descends from a wiggly start, mostly finds that one too.
 NEAR_TIE = 3.0
 
+# Under a prior. An exponential one on a standard deviation would have a kink at zero, often a mode.
+DEVIATION_ROUNDING = 1e-3  # in units of z. With 1e-4, up to 8% of refits zigzag across it
+LEAST_FALL = 1.6**2 / 2  # of the log posterior at a 95% limit. Less leaves over twice the tail
+PRIOR_MATTERS = 0.05  # its change up to that limit. With less, the shape is the likelihood's own
+
 MOST_FORMED = 1500  # penalised coefficients. The Hessian of more would take seconds to factor
 MOST_MADE_DENSE = 2**24  # entries of a sparse X, which is 128 MB
 
