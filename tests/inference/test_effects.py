@@ -225,11 +225,11 @@ def test_a_column_set_in_every_row_has_the_risks_and_errors_of_its_predictions(n
     data = pd.DataFrame({"x": rng.normal(size=n), "o": rng.random(n), "y": rng.integers(0, 2, n)})
     data["site"] = pd.Categorical(rng.integers(0, n_sites, n))
     fit = jl.fit("y ~ x + site", data, offset="o")
-    found = fit.marginal_effects("site", rows_vary=False).loc["site[T.2]"]
+    found = fit.marginal_effects("site", fixed_covariates=True).loc["site[T.2]"]
 
     def risk_and_slopes(site):
         X = np.column_stack([np.ones(n), data.x, np.tile(np.arange(1, n_sites) == site, (n, 1))])
-        p = 1 / (1 + np.exp(-X @ fit.coef.to_numpy() - data.o.to_numpy()))
+        p = expit(X @ fit.coef.to_numpy() + data.o.to_numpy())
         return np.append(p.mean(), p * (1 - p) @ X / n)
 
     effect, *slopes = risk_and_slopes(2) - risk_and_slopes(0)
