@@ -91,6 +91,12 @@ class SeveralFactors(NamedTuple):
         """Whether there is one further factor, and it holds whole groups of the first."""
         return self.blocks.shape[1] == 1
 
+    @property
+    def is_partly_nested(self) -> bool:
+        """Whether rows that share a group of the first factor often share a further group too."""
+        n_cells = sum(len(cells.group) for cells in self.cells)
+        return n_cells < 0.5 * sum(cells.row_slots.size for cells in self.cells)
+
     def reach(self, nodes: int) -> float:
         """The widest standard deviation of the first factor that so many nodes resolve."""
         return (nodes * self.first.parts[0].Z.shape[1] / _NODES_PER_VARIANCE) ** 0.5

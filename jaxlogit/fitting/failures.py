@@ -112,9 +112,10 @@ def _without_limit(model: Model, limit: Recession, terms: list[str], cause: str)
             terms,
         )
     if terms:
+        limits = "fixed=" if model.family.structure.effects else "fixed= or bounds"
         return SeparationError(
             f"The data are separated: the {endless} "
-            f"{cause}{_holding(model)}, merge rare categories, or use fixed= or bounds.",
+            f"{cause}{_holding(model)}, merge rare categories, or use {limits}.",
             terms,
         )
     names = [model.labels[j] for j in np.unique(np.nonzero(np.abs(limit.flat) > limit.rounding)[0])]

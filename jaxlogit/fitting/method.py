@@ -249,12 +249,12 @@ MOST_TILTED = 1e-3  # from a stand-in's own maximum to the estimate, in units of
 
 # With several factors: how far a more exact integral may move any estimate, in standard errors.
 LAPLACE_MAY_MOVE = 0.09
-# A check of one factor at a time was up to 3 times too low, and 11 times where there were several
-# further factors or the first was wide. Where it is in doubt, draws of the effects decide.
-CHECK_MAY_MISS = 2
+# The check of one factor at a time can be so many times too low. A design is hard if it has several
+# further factors, a wide one or a partly nested one. Where that leaves a doubt, draws decide.
+CHECK_MAY_MISS = 1.3
 CHECK_OF_HARD_DESIGN_MAY_MISS = 10
 WIDE_FOR_THE_CHECK = 2.0  # a standard deviation
-SURELY_MOVES = 0.3
+SURELY_MOVES = 0.3  # standard errors, by that check
 MOST_CHECKING_DRAWS = 400
 NODES_MAY_MOVE = 0.01
 STEPS_BETWEEN_RULES = 15  # of BFGS, after which it is asked whether any rule could be enough

@@ -66,7 +66,8 @@ class Coordinates(NamedTuple):
             return gradient
         if isinstance(gradient, np.ndarray):
             return gradient + self.penalty_at(u, totals, 1)[0]
-        return gradient + jax.vmap(lambda *one: self.penalty_at(*one, 1)[0], (1, 0), 1)(u, totals)
+        slopes = jax.vmap(lambda one, total: self.penalty_at(one, total, 1)[0], (1, 0), 1)
+        return gradient + slopes(u, totals)
 
     def sampled_hessian(self, u: Array, weights: Array, totals: Array) -> Array:
         """Of the loss, with the batch first. If it is traced, it is for one refit."""

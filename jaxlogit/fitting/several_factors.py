@@ -107,7 +107,8 @@ def _require_accuracy(problem: Problem, end: newton.State) -> None:
     (units,), (first, *others) = problem.objective.blocks, problem.model.family.structure.factors
     errors = units.laplace_errors(end.point) / problem.total
     move = _move(problem, end, errors.sum(axis=0))
-    is_hard = others[1:] or wide_effects.width(problem, end.point) > method.WIDE_FOR_THE_CHECK
+    is_wide = wide_effects.width(problem, end.point) > method.WIDE_FOR_THE_CHECK
+    is_hard = is_wide or len(others) > 1 or units.is_partly_nested
     miss = method.CHECK_OF_HARD_DESIGN_MAY_MISS if is_hard else method.CHECK_MAY_MISS
     if method.LAPLACE_MAY_MOVE / miss < move < method.SURELY_MOVES:
         move = _sampled_move(problem, end)
