@@ -51,8 +51,7 @@ def test_ids_are_kept_and_rows_that_cannot_be_computed_are_counted(run):
     out, err = run(f"{command} --format csv")
     table = pd.read_csv(io.StringIO(out), dtype=str, keep_default_na=False)
     written = pd.read_csv("new.csv", sep=";", dtype=str, keep_default_na=False)
-    # A spreadsheet could take a cell that starts with a sign for a formula.
-    assert table[["ID", "lwt"]].equals(written[["ID", "lwt"]].replace("-5", "'-5"))
+    assert table[["ID", "lwt"]].equals(written[["ID", "lwt"]])
     good = {"lwt": [120.5, 100], "race": ["white", "black"], "age": [20, 19], "ftv": [1, 0]}
     figures = ["probability", "lower", "upper"]
     expected = fit.predict_interval(good, level=0.9)[figures]
@@ -131,3 +130,9 @@ def test_two_models_are_compared_on_the_rows_that_both_predict(run):
     table = pd.read_csv(io.StringIO(run(f"{command} --format csv")[0]))
     assert list(table["measure"].unique()) == ["scores", "at_threshold", "comparison"]
     assert "larger.json minus smaller.json" in run(command)[0]
+
+
+def test_rows_in_fitted_groups_are_refused_intervals_in_the_commands_own_words(run):
+    jl.fit("low ~ lwt + (1 | race)", BIRTHS).save("mixed.json", groups=True)
+    _, err = run("predict mixed.json births.csv --intervals", status=1)
+    assert err.rstrip().endswith("Pass --population for population-averaged risks.")

@@ -67,8 +67,7 @@ def test_an_unknown_name_is_refused(fit, options):
 
 
 def test_a_spline_shows_its_joint_test_and_no_odds_ratio(fit):
-    firth = jl.fit(FORMULA, BIRTHS, penalty=jl.Firth())  # the fit's bias passes half an error
-    p, summary, ratios = wald_p(firth), fit.summary(), fit.odds_ratios()
+    p, summary, ratios = wald_p(fit), fit.summary(), fit.odds_ratios()
     assert summary.table.iloc[-3:][["odds_ratio", "lower", "upper"]].isna().all(axis=None)
     assert f"on 3 df, p {p:.3f}" in summary.notes[0]
     assert list(ratios.index[-2:]) == ["smoke", "ns(lwt, df=3)"]

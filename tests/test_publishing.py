@@ -257,3 +257,14 @@ def test_a_table_of_models_shows_only_what_is_valid_for_each():
     assert report.table.loc[("AIC", "")].isna().tolist() == [False, False, True, True, True]
     assert report.cells[1][3] == f"{np.exp(fits['ridge'].coef['smoke']):.2f}"
     assert "do not compare their AICs" in report.notes[-1]
+
+
+def test_results_drawn_together_share_their_labels():
+    births = jl.datasets.birthwt()
+    by_race = jl.fit("low ~ smoke * race", births).odds_ratios(of="smoke")
+    by_age = jl.fit("low ~ smoke * age", births).odds_ratios(of="smoke")
+    ax = jl.plots.forest([by_race, by_age], labels={"race": "Race", "age": "Age"})
+    rows = {label.get_text() for label in ax.get_yticklabels()}
+    assert {"Race = black", "Age = 19"} <= rows
+    with pytest.raises(jl.DataError, match="Did you mean 'race'"):
+        jl.plots.forest([by_race, by_age], labels={"rase": "Race"})

@@ -1,6 +1,7 @@
 """The program's start and end: exit statuses, and one plain line for whatever goes wrong."""
 
 import atexit
+import functools
 import gc
 import sys
 import warnings
@@ -39,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
-            warnings.showwarning = lambda text, *_, **__: tell(
+            tell_once = functools.cache(tell)  # two models may drop the same rows
+            warnings.showwarning = lambda text, *_, **__: tell_once(
                 f"Warning: {as_typed(str(text), command)}"
             )
             app(arguments, prog_name="jaxlogit", obj=argv is None)

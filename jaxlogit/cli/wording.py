@@ -24,6 +24,7 @@ _PHRASES = {
     r"\bplots\.residuals\b": "--residual-plot FILE",
     r"(?<=Choose some with )terms=": "--term",
     r" Use (?:its \.fits|influence\(\)\.effects)\.": "",
+    r", or see \.random_effects": "",
     r"population=True": "--population",
     r"method='percentile'": "--interval percentile",
     r"pass intercept=False": "add '- 1' to the formula",

@@ -2,6 +2,10 @@
 
 To first order the bias is Σ·a, for the covariance Σ and a vector a of third derivatives (Cox and
 Snell, 1968). Taking a from the score before solving removes that bias (Firth, 1993).
+
+A spline or a polynomial needs care. Where its risks are near 0 or 1, the adjustment bends it back,
+and its errors there collapse: a 5% test of a true straight line can then reject 70%. So with few
+terms a curve's own bias does not count, and a model with a curve always keeps its own errors.
 """
 
 from dataclasses import replace
@@ -21,6 +25,7 @@ from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.solve import Solved, standing_at
+from jaxlogit.inference import splines
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.estimates import LARGE_BIAS, Estimate, weight_inflation
 from jaxlogit.inference.fitted import Fitted
@@ -57,17 +62,28 @@ def is_biased(fitted: Fitted) -> bool:
         return fitted.cache.get(REDUCED) is not None
     inflation = weight_inflation(fitted.dataset(_CHECK))
     solved = fitted.solved or fitted.optimum  # the solver's last Hessian saves a pass
+    judged = _judged(fitted)
 
     def largest(n_probes: int) -> float:
         """As a share of what counts as large."""
         step, _ = _scoring_step(solved, inflation, n_probes, with_score=False)
         bias = fitted.model.reported(solved.changes(step[None])[0])
-        return np.fmax.reduce(np.abs(bias) / (large_bias(fitted.model) * fitted.se), initial=0)
+        shares = np.abs(bias) / (large_bias(fitted.model) * fitted.se)
+        return np.fmax.reduce(shares[judged], initial=0)
 
     with serial_blas():
         if _is_sampled(solved.problem) and largest(_GLANCE) < 1 / 2:
             return False
         return bool(largest(_n_probes(solved.problem)) > 1)
+
+
+def _judged(fitted: Fitted) -> np.ndarray:
+    """The reported coefficients whose bias counts. Beside a curve, an intercept is part of it."""
+    model = fitted.model
+    curves = splines.in_curves(model.design)
+    if fitted.estimate.is_crowded or not curves.any():
+        return np.ones(len(model.is_effect), bool)
+    return model.is_effect & ~model.by_reported(curves | splines.beneath_curves(model.design))
 
 
 @in_float64
@@ -79,6 +95,9 @@ def _reduced(fitted: Fitted) -> Estimate | None:
         theta = _solve_adjusted(solved, weight_inflation(data))
     there = standing_at(solved.problem, solved.problem.basis.to_user(theta))
     estimate = Fitted.of(there, data, fitted.estimate.kind_for_refits).estimate
+    if splines.in_curves(fitted.model.design).any():
+        own = fitted.estimate
+        estimate = replace(estimate, root=own.root, satterthwaite=own.satterthwaite)
     return replace(estimate, may_be_biased=False)
 
 

@@ -16,6 +16,8 @@ from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees
 from jaxlogit.inference.covariance.kinds import OVERDISPERSED, UNLESS_OVERDISPERSED, Covariance
 
 LARGE_BIAS = 0.5  # in standard errors. Past it, a 95% Wald interval covers less than 92%
+# With more coefficients, and fewer observations for each, a 5% test of ten of them rejects over 7%.
+_FEW_COEFFICIENTS, _AMPLE_OBSERVATIONS = 10, 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,11 @@ class Estimate:
     @property
     def total(self) -> float:
         return float(self.outcomes.sum())
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has many coefficients for its observations."""
+        return self.n_free > max(_FEW_COEFFICIENTS, self.total / _AMPLE_OBSERVATIONS)
 
     def is_estimable(self, rows: np.ndarray) -> np.ndarray:
         """Whether row·coef is the same whichever of the redundant columns is left out."""

@@ -4,6 +4,7 @@ Both come from the model alone, so a saved or a pooled fit has them too.
 """
 
 import ast
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -75,6 +76,35 @@ def bends(model: Model) -> dict[str, np.ndarray]:
             columns = [j for term in own if term != name for j in terms[term]]
             found[name] = found[" + ".join(own)] = spread(np.eye(len(columns)), columns)
     return found
+
+
+def in_curves(design: Design) -> np.ndarray:
+    """Marks the columns of each spline or polynomial, and of its interactions."""
+    main, marked = main_design(design), np.zeros(len(design.names), bool)
+    curved = {
+        name
+        for factor, call, _ in _bases(design)
+        if ast.unparse(call.func) in (*_MAY_BE_STRAIGHT, "cc")
+        for name in factor.expression.columns
+    }
+    alone = Counter(names for term, names in main.variables.items() if len(main.parts[term]) == 1)
+    curved |= {names[0] for names, n_terms in alone.items() if len(names) == 1 < n_terms}
+    for term, names in main.variables.items():
+        if not curved.isdisjoint(names):
+            marked[list(main.terms[term])] = True
+    return marked
+
+
+def beneath_curves(design: Design) -> np.ndarray:
+    """Marks the terms that a curve interacts with. They hold where its columns are all zero."""
+    main, curves = main_design(design), in_curves(design)
+    curved = [
+        main.parts[term] for term, columns in main.terms.items() if curves[list(columns)].any()
+    ]
+    marked = np.zeros(len(design.names), bool)
+    for term, columns in main.terms.items():
+        marked[list(columns)] = any(main.parts[term] < parts for parts in curved)
+    return marked
 
 
 def _off_the_line(

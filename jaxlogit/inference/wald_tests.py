@@ -76,14 +76,26 @@ def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> floa
 
 
 def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:
-    fitted = _tested(fitted, method)
+    own, fitted = fitted, _tested(fitted, method)
     if isinstance(what, str | list | tuple):
         parts = [what] if isinstance(what, str) else what
         what = dict(enumerate(each for part in parts for each in _combinations(fitted, part)))
         if parts and not what:
             raise DataError(f"Every column of {listing(parts)} is redundant, so there is no test.")
     values, slopes = as_estimand(fitted, what)[0].linearised(fitted.estimate.coef)
-    return pd.Series(_test(fitted, values, slopes), _columns(fitted), float)
+    test = wald.joint_test(fitted.estimate, fitted.root, values, slopes)
+    if method is None and _is_of_straightness(fitted, values, slopes):
+        test = with_floor(test, [own], slopes)
+    return pd.Series(test[: len(_columns(fitted))], _columns(fitted), float)
+
+
+def _is_of_straightness(fitted: Fitted, values: np.ndarray, slopes: np.ndarray) -> bool:
+    """Whether a hypothesis is that of `nonlinearity_p`, spelled out by a user."""
+    model, rank = fitted.model, np.linalg.matrix_rank
+    if not (np.isfinite(slopes).all() and np.allclose(values, slopes @ fitted.estimate.coef)):
+        return False
+    every = map(model.on_each_predictor, splines.bends(model).values())
+    return any(len(rows) == len(slopes) == rank(np.vstack([rows, slopes])) for rows in every)
 
 
 def _tested(fitted: Fitted, method: str | None) -> Fitted:

@@ -83,8 +83,8 @@ def log_ticks(ax: Axes, decades: float, along: str = "x") -> None:
     from matplotlib import ticker
 
     axis = ax.xaxis if along == "x" else ax.yaxis
-    if decades < 0.8:
-        axis.set_major_locator(ticker.MaxNLocator(5))
+    if decades < 0.8:  # with these steps, a ratio of 1 gets a tick
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     elif decades < 3.2:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.inference.bias import REDUCED
 from jaxlogit.inference.effects.scales import require_odds
 from jaxlogit.plots import canvas
-from jaxlogit.reports.estimates import Rows
+from jaxlogit.reports.estimates import Rows, check_labels
 from jaxlogit.reports.labels import Labels
 from jaxlogit.reports.lines import as_chart, model_lines
 from jaxlogit.reports.report import Chart, Report, figures
@@ -64,7 +64,7 @@ def forest(
         raise DataError(f"{name} is for a fit. For a table, choose that when you compute it.")
     if isinstance(result, list | tuple | Mapping) and len(result):
         return _draw(_stacked(result, labels), ax)
-    return _draw(_of_table(result, labels), ax)
+    return _draw(_of_tables([result], labels)[0], ax)
 
 
 def _of_model(
@@ -109,28 +109,37 @@ def _of_model(
     return as_chart(series, str(model.family.ratio), level)
 
 
-def _of_table(result: Any, labels: Any) -> Chart:
-    if isinstance(result, Report):
-        if labels is not None:
-            raise DataError("A report has its words already. Give labels when you make it.")
-        if result.chart is None:
-            raise DataError(
-                "This report has no single kind of interval to draw. Pass the fit itself, or a "
-                "table of models that all give the same kind of ratio."
-            )
-        return result.chart
-    result = result.risks if isinstance(result, Risks) else result
-    canvas.require(result, pd.DataFrame, "jl.fit, fit.bootstrap, or a call that gives intervals")
-    rows = Rows(result, labels)
-    chart = rows.chart()
-    rows.check_labels()
-    return chart
+def _of_tables(results: Iterable[Any], labels: Any) -> list[Chart]:
+    """They share the labels, so a name need be in only one of them."""
+    charts, lines = [], []
+    for result in results:
+        if isinstance(result, Report):
+            charts.append(_of_report(result, labels))
+            continue
+        table = result.risks if isinstance(result, Risks) else result
+        canvas.require(table, pd.DataFrame, "jl.fit, fit.bootstrap, or a call that gives intervals")
+        lines.append(Rows(table, labels))
+        charts.append(lines[-1].chart())
+    check_labels(lines)
+    return charts
+
+
+def _of_report(report: Report, labels: Any) -> Chart:
+    if labels is not None:
+        raise DataError("A report has its words already. Give labels when you make it.")
+    if report.chart is None:
+        raise DataError(
+            "This report has no single kind of interval to draw. Pass the fit itself, or a "
+            "table of models that all give the same kind of ratio. A table that an earlier "
+            "version saved must be made again."
+        )
+    return report.chart
 
 
 def _stacked(results: Any, labels: Any) -> Chart:
     """With a heading for each table if it was given one, or if they compare different things."""
     is_named = isinstance(results, Mapping)
-    charts = [_of_table(each, labels) for each in (results.values() if is_named else results)]
+    charts = _of_tables(results.values() if is_named else results, labels)
     first = charts[0]
     if any((c.measure, c.level, len(c.series)) != (first.measure, first.level, 1) for c in charts):
         raise DataError(

@@ -79,7 +79,7 @@ class Estimates(pd.DataFrame):
             cells = [[*own, p_value(p)] for own, p in zip(cells, rows.table["p"], strict=True)]
         shown, notes = tuple(map(tuple, [header, *cells])), rows.notes()
         heading, chart = (rows.heading(),), rows.chart()
-        rows.check_labels()
+        check_labels([rows])
         n_labels, tests = len(rows.headers()), self._caption.tests
         return Report(rows.table, heading, shown, notes, n_labels, tests, chart=chart)
 
@@ -149,10 +149,6 @@ class Rows:
         ]
         self.table = self.table.rename_axis(_level_names(self.table.index))
         self.are_coefficients = self.caption.per is not None and model is not None
-
-    def check_labels(self) -> None:
-        if isinstance(self.named, Labels):
-            require_known(self.named.given, self.named.known, "labels")
 
     def headers(self) -> list[str]:
         names = ["term"] if self.are_coefficients else self.table.index.names
@@ -265,6 +261,13 @@ class Rows:
             points.append((np.nan, np.nan, np.nan, _test_in_brief(test)))
         series = {self.caption.method: dict(enumerate(points))}
         return Chart(tuple(texts), series, self.measure, self.caption.level, subject)
+
+
+def check_labels(tables: Sequence[Rows]) -> None:
+    """Refuses a name that none of their models has. Without a model, any name may be right."""
+    if tables and all(isinstance(rows.named, Labels) for rows in tables):
+        known = {name: None for rows in tables for name in rows.named.known}
+        require_known(tables[0].named.given, known, "labels")
 
 
 def _level_names(index: pd.Index) -> list[Any]:

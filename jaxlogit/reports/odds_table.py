@@ -316,7 +316,7 @@ def _notes(
     if table.index.nlevels > 2:
         notes.append("Events are the rows in that class, and totals are those in any class.")
     elif family.outcome.is_number:
-        notes.append("Events are the sum of the counts.")
+        notes.append("Events are the sum of the counts, and totals are the number of rows.")
     if fitted.model.has_offset:
         notes.append("The crude models include the offset too.")
     if sample.weight_kind == "sampling":

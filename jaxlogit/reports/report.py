@@ -22,6 +22,7 @@ _LATEX = {
 }
 # Also after a semicolon, where spreadsheets in much of Europe start a new cell.
 _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@＝＋－＠])')
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+(?:[.,][0-9]+)?")  # such as an ID, which is no formula
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +155,9 @@ def stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 
 def for_spreadsheet(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    return _FORMULA_START.sub("'", printable(value)) if isinstance(value, str) else value
+    if not isinstance(value, str) or _SIGNED_NUMBER.fullmatch(value):
+        return value
+    return _FORMULA_START.sub("'", printable(value))
 
 
 def as_csv(table: pd.DataFrame) -> str:
@@ -169,7 +172,12 @@ def as_csv(table: pd.DataFrame) -> str:
 
 def printable(text: str) -> str:
     """Control characters spelled out, so that a label cannot break a line or drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if _is_shown(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def _is_shown(character: str) -> bool:
+    """Python counts no space but the plain one as printable, not even a non-breaking one."""
+    return character.isprintable() or unicodedata.category(character) == "Zs"
 
 
 def number(value: float, digits: int = 3) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from jaxlogit.reports.estimates import Caption, Estimates, Rows
+from jaxlogit.reports.estimates import Caption, Estimates, Rows, check_labels
 from jaxlogit.reports.report import Report, Reported, stacked
 from jaxlogit.storage import Stored
 
@@ -39,7 +39,7 @@ class Risks(Reported, Stored, tag="risks"):
         cells = [(*risks.headers(), *(rows.title for rows in (risks, *compared)))]
         for key, words, figures in zip(risks.keys, risks.words(), risks.cells(), strict=True):
             cells.append((*words, figures, *(own.get(str(key), "reference") for own in found)))
-        risks.check_labels()
+        check_labels([risks])
         table, n_labels = stacked(self._tables), len(risks.names)
         return Report(table, (risks.heading(),), tuple(cells), (), n_labels, chart=risks.chart())
 

@@ -108,8 +108,7 @@ def _gain_and_null(fitted: Fitted) -> tuple[float, float]:
     family = fitted.model.family
     if not (family.is_likelihood or (family.constants and fitted.is_likelihood)):
         raise DataError(
-            "It needs a likelihood of events, classes or counts, and this fit's errors do not rest "
-            "on one."
+            "This fit's errors do not rest on a likelihood of events, classes or counts."
         )
     if family.structure.effects or family.structure.parameters or family.structure.bounds:
         raise DataError("With random effects, parameters or bounds there is no one null model.")

@@ -14,15 +14,12 @@ from jaxlogit.inference.fitted import Fitted
 
 ADJUSTED = "adjusted_chi2"  # its column in a table of tests
 _LEAST_RISE = 1e-4  # below it, the adjustment is a ratio of rounding errors
-# With more coefficients, and fewer observations for each, a 5% test of ten of them rejects over 7%.
-_FEW_COEFFICIENTS, _AMPLE_OBSERVATIONS = 10, 15
 
 
 def needs_adjusting(fitted: Fitted) -> bool:
     """If the estimate is biased. Terms that have no effect are not, so their number counts too."""
     estimate = fitted.estimate
-    is_crowded = estimate.n_free > max(_FEW_COEFFICIENTS, estimate.total / _AMPLE_OBSERVATIONS)
-    return estimate.may_be_biased and (is_crowded or is_biased(fitted))
+    return estimate.may_be_biased and (estimate.is_crowded or is_biased(fitted))
 
 
 def adjusted_rise(solved: Solved, restricted: np.ndarray, df: int) -> float:

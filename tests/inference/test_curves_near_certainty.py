@@ -1,0 +1,44 @@
+"""Splines and polynomials whose risks reach 0 or 1, where errors can collapse."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+import jaxlogit as jl
+
+CUBIC = "y ~ x + I(x**2) + I(x**3)"
+
+
+def straight(seed, n_rows=400, n_others=0):
+    rng = np.random.default_rng(seed)
+    names = ["x", *(f"z{j}" for j in range(n_others))]
+    table = pd.DataFrame(rng.normal(size=(n_rows, len(names))), columns=names)
+    return table.assign(y=rng.binomial(1, expit(3 * table["x"])), s=rng.binomial(1, 0.5, n_rows))
+
+
+@pytest.mark.parametrize("formula", [CUBIC, "y ~ poly(x, 3)", "y ~ ns(x, 5)", "y ~ ns(x, 3) * s"])
+def test_a_curve_alone_keeps_the_intervals_of_maximum_likelihood(formula):
+    fit = jl.fit(formula, straight(0))
+    assert_allclose(fit.conf_int(), fit.conf_int("wald"))
+
+
+@pytest.mark.parametrize("n_others", [0, 28])
+def test_a_straight_line_is_seldom_called_a_curve(n_others):
+    formula = " + ".join(["y ~ poly(x, 3)", *(f"z{j}" for j in range(n_others))])
+    summaries = [jl.fit(formula, straight(seed, 400, n_others)).summary() for seed in range(20)]
+    assert all(("reduced_coef" in each.table) == bool(n_others) for each in summaries)
+    # An exact 5% test rejects over 4 of 20 once in 400 times.
+    assert sum(each.joint_tests["nonlinear_p"].iloc[0] < 0.05 for each in summaries) <= 4
+
+
+def test_a_joint_test_of_the_bends_is_the_test_of_nonlinearity():
+    bends, gaps = ["I(x ** 2)", "I(x ** 3)"], []
+    for seed in range(5):
+        fit = jl.fit(CUBIC, straight(seed), cov="HC0")
+        p = fit.joint_test(bends)["p"]
+        assert_allclose(p, fit.summary().joint_tests["nonlinear_p"].iloc[0])
+        gaps.append(p - fit.joint_test(bends, method="wald")["p"])
+    assert min(gaps) >= 0
+    assert max(gaps) > 0.01
