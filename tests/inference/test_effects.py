@@ -218,17 +218,19 @@ def test_units_must_be_numbers_by_term(births, per):
         jl.odds_ratio_table(SMALL, births, per=per)
 
 
-@pytest.mark.parametrize("n_sites", [4, 120])
+@pytest.mark.parametrize("n_sites", [4, 60])
 def test_a_column_set_in_every_row_has_the_risks_and_errors_of_its_predictions(n_sites):
-    """With 120 sites the design is sparse. The offset and the other terms keep each row's own."""
+    """With 60 sites the design is sparse. The offset and the other terms keep each row's own."""
     rng, n = np.random.default_rng(0), 6000
     data = pd.DataFrame({"x": rng.normal(size=n), "o": rng.random(n), "y": rng.integers(0, 2, n)})
     data["site"] = pd.Categorical(rng.integers(0, n_sites, n))
-    fit = jl.fit("y ~ x + site", data, offset="o")
+    data["arm"] = rng.integers(0, 2, n)
+    fit = jl.fit("y ~ x + site * arm", data, offset="o")
     found = fit.marginal_effects("site", fixed_covariates=True).loc["site[T.2]"]
 
     def risk_and_slopes(site):
-        X = np.column_stack([np.ones(n), data.x, np.tile(np.arange(1, n_sites) == site, (n, 1))])
+        sites = np.tile(np.arange(1, n_sites) == site, (n, 1))
+        X = np.column_stack([np.ones(n), data.x, sites, data.arm, sites * data[["arm"]].to_numpy()])
         p = expit(X @ fit.coef.to_numpy() + data.o.to_numpy())
         return np.append(p.mean(), p * (1 - p) @ X / n)
 

@@ -17,6 +17,7 @@ from jaxlogit.inference.prediction import offset_columns, predictors
 from jaxlogit.names import listing
 
 MOST_SUBGROUPS = 1000
+_MOST_KINDS = 256  # of rows. With more, a setting is taken as it stands in every row
 
 
 class Undetermined(DataError):
@@ -24,10 +25,20 @@ class Undetermined(DataError):
 
 
 class Scenario(NamedTuple):
-    """Some rows, as X plus a shift that is the same in each of them."""
+    """Some rows, as X plus a shift that depends only on the kind of row."""
 
     X: Any  # dense or sparse, with a column for each coefficient
-    shift: np.ndarray
+    shifts: np.ndarray  # kinds × the same columns
+    kinds: np.ndarray  # of each row
+
+    def indicators(self) -> Any:
+        """Rows × kinds."""
+        n_rows, n_kinds = len(self.kinds), len(self.shifts)
+        if n_kinds == 1:
+            return np.ones((n_rows, 1))
+        from scipy.sparse import csr_array
+
+        return csr_array((np.ones(n_rows), self.kinds, np.arange(n_rows + 1)), (n_rows, n_kinds))
 
 
 def grid(values: Mapping[Any, Sequence[Any]]) -> pd.Index:
@@ -180,22 +191,40 @@ class FittedRows:
         return X
 
     def scenarios(self, settings: Sequence[Mapping[Any, Any]]) -> list[Scenario]:
-        """As `had`, for settings that each give one value to each of the same columns.
-
-        Unless a term mixes those columns with others, one row shows all that a setting changes.
-        """
-        names, design = settings[0].keys(), self.model.design
-        terms = {term: set(read) for term, read in self._variables.items() if names & set(read)}
+        """As `had`, for settings that each give one value to each of the same columns."""
+        names, design = list(settings[0]), self.model.design
+        if (kinds := self.kinds(names)) is None:
+            nothing, alike = np.zeros((1, len(design.names))), np.zeros(len(self.weights), int)
+            return [Scenario(compact(self.had(each)), nothing, alike) for each in settings]
         is_set = np.zeros(len(design.names), bool)
-        is_set[[j for term in terms for j in design.terms[term]]] = True
-        if self.estimate.aliased.any() or not all(read <= names for read in terms.values()):
-            return [Scenario(compact(self.had(each)), np.zeros(len(is_set))) for each in settings]
+        is_set[[j for term in self._terms_reading(names) for j in design.terms[term]]] = True
         X = as_stored(self.block.X, self.model.intercept)
         others = X.multiply(~is_set).tocsr() if is_sparse(X) else compact(X * ~is_set)
-        copies = self.take(np.zeros(len(settings), int))
-        shifts = copies.changed({name: [each[name] for each in settings] for name in names})
-        shifts = shifts.toarray() if is_sparse(shifts) else shifts
-        return [Scenario(others, shift * is_set) for shift in shifts]
+
+        examples = np.empty(kinds.max() + 1, int)
+        examples[kinds] = np.arange(len(kinds))
+        values = {name: [each[name] for each in settings for _ in examples] for name in names}
+        shifts = self.take(np.tile(examples, len(settings))).changed(values)
+        shifts = (shifts.toarray() if is_sparse(shifts) else shifts) * is_set
+        return [Scenario(others, own, kinds) for own in np.split(shifts, len(settings))]
+
+    def kinds(self, names: Sequence[Any]) -> np.ndarray | None:
+        """Numbers the rows that are alike in all that interacts with these columns.
+
+        One row of each kind then shows all that a setting changes. None if the kinds are many, or
+        if a redundant column means that whole rows must be checked.
+        """
+        if self.estimate.aliased.any():
+            return None
+        read = (name for term in self._terms_reading(names) for name in self._variables[term])
+        kinds = np.zeros(len(self.weights), int)
+        for name in (name for name in dict.fromkeys(read) if name not in names):
+            codes, labels = pd.factorize(self.column(name), use_na_sentinel=False)
+            kinds = pd.factorize(kinds * len(labels) + codes)[0]
+        return kinds if kinds.max() < _MOST_KINDS else None
+
+    def _terms_reading(self, names: Sequence[Any]) -> list[str]:
+        return [term for term, read in self._variables.items() if not set(read).isdisjoint(names)]
 
     def rates(self, name: str) -> Any:
         """∂X/∂column, by central differences: a formula's transforms are not JAX functions."""

@@ -159,10 +159,10 @@ class StandardisedRisks(NamedTuple):
     def _each_z(self, coefs: np.ndarray) -> Iterator[np.ndarray]:
         """Scenarios that share an X share its product too."""
         last, z = None, None
-        for X, shift in self.scenarios:
+        for X, shifts, kinds in self.scenarios:
             if X is not last:
                 last, z = X, _predictors(self.model, X, coefs, self.offset)
-            yield z + _predictors(self.model, shift[None], coefs)
+            yield z + _predictors(self.model, shifts, coefs).take(kinds, axis=-1)
 
     def _each_scenario(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple]:
         """The log-risks as outcomes × scenarios, their Jacobians, and each row's part in them."""
@@ -172,19 +172,19 @@ class StandardisedRisks(NamedTuple):
         return np.stack(means, axis=-1), np.stack(jacobians, axis=1), parts
 
     def _log_risks_and_slopes(self, z: np.ndarray, scenario: Scenario) -> tuple[np.ndarray, ...]:
-        X, shift = scenario
+        matrices = scenario.X, scenario.indicators()
         if many_classes.is_large_softmax(self.model):
             logs = self.model.family.log_chances(z)
             (mean, parts), chances = _log_mean(logs, self.shares), np.exp(logs)
-            by_column = many_classes.summed_log_slopes(parts, chances, X)
-            by_z = many_classes.summed_log_slopes(parts, chances, np.ones((z.shape[1], 1)))
+            sums = [many_classes.summed_log_slopes(parts, chances, X) for X in matrices]
         else:
             logs, slopes = self.model.family.through_link(_with_jacobian, z, 1)
             mean, parts = _log_mean(logs, self.shares)
             slopes = np.where(parts[:, None] > 0, parts[:, None] * slopes, 0)
-            by_column = (slopes.reshape(-1, z.shape[1]) @ X).reshape(len(mean), len(z), -1)
-            by_z = slopes.sum(axis=-1, keepdims=True)
-        return mean, by_column + by_z * shift, parts
+            slopes = slopes.reshape(-1, z.shape[1])
+            sums = [(slopes @ X).reshape(len(mean), len(z), -1) for X in matrices]
+        by_column, by_kind = sums
+        return mean, by_column + by_kind @ scenario.shifts, parts
 
     def _compared(self, logs: np.ndarray, slopes: Any = None) -> tuple[np.ndarray, Any]:
         """From the log-risks, as outcomes × scenarios, and any derivatives of those."""

@@ -113,7 +113,8 @@ def _at_settings(
     """The three parts of `StandardisedRisks`, each with its labels."""
     family, n_events = rows.model.family, len(rows.model.family.events)
     first, *others = settings.to_frame().to_dict("records")
-    bytes_each = 8.0 * (rows.block.X.size + 12 * family.n_outcomes * len(rows.weights))
+    own_entries = rows.block.X.size if rows.kinds(list(first)) is None else 0
+    bytes_each = 8.0 * (own_entries + 12 * family.n_outcomes * len(rows.weights))
     # Each batch is compared with the first setting, so memory does not grow with them.
     found, n_found = [], 0
     of_risks, of_ratios, of_differences = [], [], []  # places in `found`, as events × settings
