@@ -31,7 +31,8 @@ def resample_statistic(
     """The estimate, each resample's values and status, and what BCa needs from the jackknife."""
     group, columns = plan.group, _naming_clusters(cluster, data)
     # A resample gets a new index, and pandas takes rows fastest from one of plain integers.
-    numbered = data if isinstance(data, np.ndarray) else data.set_axis(np.arange(len(data)))
+    # A copy also joins the columns of each type, which a file's reader leaves apart.
+    numbered = data if isinstance(data, np.ndarray) else data.copy().set_axis(np.arange(len(data)))
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, pd.Index]:
         if kind == "bayesian":
