@@ -42,6 +42,16 @@ def summary(size, slope_sd):
     return {"fit": duration(fitting)} | beside(seconds, fitting) | against(fitting + seconds, peers)
 
 
+def crossed_summary(formula, n):
+    """The rows are crossed with 16 items, which differ a little."""
+    data = table(n, 16).assign(item=np.arange(n) % 16)
+    data.loc[(data.item < 4) & (data.index % 3 == 0), "y"] = 1
+    formula += " + (1 | item)"
+    jl.fit(formula, data[data.g < 40]).summary()
+    fitting, fit = once(lambda: jl.fit(formula, data))
+    return {"fit": duration(fitting)} | beside(once(fit.summary)[0], fitting)
+
+
 def resampled_risks(formula):
     fit = jl.fit(formula, table(3000, 15))
     refitting, resamples = once(lambda: fit.bootstrap(100))
@@ -114,6 +124,10 @@ CASES = {
     "summary of a random slope, groups of 200": functools.partial(summary, 200, 0.5),
     "summary of a random slope, groups of 400": functools.partial(summary, 400, 0.5),
     "summary of a random slope that does not vary": functools.partial(summary, 20, 0),
+    "summary with a crossed factor, 640 rows": functools.partial(crossed_summary, SLOPE, 640),
+    "summary with a crossed factor, 50,000 rows": functools.partial(
+        crossed_summary, INTERCEPT, 50_000
+    ),
     "risks of a mixed bootstrap, intercept": functools.partial(resampled_risks, INTERCEPT),
     "risks of a mixed bootstrap, slope": functools.partial(resampled_risks, SLOPE),
     "separation of a mixed model, 160 levels": separation,
