@@ -134,7 +134,7 @@ def test_risks_and_slopes_count_the_sampling_of_the_covariates(births):
     )
     for by_row, find in (
         (each[0], lambda **options: fit.risks("smoke", **options).differences),
-        (b["lwt"] * p * (1 - p), fit.marginal_effects),
+        (b["lwt"] * p * (1 - p), lambda **options: fit.marginal_effects("lwt", **options)),
     ):
         fixed = find(fixed_covariates=True)["se"].item()
         assert find()["se"].item() == approx(np.hypot(fixed, stats.sem(by_row)))
