@@ -49,7 +49,7 @@ def criterion(fitted: Fitted, name: str) -> float:
     if fitted.model.has_prior_function:
         raise DataError(
             f"A fit with a prior has no {name}, which is for maximum likelihood. Compare its "
-            "predictions with validate(), or with jl.evaluate on other rows."
+            "predictions on other rows, as jl.evaluate does."
         )
     price = 2 if name == "AIC" else np.log(_grouping_terms(fitted)[2])
     count = fitted.estimate.n_effective or fitted.estimate.n_free
