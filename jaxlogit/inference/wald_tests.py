@@ -12,7 +12,8 @@ from jaxlogit.inference import splines, wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects.contrasts import as_estimand
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.likelihood.ratio_tests import allows_zero, term_hypotheses
+from jaxlogit.inference.likelihood.deviance import require_ratio_tests
+from jaxlogit.inference.likelihood.ratio_tests import allows_zero, linear_tests, term_hypotheses
 from jaxlogit.inference.sandwich_floor import lacks_floor, with_floor
 from jaxlogit.inference.smooths import tested_wiggles
 from jaxlogit.names import listing
@@ -59,7 +60,7 @@ def joint_tests_of(
 
 @in_float64
 def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> float:
-    """Wald's test that a spline or a polynomial is a straight line. NaN for any other term."""
+    """The test that a spline or a polynomial is a straight line. NaN for any other term."""
     model, bends = fitted.model, splines.bends(fitted.model).get(term)
     if bends is None or fitted.estimate.root is None or lacks_floor(fitted):
         return np.nan
@@ -69,10 +70,22 @@ def nonlinearity_p(fitted: Fitted, term: str, method: str | None = None) -> floa
 
     def find() -> float:
         rows, tested = model.on_each_predictor(bends), _tested(fitted, method and "wald")
+        is_pool_of_firth = fitted.estimate.n_imputations and model.penalty_note is not None
+        if model.is_firth or is_pool_of_firth:
+            return _penalised_ratio_p(fitted, rows)
         test = wald.joint_test(tested.estimate, tested.root, rows @ tested.estimate.coef, rows)
         return float(with_floor(test, [fitted], rows).p)
 
     return fitted.cached(f"{'plain ' * is_plain}non-linearity of {term}", find)
+
+
+def _penalised_ratio_p(fitted: Fitted, rows: np.ndarray) -> float:
+    """Wald's test would find the bend that Firth's penalty makes where risks are near 0 or 1."""
+    try:
+        require_ratio_tests(fitted)
+        return float(linear_tests(fitted, {"": rows})["p"].item())
+    except DataError:  # as with robust errors, or without the rows
+        return np.nan
 
 
 def joint_test(fitted: Fitted, what: Any, method: str | None) -> pd.Series:

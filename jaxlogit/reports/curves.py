@@ -26,7 +26,8 @@ def nonlinear_p_values(tests: pd.DataFrame) -> dict[str, float]:
 def describe_curves(fitted: Fitted, named: Labels, tests: pd.DataFrame) -> list[str]:
     """A line for each `nonlinear_p` of `tests`, and for the knots of each of its splines."""
     found = nonlinear_p_values(tests).items()
-    lines = [f"Non-linearity of {named.of(term)}: Wald p {p_value(p)}" for term, p in found]
+    kind = "penalised likelihood-ratio" if fitted.model.is_firth else "Wald"
+    lines = [f"Non-linearity of {named.of(term)}: {kind} p {p_value(p)}" for term, p in found]
     return lines + describe_knots(fitted, named, list(tests.index))
 
 

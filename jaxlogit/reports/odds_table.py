@@ -81,7 +81,8 @@ def odds_table(
     tests = with_nonlinearity(fitted, _tests(rows), method)
     notes = list(_notes(source, table, adjusted, named, method))
     if "nonlinear_p" in tests:
-        notes.append("Non-linearity: Wald's test that the adjusted curve is a straight line.")
+        kind = "the penalised likelihood-ratio" if fitted.model.is_firth else "Wald's"
+        notes.append(f"Non-linearity: {kind} test that the adjusted curve is a straight line.")
     notes += describe_knots(fitted, named, list(tests.index))
     return Report(
         table,

@@ -42,3 +42,20 @@ def test_a_joint_test_of_the_bends_is_the_test_of_nonlinearity():
         gaps.append(p - fit.joint_test(bends, method="wald")["p"])
     assert min(gaps) >= 0
     assert max(gaps) > 0.01
+
+
+def test_a_firth_fit_tests_its_bends_by_the_penalised_likelihood_ratio(tmp_path):
+    fit = jl.fit("y ~ x + I(x**2)", straight(0), penalty=jl.Firth())
+    fit.save(tmp_path / "fit.json")
+    for each in (fit, jl.load(tmp_path / "fit.json")):
+        p = each.summary("wald").joint_tests["nonlinear_p"].iloc[0]
+        assert_allclose(p, fit.lr_tests().loc["I(x ** 2)", "p"])
+    assert "penalised likelihood-ratio p" in str(fit.summary())
+
+
+def test_a_pool_of_firth_fits_has_no_test_of_its_bends():
+    table = straight(0)
+    copies = [table.assign(x=table["x"] + shift * table["s"]) for shift in (0, 0.1, 0.2)]
+    for penalty in (None, jl.Firth()):
+        pooled = jl.pool([jl.fit(CUBIC, copy, penalty=penalty) for copy in copies])
+        assert ("nonlinear_p" in pooled.summary().joint_tests) == (penalty is None)
