@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.checks import require_level
-from jaxlogit.errors import DataError
+from jaxlogit.errors import DataError, warn
 from jaxlogit.families.family import text_index
-from jaxlogit.inference import wald
+from jaxlogit.inference import splines, wald
 from jaxlogit.inference.bias import REDUCED, for_inference
 from jaxlogit.inference.effects import estimands, many_classes
 from jaxlogit.inference.effects.estimands import (
@@ -21,6 +21,7 @@ from jaxlogit.inference.effects.estimands import (
 from jaxlogit.inference.effects.row_means import with_sampled_rows
 from jaxlogit.inference.effects.source import Source
 from jaxlogit.inference.fitted import Fitted
+from jaxlogit.inference.likelihood.deviance import require_plain_likelihood
 from jaxlogit.inference.likelihood.profile_intervals import (
     is_profiled,
     profile_contrasts,
@@ -64,6 +65,14 @@ class OwnIntervals(Source):
         self, estimand: Estimand, method: str | None, level: float, rows_vary: bool = False
     ) -> pd.DataFrame:
         fitted = self.centre(method)
+        if method is None and _has_firths_curve(fitted) and isinstance(estimand, Prediction):
+            if is_linear_prediction(estimand) and _has_profile(fitted):
+                return self.profile_linear(estimand, level)
+            warn(
+                "Firth's penalty bends a curve where its risks are near 0 or 1, and these Wald "
+                "limits can miss there. A logistic fit that has its rows and model-based errors "
+                "gets profile limits. If the data are not separated, leave out the penalty."
+            )
         estimate = fitted.estimate
         rows = estimand.functionals if isinstance(estimand, Linear) else None
         if method not in (None, "wald") and (method != "profile" or rows is None):
@@ -86,11 +95,40 @@ class OwnIntervals(Source):
         values = np.column_stack([*table.values()])
         return pd.DataFrame(values, columns=text_index(tuple(table)), copy=False)
 
+    def profile_linear(self, estimand: Estimand, level: float) -> pd.DataFrame:
+        """For a Firth fit: of values that are linear in the coefficients, apart from a shift."""
+        model, coef = self.fitted.model, self.fitted.estimate.coef
+        values, slopes = estimand.linearised(coef)
+        free = slopes * ~model.is_fixed
+        table = self.infer(Linear(free), None, level)
+        shift = values - free @ coef  # from an offset, or from fixed coefficients
+        table[["estimate", "lower", "upper"]] += shift[:, None]
+        return table.assign(p=table["p"].where(np.abs(shift) < 1e-9))
+
     def infer_mean(
         self, build: Callable[[Fitted], Estimand], method: str | None, level: float, rows_vary: bool
     ) -> pd.DataFrame:
         """A mean over the fitted rows has almost no bias, whatever the coefficients have."""
         return super().infer_mean(build, method or "wald", level, rows_vary)
+
+
+def is_linear_prediction(estimand: Estimand) -> bool:
+    if not isinstance(estimand, PredictedLogOdds):
+        return False
+    return estimand.model.family.has_odds and estimand.model.family.n_predictors == 1
+
+
+def _has_firths_curve(fitted: Fitted) -> bool:
+    """The penalty bends one back where its risks are near 0 or 1, and Wald's band misses there."""
+    return fitted.model.is_firth and bool(splines.in_curves(fitted.model.design).any())
+
+
+def _has_profile(fitted: Fitted) -> bool:
+    try:
+        require_plain_likelihood(fitted, "profile interval")
+    except DataError:
+        return False
+    return fitted.data is not None
 
 
 def _by_delta_method(fitted: Fitted, estimand: Estimand, rows_vary: bool) -> tuple[np.ndarray, ...]:

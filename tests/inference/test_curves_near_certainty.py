@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from pytest import approx
 from scipy.special import expit
 
 import jaxlogit as jl
@@ -59,3 +60,39 @@ def test_a_pool_of_firth_fits_has_no_test_of_its_bends():
     for penalty in (None, jl.Firth()):
         pooled = jl.pool([jl.fit(CUBIC, copy, penalty=penalty) for copy in copies])
         assert ("nonlinear_p" in pooled.summary().joint_tests) == (penalty is None)
+
+
+def steep_line(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=300)
+    return pd.DataFrame({"x": x, "y": (rng.random(300) < expit(3 * x)) * 1})
+
+
+def test_the_band_of_a_firth_curve_holds_the_truth_at_its_ends():
+    ends, truth = pd.DataFrame({"x": [-2.0, 2.0]}), expit([-6, 6])
+    hits = {None: 0, "wald": 0}
+    for seed in range(10):
+        fit = jl.fit("y ~ poly(x, 3)", steep_line(seed), penalty="firth")
+        for method in hits:
+            band = fit.predict_interval(ends, method=method)
+            hits[method] += np.sum((band["lower"] < truth) & (truth < band["upper"]))
+    assert hits[None] >= 17 > hits["wald"]
+    assert fit.predict_interval(ends)["probability"].tolist() == approx(fit.predict_proba(ends))
+
+
+def test_a_saved_firth_curve_says_that_its_band_is_walds(tmp_path):
+    fit = jl.fit("y ~ poly(x, 3)", data := steep_line(0), penalty="firth")
+    fit.save(tmp_path / "model.json")
+    with pytest.warns(jl.DataWarning, match="Wald limits can miss"):
+        band = jl.load(tmp_path / "model.json").predict_interval(data[:3])
+    assert band.to_numpy() == approx(fit.predict_interval(data[:3], method="wald").to_numpy())
+
+
+def test_a_ridge_curve_is_debiased_by_maximum_likelihood():
+    data = steep_line(0)
+    drawn = jl.fit("y ~ poly(x, 3)", data, penalty=jl.L2(1e-3)).bootstrap(4)
+    expected = jl.fit("y ~ poly(x, 3)", data).predict_interval(data[:5])
+    limits = ["lower", "upper"]
+    assert drawn.predict_interval(data[:5])[limits].to_numpy() == approx(
+        expected[limits].to_numpy()
+    )

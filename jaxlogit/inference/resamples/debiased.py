@@ -25,9 +25,10 @@ from jaxlogit.fitting.solve import solve
 from jaxlogit.fitting.specification import specify
 from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.covariance.kinds import covariance_kind
-from jaxlogit.inference.effects.estimands import Estimand, Linear, PredictedLogOdds
+from jaxlogit.inference.effects.estimands import Estimand, Linear
 from jaxlogit.inference.fitted import Fitted
-from jaxlogit.inference.own_intervals import OwnIntervals
+from jaxlogit.inference.own_intervals import OwnIntervals, is_linear_prediction
+from jaxlogit.inference.splines import in_curves
 
 MOST_FOR_FIRTH = 200  # coefficients: its Hessian costs their cube for each row
 MOST_ALL_DIVERGING = 10  # with more, the profile has many modes, and takes minutes or is lost
@@ -73,24 +74,14 @@ class Debiased:
         return table.assign(estimate=estimate, lower_error=0.0, upper_error=0.0, n_resamples=0)
 
     def _profiled(self, estimand: Estimand, level: float) -> pd.DataFrame:
-        model, coef = self.unshrunk.model, self.unshrunk.estimate.coef
-        is_linear = isinstance(estimand, Linear) or (
-            isinstance(estimand, PredictedLogOdds)
-            and model.family.has_odds
-            and model.family.n_predictors == 1
-        )
-        if not is_linear:
+        source = OwnIntervals(self.unshrunk)
+        if not (isinstance(estimand, Linear) or is_linear_prediction(estimand)):
             raise DataError(
                 "Without its penalty this fit is separated, so only coefficients, linear contrasts "
                 "and logistic predictions have confidence intervals. Use method='percentile' for "
                 "the spread of the shrunken estimate."
             )
-        values, slopes = estimand.linearised(coef)
-        free = slopes * ~model.is_fixed
-        table = OwnIntervals(self.unshrunk).infer(Linear(free), None, level)
-        shift = values - free @ coef  # from an offset, or from fixed coefficients
-        table[["lower", "upper"]] += shift[:, None]
-        return table.assign(p=table["p"].where(np.abs(shift) < 1e-9))
+        return source.profile_linear(estimand, level)
 
 
 def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
@@ -112,6 +103,9 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
     if not by_firth and fitted.model.is_shrunk and _n_events(family, outcomes) < EVENTS_EACH * size:
         return f"debiasing it needs {EVENTS_EACH} events for each of its {size:,} coefficients"
     try:
+        is_endless = _diverging(data, family) if by_firth else np.zeros(fitted.model.size, bool)
+        # Firth's Wald limits fail at the ends of a curve.
+        by_firth = by_firth and (bool(is_endless.any()) or not in_curves(fitted.model.design).any())
         model = specify(data, family, Firth() if by_firth else None)
         solved = solve(set_up(model, single_trials(data.blocks)))
     except (DataError, ConvergenceError) as error:
@@ -121,7 +115,6 @@ def debiased(fitted: Fitted, cluster: np.ndarray | None) -> Debiased | str:
     if (solved.problem.aliased & ~fitted.estimate.aliased).any():
         return "only the penalty tells some of its columns apart"
     unshrunk = Fitted.of(solved, data, covariance_kind(None, model, data))
-    is_endless = _diverging(data, family) if by_firth else np.zeros(model.size, bool)
     is_separated = bool(is_endless.any())
     is_hopeless = MOST_ALL_DIVERGING < unshrunk.estimate.n_free <= is_endless.sum()
     if is_hopeless or (is_separated and not _has_profile(unshrunk, is_endless)):
