@@ -248,7 +248,7 @@ def _parts(
     def values(chosen: Any) -> np.ndarray:
         return chosen_columns(block.X, model.intercept, np.isin(range(model.width), chosen))
 
-    special = np.flatnonzero(model.is_special)
+    special = np.flatnonzero(model.is_special).tolist()
     others = {names[i]: (model.fixed[i], values(columns[i])) for i in special}
     held = model.is_fixed & ~model.is_special
     offset = values(columns[held]) @ model.fixed[held] + offset_of(block)
