@@ -23,7 +23,8 @@ from jaxlogit.families.lookup import require_simple
 from jaxlogit.fitting import path
 from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.problem import Problem, set_up
-from jaxlogit.fitting.solve import Solved, solve, solve_mild_ridge
+from jaxlogit.fitting.solve import solve, solve_mild_ridge
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.fitting.specification import per_column, specify
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.runtime.memory import require_memory

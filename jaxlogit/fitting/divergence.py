@@ -13,7 +13,8 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.separation import CLEAR, Cone, find_cone
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solved import Solved
 
 
 def diverging(model: Model, cone: Cone | Recession) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.method import DEVIATION_ROUNDING
 from jaxlogit.fitting.model import CustomPenalty, Model
 from jaxlogit.fitting.separation import Cone
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.names import listing
 
 _OF_CORRELATIONS = (

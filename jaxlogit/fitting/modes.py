@@ -18,7 +18,8 @@ from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.core.status import Status
 from jaxlogit.errors import warn
 from jaxlogit.fitting.method import LEAST_FALL, PATIENCE, PRIOR_MATTERS
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.names import listing
 from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import compiled

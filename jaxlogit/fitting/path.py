@@ -16,7 +16,8 @@ from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.problem import Problem, penalties_in, set_up
 from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.rescue import Rescue
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.runtime.progress import progress
 from jaxlogit.runtime.resources import n_workers
 from jaxlogit.runtime.threads import batches, in_threads, serial_blas

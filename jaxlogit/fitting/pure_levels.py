@@ -17,7 +17,7 @@ from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.problem import Problem, set_up
 from jaxlogit.fitting.proof import is_proven
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.runtime.threads import batches
 
 

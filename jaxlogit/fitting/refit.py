@@ -14,7 +14,7 @@ from jaxlogit.fitting.method import FIRST_STEPS
 from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.pure_levels import PureLevels
 from jaxlogit.fitting.rescue import Rescue, newton_refits
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.fitting.tiled_refits import TiledRefits
 from jaxlogit.runtime.memory import require_memory
 from jaxlogit.runtime.progress import progress

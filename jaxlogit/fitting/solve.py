@@ -12,7 +12,7 @@ Every model climbs the same ladder, and leaves it as soon as it has an answer:
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -26,24 +26,28 @@ from jaxlogit.core.status import Status
 from jaxlogit.data.blocks import Block
 from jaxlogit.data.chunks import Blocks, is_sparse
 from jaxlogit.data.matrices import ArrayDesign
-from jaxlogit.errors import ConvergenceError
 from jaxlogit.families.lookup import family_of
-from jaxlogit.fitting import method, several_factors, wide_effects
+from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import diverging_levels
 from jaxlogit.fitting.firth_optima import better_optima
-from jaxlogit.fitting.limits import Recession, along_ray, find_limit, find_valley
+from jaxlogit.fitting.limits import Recession
 from jaxlogit.fitting.method import (
     CONFIRMED,
     FIRST_STEPS,
     PATIENCE,
-    QUADRATURE_ERROR,
     WITHOUT_ERRORS,
 )
 from jaxlogit.fitting.model import Model
+from jaxlogit.fitting.node_ladder import (
+    separated_despite_few_nodes,
+    with_enough_nodes,
+    with_several_factors,
+)
 from jaxlogit.fitting.problem import Problem, set_up
-from jaxlogit.fitting.proof import is_proven, unless_singular
+from jaxlogit.fitting.pursuit import continued, pursued
 from jaxlogit.fitting.separation import Cone, cone_of_single_classes, find_cone
 from jaxlogit.fitting.smoothing import with_chosen_scales
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.fitting.starts import (
     discriminant,
     first_guess,
@@ -52,57 +56,11 @@ from jaxlogit.fitting.starts import (
     rough_hessian,
     with_fewer_trials,
 )
-from jaxlogit.fitting.wide_effects import WIDE, WIDE_STEP
 from jaxlogit.runtime.devices import fetch
 from jaxlogit.runtime.threads import serial_blas
 from jaxlogit.runtime.tiles import run_whole
 
 _NEWTON = Solver()
-
-
-class Solved(NamedTuple):
-    problem: Problem
-    end: newton.State  # over θ. A matrix-free solve leaves no Hessian
-    evidence: Cone | Recession | None = None  # that there is no finite estimate
-
-    @property
-    def theta(self) -> np.ndarray:
-        return self.end.coef
-
-    @property
-    def coef(self) -> np.ndarray:
-        """With zero for a redundant column."""
-        return self.problem.basis.to_user(self.end.coef)
-
-    def changes(self, directions: np.ndarray) -> np.ndarray:
-        """How the coefficients move as θ does, along each of the directions (rows)."""
-        return self.problem.basis.changes(self.theta, directions)
-
-    @property
-    def prior_information(self) -> np.ndarray:
-        """The curvature of minus the log prior, over θ."""
-        objective = self.problem.objective
-        assert objective.penalty is not None
-        return objective.total * objective.penalty.expand(objective, self.theta, 2).hessian
-
-    @property
-    def effective_size(self) -> float:
-        """How many coefficients the rows determine. A prior takes over a share of each."""
-        free = self.problem.free
-        if self.problem.model.prior is None:
-            return float(free.sum())
-        among = np.ix_(free, free)
-        posterior = self.problem.total * self.end.here.hessian[among]
-        taken = np.trace(np.linalg.solve(posterior, self.prior_information[among]))
-        return float(free.sum() - max(taken, 0))
-
-    @property
-    def status(self) -> Status:
-        return self.evidence.status if self.evidence else Status(int(self.end.status))
-
-    @property
-    def is_proven(self) -> bool:
-        return bool(is_proven(self.problem.model, self.problem.free, self.end))
 
 
 def solve_model(
@@ -133,12 +91,12 @@ def solve(
     if problem.nodes and not known_finite and (separated := _separated_by_terms(problem, start)):
         return separated
     if problem.model.family.structure.has_several_factors:
-        return _with_several_factors(problem, start, budget, solver.tol)
+        return with_several_factors(problem, start, budget, solver.tol)
     if problem.nodes and init is None:
         start = with_fewer_trials(problem, start)
     if problem.refined() is not None:
-        return _with_enough_nodes(problem, start, budget)
-    if problem.nodes and (separated := _separated_despite_few_nodes(problem, start, budget)):
+        return with_enough_nodes(problem, start, budget)
+    if problem.nodes and (separated := separated_despite_few_nodes(problem, start, budget)):
         return separated
 
     solved = Solved(problem, _first_steps(problem, start, solver, init is None, devices))
@@ -148,14 +106,14 @@ def solve(
         if not known_finite and (found := _separated_classes(problem)):
             return solved._replace(evidence=found)
         if solver.is_newton:
-            solved = _continued(solved, problem, min(budget, FIRST_STEPS), solver.tol)
+            solved = continued(solved, problem, min(budget, FIRST_STEPS), solver.tol)
     if solver.tol is None and solved.is_proven:
         return solved
     if problem.model.can_separate and not known_finite and (found := _exact_test(solved)):
         return solved._replace(evidence=found)
     if not solver.is_newton:
         return solved
-    solved = _pursued(solved, start, budget, solver.tol)
+    solved = pursued(solved, start, budget, solver.tol)
     if solver.tol is None or solved.evidence:
         return solved
     # The last step was not negligible, so the objective has not been seen where it ended.
@@ -242,135 +200,6 @@ def _separated_classes(problem: Problem) -> Cone | None:
     return cone if cone.directions else None
 
 
-def _pursued(solved: Solved, start: np.ndarray, budget: int, tolerance: float | None) -> Solved:
-    """The ladder from its third rung."""
-    problem = solved.problem
-    if not problem.can_level_off:
-        return _persisted(solved, budget, tolerance)
-    solved = _continued(solved, problem, min(budget, PATIENCE), tolerance)
-    if solved.is_proven:
-        return solved
-    if found := find_limit(problem, problem.objective, start, solved.end):
-        return solved._replace(evidence=found)
-
-    last = _persisted(solved, budget, tolerance)
-    if last.is_proven:
-        return last
-    end = unless_singular(last.problem.objective, last.end)
-    if end.status == Status.CONVERGED or problem.refined() is not None:
-        return last._replace(end=end)
-    # Flatness is judged along columns of size 1, and so in the coordinates before any rotation.
-    seen = end if last.problem is problem else solved.end
-    at = (problem, problem.objective, start, seen)
-    found = find_limit(*at) or find_valley(*at)
-    return Solved(problem, seen, found) if found else last._replace(end=end)
-
-
-def _persisted(solved: Solved, budget: int, tolerance: float | None) -> Solved:
-    """Where the rows that carry the curvature are few or nearly collinear, go on in coordinates
-    that suit those rows, and renew them as the rows change."""
-    for _ in range(max(8, budget // FIRST_STEPS)):
-        problem, steps = solved.problem, int(solved.end.n_steps)
-        if solved.is_proven or steps >= budget or solved.status == Status.NOT_FINITE:
-            break
-        if problem.method.can_rotate:
-            problem = problem.rotated_to_curvature(solved.theta)
-        solved = _continued(solved, problem, min(budget, steps + 2 * FIRST_STEPS), tolerance)
-        if solved.end.n_steps == steps:
-            break
-    return solved
-
-
-def _continued(solved: Solved, problem: Problem, until: int, tolerance: float | None) -> Solved:
-    """On the same problem or in other coordinates, up to that many steps in all."""
-    steps, is_same = solved.end.n_steps, problem is solved.problem
-    if steps >= until or (is_same and solved.status != Status.MAX_STEPS):
-        return solved
-    theta = solved.theta if is_same else problem.start_at(solved.coef)
-    end = problem.minimize(theta, until - int(steps), tolerance)
-    return Solved(problem, end._replace(n_steps=steps + end.n_steps))
-
-
-def _with_enough_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved:
-    """Climb the ladder with ever finer quadratures, until the estimate stands still."""
-    rough = min(0.3 / problem.total**0.5, 3e-3)  # the last step squares it
-    theta, steps, before, grids = start, 0, None, wide_effects.wide_grids(problem)
-    while True:
-        end = problem.minimize(theta, min(budget - steps, FIRST_STEPS), rough)
-        steps += int(end.n_steps)
-        width = _width(problem, end.point)
-        if width > WIDE and wide_effects.reaches(problem):
-            return _with_a_wide_effect(problem, start, _narrowed(problem, end.point, width), budget)
-        if width > WIDE and grids and problem.nodes not in grids:
-            theta, before = _narrowed(problem, end.point, width), None
-            problem = replace(problem, nodes=grids[0])
-            continue
-        solved = _pursued(Solved(problem, end._replace(n_steps=steps)), start, steps, rough)
-        refined = problem.refined()
-        if solved.evidence or (solved.status and refined is None):
-            return solved
-        if before and not solved.status and _moved(before, solved) < QUADRATURE_ERROR:
-            return solved
-        if refined is None and problem.model.has_prior_function and width < WIDE:
-            # The nodes are ample for effects so narrow. It is the prior that has no steady mode.
-            return solved._replace(end=solved.end._replace(status=np.int32(Status.MAX_STEPS)))
-        if refined is None or (problem.nodes in grids and width > problem.nodes):
-            raise ConvergenceError(
-                f"The estimate still moves with {problem.nodes} nodes for each random effect, "
-                f"where a standard deviation has reached {width:.0f}. Leave out a slope, or leave "
-                "out the random term and pass cluster=."
-            )
-        before = None if solved.status else solved
-        theta = end.point if solved.status else end.coef
-        if solved.status and solved.status != Status.MAX_STEPS:  # slow steps go on where they were
-            theta = problem.off_the_boundary(theta)
-        problem = refined
-
-
-def _with_several_factors(
-    problem: Problem, start: np.ndarray, budget: int, tolerance: float | None
-) -> Solved:
-    """Newton's method takes the last step, and so leaves the true Hessian for the errors."""
-    problem, near = several_factors.approach(problem, start, budget)
-    if several_factors.is_too_wide(problem, near.point):
-        if wide_effects.is_separated_within_groups(problem):
-            return Solved(problem, near, along_ray(problem, near.point))
-        raise ConvergenceError(
-            f"A standard deviation has reached {_width(problem, near.point):.0f}, which is too "
-            "wide to integrate beside other factors: the groups and the terms all but decide "
-            "every outcome. Fit without the random terms, and allow for the groups by listing "
-            "their columns in cluster=."
-        )
-    tolerance = tolerance or 0.1 / problem.total**0.5
-    end = problem.minimize(near.coef, min(budget - int(near.n_steps), FIRST_STEPS), tolerance)
-    solved = Solved(problem, end._replace(n_steps=near.n_steps + end.n_steps))
-    return _pursued(solved, start, budget, tolerance)
-
-
-def _with_a_wide_effect(
-    problem: Problem, start: np.ndarray, theta: np.ndarray, budget: int
-) -> Solved:
-    """Take a step at a time, and take more nodes as soon as the effect outgrows them."""
-    steps, reaches = 0, wide_effects.reaches(problem)
-    for nodes, reach in reaches.items():
-        problem = replace(problem, nodes=nodes)
-        while True:
-            end = problem.minimize(theta, min(budget - steps, 1), WIDE_STEP)
-            theta, steps = end.point, steps + int(end.n_steps)
-            solved = Solved(problem, end._replace(n_steps=np.int32(steps)))
-            if _width(problem, theta) > reach:
-                break
-            if end.status != Status.MAX_STEPS or steps >= min(budget, FIRST_STEPS):
-                return _pursued(solved, start, budget, WIDE_STEP)
-        if wide_effects.is_separated_within_groups(problem):
-            return solved._replace(evidence=along_ray(problem, theta))
-    raise ConvergenceError(
-        f"The random effect's standard deviation is above {max(reaches.values()):.0f}, which the "
-        "quadrature cannot resolve: hardly any group has both outcomes. Fit one row for each "
-        "group, with no random term, or leave out that term and pass cluster=."
-    )
-
-
 def _separated_by_terms(problem: Problem, start: np.ndarray) -> Solved | None:
     """Terms that diverge without any random effects do so with them too.
 
@@ -393,40 +222,6 @@ def _separated_by_terms(problem: Problem, start: np.ndarray) -> Solved | None:
     else:
         diverges[columns] = found.direction
     return Solved(problem, newton.start(start), Recession.along(0 * start, diverges))
-
-
-def _separated_despite_few_nodes(problem: Problem, start: np.ndarray, budget: int) -> Solved | None:
-    """A rule that `nodes=` chose can have a maximum where the integral has none."""
-    if not wide_effects.is_separated_within_groups(problem):
-        return None
-    family = problem.model.family
-    family = replace(family, structure=family.structure._replace(nodes=None))
-    exact = replace(problem, model=replace(problem.model, family=family))
-    solved = _with_enough_nodes(replace(exact, nodes=family.node_counts()[0]), start, budget)
-    if solved.evidence:
-        return solved
-    if _width(problem, problem.minimize(start, FIRST_STEPS).point) > WIDE:
-        raise ConvergenceError(
-            "The terms order the outcomes perfectly within every group, where "
-            f"nodes={problem.nodes} is far from the integral. Leave out nodes=."
-        )
-    return None
-
-
-def _width(problem: Problem, theta: np.ndarray) -> float:
-    return float(wide_effects.width(problem, theta))
-
-
-def _narrowed(problem: Problem, theta: np.ndarray, width: float) -> np.ndarray:
-    """Too few nodes may have led far astray. Shrinking all together keeps each row's mean risk."""
-    is_free = problem.free[problem.basis.bounded].all()
-    return np.where(problem.free & is_free, theta * WIDE / width, theta)
-
-
-def _moved(before: Solved, after: Solved) -> float:
-    """The most that any function of θ has moved, in its standard errors."""
-    change = after.theta - before.theta
-    return float(np.sqrt(after.problem.total * abs(change @ after.end.here.hessian @ change)))
 
 
 def solve_mild_ridge(

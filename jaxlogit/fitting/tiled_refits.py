@@ -13,7 +13,7 @@ from jaxlogit.fitting import method
 from jaxlogit.fitting.quasi_newton import Ends, quasi_newton
 from jaxlogit.fitting.refit_coordinates import coordinates
 from jaxlogit.fitting.reweighting import Tiling
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.runtime.devices import fetch, in_shares, shard
 from jaxlogit.runtime.tiles import run_whole
 

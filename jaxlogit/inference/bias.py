@@ -24,7 +24,8 @@ from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import Factored
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved, standing_at
+from jaxlogit.fitting.solve import standing_at
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference import splines
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.estimates import LARGE_BIAS, Estimate, weight_inflation

@@ -9,7 +9,7 @@ from jaxlogit.data.blocks import Dataset, Sample
 from jaxlogit.data.chunks import trials_of, weighted_total, weights_of
 from jaxlogit.fitting.conditioning import null_space
 from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, FewGroups
 from jaxlogit.inference.covariance.dispersion import Dispersion
 from jaxlogit.inference.covariance.imputations import BarnardRubin, Degrees

@@ -20,7 +20,8 @@ from jaxlogit.fitting.failures import require_estimate
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.modes import long_tailed
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved, set_up_again, standing_at
+from jaxlogit.fitting.solve import set_up_again, standing_at
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.imputations import BarnardRubin
 from jaxlogit.inference.covariance.kinds import bread_of, covariance
 from jaxlogit.inference.estimates import Estimate

@@ -10,7 +10,7 @@ from jaxlogit.core.likelihood import row_information
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import split_trials, sum_by, trials_of, weights_of
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.prediction import row_index

@@ -18,7 +18,7 @@ from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.problem import anchored, penalties_in
 from jaxlogit.fitting.proof import is_proven
 from jaxlogit.fitting.refit import Refits
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.fitting.starts import discriminant
 from jaxlogit.inference import bias
 from jaxlogit.inference.covariance import sandwich

@@ -14,7 +14,7 @@ from jaxlogit.core.solvers.hessians import Formed
 from jaxlogit.core.units.rows import Rows
 from jaxlogit.data.chunks import chunks
 from jaxlogit.fitting import method
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 
 _LEAST_NEW = 1e-8  # the share of a set's information that the fit's own columns must leave
 

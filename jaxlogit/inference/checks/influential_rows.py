@@ -8,7 +8,7 @@ import pandas as pd
 from jaxlogit.data.blocks import Block, Dataset
 from jaxlogit.data.chunks import chunks, split_trials, take, weights_of
 from jaxlogit.errors import DataError
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.checks import A_CHECK
 from jaxlogit.inference.covariance.sandwich import root_at
 from jaxlogit.inference.covariance.units import copies_of, units_of

@@ -12,7 +12,7 @@ from scipy.special import chdtri, fdtrc
 
 from jaxlogit.core.units.designs import curvature_roots
 from jaxlogit.core.units.quadrature import Factor
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.sandwich import model_root, root_of_larger
 
 FEW_GROUPS = "model, for few groups"  # a mixed model's default. cov="model" asks for R's errors

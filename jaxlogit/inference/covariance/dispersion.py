@@ -16,7 +16,7 @@ from jaxlogit.data.crossed import pasted
 from jaxlogit.data.sets import by_factor, group_numbers
 from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.units import copies_of
 
 SIGNIFICANT = 0.05

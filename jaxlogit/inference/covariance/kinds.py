@@ -10,7 +10,7 @@ from jaxlogit.data.blocks import Dataset
 from jaxlogit.data.chunks import chunks
 from jaxlogit.errors import DataError
 from jaxlogit.fitting.model import Model
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance import dispersion, leverage, sandwich, several_ways
 from jaxlogit.inference.covariance.between_groups import FEW_GROUPS, for_few_groups
 from jaxlogit.inference.covariance.dispersion import Dispersion, PearsonTest

@@ -26,7 +26,7 @@ from jaxlogit.errors import DataError
 from jaxlogit.families.family import Family
 from jaxlogit.fitting import rank
 from jaxlogit.fitting.proof import WELL_CONDITIONED
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance import leverage
 from jaxlogit.inference.covariance.satterthwaite import Satterthwaite
 from jaxlogit.inference.covariance.units import Units, copies_of, units_of

@@ -13,7 +13,7 @@ import numpy as np
 from jaxlogit.core.objective import expand_at
 from jaxlogit.core.solvers.hessians import as_operator
 from jaxlogit.fitting import method
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.likelihood.constrained import over_theta
 from jaxlogit.runtime.threads import batches, in_threads, serial_blas
 

@@ -14,7 +14,7 @@ from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.limits import FAR
 from jaxlogit.fitting.method import FIRST_STEPS, PATIENCE
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance.sandwich import model_root
 
 _STRETCHES = (0.0, 0.5, 1.7, 3.0)  # of the other coefficients, for starts that seek another optimum

@@ -11,7 +11,7 @@ from jaxlogit.core.objective import Objective, expand_at
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.basis import Basis
 from jaxlogit.fitting.limits import FAR
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.likelihood.chords import NEAR_PARABOLA, limits_by_chords
 from jaxlogit.inference.likelihood.constrained import (
     WIDEST_EFFECT,

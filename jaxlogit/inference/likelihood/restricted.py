@@ -5,7 +5,7 @@ from itertools import cycle
 import numpy as np
 
 from jaxlogit.fitting import method
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.likelihood.constrained import (
     arrival,
     constrained_minima,

@@ -8,7 +8,7 @@ links, and with the observed curvature it serves the others too.
 import numpy as np
 
 from jaxlogit.core.solvers.hessians import as_operator
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.bias import is_biased
 from jaxlogit.inference.fitted import Fitted
 

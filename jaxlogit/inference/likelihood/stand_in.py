@@ -20,7 +20,7 @@ from jaxlogit.core.status import Status
 from jaxlogit.core.units.quadrature import MOST_HERMITE
 from jaxlogit.fitting import method, wide_effects
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.fitted import Fitted
 from jaxlogit.inference.likelihood.profile import profile_limits
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.data.chunks import chunks, sum_by
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.covariance import sandwich
 from jaxlogit.inference.covariance.units import copies_of
 from jaxlogit.inference.resamples.schemes import Population

@@ -11,7 +11,7 @@ from jaxlogit.core.solvers.hessians import restrict
 from jaxlogit.data.chunks import weights_of, with_intercept
 from jaxlogit.data.sets import group_numbers
 from jaxlogit.fitting.problem import Problem
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.runtime.memory import require_memory
 
 

@@ -19,7 +19,8 @@ from jaxlogit.errors import DataError, warn
 from jaxlogit.fitting.method import is_too_wide
 from jaxlogit.fitting.problem import set_up
 from jaxlogit.fitting.refit import Refits, Weighting, refit
-from jaxlogit.fitting.solve import Solved, solve
+from jaxlogit.fitting.solve import solve
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.fitting.specification import require_shared, specify
 from jaxlogit.inference.covariance.kinds import (
     counts_single_trials,

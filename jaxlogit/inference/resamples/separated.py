@@ -13,7 +13,7 @@ import numpy as np
 from jaxlogit.data.blocks import Dataset
 from jaxlogit.fitting.divergence import settle
 from jaxlogit.fitting.limits import Recession
-from jaxlogit.fitting.solve import Solved
+from jaxlogit.fitting.solved import Solved
 from jaxlogit.inference.fitted import Fitted
 
 _stage: ContextVar[int | None] = ContextVar("stage", default=None)  # which of the three distances
