@@ -4,10 +4,7 @@ import numpy as np
 
 from jaxlogit.core.status import Status
 from jaxlogit.fitting.limits import find_limit, find_valley
-from jaxlogit.fitting.method import (
-    FIRST_STEPS,
-    PATIENCE,
-)
+from jaxlogit.fitting.method import FIRST_STEPS, PATIENCE
 from jaxlogit.fitting.problem import Problem
 from jaxlogit.fitting.proof import unless_singular
 from jaxlogit.fitting.solved import Solved

@@ -31,12 +31,7 @@ from jaxlogit.fitting import method
 from jaxlogit.fitting.factored import diverging_levels
 from jaxlogit.fitting.firth_optima import better_optima
 from jaxlogit.fitting.limits import Recession
-from jaxlogit.fitting.method import (
-    CONFIRMED,
-    FIRST_STEPS,
-    PATIENCE,
-    WITHOUT_ERRORS,
-)
+from jaxlogit.fitting.method import CONFIRMED, FIRST_STEPS, PATIENCE, WITHOUT_ERRORS
 from jaxlogit.fitting.model import Model
 from jaxlogit.fitting.node_ladder import (
     separated_despite_few_nodes,

@@ -149,6 +149,8 @@ class Refitted(Source):
     def _few_groups(self) -> between_groups.FewGroups | None:
         """Effects are drawn with the fitted variances, which are too small, and as if known."""
         source = self.fitted.estimate.satterthwaite
+        if isinstance(source, between_groups.BetweenGroups) and source.n_left is None:
+            return None  # an older release's bootstrap keeps its limits
         is_drawn = self.scheme.startswith("parametric")
         return source if is_drawn and isinstance(source, between_groups.FewGroups) else None
 
