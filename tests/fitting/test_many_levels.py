@@ -110,7 +110,7 @@ def test_effects_make_no_dense_design():
     data = table(600, 50)
     fit = jl.fit("y ~ np.exp(x / 3) + g", data)
     tracemalloc.start()
-    fit.risks("x", [0, 1]), fit.marginal_effects()
+    fit.risks("x", [0, 1]), fit.marginal_effects("x")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * 600 * len(data) / 5
