@@ -257,6 +257,7 @@ WIDE_FOR_THE_CHECK = 2.0  # a standard deviation
 SURELY_MOVES = 0.3  # standard errors, by that check
 MOST_CHECKING_DRAWS = 400
 NODES_MAY_MOVE = 0.01
+LOGLIK_MAY_MOVE = 0.02  # so that two fits can be compared, though they took different rules
 STEPS_BETWEEN_RULES = 15  # of BFGS, after which it is asked whether any rule could be enough
 OUTER_NODES = (5, 9, 17, 33, 65)  # of nested quadrature. Each costs as much as Laplace's integral
 

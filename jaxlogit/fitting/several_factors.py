@@ -93,12 +93,13 @@ def _with_more_outer_nodes(problem: Problem, end: newton.State) -> Problem | Non
 
 
 def _is_better(finer: Problem, problem: Problem, end: newton.State, allowed: float) -> bool:
-    """Whether it would move the estimate by more than is `allowed`, or there is none yet."""
+    """Whether there is no estimate yet, or it would move that or the log-likelihood too far."""
     finer = _knowing_the_modes(finer, problem)
     if end.status:
         return True
-    change = expand_at(finer.objective, end.point, 1).gradient - end.here.gradient
-    return not _move(problem, end, change) <= allowed
+    value, gradient, _ = expand_at(finer.objective, end.point, 1)
+    is_level = problem.total * abs(value - end.here.value) <= method.LOGLIK_MAY_MOVE
+    return not (is_level and _move(problem, end, gradient - end.here.gradient) <= allowed)
 
 
 def _require_accuracy(problem: Problem, end: newton.State) -> None:

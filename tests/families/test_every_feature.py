@@ -36,6 +36,7 @@ def simulated(n_groups=60, size=8):
             "count": rng.poisson(np.exp(z / 4)),
             "k": rng.binomial(6, rng.beta(4 * expit(z / 2), 4 * expit(-z / 2))),
             "n": 6,
+            "half": np.arange(n) % 2,
             "copies": rng.integers(0, 3, n),
             "stretch": rng.uniform(0.8, 1.2, n),
         }
@@ -49,6 +50,7 @@ FAMILIES = {
     "nonparallel": ("grade ~ {}", {"loss": "ordinal", "nonparallel": ["arm"]}),
     "conditional": ("grouped ~ {}", {"loss": "conditional", "within": "group"}),
     "mixed": ("grouped ~ {} + (1 | group)", {}),
+    "nested": ("grouped ~ {} + (1 | group/half)", {}),
     "lapse": ("y ~ {}", {"loss": likelihoods.lapsing, "parameters": LAPSE}),
     "scale": (
         "y ~ {}",
@@ -70,9 +72,10 @@ FAMILIES = {
         },
     ),
 }
-GROUPED = {"conditional", "mixed"}
+MIXED = {"mixed", "nested"}
+GROUPED = {"conditional", *MIXED}
 NO_ODDS = {"lapse", "scale", "counts", "levels"}
-SLOW = {"scale", "beta", "lapse", "levels"}
+SLOW = {"nested", "scale", "beta", "lapse", "levels"}
 
 
 def fit_of(family, data=DATA, terms="x + w + arm", **options):
@@ -222,14 +225,17 @@ def separation(family):
 
 
 def predictions(family):
-    fit, new = usual(family), DATA.head(5).drop(columns="group" if family == "mixed" else [])
+    fit, new = (
+        usual(family),
+        DATA.head(5).drop(columns=["group", "half"] if family in MIXED else []),
+    )
     p, table = np.ravel(fit.predict_proba(new)), fit.predict_interval(new)
     assert agree(table.iloc[:, 0], p)
     assert np.all((table["lower"] < p) & (p < table["upper"]))
 
 
 def risks(family):
-    fit, rows = usual(family), DATA.drop(columns="group")
+    fit, rows = usual(family), DATA.drop(columns=["group", "half"])
     means = [np.mean(np.asarray(fit.predict_proba(rows.assign(arm=arm))), axis=0) for arm in "ab"]
     assert agree(fit.risks("arm").risks.iloc[:, 0], np.transpose(means).ravel())
     up, down = (np.asarray(fit.predict_proba(rows.assign(x=rows.x + h))) for h in (1e-5, -1e-5))
@@ -259,11 +265,14 @@ def simulation(family):
 
 def saving(family, tmp_path):
     fit, loss = usual(family), FAMILIES[family][1].get("loss")
-    fit.save(tmp_path / "model.json", groups=family == "mixed")
+    fit.save(tmp_path / "model.json", groups=family in MIXED)
     loaded = jl.load(tmp_path / "model.json", loss=loss)
     thawed = pickle.loads(pickle.dumps(fit))
     assert str(loaded) == str(thawed) == str(fit)
-    assert thawed.lr_tests().equals(fit.lr_tests())
+    if family == "nested":  # each search for its modes starts where the last one ended
+        assert agree(thawed.lr_tests(), fit.lr_tests())
+    else:
+        assert thawed.lr_tests().equals(fit.lr_tests())
     assert agree(loaded.predict_proba(DATA), fit.predict_proba())
 
 
@@ -309,7 +318,8 @@ def lasso(family):
     below, above = (fit_of(family, fixed={"x": fit.coef["x"] + h, "w": 0}) for h in (-step, step))
     n_trials = DATA["n"].sum() if family == "beta" else len(DATA)
     assert (above.loglik - below.loglik) / (2 * step * n_trials) == approx(0.01, rel=1e-2)
-    assert fit.bootstrap(8, cluster="group").selection_frequency[["x", "w"]].tolist() == [1, 0]
+    drawn = fit.bootstrap(8, cluster=None if family == "nested" else "group")
+    assert drawn.selection_frequency[["x", "w"]].tolist() == [1, 0]
 
 
 def debiased_ridge(family):
@@ -336,26 +346,26 @@ REFUSED = {
     odds_ratios: NO_ODDS,
     profile_and_fixed: set(),
     likelihood_ratio: set(),
-    robust_errors: set(),
+    robust_errors: {"nested"},
     frequency_weights: set(),
     sampling_weights: GROUPED,
     offsets: set(),
     smooth_penalties: set(),
     prior: set(),
-    log_density: set(),
+    log_density: {"nested"},
     smooths: set(),
     redundant_columns: set(),
     separation: set(),
     predictions: set(),
     risks: {"conditional"},
-    bootstrap: set(),
+    bootstrap: {"nested"},
     simulation: {"conditional", "beta", "counts"},
     saving: set(),
     plots: set(),
     table_of_models: set(),
     checks: set(),
     lasso: set(),
-    debiased_ridge: {"levels"},
+    debiased_ridge: {"levels", "nested"},
     firth: EVERY - {"counts"},
     first_order_solver: EVERY - {"counts"},
 }

@@ -77,11 +77,15 @@ def test_real_data(name):
 
 @pytest.mark.parametrize(
     ("data", "outer_rule"),
-    [(SCHOOLS, "Laplace"), (schools(120, 2, 2, (1.5, 1.5), seed=3), "adaptive quadrature")],
+    [
+        (schools(6, 10, 10, (0.5, 0.7)), "Laplace"),
+        (schools(120, 2, 2, (1.5, 1.5), seed=3), "adaptive quadrature"),
+    ],
 )
 def test_nested_groups_reach_the_exact_integral(data, outer_rule):
     fit = jl.fit(NESTED, data, cov="model")
     assert np.abs((exact_estimate(data, fit.coef) - fit.coef) / fit.se).max() < 0.1
+    assert fit.loglik == approx(nested_loglik(fit.coef.to_numpy(), data), abs=0.03)
     assert f"Groups of school: {data.school.nunique()}; {outer_rule}" in str(fit)
 
 
