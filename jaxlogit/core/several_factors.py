@@ -35,6 +35,7 @@ _MODE_TOLERANCE = 2e-3  # of Newton's last step, which the expansion takes and s
 _MOST_MODE_STEPS = 15
 _MOST_REMEMBERED = 12  # points whose modes are kept, since a profile's limits take turns
 _DIFFERENCE_STEP = 1e-4
+_SMALL_LAPLACE_MOVE = 0.09  # standard errors. Below it, Laplace's far cheaper Hessian will do
 _NODES_TO_COMPARE = 9
 # Nodes, over the first factor's variance on the scale of z. With fewer, the curvature that is left
 # for the other factors comes out too small, and their integral then has maxima that are not real.
@@ -132,6 +133,12 @@ class SeveralFactors(NamedTuple):
     def _with_hessian(self, coef: np.ndarray) -> Quadratic:
         """The modes have been found here before, so they are now as exact as differences need."""
         here = self._evaluate(coef)
+        if self.outer_nodes > 1:
+            _, gradient, hessian = self._replace(outer_nodes=1)._with_hessian(coef)
+            error = gradient - here.gradient
+            step = np.linalg.lstsq(np.nan_to_num(hessian), np.nan_to_num(error))[0]
+            if np.isfinite(hessian).all() and abs(step @ error) < _SMALL_LAPLACE_MOVE**2:
+                return here._replace(hessian=hessian)
         steps = _DIFFERENCE_STEP * np.eye(len(coef))
         changes = np.stack([self._evaluate(coef + step).gradient - here.gradient for step in steps])
         return here._replace(hessian=(changes + changes.T) / (2 * _DIFFERENCE_STEP))
