@@ -101,6 +101,10 @@ class Model:
                 fixed[np.isin(self.layout.columns, smooth.wiggles)] = 0
         return fixed
 
+    def places_of(self, smooth: Smooth) -> np.ndarray:
+        """Among the coefficients, those of its line and its wiggles."""
+        return self.layout.places[0, list(self.design.terms[smooth.term])]
+
     @functools.cached_property
     def wiggly_columns(self) -> np.ndarray:
         return np.isin(range(self.width), [j for each in self.smooths for j in each.wiggles])

@@ -163,7 +163,7 @@ class _Search:
 
         # From a change of the wiggles to that of this smooth's coefficients. Its line follows them.
         follow = self.wiggle_axes - self.other_axes @ point.inverse @ point.loss.cross[0].T
-        places = model.layout.places[0, list(model.design.terms[model.smooths[j].term])]
+        places = model.places_of(model.smooths[j])
         to_own, (chosen, _) = self.to_coef[places] @ follow, self._wiggles(point, point.scales)
 
         def squared_error(scales: np.ndarray) -> np.ndarray:

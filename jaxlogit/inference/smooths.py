@@ -17,7 +17,7 @@ def widened(model: Model, contrasts: np.ndarray, se: np.ndarray) -> np.ndarray:
     """The contrasts' errors, allowing for other wigglinesses than those that were chosen."""
     variances = se**2
     for smooth in model.smooths:
-        places = model.layout.places[0, list(model.design.terms[smooth.term])]
+        places = model.places_of(smooth)
         variances = variances + np.sum((contrasts[:, places] @ smooth.doubt.T) ** 2, axis=1)
     return np.minimum(np.sqrt(variances), MOST_WIDENING * se) if model.smooths else se
 
